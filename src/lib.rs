@@ -1,0 +1,1 @@
+//! A sanitizer for GPU memory.
