@@ -1,1 +1,5 @@
-fn main() {}
+//! The `devsan` command.
+
+fn main() -> std::process::ExitCode {
+    devsan::cli::main()
+}

@@ -1,0 +1,131 @@
+//! Builds `libdevsan.so` from this same crate, so that `src/embed.rs` can carry it.
+//!
+//! Cargo installs executables only, and the checker must not be compiled with the flags of the
+//! program under test. So this script runs a second Cargo, and in that nested build it merely
+//! turns on `cfg(preload)`. To lint that configuration:
+//!
+//! ```sh
+//! DEVSAN_BUILD_PRELOAD=1 cargo clippy --lib --no-default-features
+//! ```
+
+use std::env;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hasher};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const NESTED: &str = "DEVSAN_BUILD_PRELOAD";
+const LIBRARY: &str = "libdevsan.so";
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-env-changed={NESTED}");
+    if env::var_os(NESTED).is_some() {
+        println!("cargo::rustc-cfg=preload");
+        return Ok(());
+    }
+    if var("CARGO_CFG_TARGET_OS") != "linux" {
+        return Err(io::Error::other("devsan runs on Linux only"));
+    }
+
+    let out_dir = PathBuf::from(var("OUT_DIR"));
+    let library = if nothing_will_run() {
+        Vec::new()
+    } else {
+        build_library(&out_dir)?
+    };
+    let mut digest = DefaultHasher::new();
+    digest.write(&library);
+    println!(
+        "cargo::rustc-env=DEVSAN_LIBRARY_DIGEST={:016x}",
+        digest.finish()
+    );
+    fs::write(out_dir.join(LIBRARY), library)
+}
+
+/// Clippy and docs.rs keep their results apart from real builds, and need no library.
+fn nothing_will_run() -> bool {
+    env::var("RUSTC_WORKSPACE_WRAPPER").is_ok_and(|wrapper| wrapper.ends_with("clippy-driver"))
+        || env::var_os("DOCS_RS").is_some()
+}
+
+fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
+    for input in ["src", "shadow/src", "Cargo.toml", "Cargo.lock"] {
+        if Path::new(input).exists() {
+            println!("cargo::rerun-if-changed={input}");
+        }
+    }
+
+    // `OUT_DIR` is renamed whenever a feature or a dependency changes. A folder beside it keeps
+    // the nested build incremental; the lock is for the several builds that then share it.
+    let builds = out_dir.ancestors().nth(2).unwrap_or(out_dir);
+    let target_dir = builds.join(format!("devsan-preload-{}", var("CARGO_PKG_VERSION")));
+    fs::create_dir_all(&target_dir)?;
+    let lock = File::create(target_dir.join("lock"))?;
+    // Some cluster file systems have no locks. Cargo goes on without them too.
+    let _ = lock.lock();
+
+    let (target, profile) = (var("TARGET"), var("PROFILE"));
+    let mut cargo = isolated_cargo(&target_dir);
+    cargo.args([
+        "rustc",
+        "--lib",
+        "--crate-type=cdylib",
+        "--no-default-features",
+    ]);
+    if profile == "release" {
+        cargo.arg("--release");
+    }
+    if target != var("HOST") {
+        cargo.args(["--target", &target]);
+    }
+    // The name makes a linked and a preloaded copy one library. It can never be unloaded, as
+    // runtimes keep pointers into it, and it means its own hooks when it takes their addresses.
+    cargo.args([
+        "--",
+        &format!("-Clink-arg=-Wl,-soname,{LIBRARY},-z,nodelete,-Bsymbolic-functions"),
+    ]);
+    if !cargo.status()?.success() {
+        eprintln!("error: could not build {LIBRARY}");
+        std::process::exit(1);
+    }
+
+    // A `build.target` in Cargo's configuration has the effect of `--target`.
+    fs::read(target_dir.join(&target).join(&profile).join(LIBRARY))
+        .or_else(|_| fs::read(target_dir.join(&profile).join(LIBRARY)))
+}
+
+/// A Cargo that inherits no instrumentation, features or folders from the outer build.
+fn isolated_cargo(target_dir: &Path) -> Command {
+    let mut cargo = Command::new(var("CARGO"));
+    for (name, _) in env::vars_os() {
+        let outer = [
+            "CARGO_FEATURE_",
+            "CARGO_CFG_",
+            "CARGO_BUILD_TARGET",
+            "CARGO_LLVM_COV",
+        ];
+        if outer
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+        .env(NESTED, "1")
+        .env("CARGO_TARGET_DIR", target_dir)
+        .env("CARGO_BUILD_BUILD_DIR", target_dir)
+        // Set but empty, these override Cargo's configuration files as well.
+        .env("CARGO_ENCODED_RUSTFLAGS", "")
+        .env("RUSTC_WORKSPACE_WRAPPER", "")
+        // Hooks catch their own panics.
+        .env("CARGO_PROFILE_DEV_PANIC", "unwind")
+        .env("CARGO_PROFILE_RELEASE_PANIC", "unwind")
+        .stdout(io::stderr());
+    cargo
+}
+
+fn var(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("Cargo sets {name}"))
+}

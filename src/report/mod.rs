@@ -1,0 +1,3 @@
+//! From a finding to what people and their tools read.
+
+pub(crate) mod record;
