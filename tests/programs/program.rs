@@ -1,0 +1,146 @@
+//! A test program, and what its comments ask for.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::support::{Binding, Stack, repo, stacks};
+
+/// How a program gets the library that is built from its own source.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Library {
+    Opened,
+    Linked,
+}
+
+#[derive(Default)]
+pub struct Program {
+    /// Such as `fail/ze/other-context`.
+    pub name: String,
+    pub source: PathBuf,
+    /// The API whose folder it is in. Without one it is portable.
+    pub api: Option<String>,
+    /// The kind and number of each line marked `//~ kind`.
+    pub guilty: Vec<(String, usize)>,
+    pub bindings: Vec<Binding>,
+    pub options: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub cflags: Vec<String>,
+    pub warnings: Vec<String>,
+    pub exit: Option<i32>,
+    pub library: Option<Library>,
+    pub vram_mb: Option<String>,
+    stacks: Vec<String>,
+    needs: Vec<String>,
+}
+
+impl Program {
+    pub fn all() -> Vec<Self> {
+        let mut sources = Vec::new();
+        for folder in ["fixtures/fail", "fixtures/pass"] {
+            collect_sources(&repo(folder), &mut sources);
+        }
+        sources.sort();
+        sources.into_iter().map(Self::read).collect()
+    }
+
+    fn read(source: PathBuf) -> Self {
+        let name = source
+            .strip_prefix(repo("fixtures"))
+            .unwrap()
+            .with_extension("");
+        let name = name.to_str().unwrap().to_owned();
+        let text = fs::read_to_string(&source).unwrap();
+        let parts: Vec<_> = name.split('/').collect();
+        let api = (parts.len() > 2).then(|| parts[1].to_owned());
+        let bindings = vec![Binding::Linked, Binding::Dlsym];
+        let mut program = Self {
+            name,
+            source,
+            api,
+            bindings,
+            ..Self::default()
+        };
+        for (line, number) in text.lines().zip(1..) {
+            if let Some(directive) = line.strip_prefix("//@") {
+                let (key, value) = directive.split_once(':').unwrap_or((directive, ""));
+                let known = program.apply(key.trim(), value.trim());
+                known.unwrap_or_else(|| panic!("{}:{number}: bad directive", program.name));
+            } else if let Some((_, kinds)) = line.split_once("//~") {
+                program
+                    .guilty
+                    .extend(words(kinds).map(|kind| (kind, number)));
+            }
+        }
+        let Self { name, guilty, .. } = &program;
+        assert!(
+            guilty.is_empty() != program.fails(),
+            "{name}: `//~` belongs in all of fail/ only"
+        );
+        program
+    }
+
+    fn apply(&mut self, key: &str, value: &str) -> Option<()> {
+        match (key, value) {
+            ("options", _) => self.options.push(value.into()),
+            ("stacks", _) => self.stacks.extend(words(value)),
+            ("needs", _) => self.needs.extend(words(value)),
+            ("cflags", _) => self.cflags.extend(words(value)),
+            ("warns", _) => self.warnings.push(value.into()),
+            ("exit", _) => self.exit = Some(value.parse().ok()?),
+            ("env", _) => self
+                .env
+                .push(value.split_once('=').map(|(k, v)| (k.into(), v.into()))?),
+            ("binding", "linked") => self.bindings = vec![Binding::Linked],
+            ("binding", "dlsym") => self.bindings = vec![Binding::Dlsym],
+            ("library", "") => self.library = Some(Library::Opened),
+            ("library", "linked") => self.library = Some(Library::Linked),
+            ("vram-mb", _) => {
+                self.vram_mb = Some(value.into());
+                self.needs.push("vram_limit".into());
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub fn fails(&self) -> bool {
+        self.name.starts_with("fail/")
+    }
+
+    pub fn runs_on(&self, stack: &Stack) -> bool {
+        let named = |name: &String| *name == stack.name || *name == stack.api;
+        self.api.as_ref().is_none_or(named)
+            && (self.stacks.is_empty() || self.stacks.iter().any(named))
+            && self.needs.iter().all(|feature| stack.has(feature))
+    }
+
+    /// The API whose reports the program's shared snapshot holds.
+    pub fn first_api(&self) -> &str {
+        &stacks()
+            .iter()
+            .find(|stack| self.runs_on(stack))
+            .unwrap()
+            .api
+    }
+
+    pub fn file_name(&self) -> &str {
+        self.source.file_name().unwrap().to_str().unwrap()
+    }
+}
+
+fn words(text: &str) -> impl Iterator<Item = String> {
+    text.split_whitespace().map(String::from)
+}
+
+fn collect_sources(folder: &Path, sources: &mut Vec<PathBuf>) {
+    for path in fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
+        if path.is_dir() {
+            collect_sources(&path, sources);
+        } else if path.extension().is_some_and(|it| it == "c" || it == "cpp") {
+            sources.push(path);
+        }
+    }
+}

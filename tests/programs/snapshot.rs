@@ -1,0 +1,81 @@
+//! Reports with everything removed that differs between runs, machines and stacks.
+//!
+//! `NAME.stderr` serves all stacks. Where an API's report has to differ, `NAME.API.stderr` wins.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+use crate::program::Program;
+use crate::support::flag;
+use crate::verdict::WARNING;
+
+static FRAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\s+#\d+ (0x\w+ )?").unwrap());
+
+static CALL: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\b((ze|hip|cu)[A-Z]|hsa_)\w+").unwrap());
+
+static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
+    let rules = [
+        (r"==\d+==", ""),
+        (r"0x[0-9a-f]{9,}", "ADDRESS"),
+        (r"\+0x[0-9a-f]+\)", "+OFFSET)"),
+        (r"\b(thread|process) \d+", "$1 N"),
+        (r"[^\s(]*/([^\s/]+)", "$1"),
+        (r"(\.\w+:\d+):\d+", "$1"),
+        (r"gpu_\w+\.h:\d+( in \w+)?", "gpu.h"),
+    ];
+    rules
+        .map(|(pattern, with)| (Regex::new(pattern).unwrap(), with))
+        .into()
+});
+
+/// The reports in `stderr`, with only those frames that are in the program's own file.
+fn normalize(program: &Program, stderr: &str) -> String {
+    let own_file = format!("{}:", program.file_name());
+    let mut text = String::new();
+    let mut in_report = false;
+    for line in stderr.lines().filter(|line| !line.contains(WARNING)) {
+        in_report |= line.contains("ERROR: DevSanitizer: ");
+        if in_report && (!FRAME.is_match(line) || line.contains(&own_file)) {
+            text += &FRAME.replace(line, "    ");
+            text.push('\n');
+        }
+        in_report &= !line.starts_with("SUMMARY: ");
+    }
+    for (pattern, with) in &*NOISE {
+        text = pattern.replace_all(&text, *with).into();
+    }
+    // The programs in each vendor's folder pin the names of its calls.
+    if program.api.is_none() {
+        CALL.replace_all(&text, "CALL").into()
+    } else {
+        text
+    }
+}
+
+pub fn compare(program: &Program, api: &str, stderr: &str) -> Result<(), String> {
+    let actual = normalize(program, stderr);
+    let shared = program.source.with_extension("stderr");
+    let own = program.source.with_extension(format!("{api}.stderr"));
+    if flag("BLESS") {
+        if own.exists() {
+            fs::remove_file(&own).unwrap();
+        }
+        if api == program.first_api() || !shared.exists() {
+            fs::write(&shared, &actual).unwrap();
+        } else if fs::read_to_string(&shared).unwrap() != actual {
+            fs::write(&own, &actual).unwrap();
+        }
+    }
+    let file = if own.exists() { own } else { shared };
+    let expected = fs::read_to_string(&file).unwrap_or_default();
+    if expected == actual {
+        return Ok(());
+    }
+    let file = file.display();
+    Err(format!(
+        "{file} differs; BLESS=1 rewrites it\n--- expected\n{expected}--- actual\n{actual}"
+    ))
+}

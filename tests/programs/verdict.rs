@@ -1,0 +1,168 @@
+//! Running one program on one stack, and deciding whether devsan got it right.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+
+use crate::program::{Library, Program};
+use crate::snapshot;
+use crate::support::{Binding, Outcome, Run, Stack, flag, number};
+
+/// Starts each of devsan's warnings.
+pub const WARNING: &str = "WARNING: DevSanitizer: ";
+
+pub struct Case {
+    pub program: Arc<Program>,
+    pub stack: &'static Stack,
+    pub binding: Binding,
+}
+
+impl Case {
+    pub fn judge(&self) -> Result<(), String> {
+        if self.program.fails() {
+            self.repeat(&[], Self::expect_findings)?;
+            self.repeat(&["-DTWIN"], Self::expect_none)
+                .map_err(|why| format!("the twin: {why}"))
+        } else {
+            self.repeat(&[], Self::expect_none)
+        }
+    }
+
+    fn repeat(
+        &self,
+        flags: &[&str],
+        expect: fn(&Self, &Outcome) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let mut command = self.command(flags);
+        (1..=number("REPEAT", 1)).try_for_each(|round| {
+            let outcome = command.run();
+            let verdict = expect(self, &outcome).and_then(|()| self.expect_warnings(&outcome));
+            verdict.map_err(|why| format!("{why}\nrun {round} of {outcome}"))
+        })
+    }
+
+    fn compile(&self, flags: &[&str]) -> PathBuf {
+        let Program {
+            source,
+            api,
+            cflags,
+            ..
+        } = &*self.program;
+        let flags: Vec<_> = cflags
+            .iter()
+            .map(String::as_str)
+            .chain(flags.to_vec())
+            .collect();
+        match api {
+            Some(_) => self
+                .stack
+                .compile(source, &[&flags, self.binding.flags()].concat()),
+            None => self.stack.compile_portable(source, &flags),
+        }
+    }
+
+    fn command(&self, flags: &[&str]) -> Command {
+        let Self {
+            program,
+            stack,
+            binding,
+        } = self;
+        let library_flags = [flags, &["-DLIBRARY", "-shared", "-fPIC"]].concat();
+        let library = program.library.map(|_| self.compile(&library_flags));
+        let linked = library
+            .as_ref()
+            .filter(|_| program.library == Some(Library::Linked));
+        let binary = self.compile(&[flags, linked.and_then(|it| it.to_str()).as_slice()].concat());
+
+        let valgrind = flag("VALGRIND");
+        let first = if valgrind {
+            "valgrind".into()
+        } else {
+            binary.clone()
+        };
+        let mut command = match program.api {
+            Some(_) => stack.command(first),
+            None => stack.with_libgpu(first, *binding),
+        };
+        if valgrind {
+            command
+                .args(["--quiet", "--fair-sched=yes", "--error-exitcode=98"])
+                .arg(binary);
+        }
+        command
+            .envs(library.map(|path| ("LIBRARY", path)))
+            .envs(program.env.clone());
+        command.envs(
+            program
+                .vram_mb
+                .iter()
+                .map(|mb| (stack.variable("GPU_VRAM_VARIABLE"), mb)),
+        );
+        // A clean run proves nothing if devsan saw none of it.
+        command
+            .checked("require_device=1")
+            .checked(&program.options.join(" "));
+        command
+    }
+
+    fn expect_none(&self, outcome: &Outcome) -> Result<(), String> {
+        let code = self
+            .program
+            .exit
+            .filter(|_| !self.program.fails())
+            .unwrap_or(0);
+        ensure(outcome.kinds().is_empty(), || "a false alarm".into())?;
+        ensure(outcome.code == code, || {
+            format!("expected exit code {code}")
+        })
+    }
+
+    fn expect_findings(&self, outcome: &Outcome) -> Result<(), String> {
+        let program = &self.program;
+        let kinds: BTreeSet<_> = program
+            .guilty
+            .iter()
+            .map(|(kind, _)| kind.as_str())
+            .collect();
+        ensure(outcome.kinds() == kinds, || {
+            format!("expected findings of the kinds {kinds:?}")
+        })?;
+        for (kind, line) in &program.guilty {
+            let place = format!("{}:{line}", program.file_name());
+            let blames = |text: &str| {
+                let mut after = text.split(&place).skip(1);
+                after.any(|rest| !rest.starts_with(|c: char| c.is_ascii_digit()))
+            };
+            let blamed = outcome
+                .reports()
+                .any(|(found, text)| found == kind && blames(text));
+            ensure(blamed, || format!("no {kind} report names {place}"))?;
+        }
+        let code = program.exit.unwrap_or(23);
+        ensure(outcome.code == code, || {
+            format!("expected exit code {code}")
+        })?;
+        snapshot::compare(program, &self.stack.api, &outcome.stderr)
+    }
+
+    fn expect_warnings(&self, outcome: &Outcome) -> Result<(), String> {
+        let expected = &self.program.warnings;
+        for text in expected {
+            ensure(outcome.stderr.contains(text), || {
+                format!("expected the warning {text:?}")
+            })?;
+        }
+        let excused = |line: &str| {
+            // Canaries cannot be written where no command runs, and devsan says so.
+            let no_canaries = !self.stack.has("execution") && line.contains("redzone");
+            no_canaries || expected.iter().any(|text| line.contains(text))
+        };
+        let mut warnings = outcome.stderr.lines().filter(|line| line.contains(WARNING));
+        ensure(warnings.all(excused), || "an unexpected warning".into())
+    }
+}
+
+fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise()) }
+}

@@ -1,0 +1,1 @@
+//! HIP and its clients.

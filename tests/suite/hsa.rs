@@ -1,0 +1,1 @@
+//! HSA and its clients.

@@ -1,0 +1,14 @@
+//! The integration tests that are more than one program: a module for each area.
+
+mod cli;
+mod cuda;
+mod hip;
+mod hsa;
+mod library;
+mod neighbours;
+mod report;
+mod runners;
+mod stress;
+#[path = "../support/mod.rs"]
+mod support;
+mod ze;

@@ -1,0 +1,1 @@
+//! Level Zero and its clients.
