@@ -1,0 +1,211 @@
+//! Findings as plain values. Wording, symbols and formats are the reporter's business.
+
+use crate::{Damage, Family, Memory, Origin, Site, Span, State};
+
+/// The kinds that users see, and name in suppression files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    Leak,
+    DoubleFree,
+    BadFree,
+    OutOfBoundsCopy,
+    UseAfterFree,
+    UseAfterShutdown,
+    CopyOverlap,
+    BufferOverflow,
+    BufferUnderflow,
+    FreeInFlight,
+    DeviceFault,
+}
+
+impl Kind {
+    pub const ALL: [Self; 11] = [
+        Self::Leak,
+        Self::DoubleFree,
+        Self::BadFree,
+        Self::OutOfBoundsCopy,
+        Self::UseAfterFree,
+        Self::UseAfterShutdown,
+        Self::CopyOverlap,
+        Self::BufferOverflow,
+        Self::BufferUnderflow,
+        Self::FreeInFlight,
+        Self::DeviceFault,
+    ];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Leak => "leak",
+            Self::DoubleFree => "double-free",
+            Self::BadFree => "bad-free",
+            Self::OutOfBoundsCopy => "out-of-bounds-copy",
+            Self::UseAfterFree => "use-after-free",
+            Self::UseAfterShutdown => "use-after-shutdown",
+            Self::CopyOverlap => "copy-overlap",
+            Self::BufferOverflow => "buffer-overflow",
+            Self::BufferUnderflow => "buffer-underflow",
+            Self::FreeInFlight => "free-in-flight",
+            Self::DeviceFault => "device-fault",
+        }
+    }
+}
+
+/// One bug, other than a [`Leak`].
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub problem: Problem,
+    pub address: u64,
+    /// The guilty call. For [`Problem::Written`] it is the launch that did it where that is known,
+    /// else the call at which the damage was seen. `None` at exit, and for a fault that the
+    /// runtime announced by itself.
+    pub site: Option<Site>,
+    /// The buffer that `address` is in, or nearest to.
+    pub buffer: Option<Described>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Problem {
+    /// A free of a buffer that is no longer live.
+    StaleFree,
+    BadFree(BadFree),
+    /// A copy or fill leaves its buffer. In a reservation, it touches addresses with no mapping.
+    OutOfBounds {
+        role: Role,
+        span: Span,
+    },
+    /// AddressSanitizer holds `address`, on the host side of a copy, to be poisoned.
+    HostPoisoned {
+        role: Role,
+        span: Span,
+    },
+    /// A copy, fill or kernel argument names a buffer that is no longer live.
+    StaleUse {
+        role: Role,
+        len: Option<u64>,
+        kernel: Option<String>,
+    },
+    /// The guilty call runs a recorded command whose buffer has been freed since.
+    StaleReplay {
+        role: Role,
+        recorded: Operation,
+    },
+    Overlap {
+        source: Span,
+        destination: Span,
+        shared: Span,
+    },
+    /// The canary was overwritten. `kernels` had the buffer, most recent first; if `certain`, the
+    /// canary was whole before the first of them, and the guilty call is its launch.
+    Written {
+        zone: Zone,
+        damage: Damage,
+        kernels: Vec<Operation>,
+        certain: bool,
+    },
+    /// `confirmed` if the runtime says that the work is unfinished; otherwise the program merely
+    /// never waited for it.
+    FreeInFlight {
+        pending: Operation,
+        confirmed: bool,
+    },
+    /// `address` means something only if `located`. `pending` is the work that nobody had seen
+    /// finish, most recent first.
+    DeviceFault {
+        reason: String,
+        located: bool,
+        pending: Vec<Operation>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadFree {
+    /// Inside a buffer or its redzones, but not its start.
+    Interior,
+    /// In no buffer. If `history_full`, it may be one that was freed too long ago to remember.
+    Foreign {
+        history_full: bool,
+    },
+    OtherContext,
+    WrongFamily {
+        expected: Family,
+    },
+}
+
+/// What a call does with a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Source,
+    Destination,
+    /// The kernel argument with this index.
+    Argument(u16),
+    /// A kernel may reach it, but no argument is known to name it.
+    Indirect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Zone {
+    Front,
+    Back,
+    /// The poisoned start of a freed buffer.
+    Freed,
+}
+
+/// What a report says of a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Described {
+    pub span: Span,
+    pub memory: Memory,
+    pub origin: Origin,
+    pub state: State,
+    pub allocated: Site,
+    /// The free or, in state [`State::Ended`], the end of the context.
+    pub ended: Option<Site>,
+}
+
+/// A piece of device work.
+#[derive(Clone, Debug)]
+pub struct Operation {
+    /// For a past launch of a buffer only the stack is kept: the call is empty, the thread zero.
+    pub site: Site,
+    pub kernel: Option<String>,
+    pub buffers: Vec<(Role, Described)>,
+}
+
+/// The leaked buffers of one allocation stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Leak {
+    pub first: Described,
+    pub bytes: u64,
+    pub count: u64,
+}
+
+impl Finding {
+    pub fn kind(&self) -> Kind {
+        let ended = self
+            .buffer
+            .is_some_and(|buffer| buffer.state == State::Ended);
+        match self.problem {
+            Problem::StaleFree | Problem::StaleUse { .. } | Problem::StaleReplay { .. }
+                if ended =>
+            {
+                Kind::UseAfterShutdown
+            }
+            Problem::StaleFree => Kind::DoubleFree,
+            Problem::StaleUse { .. } | Problem::StaleReplay { .. } => Kind::UseAfterFree,
+            Problem::BadFree(_) => Kind::BadFree,
+            Problem::OutOfBounds { .. } | Problem::HostPoisoned { .. } => Kind::OutOfBoundsCopy,
+            Problem::Overlap { .. } => Kind::CopyOverlap,
+            Problem::Written {
+                zone: Zone::Front, ..
+            } => Kind::BufferUnderflow,
+            Problem::Written {
+                zone: Zone::Back, ..
+            } => Kind::BufferOverflow,
+            Problem::Written {
+                zone: Zone::Freed, ..
+            } => Kind::UseAfterFree,
+            Problem::FreeInFlight { .. } => Kind::FreeInFlight,
+            Problem::DeviceFault { .. } => Kind::DeviceFault,
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Which buffer an address is in, answered with no lock, no allocation and no shared write.
+//!
+//! Everything that readers see is an atomic, under one sequence lock: the writer makes the version
+//! odd while it works, and a reader that saw it odd or changed reports [`Located::Unsure`].
+
+mod arena;
+mod trie;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use self::arena::Arena;
+use self::trie::{Ledger, Link, Nodes, Range};
+use crate::{BufferRef, Origin, Span};
+
+/// Buffers of one tier never overlap. One of an earlier tier lies inside one of a later tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tier {
+    Chunk,
+    Mapping,
+    Block,
+}
+
+impl Tier {
+    pub const INNERMOST_FIRST: [Self; 3] = [Self::Chunk, Self::Mapping, Self::Block];
+
+    pub fn of(origin: Origin) -> Self {
+        match origin {
+            Origin::Chunk => Self::Chunk,
+            Origin::Mapped => Self::Mapping,
+            _ => Self::Block,
+        }
+    }
+}
+
+/// The quick answer to a range check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Located {
+    /// Wholly inside this live buffer.
+    Inside(BufferRef),
+    /// Empty, or neither end is in any buffer: plain host memory, most often.
+    Outside,
+    /// Perhaps a bug, perhaps a writer at work. Ask [`Shadow::check`](crate::Shadow::check).
+    Unsure,
+}
+
+#[derive(Default)]
+struct AtomicSpan {
+    start: AtomicU64,
+    len: AtomicU64,
+}
+
+impl AtomicSpan {
+    #[inline]
+    fn get(&self) -> Span {
+        Span::new(self.start.load(Relaxed), self.len.load(Relaxed))
+    }
+
+    fn set(&self, span: Span) {
+        self.start.store(span.start, Relaxed);
+        self.len.store(span.len, Relaxed);
+    }
+}
+
+#[derive(Default)]
+struct Slot {
+    /// The addresses that belong to the buffer, padding included.
+    block: AtomicSpan,
+    /// Those of them that may be used now.
+    open: AtomicSpan,
+    generation: AtomicU32,
+}
+
+#[derive(Default)]
+pub struct Index {
+    version: AtomicU64,
+    roots: [Link; 3],
+    nodes: Nodes,
+    slots: Arena<Slot>,
+}
+
+impl Index {
+    #[inline]
+    pub fn locate(&self, span: Span) -> Located {
+        if span.len == 0 {
+            return Located::Outside;
+        }
+        let version = self.version.load(Acquire);
+        let mut tiers = Tier::INNERMOST_FIRST.into_iter();
+        let located = match tiers.find_map(|tier| self.find(tier, span.start)) {
+            Some((buffer, slot)) if slot.open.get().covers(span) => Located::Inside(buffer),
+            None if self.find(Tier::Block, span.last()).is_none() => Located::Outside,
+            _ => Located::Unsure,
+        };
+        fence(Acquire);
+        let settled = version.is_multiple_of(2) && self.version.load(Relaxed) == version;
+        if settled { located } else { Located::Unsure }
+    }
+
+    #[inline]
+    fn find(&self, tier: Tier, address: u64) -> Option<(BufferRef, &Slot)> {
+        let number = self.nodes.candidate(&self.roots[tier as usize], address)?;
+        let slot = self.slots.get(number)?;
+        let buffer = BufferRef {
+            slot: number,
+            generation: slot.generation.load(Relaxed),
+        };
+        slot.block.get().contains(address).then_some((buffer, slot))
+    }
+
+    fn range(&self, slot: u32) -> Range {
+        range(self.slots.at(slot).block.get())
+    }
+
+    fn write(&self, change: impl FnOnce()) {
+        let version = self.version.load(Relaxed);
+        self.version.store(version + 1, Relaxed);
+        fence(Release);
+        change();
+        self.version.store(version + 2, Release);
+    }
+}
+
+fn range(span: Span) -> Range {
+    Range {
+        first: span.start,
+        last: span.last(),
+    }
+}
+
+/// The one handle that can change an [`Index`].
+#[derive(Default)]
+pub(crate) struct Writer {
+    pub index: Arc<Index>,
+    ledger: Ledger,
+    slots_made: u32,
+    unused_slots: Vec<u32>,
+}
+
+impl Writer {
+    pub fn find(&self, tier: Tier, address: u64) -> Option<BufferRef> {
+        self.index.find(tier, address).map(|(buffer, _)| buffer)
+    }
+
+    /// In order of address.
+    pub fn overlapping(&self, tier: Tier, span: Span) -> Vec<BufferRef> {
+        let (index, mut found) = (&*self.index, Vec::new());
+        self.ledger.visit(
+            &index.nodes,
+            &index.roots[tier as usize],
+            range(span),
+            &mut |slot| {
+                let buffer = self.current(slot);
+                let block = index.slots.at(slot).block.get();
+                if found.last() != Some(&buffer) && block.intersection(span).is_some() {
+                    found.push(buffer);
+                }
+            },
+        );
+        found
+    }
+
+    /// The buffer that is in `slot` now.
+    pub fn current(&self, slot: u32) -> BufferRef {
+        BufferRef {
+            slot,
+            generation: self.index.slots.at(slot).generation.load(Relaxed),
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        (self.slots_made < arena::CAPACITY || !self.unused_slots.is_empty())
+            && self.ledger.has_room()
+    }
+
+    /// There must be room, and `block` must be neither empty nor overlap another of its tier.
+    pub fn insert(&mut self, tier: Tier, block: Span, open: Span) -> BufferRef {
+        let slot = self.unused_slots.pop().unwrap_or_else(|| {
+            self.slots_made += 1;
+            self.slots_made - 1
+        });
+        let index = &*self.index;
+        index.write(|| {
+            index.slots.at(slot).block.set(block);
+            index.slots.at(slot).open.set(open);
+            let root = &index.roots[tier as usize];
+            self.ledger
+                .insert(&index.nodes, root, slot, &|slot| index.range(slot));
+        });
+        self.current(slot)
+    }
+
+    /// Sends every later check of `buffer` down the slow path.
+    pub fn close(&mut self, buffer: BufferRef) {
+        self.index
+            .write(|| self.index.slots.at(buffer.slot).open.set(Span::default()));
+    }
+
+    pub fn remove(&mut self, tier: Tier, BufferRef { slot, generation }: BufferRef) {
+        let index = &*self.index;
+        index.write(|| {
+            self.ledger.remove(
+                &index.nodes,
+                &index.roots[tier as usize],
+                slot,
+                index.range(slot),
+            );
+            index
+                .slots
+                .at(slot)
+                .generation
+                .store(generation.wrapping_add(1), Relaxed);
+        });
+        self.unused_slots.push(slot);
+    }
+}

@@ -1,0 +1,119 @@
+//! The range check, in full. [`Index::locate`](crate::Index::locate) is its fast path.
+
+use crate::index::Tier;
+use crate::{Buffer, BufferRef, Finding, Origin, Problem, Role, Shadow, Span, State};
+
+impl Shadow {
+    /// Whether a call may use `span`, and the buffer that it is in. The caller gives a finding its
+    /// site; if the buffer is history, it should first make sure that the address has no new owner.
+    pub fn check(&self, span: Span, role: Role) -> Result<Option<BufferRef>, Box<Finding>> {
+        if span.len == 0 {
+            return Ok(None);
+        }
+        // A pool may be cleared or copied whole, whatever chunks it has.
+        let tiers = &Tier::INNERMOST_FIRST[usize::from(self.is_pool(span))..];
+        let start = tiers
+            .iter()
+            .find_map(|&tier| self.index.find(tier, span.start));
+        let runs_into = || {
+            let buffer = self.block_at(span.last())?;
+            let Buffer { origin, state, .. } = self[buffer];
+            ((origin, state) == (Origin::Allocated, State::Live)).then_some(buffer)
+        };
+        let Some(buffer) = start.or_else(runs_into) else {
+            return Ok(None);
+        };
+
+        let record = &self[buffer];
+        let (problem, address) = if record.state != State::Live {
+            (
+                Problem::StaleUse {
+                    role,
+                    len: Some(span.len),
+                    kernel: None,
+                },
+                span.start,
+            )
+        } else if let Some(address) = self.first_stray_byte(record, span) {
+            (Problem::OutOfBounds { role, span }, address)
+        } else {
+            return Ok(Some(buffer));
+        };
+        Err(Box::new(Finding {
+            problem,
+            address,
+            site: None,
+            buffer: Some(record.describe()),
+        }))
+    }
+
+    fn first_stray_byte<'a>(&'a self, mut record: &'a Buffer, span: Span) -> Option<u64> {
+        let origin = record.origin;
+        if origin == Origin::Reserved || !record.user.contains(span.start) {
+            return Some(span.start);
+        }
+        while record.user.end() < span.end() {
+            let Ok(end) = u64::try_from(record.user.end()) else {
+                return Some(u64::MAX);
+            };
+            let joins = matches!(origin, Origin::Mapped | Origin::Registered);
+            match self
+                .index
+                .find(Tier::of(origin), end)
+                .map(|next| &self[next])
+            {
+                Some(next) if joins && (next.origin, next.state) == (origin, State::Live) => {
+                    record = next;
+                }
+                _ => return Some(end),
+            }
+        }
+        None
+    }
+
+    /// Whether a kernel may be given `address`, and the buffer that it points into. Kernels take
+    /// end pointers and biased pointers, so only a buffer that is no longer live is wrong.
+    pub fn check_argument(
+        &self,
+        address: u64,
+        role: Role,
+    ) -> Result<Option<BufferRef>, Box<Finding>> {
+        let Some(buffer) = self.innermost(address) else {
+            return Ok(None);
+        };
+        let record = &self[buffer];
+        let is_end_of_live = || {
+            let before = self
+                .innermost(address.wrapping_sub(1))
+                .map(|before| &self[before]);
+            before.is_some_and(|b| b.state == State::Live && b.user.end() == address.into())
+        };
+        if record.state == State::Live {
+            Ok(Some(buffer))
+        } else if role == Role::Indirect || !record.user.contains(address) || is_end_of_live() {
+            Ok(None)
+        } else {
+            let problem = Problem::StaleUse {
+                role,
+                len: None,
+                kernel: None,
+            };
+            Err(Box::new(Finding {
+                problem,
+                address,
+                site: None,
+                buffer: Some(record.describe()),
+            }))
+        }
+    }
+
+    /// Notes that a use of the freed buffer at `address` has been reported, so that what the same
+    /// work then writes there is not reported again.
+    pub fn excuse_late_writes(&mut self, address: u64) {
+        if let Some(buffer) = self.block_at(address)
+            && self[buffer].state == State::Held
+        {
+            self[buffer].reported = true;
+        }
+    }
+}

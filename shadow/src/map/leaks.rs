@@ -1,0 +1,98 @@
+//! The ends of things (a scope, a context, the process) and what they leave behind.
+
+use std::cmp::Reverse;
+
+use hashbrown::HashMap;
+
+use crate::{Buffer, BufferRef, DeviceId, Leak, Marker, Origin, ScopeId, Shadow, Site, State};
+
+impl Shadow {
+    pub fn begin_scope(&mut self, scope: ScopeId) {
+        self.scopes.insert(scope, HashMap::new());
+    }
+
+    /// Returns the buffers that the scope allocated, freed or gave to a kernel, and its leaks.
+    pub fn end_scope(&mut self, scope: ScopeId) -> (Vec<BufferRef>, Vec<Leak>) {
+        let members = self.scopes.remove(&scope).unwrap_or_default().into_iter();
+        let mut members: Vec<_> = members
+            .map(|(slot, generation)| BufferRef { slot, generation })
+            .collect();
+        members.sort_unstable();
+        let own = |buffer: &BufferRef| self.get(*buffer).is_some_and(|b| b.scope == Some(scope));
+        let leaks = self.leaks_among(members.iter().copied().filter(own).collect());
+        (members, leaks)
+    }
+
+    /// The devices of a context end together. Their live buffers are the leaks returned, and
+    /// pointers to them are stale from now on.
+    pub fn end_devices(&mut self, devices: &[DeviceId], site: Site) -> Vec<Leak> {
+        let of_these = |(_, record): &(BufferRef, &Buffer)| devices.contains(&record.device);
+        let buffers: Vec<_> = self
+            .own()
+            .filter(of_these)
+            .map(|(buffer, _)| buffer)
+            .collect();
+        let leaks = self.leaks_among(buffers.clone());
+        for buffer in buffers {
+            match self.get(buffer).map(|record| (record.state, record.origin)) {
+                // The first two stay the program's to use; the rest end with what they lie in.
+                Some((_, Origin::Registered | Origin::Global | Origin::Chunk | Origin::Mapped)) => {
+                    self.forget(buffer);
+                }
+                Some((State::Live, _)) => {
+                    self.end(buffer, site);
+                    self.remember(buffer, State::Ended);
+                }
+                _ => drop(self.release(buffer)),
+            }
+        }
+        for &device in devices {
+            self.drain(Some(device));
+            for lane in self.pending.lanes_of(device) {
+                self.pending.forget(Marker::Idle(lane), &mut |_| ());
+            }
+            self.devices.remove(&device);
+        }
+        self.quarantines
+            .retain(|_, quarantine| quarantine.bytes() > 0);
+        leaks
+    }
+
+    /// All the leaks that have not been reported yet.
+    pub fn leaks(&mut self) -> Vec<Leak> {
+        self.leaks_among(self.own().map(|(buffer, _)| buffer).collect())
+    }
+
+    /// Grouped by stack, largest first. No buffer is returned twice in its life.
+    pub(super) fn leaks_among(&mut self, buffers: Vec<BufferRef>) -> Vec<Leak> {
+        let mut groups = HashMap::new();
+        for buffer in buffers {
+            let record = &self[buffer];
+            if self.is_leak(record) {
+                let first = record.describe();
+                let none_yet = Leak {
+                    first,
+                    bytes: 0,
+                    count: 0,
+                };
+                let group = groups.entry(first.allocated.stack).or_insert(none_yet);
+                group.bytes = group.bytes.saturating_add(first.span.len);
+                group.count += 1;
+                self[buffer].reported = true;
+            }
+        }
+        let mut leaks: Vec<_> = groups.into_values().collect();
+        leaks.sort_unstable_by_key(|leak| (Reverse(leak.bytes), leak.first.allocated.stack));
+        leaks
+    }
+
+    fn is_leak(&self, record: &Buffer) -> bool {
+        let owned = match record.origin {
+            Origin::Chunk => true,
+            // A pool cannot be freed while a chunk is out: that chunk is the leak.
+            Origin::Allocated | Origin::Reserved => !self.has_live_chunks(record.user),
+            Origin::Mapped | Origin::Imported | Origin::Registered | Origin::Global => false,
+        };
+        owned && record.state == State::Live && !record.reported && !self.is_inherited(record)
+    }
+}

@@ -1,0 +1,291 @@
+//! The shadow map proper. This file keeps the records; its neighbours each add one topic.
+
+mod access;
+mod free;
+mod inspect;
+mod leaks;
+mod pools;
+mod work;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+pub use self::free::{Block, FreeCall};
+pub use self::inspect::Inspection;
+pub use self::work::Unfinished;
+use crate::index::{Tier, Writer};
+use crate::pending::Pending;
+use crate::quarantine::Quarantine;
+use crate::{Buffer, BufferRef, Described, DeviceId, Index, Origin, ScopeId, Span, State, Step};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The least size of a redzone.
+    pub redzone: u64,
+    /// Bytes held back, for each GPU.
+    pub quarantine: u64,
+    /// How many buffers are remembered after they went back to the driver.
+    pub history: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    context: u64,
+    gpu: u64,
+}
+
+pub struct Shadow {
+    limits: Limits,
+    index: Writer,
+    /// By slot of the index.
+    buffers: Vec<Option<Buffer>>,
+    devices: HashMap<DeviceId, Place>,
+    devices_made: u32,
+    /// By GPU, so that its contexts share one budget.
+    quarantines: HashMap<u64, Quarantine>,
+    /// Records that only remain to explain stale pointers, oldest first.
+    history: VecDeque<BufferRef>,
+    history_full: bool,
+    /// By start.
+    pools: BTreeMap<u64, pools::Pool>,
+    /// The buffers that each open scope allocated, freed or gave to a kernel, as slot and
+    /// generation. With one entry a slot, even an endless scope stays bounded.
+    scopes: HashMap<ScopeId, HashMap<u32, u32>>,
+    pending: Pending,
+    recordings: HashMap<u64, Vec<Step>>,
+    kernels: work::Names,
+    forks: u16,
+}
+
+impl Shadow {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            index: Writer::default(),
+            buffers: Vec::new(),
+            devices: HashMap::new(),
+            devices_made: 0,
+            quarantines: HashMap::new(),
+            history: VecDeque::new(),
+            history_full: false,
+            pools: BTreeMap::new(),
+            scopes: HashMap::new(),
+            pending: Pending::default(),
+            recordings: HashMap::new(),
+            kernels: work::Names::default(),
+            forks: 0,
+        }
+    }
+
+    pub fn index(&self) -> Arc<Index> {
+        self.index.index.clone()
+    }
+
+    /// Both numbers are the runtime's own names: of a context, and of a physical device.
+    pub fn attach(&mut self, context: u64, gpu: u64) -> DeviceId {
+        self.devices_made += 1;
+        let device = DeviceId(self.devices_made);
+        self.devices.insert(device, Place { context, gpu });
+        device
+    }
+
+    /// Whether one more buffer can be inserted.
+    pub fn has_room(&self) -> bool {
+        self.index.has_room()
+    }
+
+    /// Whether a freed buffer has had to be forgotten.
+    pub fn history_full(&self) -> bool {
+        self.history_full
+    }
+
+    /// Records a new buffer, unless it is empty or the map is full. The runtime has the last word
+    /// on who owns an address, so records in its way are dropped.
+    pub fn insert(&mut self, mut buffer: Buffer) -> Option<BufferRef> {
+        if buffer.user.len == 0 || !self.has_room() {
+            return None;
+        }
+        let tier = Tier::of(buffer.origin);
+        self.clear(tier, buffer.block);
+        let open = if buffer.origin == Origin::Reserved {
+            Span::default()
+        } else {
+            buffer.user
+        };
+        let inserted = self.index.insert(tier, buffer.block, open);
+        self.note(buffer.scope, inserted);
+        buffer.forks = self.forks;
+        let slot = inserted.slot as usize;
+        self.buffers
+            .resize_with(self.buffers.len().max(slot + 1), || None);
+        self.buffers[slot] = Some(buffer);
+        Some(inserted)
+    }
+
+    /// Records memory that devsan did not allocate, and that may well be known already.
+    pub fn adopt(&mut self, buffer: Buffer) {
+        let owner = |old: &BufferRef| matches!(self[*old].state, State::Live | State::Held);
+        let mut owners = self
+            .index
+            .overlapping(Tier::of(buffer.origin), buffer.block);
+        owners.retain(owner);
+        match (buffer.origin, &owners[..]) {
+            (Origin::Reserved | Origin::Mapped, _) | (_, []) => drop(self.insert(buffer)),
+            (origin, &[old]) if (self[old].origin, self[old].user) == (origin, buffer.user) => {
+                self[old].reopened = self[old].reopened.saturating_add(1);
+            }
+            // Registrations that overlap have no one bound, so none is enforced.
+            (_, _) => {
+                owners.retain(|&old| self[old].origin == Origin::Registered);
+                owners.into_iter().for_each(|old| self.forget(old));
+            }
+        }
+    }
+
+    /// Drops the records of memory from `origin` that reach into `span`, leaving no history.
+    pub fn disown(&mut self, origin: Origin, span: Span) {
+        for buffer in self.index.overlapping(Tier::of(origin), span) {
+            match &mut self[buffer] {
+                record if record.origin != origin => {}
+                record if record.reopened > 0 => record.reopened -= 1,
+                _ => self.forget(buffer),
+            }
+        }
+    }
+
+    pub fn get(&self, buffer: BufferRef) -> Option<&Buffer> {
+        self.buffers[buffer.slot as usize]
+            .as_ref()
+            .filter(|_| self.is_current(buffer))
+    }
+
+    pub fn get_mut(&mut self, buffer: BufferRef) -> Option<&mut Buffer> {
+        let current = self.is_current(buffer);
+        self.buffers[buffer.slot as usize]
+            .as_mut()
+            .filter(|_| current)
+    }
+
+    fn is_current(&self, buffer: BufferRef) -> bool {
+        self.index.current(buffer.slot) == buffer
+    }
+
+    /// The buffer whose block, as the driver knows it, holds `address`.
+    pub fn block_at(&self, address: u64) -> Option<BufferRef> {
+        self.index.find(Tier::Block, address)
+    }
+
+    fn innermost(&self, address: u64) -> Option<BufferRef> {
+        Tier::INNERMOST_FIRST
+            .into_iter()
+            .find_map(|tier| self.index.find(tier, address))
+    }
+
+    /// The buffer, live or not, that is closest to `address`.
+    pub fn nearest(&self, address: u64) -> Option<Described> {
+        let records = self.buffers.iter().flatten();
+        let closest = || records.min_by_key(|record| record.user.distance(address));
+        self.innermost(address)
+            .map(|buffer| &self[buffer])
+            .or_else(closest)
+            .map(Buffer::describe)
+    }
+
+    /// Whether `buffer` came down from the parent of a forked process.
+    pub fn is_inherited(&self, buffer: &Buffer) -> bool {
+        buffer.forks != self.forks
+    }
+
+    /// In a new child: the buffers keep their bounds, but they, the work on them and the blocks in
+    /// quarantine are the parent's to answer for.
+    pub fn forked(&mut self) {
+        self.forks = self.forks.wrapping_add(1);
+        self.quarantines.clear();
+        self.pending = Pending::default();
+    }
+
+    /// This process's own buffers.
+    fn own(&self) -> impl Iterator<Item = (BufferRef, &Buffer)> {
+        (0..).zip(&self.buffers).filter_map(|(slot, record)| {
+            let record = record
+                .as_ref()
+                .filter(|record| !self.is_inherited(record))?;
+            Some((self.index.current(slot), record))
+        })
+    }
+
+    /// Drops a record, if it is still there.
+    pub fn forget(&mut self, buffer: BufferRef) {
+        if let Some(record) = self.get(buffer) {
+            self.index.remove(Tier::of(record.origin), buffer);
+            self.buffers[buffer.slot as usize] = None;
+        }
+    }
+
+    /// Drops the records of `tier`, and of the tiers inside it, that reach into `span`.
+    fn clear(&mut self, tier: Tier, span: Span) {
+        for &tier in &Tier::INNERMOST_FIRST[..=tier as usize] {
+            self.index
+                .overlapping(tier, span)
+                .into_iter()
+                .for_each(|old| self.forget(old));
+        }
+    }
+
+    /// Turns a record into history.
+    fn remember(&mut self, buffer: BufferRef, state: State) {
+        self[buffer].state = state;
+        self.history.push_back(buffer);
+        if self.history.len() > self.limits.history
+            && let Some(oldest) = self.history.pop_front()
+        {
+            self.history_full |= self.is_current(oldest);
+            self.forget(oldest);
+        }
+    }
+
+    fn note(&mut self, scope: Option<ScopeId>, buffer: BufferRef) {
+        if let Some(members) = scope.and_then(|scope| self.scopes.get_mut(&scope)) {
+            members.insert(buffer.slot, buffer.generation);
+        }
+    }
+}
+
+/// For a `BufferRef` obtained under the same borrow. An older one needs [`Shadow::get`].
+impl std::ops::Index<BufferRef> for Shadow {
+    type Output = Buffer;
+
+    fn index(&self, buffer: BufferRef) -> &Buffer {
+        self.get(buffer).expect("a buffer just looked up")
+    }
+}
+
+impl std::ops::IndexMut<BufferRef> for Shadow {
+    fn index_mut(&mut self, buffer: BufferRef) -> &mut Buffer {
+        self.get_mut(buffer).expect("a buffer just looked up")
+    }
+}
+
+impl Buffer {
+    pub fn describe(&self) -> Described {
+        let Self {
+            user: span,
+            memory,
+            origin,
+            state,
+            allocated,
+            ended,
+            ..
+        } = *self;
+        Described {
+            span,
+            memory,
+            origin,
+            state,
+            allocated,
+            ended,
+        }
+    }
+}

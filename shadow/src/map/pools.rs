@@ -1,0 +1,103 @@
+//! The program's own sub-allocators, whose chunks are buffers inside a buffer.
+
+use crate::index::Tier;
+use crate::{
+    Buffer, DeviceId, Family, Finding, FreeCall, Leak, Origin, ScopeId, Shadow, Site, Span, State,
+};
+
+const CHUNKS: Family = Family("devsan_pool_free");
+
+pub(super) struct Pool {
+    span: Span,
+    /// What this pool hides while it lasts, if it was made of a chunk of another pool.
+    chunk: Option<Buffer>,
+    /// The pool that starts at the same address, and that this one lies in.
+    outer: Option<Box<Pool>>,
+}
+
+impl Shadow {
+    pub fn create_pool(&mut self, span: Span) {
+        let chunk = self
+            .index
+            .find(Tier::Chunk, span.start)
+            .map(|chunk| self[chunk].clone());
+        let chunk = chunk.filter(|chunk| chunk.state == State::Live && chunk.user.covers(span));
+        self.clear(Tier::Chunk, span);
+        // A pool outlives the test that happened to make it grow.
+        if let Some(buffer) = self.block_at(span.start) {
+            self[buffer].scope = None;
+        }
+        let outer = self
+            .pools
+            .remove(&span.start)
+            .filter(|_| chunk.is_some())
+            .map(Box::new);
+        self.pools.insert(span.start, Pool { span, chunk, outer });
+    }
+
+    /// Returns the chunks that were still out, or `None` if no pool starts at `base`.
+    pub fn destroy_pool(&mut self, base: u64) -> Option<Vec<Leak>> {
+        let Pool { span, chunk, outer } = self.pools.remove(&base)?;
+        let leaks = self.leaks_among(self.index.overlapping(Tier::Chunk, span));
+        self.clear(Tier::Chunk, span);
+        self.pools.extend(outer.map(|outer| (base, *outer)));
+        chunk.and_then(|chunk| self.insert(chunk));
+        Some(leaks)
+    }
+
+    /// `false` if `span` is in no pool.
+    pub fn allocate_chunk(&mut self, span: Span, site: Site, scope: Option<ScopeId>) -> bool {
+        if !self
+            .pools
+            .range(..=span.start)
+            .rev()
+            .any(|(_, pool)| pool.span.covers(span))
+        {
+            return false;
+        }
+        let mut chunk = Buffer::new(span, DeviceId::NONE, Origin::Chunk, CHUNKS, site);
+        chunk.scope = scope;
+        if let Some(parent) = self.block_at(span.start) {
+            (chunk.device, chunk.memory) = (self[parent].device, self[parent].memory);
+        }
+        self.insert(chunk);
+        true
+    }
+
+    pub fn free_chunk(
+        &mut self,
+        address: u64,
+        site: Site,
+        scope: Option<ScopeId>,
+    ) -> Result<(), Box<Finding>> {
+        let call = FreeCall {
+            address,
+            accepts: &[CHUNKS],
+            context: None,
+            site,
+            scope,
+        };
+        let chunk = self.free_in(Tier::Chunk, call)?;
+        self.release(chunk);
+        Ok(())
+    }
+
+    pub(super) fn is_pool(&self, span: Span) -> bool {
+        self.pools
+            .get(&span.start)
+            .is_some_and(|pool| pool.span == span)
+    }
+
+    pub(super) fn has_live_chunks(&self, span: Span) -> bool {
+        let chunks = self.index.overlapping(Tier::Chunk, span);
+        chunks
+            .into_iter()
+            .any(|chunk| self[chunk].state == State::Live)
+    }
+
+    pub(super) fn drop_pools_in(&mut self, span: Span) {
+        self.pools
+            .extract_if(span.start..=span.last(), |_, _| true)
+            .for_each(drop);
+    }
+}
