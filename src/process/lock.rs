@@ -1,9 +1,12 @@
 //! A mutex that a forked child finds unlocked, with its data whole.
 
+use std::any::Any;
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use parking_lot::lock_api::RawMutex as _;
-use parking_lot::{Mutex, MutexGuard, RawMutex};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::reentry;
 
@@ -14,9 +17,20 @@ pub struct Lock<T> {
     enlisted: AtomicBool,
 }
 
-static ENLISTED: Mutex<Vec<&'static RawMutex>> = Mutex::new(Vec::new());
+type Guard = Box<dyn Any>;
 
-impl<T> Lock<T> {
+trait Hold: Sync {
+    fn hold(&'static self) -> Guard;
+}
+
+static ENLISTED: Mutex<Vec<&'static dyn Hold>> = Mutex::new(Vec::new());
+
+thread_local! {
+    // With no destructor, this works to the very end of a thread.
+    static HELD: Cell<ManuallyDrop<Vec<Guard>>> = const { Cell::new(ManuallyDrop::new(Vec::new())) };
+}
+
+impl<T: Send> Lock<T> {
     pub const fn new(value: T) -> Self {
         Self {
             mutex: Mutex::new(value),
@@ -36,34 +50,31 @@ impl<T> Lock<T> {
     fn enlist(&'static self) {
         let mut enlisted = ENLISTED.lock();
         if !self.enlisted.swap(true, Ordering::Release) {
-            // SAFETY: the raw mutex is only unlocked by `unlock_all`, after `lock_all` locked it.
-            enlisted.push(unsafe { self.mutex.raw() });
+            enlisted.push(self);
         }
     }
 }
 
-/// A signal handler may fork while its thread holds a lock, so this gives up in the end.
-fn take(raw: &RawMutex) -> bool {
-    use parking_lot::lock_api::RawMutexTimed as _;
-    if !reentry::is_inside() {
-        raw.lock();
-        return true;
+impl<T: Send> Hold for Lock<T> {
+    fn hold(&'static self) -> Guard {
+        // A signal handler may fork while the thread that it interrupted holds this very lock.
+        if reentry::is_inside() {
+            Box::new(self.mutex.try_lock_for(Duration::from_secs(5)))
+        } else {
+            Box::new(self.mutex.lock())
+        }
     }
-    raw.try_lock_for(std::time::Duration::from_secs(5))
 }
 
+/// Before a fork.
 pub(super) fn lock_all() {
-    let mut enlisted = ENLISTED.lock();
-    enlisted.retain(|raw| take(raw));
-    std::mem::forget(enlisted);
+    let enlisted = ENLISTED.lock();
+    let mut guards: Vec<_> = enlisted.iter().map(|lock| lock.hold()).collect();
+    guards.push(Box::new(enlisted));
+    HELD.set(ManuallyDrop::new(guards));
 }
 
-/// # Safety
-/// The calling thread, or the one that it was forked from, must have called [`lock_all`].
-pub(super) unsafe fn unlock_all() {
-    // SAFETY: `lock_all` left the list locked, and every mutex that is in it.
-    unsafe {
-        (*ENLISTED.data_ptr()).iter().for_each(|raw| raw.unlock());
-        ENLISTED.force_unlock();
-    }
+/// After a fork, in parent and child.
+pub(super) fn unlock_all() {
+    drop(ManuallyDrop::into_inner(HELD.take()));
 }
