@@ -2,6 +2,7 @@
 
 mod lock;
 pub mod reentry;
+pub mod stack;
 
 use std::sync::OnceLock;
 
