@@ -1,1 +1,206 @@
-//! Load.
+//! devsan under load and in trouble. `LONG=1` runs more rounds, and `SEED` other ones.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+
+use crate::support::{self, Binding, Run, Stack};
+
+fn stacks(names: &[&str]) -> impl Iterator<Item = &'static Stack> {
+    names.iter().filter_map(|name| support::stack(name))
+}
+
+fn rounds(short: u64, long: u64) -> u64 {
+    if support::flag("LONG") { long } else { short }
+}
+
+#[test]
+fn random_calls_get_the_verdict_of_the_model() {
+    let first = support::number("SEED", 1);
+    for stack in stacks(&["ze-1.8", "rocr-6", "hip-6", "cuda"]) {
+        for seed in first..first + rounds(1, 20) {
+            judge_random_calls(stack, seed, "quarantine_mb=1024", &[]);
+            judge_random_calls(stack, seed, "quarantine_mb=1", &["no-stale"]);
+        }
+    }
+}
+
+fn judge_random_calls(stack: &Stack, seed: u64, options: &str, mode: &[&str]) {
+    let reports = tempfile::tempdir().unwrap();
+    let mut command = stack.portable("fixtures/stress/random.c", &[]);
+    command
+        .args([seed, 64, rounds(60, 1000)].map(|it| it.to_string()))
+        .args(mode);
+    command
+        .checked(options)
+        .checked(&format!("report_dir={}", reports.path().display()));
+    let outcome = command.run();
+    outcome.assert_exit(23);
+
+    let lines = outcome
+        .stdout
+        .lines()
+        .map(|line| line.split_once(' ').unwrap());
+    let mut owed: BTreeMap<_, u64> = lines.map(|(kind, n)| (kind, n.parse().unwrap())).collect();
+    owed.retain(|_, count| *count > 0);
+
+    let merged = support::devsan()
+        .args(["report", "--format", "json"])
+        .arg(reports.path())
+        .run();
+    let merged: serde_json::Value = serde_json::from_str(&merged.stdout).unwrap();
+    let mut found = BTreeMap::new();
+    for finding in merged["findings"].as_array().unwrap() {
+        *found.entry(finding["kind"].as_str().unwrap()).or_default() +=
+            finding["count"].as_u64().unwrap();
+    }
+    assert_eq!(found, owed, "{} with SEED={seed} and {options}", stack.name);
+}
+
+#[test]
+fn restarts_race_with_other_clients() {
+    const CLIENTS: u64 = 4;
+    for stack in stacks(&["ze-1.8", "rocr-6", "cuda"]) {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = stack.command(support::compile("fixtures/stress/restart.c", &[]));
+        command.arg((rounds(1000, 20_000) / CLIENTS).to_string());
+        for client in 0..CLIENTS {
+            let copy = folder.path().join(format!("libgpu{client}.so"));
+            fs::copy(stack.libgpu(Binding::Dlsym), &copy).unwrap();
+            command.arg(copy);
+        }
+        command.checked("").run().assert_finds(&["double-free"]);
+    }
+}
+
+fn contention(stack: &Stack, mode: &str, rounds: u64) -> Command {
+    let mut command = stack.portable("fixtures/stress/contention.c", &[]);
+    command
+        .args([mode, &rounds.to_string()])
+        .checked("quarantine_mb=1");
+    command
+}
+
+/// The program is wrong, and a real driver may crash on it. The simulated one only refuses.
+#[test]
+fn a_context_is_destroyed_under_its_users() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    let outcome = contention(stack, "shutdown", rounds(1000, 20_000)).run();
+    // A destroyed context's handle is reused at once, so a late free may name the wrong one.
+    let earned = ["leak", "use-after-shutdown", "bad-free"];
+    assert!(
+        outcome.kinds().iter().all(|kind| earned.contains(kind)),
+        "{outcome}"
+    );
+    outcome.assert_exit(if outcome.kinds().is_empty() { 0 } else { 23 });
+}
+
+#[test]
+fn fork_under_contention() {
+    for stack in stacks(&["ze-1.8", "rocr-6", "cuda"]) {
+        contention(stack, "fork", rounds(50, 2000))
+            .run()
+            .assert_clean();
+    }
+}
+
+#[test]
+fn exit_while_other_threads_are_in_hooks() {
+    for stack in stacks(&["ze-1.8", "rocr-6", "cuda"]) {
+        for laps in 1..=rounds(10, 500) {
+            contention(stack, "exit", 10 * laps)
+                .checked("detect_leaks=0")
+                .run()
+                .assert_clean();
+        }
+    }
+}
+
+#[test]
+fn the_runtime_is_closed_and_opened_again() {
+    for stack in stacks(&["ze-1.8", "ze-1.33", "rocr-5", "rocr-6", "cuda"]) {
+        let program = stack.compile("fixtures/stress/dlclose.c", Binding::Dlsym.flags());
+        let outcome = stack.command(program).checked("").run();
+        outcome
+            .assert_finds(&["leak"])
+            .assert_says("777 byte(s) in 1 buffer(s)");
+        assert_eq!(outcome.reports().count(), 1, "{outcome}");
+    }
+}
+
+#[test]
+fn each_driver_call_fails_in_turn() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    let mut command = stack.portable("fixtures/stress/failing-driver.c", &[]);
+    command.checked("quarantine_mb=1 check_at=sync");
+    for call in 1.. {
+        let outcome = command.env("SIM_FAIL_CALL", call.to_string()).run();
+        if !outcome.stderr.contains(&format!("call {call} fails")) {
+            outcome.assert_clean();
+            assert!(call > 30, "the driver saw only {call} calls");
+            break;
+        }
+        // 99: the call was one of the program's own, which gave up.
+        assert!(
+            [0, 99].contains(&outcome.code) && outcome.kinds().is_empty(),
+            "{outcome}"
+        );
+        assert!(!outcome.stderr.contains("panicked"), "{outcome}");
+    }
+}
+
+#[test]
+fn threads_fill_the_device() {
+    for stack in stacks(&["ze-1.8", "rocr-6", "cuda"]) {
+        let mut command = stack.portable("fixtures/stress/full-device.c", &[]);
+        let outcome = command
+            .env(stack.variable("GPU_VRAM_VARIABLE"), "64")
+            .checked("")
+            .run();
+        outcome.assert_exit(0);
+    }
+}
+
+/// A program with a finding and a leak, after `trouble` in a shell.
+fn in_trouble(trouble: &str, options: &str) -> Option<support::Outcome> {
+    let stack = support::stack("ze-1.8")?;
+    let program = stack.compile_portable("fixtures/fail/double-free-list.c", &[]);
+    let mut shell = stack.with_libgpu("bash", Binding::Linked);
+    shell
+        .args(["-c", &format!("{trouble}; LD_PRELOAD=$1 exec \"$0\"")])
+        .arg(program);
+    Some(
+        shell
+            .arg(support::lib_path())
+            .env("DEVSAN_OPTIONS", options)
+            .run(),
+    )
+}
+
+#[test]
+fn the_exit_code_survives_a_useless_standard_error() {
+    let broken_pipe = "exec 2> >(:); wait $!";
+    for trouble in ["exec 2>&-", "exec 2>/dev/full", broken_pipe] {
+        let Some(outcome) = in_trouble(trouble, "") else {
+            return;
+        };
+        outcome.assert_exit(23);
+    }
+}
+
+#[test]
+fn reports_reach_standard_error_when_the_disk_is_full() {
+    let no_room = "trap '' XFSZ; ulimit -f 0";
+    for options in ["report_dir=reports", "log_path=log"] {
+        let Some(outcome) = in_trouble(no_room, options) else {
+            return;
+        };
+        outcome
+            .assert_finds(&["double-free", "leak"])
+            .assert_says("WARNING");
+    }
+}
