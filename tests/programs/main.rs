@@ -30,8 +30,9 @@ fn main() -> ExitCode {
         } else {
             stack.missing()
         };
-        // In CI the tests of a missing stack stay, and fail.
-        let skipped = missing.is_some() && !flag("CI") && support::stack(&stack.name).is_none();
+        // In CI the tests of a missing simulated stack stay, and fail.
+        let optional = !flag("CI") || stack.is_hardware();
+        let skipped = missing.is_some() && optional && support::stack(&stack.name).is_none();
         for program in programs.iter().filter(|program| program.runs_on(stack)) {
             for &binding in &program.bindings {
                 let name = format!("{}::{}::{}", program.name, stack.name, binding.name());

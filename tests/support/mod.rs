@@ -60,14 +60,15 @@ pub fn tool(name: &str) -> Option<PathBuf> {
 /// Says loudly that something cannot be tested on this machine. In CI that is a failure.
 pub fn skip<T>(why: &str) -> Option<T> {
     assert!(!flag("CI"), "{why}; run fixtures/setup");
+    announce_skip(&format!("{why}; run fixtures/setup"));
+    None
+}
+
+fn announce_skip(why: &str) {
     let test = std::thread::current();
     // Not `eprintln!`, whose output libtest hides when the test passes.
-    let line = format!(
-        "SKIPPED in {}: {why}; run fixtures/setup\n",
-        test.name().unwrap_or("?")
-    );
+    let line = format!("SKIPPED in {}: {why}\n", test.name().unwrap_or("?"));
     std::io::stderr().write_all(line.as_bytes()).unwrap();
-    None
 }
 
 /// Whether an environment variable is switched on.

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{LazyLock, Once};
 
-use super::{Run, devsan, repo, skip};
+use super::{Run, announce_skip, devsan, repo, skip};
 
 pub struct Stack {
     pub name: String,
@@ -36,9 +36,15 @@ pub fn stacks() -> &'static [Stack] {
 pub fn stack(name: &str) -> Option<&'static Stack> {
     let stack = stacks().iter().find(|stack| stack.name == name);
     let stack = stack.unwrap_or_else(|| panic!("no fixtures/stacks/{name}.sh"));
-    stack
-        .missing()
-        .map_or(Some(stack), |path| skip(&format!("{name} needs {path}")))
+    let Some(path) = stack.missing() else {
+        return Some(stack);
+    };
+    let why = format!("{name} needs {path}");
+    if stack.is_hardware() {
+        announce_skip(&why);
+        return None;
+    }
+    skip(&why)
 }
 
 impl Stack {
@@ -81,6 +87,11 @@ impl Stack {
     /// A variable that the stack's file exports, or nothing.
     pub fn variable(&self, name: &str) -> &str {
         self.env.get(name).map_or("", String::as_str)
+    }
+
+    /// Whether the GPU is real, so that not even CI can be expected to have it.
+    pub fn is_hardware(&self) -> bool {
+        self.env.contains_key("GPU_HARDWARE")
     }
 
     /// A file that the stack needs and this machine lacks.
