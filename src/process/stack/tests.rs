@@ -20,7 +20,7 @@ fn addresses(id: StackId) -> Vec<usize> {
 fn checked_capture() -> StackId {
     let mut callers = Vec::new();
     backtrace::trace(|frame| {
-        let here = frame.symbol_address() as usize == checked_capture as *const () as usize;
+        let here = std::ptr::eq(frame.symbol_address().cast(), checked_capture as *const ());
         match frame.ip() as usize {
             _ if here => callers.clear(),
             0 => {}

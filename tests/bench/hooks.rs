@@ -1,0 +1,110 @@
+//! Whole programs, with the released library preloaded.
+
+use std::process::Command;
+
+use crate::support::{Run, compile, lib_path, stack};
+use crate::{Target, best_of, row, time};
+
+/// The numbers that a program prints. Under devsan, that is with the default options.
+fn numbers(mut command: Command, checked: bool) -> Vec<f64> {
+    if checked {
+        command.checked("");
+    }
+    let outcome = command.run();
+    assert!(outcome.kinds().is_empty(), "{outcome}");
+    let words = outcome.assert_exit(0).stdout.split_whitespace();
+    words.map(|word| word.parse().unwrap()).collect()
+}
+
+pub fn append() {
+    let Some(intel) = stack("ze-intel") else {
+        return;
+    };
+    let program = intel.compile("tests/bench/append.c", &["-O2"]);
+    for (buffers, name, rounds) in [("64", "64", 12), ("20000", "20,000", 5)] {
+        let [plain, ours, peer] = best_of(rounds, |contestant| {
+            let mut command = intel.command(&program);
+            command.arg(buffers);
+            if contestant == 2 {
+                command.envs([
+                    ("ZE_ENABLE_VALIDATION_LAYER", "1"),
+                    ("ZE_ENABLE_PARAMETER_VALIDATION", "1"),
+                ]);
+            }
+            numbers(command, contestant == 1)[0]
+        });
+        row(
+            &format!("append a copy on Intel's driver, {name} live buffers"),
+            &format!(
+                "plain {plain:.0} ns; validation layer {:.2}× plain",
+                peer / plain
+            ),
+            &format!("{ours:.0} ns"),
+            (ours / plain, "× plain"),
+            Target::AtMost(1.10),
+        );
+    }
+}
+
+pub fn start_up() {
+    let program = compile("tests/bench/empty.c", &[]);
+    let empty = compile("tests/bench/empty.c", &["-shared", "-fPIC"]);
+    let libraries = ["".as_ref(), &*empty, lib_path()];
+    let [plain, peer, ours] = best_of(500, |contestant| {
+        let mut command = Command::new(&program);
+        // Cargo's library path would slow every start alike, and so flatter the ratio.
+        command.env_clear().env("LD_PRELOAD", libraries[contestant]);
+        time(1, || assert!(command.status().unwrap().success())) / 1e3
+    });
+    row(
+        "start and end a process that uses no GPU",
+        &format!("plain {plain:.0} µs; empty preload {peer:.0} µs"),
+        &format!("{ours:.0} µs"),
+        (ours / peer, "× empty preload"),
+        Target::AtMost(1.5),
+    );
+}
+
+/// What `memory.c` prints.
+fn heap_use(live: u32, pairs: u32, checked: bool) -> Option<Vec<f64>> {
+    let simulator = stack("ze-1.8")?;
+    let mut command = simulator.command(simulator.compile("tests/bench/memory.c", &["-O2"]));
+    command
+        .env("SIM_VRAM_MB", "16384")
+        .args([live.to_string(), pairs.to_string()]);
+    Some(numbers(command, checked))
+}
+
+pub fn memory() {
+    const LIVE: u32 = 50_000;
+    let each = |checked| Some(heap_use(LIVE, 0, checked)?[0] / f64::from(LIVE));
+    if let Some((plain, ours)) = each(false).zip(each(true)) {
+        row(
+            "host heap for each of 50,000 live buffers",
+            &format!("plain {plain:.0} bytes"),
+            &format!("{ours:.0} bytes"),
+            (ours - plain, " bytes more"),
+            Target::AtMost(256.0),
+        );
+    }
+}
+
+pub fn churn() {
+    let Some((plain, ours)) = heap_use(0, 100_000, false).zip(heap_use(0, 10_000_000, true)) else {
+        return;
+    };
+    row(
+        "host heap after ten million allocate-and-free pairs",
+        &format!("after one million {:.1} MB", ours[1] / 1e6),
+        &format!("{:.1} MB", ours[2] / 1e6),
+        (ours[2] / ours[1], "×"),
+        Target::AtMost(1.05),
+    );
+    row(
+        "allocate and free 1 KiB on the simulated driver",
+        &format!("plain {:.0} ns", plain[3]),
+        &format!("{:.0} ns", ours[3]),
+        (ours[3] / plain[3], "× plain"),
+        Target::None,
+    );
+}

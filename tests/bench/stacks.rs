@@ -1,0 +1,98 @@
+//! Capturing and storing a stack of 20 frames.
+
+use std::hint::black_box;
+
+use crate::{Target, best_of, heap, row, stack, time};
+
+const FRAMES: usize = 20;
+
+pub mod options {
+    pub struct Options {
+        pub stack_depth: usize,
+    }
+
+    pub fn get() -> Options {
+        Options {
+            stack_depth: std::hint::black_box(64),
+        }
+    }
+}
+
+pub mod report {
+    pub mod sink {
+        pub fn warn(message: impl std::fmt::Display) {
+            panic!("{message}");
+        }
+    }
+}
+
+/// What the peer is timed on: the unwinding alone, into a buffer that is there already.
+#[inline(never)]
+fn by_backtrace(addresses: &mut Vec<usize>) {
+    addresses.clear();
+    backtrace::trace(|frame| {
+        addresses.extend((frame.ip() as usize).checked_sub(1));
+        true
+    });
+}
+
+/// Runs `work` beneath `levels` more frames. Each bit of `path` picks one of two call sites.
+#[inline(never)]
+fn beneath(levels: usize, path: usize, work: &mut dyn FnMut()) {
+    if levels == 0 {
+        work();
+        black_box(0);
+    } else if path & 1 == 0 {
+        beneath(levels - 1, path >> 1, work);
+        black_box(1u8);
+    } else {
+        beneath(levels - 1, path >> 1, work);
+        black_box(2u64);
+    }
+}
+
+pub fn capture() {
+    let mut addresses = Vec::with_capacity(64);
+    let mut ours = Vec::new();
+    let mut compare = |levels| {
+        beneath(levels, 0, &mut || {
+            by_backtrace(&mut addresses);
+            let calls = &stack::get(stack::capture()).unwrap().calls;
+            ours = calls.iter().map(|call| call.address).collect();
+        });
+        // They differ in the unwinder's own frame, and in where this closure called it.
+        assert!(addresses.ends_with(&ours[2..]) && addresses.len() == ours.len());
+        ours.len()
+    };
+    let levels = FRAMES - compare(0);
+    assert_eq!(compare(levels), FRAMES);
+
+    for (paths, name) in [(1, "the same each time"), (256, "one of 256")] {
+        let mut state = 4;
+        let mut each = |work: &mut dyn FnMut()| {
+            time(2_000, || {
+                beneath(levels, crate::random(&mut state, paths), work)
+            })
+        };
+        let mut round = 0;
+        let [calls, peer, ours] = best_of(40, |contestant| match contestant {
+            0 => each(&mut || ()),
+            1 => each(&mut || by_backtrace(&mut addresses)),
+            _ => {
+                round += 1;
+                let mut capture = || _ = black_box(stack::capture());
+                let (nanoseconds, allocations) = heap::count(|| each(&mut capture));
+                assert!(round < 20 || allocations == 0, "a warm capture allocated");
+                nanoseconds
+            }
+        });
+        let (peer, ours) = (peer - calls, ours - calls);
+        row(
+            &format!("capture and store a {FRAMES}-frame stack, {name}"),
+            &format!("`backtrace` {peer:.0} ns"),
+            &format!("{ours:.0} ns"),
+            (peer / ours, "× faster"),
+            Target::AtLeast(5.0),
+        );
+    }
+}
