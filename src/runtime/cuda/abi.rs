@@ -1,0 +1,282 @@
+//! The part of the CUDA driver's ABI that devsan uses. A test compares it with `cuda.h`.
+
+use std::ffi::c_void;
+
+/// `CUresult`.
+pub type Status = i32;
+/// `CUdeviceptr`, and any other pointer that is only compared or passed on.
+pub type Address = u64;
+/// A context, stream, event, module, function or graph.
+pub type Handle = usize;
+
+pub const SUCCESS: Status = 0;
+pub const ERROR_INVALID_VALUE: Status = 1;
+pub const ERROR_OUT_OF_MEMORY: Status = 2;
+pub const ERROR_NOT_INITIALIZED: Status = 3;
+pub const ERROR_DEINITIALIZED: Status = 4;
+pub const ERROR_NOT_FOUND: Status = 500;
+pub const ERROR_NOT_READY: Status = 600;
+pub const ERROR_ILLEGAL_ADDRESS: Status = 700;
+pub const ERROR_NOT_SUPPORTED: Status = 801;
+
+pub const STREAM_LEGACY: Handle = 1;
+pub const STREAM_PER_THREAD: Handle = 2;
+pub const STREAM_NON_BLOCKING: u32 = 1;
+pub const STREAM_CAPTURE_STATUS_NONE: u32 = 0;
+pub const STREAM_CAPTURE_MODE_RELAXED: u32 = 2;
+pub const EVENT_DISABLE_TIMING: u32 = 2;
+pub const MEMHOSTALLOC_DEVICEMAP: u32 = 2;
+
+pub const MEMORYTYPE_HOST: u32 = 1;
+pub const MEMORYTYPE_DEVICE: u32 = 2;
+pub const MEMORYTYPE_ARRAY: u32 = 3;
+pub const MEMCPY_OPERAND_TYPE_POINTER: u32 = 1;
+
+pub const POINTER_ATTRIBUTE_RANGE_START_ADDR: u32 = 11;
+pub const POINTER_ATTRIBUTE_RANGE_SIZE: u32 = 12;
+
+pub const GRAPH_NODE_TYPE_KERNEL: u32 = 0;
+pub const GRAPH_NODE_TYPE_MEMCPY: u32 = 1;
+pub const GRAPH_NODE_TYPE_MEMSET: u32 = 2;
+pub const GRAPH_NODE_TYPE_GRAPH: u32 = 4;
+
+pub const LAUNCH_PARAM_END: usize = 0;
+pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
+pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
+
+/// `CUipcMemHandle`.
+pub type IpcHandle = Opaque<64>;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Opaque<const N: usize>(pub [u8; N]);
+
+/// The `src…` or the `dst…` fields of `CUDA_MEMCPY2D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Side2d {
+    pub x: u64,
+    pub y: u64,
+    pub memory_type: u32,
+    pub host: Address,
+    pub device: Address,
+    pub array: Handle,
+    pub pitch: u64,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Copy2d {
+    pub src: Side2d,
+    pub dst: Side2d,
+    pub width: u64,
+    pub height: u64,
+}
+
+/// The `src…` or the `dst…` fields of `CUDA_MEMCPY3D`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Side3d {
+    pub x: u64,
+    pub y: u64,
+    pub z: u64,
+    pub level: u64,
+    pub memory_type: u32,
+    pub host: Address,
+    pub device: Address,
+    pub array: Handle,
+    pub context: Handle,
+    pub pitch: u64,
+    /// The rows from one slice to the next.
+    pub height: u64,
+}
+
+/// `CUDA_MEMCPY3D` and `CUDA_MEMCPY3D_PEER`, the most general form of a copy.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Copy3d {
+    pub src: Side3d,
+    pub dst: Side3d,
+    pub width: u64,
+    pub height: u64,
+    pub depth: u64,
+}
+
+/// `CUmemcpy3DOperand`. Only `kind` means anything unless it is a pointer.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct BatchOperand {
+    pub kind: u32,
+    pub address: Address,
+    /// Zero means that the rows are packed; likewise below.
+    pub row_length: u64,
+    pub layer_height: u64,
+    pub location_hint: u64,
+}
+
+/// `CUDA_MEMCPY3D_BATCH_OP`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct BatchCopy3d {
+    pub src: BatchOperand,
+    pub dst: BatchOperand,
+    pub extent: [u64; 3],
+    pub access_order: u32,
+    pub flags: u32,
+}
+
+/// `CUDA_MEMSET_NODE_PARAMS`, the most general form of a memset.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Memset {
+    pub dst: Address,
+    pub pitch: u64,
+    pub value: u32,
+    pub element_size: u32,
+    /// In elements.
+    pub width: u64,
+    pub height: u64,
+}
+
+/// A pointer to the value of each argument of a kernel.
+pub type Arguments = *const *const c_void;
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub stream: Handle,
+    pub attributes: Address,
+    pub attribute_count: u32,
+}
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+#[derive(Default)]
+pub struct KernelNode {
+    pub function: Handle,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub arguments: Arguments,
+    pub extra: Arguments,
+    /// Used when `function` is null.
+    pub kernel: Handle,
+    pub context: Handle,
+}
+
+impl Side3d {
+    /// The pointer that `memory_type` selects, or `None` for an array.
+    pub fn pointer(&self) -> Option<Address> {
+        match self.memory_type {
+            MEMORYTYPE_HOST => Some(self.host),
+            MEMORYTYPE_ARRAY => None,
+            _ => Some(self.device),
+        }
+    }
+
+    fn at(device: Address) -> Self {
+        Self {
+            memory_type: MEMORYTYPE_DEVICE,
+            device,
+            ..Self::default()
+        }
+    }
+}
+
+impl Copy3d {
+    pub fn linear(dst: Address, src: Address, width: u64) -> Self {
+        Self {
+            src: Side3d::at(src),
+            dst: Side3d::at(dst),
+            width,
+            height: 1,
+            depth: 1,
+        }
+    }
+}
+
+impl From<&Copy2d> for Copy3d {
+    fn from(copy: &Copy2d) -> Self {
+        let side = |Side2d {
+                        x,
+                        y,
+                        memory_type,
+                        host,
+                        device,
+                        array,
+                        pitch,
+                    }| Side3d {
+            x,
+            y,
+            memory_type,
+            host,
+            device,
+            array,
+            pitch,
+            ..Side3d::default()
+        };
+        let Copy2d {
+            src,
+            dst,
+            width,
+            height,
+        } = *copy;
+        Self {
+            src: side(src),
+            dst: side(dst),
+            width,
+            height,
+            depth: 1,
+        }
+    }
+}
+
+impl From<&Copy3d> for Copy3d {
+    fn from(copy: &Copy3d) -> Self {
+        *copy
+    }
+}
+
+/// Exact between two pointers. With an array on one side the extent counts its elements, so the
+/// result is the least that is copied.
+impl From<&BatchCopy3d> for Copy3d {
+    fn from(copy: &BatchCopy3d) -> Self {
+        let [width, height, depth] = copy.extent;
+        let side = |operand: BatchOperand| match operand.kind {
+            MEMCPY_OPERAND_TYPE_POINTER => Side3d {
+                pitch: operand.row_length.max(width),
+                height: operand.layer_height.max(height),
+                ..Side3d::at(operand.address)
+            },
+            _ => Side3d {
+                memory_type: MEMORYTYPE_ARRAY,
+                ..Side3d::default()
+            },
+        };
+        Self {
+            src: side(copy.src),
+            dst: side(copy.dst),
+            width,
+            height,
+            depth,
+        }
+    }
+}
+
+impl Memset {
+    pub fn new<T: Into<u32>>(dst: Address, pitch: u64, value: T, width: u64, height: u64) -> Self {
+        let element_size = size_of::<T>() as u32;
+        Self {
+            dst,
+            pitch,
+            value: value.into(),
+            element_size,
+            width,
+            height,
+        }
+    }
+}
