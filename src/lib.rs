@@ -1,5 +1,11 @@
 //! A sanitizer for GPU memory.
 
+// The crate is built twice: with `cfg(preload)` as `libdevsan.so`, and without as the launcher and
+// the Rust API. Unit tests have both halves, but nothing exported that would call the first.
+#![cfg_attr(test, allow(dead_code, unused_imports))]
+
+#[cfg(any(preload, test))]
+mod checker;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -7,6 +13,8 @@ pub mod cli;
 mod embed;
 mod options;
 #[cfg(any(preload, test))]
-#[cfg_attr(not(preload), allow(dead_code, unused_imports))]
+
 mod process;
 mod report;
+#[cfg(any(preload, test))]
+mod runtime;

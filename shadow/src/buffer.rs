@@ -76,6 +76,13 @@ pub enum Origin {
     Chunk,
 }
 
+impl Origin {
+    /// Whether such buffers lie inside another.
+    pub fn is_inner(self) -> bool {
+        matches!(self, Self::Mapped | Self::Chunk)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Live,

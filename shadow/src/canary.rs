@@ -33,6 +33,17 @@ impl Pattern {
         self.0.to_le_bytes()[(address % 4) as usize]
     }
 
+    /// Lays the pattern out in `bytes`, which stand for the memory at `start`.
+    pub fn write(self, start: u64, bytes: &mut [u8]) {
+        let mut done = bytes.len().min(4);
+        (0..done).for_each(|at| bytes[at] = self.byte_at(start.wrapping_add(at as u64)));
+        while done < bytes.len() {
+            let more = done.min(bytes.len() - done);
+            bytes.copy_within(..more, done);
+            done += more;
+        }
+    }
+
     /// Splits the fill of `span` into aligned words and the odd bytes around them.
     pub fn pieces(self, span: Span) -> impl Iterator<Item = Piece> {
         let head = (span.start.wrapping_neg() % 4).min(span.len);

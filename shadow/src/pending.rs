@@ -39,7 +39,9 @@ pub type Uses = SmallVec<[Use; 2]>;
 pub struct Work {
     pub site: Site,
     pub kernel: Option<KernelId>,
-    pub uses: Uses,
+    /// It may reach buffers beyond its `uses`.
+ pub anywhere: bool,
+ pub uses: Uses,
 }
 
 #[derive(Clone, Debug)]
@@ -182,6 +184,16 @@ impl Pending {
         if log.steps.is_empty() {
             self.lanes.remove(&lane);
         }
+    }
+
+    pub fn is_busy(&self, device: DeviceId) -> bool {
+        self.lanes.values().any(|log| log.device == device)
+    }
+
+    /// The markers that a lane may be waiting for.
+    pub fn gates(&self, lane: Lane) -> Vec<Marker> {
+        let steps = self.lanes.get(&lane).into_iter().flat_map(|log| &log.steps);
+        steps.filter(|step| matches!(step, Step::Wait(_))).filter_map(Step::marker).collect()
     }
 
     pub fn lanes_of(&self, device: DeviceId) -> Vec<Lane> {

@@ -29,7 +29,7 @@ pub(crate) struct Key {
 }
 
 impl Entry {
-    fn cost(self) -> u64 {
+    pub fn cost(self) -> u64 {
         self.block_len.max(PAGE)
     }
 }

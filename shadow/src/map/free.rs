@@ -154,9 +154,10 @@ impl Shadow {
         }
     }
 
-    /// Whether the quarantine would take a block of this size.
-    pub fn can_hold(&self, block: Span) -> bool {
-        block.len.max(crate::PAGE) <= self.limits.quarantine
+    /// Whether the quarantine would take the buffer: it is not too big, nor a parent's.
+    pub fn can_hold(&self, buffer: BufferRef) -> bool {
+        let record = &self[buffer];
+        record.entry(buffer).cost() <= self.limits.quarantine && !self.is_inherited(record)
     }
 
     fn quarantine(&mut self, device: DeviceId) -> Option<&mut Quarantine> {
@@ -167,14 +168,11 @@ impl Shadow {
         )
     }
 
-    /// Puts a freed buffer, with so many bytes of poison, in quarantine. Returns the buffers that
+    /// Puts a freed buffer in quarantine. Returns the buffers that
     /// must leave: the caller verifies each, then keeps it as a spare or releases it.
-    pub fn admit(&mut self, buffer: BufferRef, poisoned: u32) -> Vec<BufferRef> {
+    pub fn admit(&mut self, buffer: BufferRef) -> Vec<BufferRef> {
         let budget = self.limits.quarantine;
-        let Some(record) = self.get_mut(buffer) else {
-            return Vec::new();
-        };
-        record.poisoned = poisoned;
+        let Some(record) = self.get(buffer) else { return Vec::new(); };
         let entry = record.entry(buffer);
         self.quarantine(entry.key.device)
             .map(|q| q.admit(entry, budget))
@@ -191,7 +189,7 @@ impl Shadow {
             return false;
         };
         let entry = record.entry(buffer);
-        self.can_hold(record.block)
+        self.can_hold(buffer)
             && self
                 .quarantine(entry.key.device)
                 .map(|q| q.keep_spare(entry))

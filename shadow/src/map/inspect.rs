@@ -11,7 +11,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Inspection {
     pub buffer: BufferRef,
-    pub block: Block,
+    pub user: Span,
+pub block: Block,
     /// In order of address.
     pub zones: SmallVec<[(Zone, Span); 3]>,
 }
@@ -39,18 +40,23 @@ impl Shadow {
         let filled =
             |&(zone, span): &(Zone, Span)| span.len > 0 && (record.armed || zone == Zone::Freed);
         let zones = [front, freed, back].into_iter().filter(filled).collect();
-        let block = record.as_block();
+        let (user, block) = (record.user, record.as_block());
         self[buffer].inspected = true;
         Some(Inspection {
-            buffer,
-            block,
-            zones,
+            buffer, user, block, zones,
         })
     }
 
     pub fn inspected(&mut self, inspection: &Inspection) {
         if let Some(record) = self.get_mut(inspection.buffer) {
             record.inspected = false;
+        }
+    }
+
+    /// So many bytes at the start of a freed buffer now hold the canary.
+    pub fn poisoned(&mut self, buffer: BufferRef, len: u32) {
+        if let Some(record) = self.get_mut(buffer) {
+            record.poisoned = len;
         }
     }
 
@@ -66,8 +72,10 @@ impl Shadow {
         let record = self.get_mut(buffer)?;
         record.class = None;
         let record = &self[buffer];
-        let had_it = |work: &&Work| work.uses.iter().any(|used| used.buffer == buffer);
-        let mut kernels: Vec<_> = (suspects.iter().rev().filter(had_it))
+        let had_it = |work: &&Work| work.anywhere || work.uses.iter().any(|used| used.buffer == buffer);
+        // Work that is still running may have done it too.
+        let running = self.pending.work_of(record.device).filter(|_| !suspects.is_empty());
+        let mut kernels: Vec<_> = running.chain(suspects.iter().rev()).filter(had_it)
             .filter(|work| work.kernel.is_some())
             .take(record.launches.len())
             .map(|work| Operation {

@@ -177,7 +177,8 @@ impl Shadow {
         self.index.find(Tier::Block, address)
     }
 
-    fn innermost(&self, address: u64) -> Option<BufferRef> {
+    /// The chunk, mapping or block that holds `address`.
+ pub fn innermost(&self, address: u64) -> Option<BufferRef> {
         Tier::INNERMOST_FIRST
             .into_iter()
             .find_map(|tier| self.index.find(tier, address))
@@ -216,8 +217,15 @@ impl Shadow {
         })
     }
 
+    /// Drops a record that is history, because its address has a new owner.
+    pub fn forget_history(&mut self, buffer: BufferRef) {
+        if self.get(buffer).is_some_and(|it| matches!(it.state, State::Released | State::Ended)) {
+            self.forget(buffer);
+        }
+    }
+
     /// Drops a record, if it is still there.
-    pub fn forget(&mut self, buffer: BufferRef) {
+    fn forget(&mut self, buffer: BufferRef) {
         if let Some(record) = self.get(buffer) {
             self.index.remove(Tier::of(record.origin), buffer);
             self.buffers[buffer.slot as usize] = None;

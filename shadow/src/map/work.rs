@@ -79,8 +79,7 @@ impl Shadow {
     fn note_launch(&mut self, mut step: Step, scope: Option<ScopeId>) -> Step {
         let Step::Work(Work {
             site,
-            kernel: Some(kernel),
-            uses,
+            kernel: Some(kernel), uses, ..
         }) = &mut step
         else {
             return step;
@@ -170,6 +169,16 @@ impl Shadow {
     /// `marker` is being reset, reused or destroyed.
     pub fn forget_marker(&mut self, marker: Marker) {
         self.pending.forget(marker, &mut |_| ());
+    }
+
+    /// Whether a device has work that nobody has seen finish.
+    pub fn is_busy(&self, device: DeviceId) -> bool {
+        self.pending.is_busy(device)
+    }
+
+    /// The markers that a lane may be waiting for.
+    pub fn gates(&self, lane: Lane) -> Vec<Marker> {
+        self.pending.gates(lane)
     }
 
     pub fn unfinished(&self, buffer: BufferRef) -> Vec<Unfinished> {
