@@ -88,7 +88,8 @@ pub fn free<E: Code>(
     if record.state == State::Live {
         return real(record.block.start);
     }
-    ipc::withdraw(address);
+    // Some runtimes keep exported memory alive for its importers, so it must not be poisoned.
+    let hold = !ipc::withdraw(address) && hold;
     let idle = match timing {
         Timing::Eager => !report_if_in_flight(call, buffer, &record),
         Timing::Waited => true,

@@ -65,19 +65,17 @@ pub fn import(base: u64, key: &[u8]) -> Option<(Span, Span)> {
     (is_running(exporter) && block.covers(user)).then_some((user, block))
 }
 
-pub(super) fn withdraw(address: u64) {
-    withdraw_if(|of| of == address);
+/// Returns whether the buffer had been exported.
+pub(super) fn withdraw(address: u64) -> bool {
+    withdraw_if(|of| of == address)
 }
 
 pub(super) fn withdraw_all() {
     withdraw_if(|_| true);
 }
 
-fn withdraw_if(chosen: impl Fn(u64) -> bool) {
-    if EVER_PUBLISHED.load(Relaxed) {
-        let gone: Vec<_> = PUBLISHED.lock().extract_if(.., |entry| chosen(entry.0)).collect();
-        gone.into_iter().for_each(|(_, path)| drop(fs::remove_file(path)));
-    }
+fn withdraw_if(chosen: impl Fn(u64) -> bool) -> bool { if !EVER_PUBLISHED.load(Relaxed) { return false; } let gone: Vec<_> = PUBLISHED.lock().extract_if(.., |entry| chosen(entry.0)).collect();
+        gone.iter().for_each(|(_, path)| drop(fs::remove_file(path))); !gone.is_empty()
 }
 
 pub(super) fn forked() {

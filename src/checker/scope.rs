@@ -61,6 +61,11 @@ pub fn begin(name: &str) -> ScopeId {
     scope
 }
 
+/// Makes `heir`, or else the process, answer for the buffers of `scope` that are live now.
+pub fn hand_over(scope: ScopeId, heir: Option<ScopeId>) {
+    state().shadow.hand_over(scope, heir);
+}
+
 /// Verifies the scope's buffers and reports its leaks; `sink::scope_end` then has its findings.
 /// `false` if the scope is not open.
 pub fn end(call: &Call, scope: ScopeId) -> bool {

@@ -99,25 +99,27 @@ fn apologize() {
 /// program: a hook that is reached from beneath another goes straight to the runtime, so devsan's
 /// own code calls a hooked function by its plain name.
 ///
-/// Hooks that are not `exported` are only reached by `dlsym` and [`Hook::adopt`].
+/// Hooks that are not `exported` are only reached by `dlsym` and [`Hook::adopt`]. Those of
+/// a list with `nested = true` also run beneath other hooks, as one that counts references must.
 macro_rules! hooks {
     (
-        $visibility:vis static $list:ident in $library:path, exported = $exported:tt;
+        $visibility:vis static $list:ident in $library:path, exported = $exported:tt
+        $(, nested = $nested:tt)?;
         $(
             $(#[doc = $doc:literal])*
             fn $($name:ident)|+ ($($argument:tt)*) -> $result:ty =
                 |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr;
         )*
     ) => {
-        $crate::process::hook::hooks! { @list $visibility $list $library, $exported;
+        $crate::process::hook::hooks! { @list $visibility $list $library, ($exported $($nested)?);
             $([$($name)+] { ($($argument)*) -> $result = |$call, $pass, $next| $body })*
         }
     };
-    (@list $visibility:vis $list:ident $library:path, $exported:tt; $([$($name:ident)+] $rest:tt)*) => {
+    (@list $visibility:vis $list:ident $library:path, $flags:tt; $([$($name:ident)+] $rest:tt)*) => {
         $visibility static $list: &[&$crate::process::hook::Hook] = &[$($(&$name::HOOK,)+)*];
-        $($($crate::process::hook::hooks! { @one $library, $exported, $name $rest })+)*
+        $($($crate::process::hook::hooks! { @one $library, $flags, $name $rest })+)*
     };
-    (@one $library:path, $exported:tt, $name:ident {
+    (@one $library:path, ($exported:tt $($nested:tt)?), $name:ident {
         ($($argument:ident: $type:ty),* $(,)?) -> $result:ty =
             |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
     }) => {
@@ -142,7 +144,7 @@ macro_rules! hooks {
                 // program's own or stand for them.
                 unsafe { std::mem::transmute::<Address, Function>(address)($($argument),*) }
             };
-            if reentry::is_inside() {
+            if reentry::is_inside() $(&& !$nested)? {
                 let own = $name::HOOK.symbol.address().or_else(|| $name::HOOK.next());
                 return own.map_or(fallback, |own| call_at(own, $($argument),*));
             }

@@ -11,14 +11,29 @@ impl Shadow {
         self.scopes.insert(scope, HashMap::new());
     }
 
+    /// Makes `heir`, or else the process, answer for the buffers that `scope` answers for now.
+    pub fn hand_over(&mut self, scope: ScopeId, heir: Option<ScopeId>) {
+        for buffer in self.members(scope) {
+            if let Some(record) = self.get_mut(buffer).filter(|it| it.scope == Some(scope)) {
+                record.scope = heir;
+                self.note(heir, buffer);
+            }
+        }
+    }
+
+    fn members(&self, scope: ScopeId) -> Vec<BufferRef> {
+        let members = self.scopes.get(&scope).into_iter().flatten();
+        let mut members: Vec<_> =
+            members.map(|(&slot, &generation)| BufferRef { slot, generation }).collect();
+        members.sort_unstable();
+        members
+    }
+
     /// Returns the buffers that the scope allocated, freed or gave to a kernel, and its leaks.
     pub fn end_scope(&mut self, scope: ScopeId) -> (Vec<BufferRef>, Vec<Leak>) {
-        let members = self.scopes.remove(&scope).unwrap_or_default().into_iter();
-        let mut members: Vec<_> = members
-            .map(|(slot, generation)| BufferRef { slot, generation })
-            .collect();
-        members.sort_unstable();
-        let own = |buffer: &BufferRef| self.get(*buffer).is_some_and(|b| b.scope == Some(scope));
+        let members = self.members(scope);
+self.scopes.remove(&scope);
+let own = |buffer: &BufferRef| self.get(*buffer).is_some_and(|b| b.scope == Some(scope));
         let leaks = self.leaks_among(members.iter().copied().filter(own).collect());
         (members, leaks)
     }
