@@ -40,8 +40,8 @@ pub struct Work {
     pub site: Site,
     pub kernel: Option<KernelId>,
     /// It may reach buffers beyond its `uses`.
- pub anywhere: bool,
- pub uses: Uses,
+    pub anywhere: bool,
+    pub uses: Uses,
 }
 
 #[derive(Clone, Debug)]
@@ -193,7 +193,10 @@ impl Pending {
     /// The markers that a lane may be waiting for.
     pub fn gates(&self, lane: Lane) -> Vec<Marker> {
         let steps = self.lanes.get(&lane).into_iter().flat_map(|log| &log.steps);
-        steps.filter(|step| matches!(step, Step::Wait(_))).filter_map(Step::marker).collect()
+        steps
+            .filter(|step| matches!(step, Step::Wait(_)))
+            .filter_map(Step::marker)
+            .collect()
     }
 
     pub fn lanes_of(&self, device: DeviceId) -> Vec<Lane> {

@@ -130,7 +130,7 @@ impl Region {
     /// Up to a million of them.
     pub fn each_row(self) -> impl Iterator<Item = Span> {
         let slices = if self.hull().len == 0 { 0 } else { self.slices };
-(0..slices)
+        (0..slices)
             .flat_map(move |z| (0..self.rows).map(move |y| self.at(0, y, z)))
             .map(|row| Span::new(row.start, row.width))
             .take(Self::ROWS_COMPARED)

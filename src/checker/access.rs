@@ -1,8 +1,6 @@
 //! Copies and fills.
 
-use devsan_shadow::{
-    BufferRef, Finding, Located, Problem, Region, Role, Span, State, Use, Uses,
-};
+use devsan_shadow::{BufferRef, Finding, Located, Problem, Region, Role, Span, State, Use, Uses};
 
 use super::device::allocation_at;
 use super::{INDEX, report, state};
@@ -17,10 +15,18 @@ pub struct Refused;
 /// Returns the buffers that the copy uses.
 #[inline]
 pub fn copy(call: &Call, destination: Region, source: Region) -> Result<Uses, Refused> {
-    let uses = access(call, [(Role::Destination, destination), (Role::Source, source)])?;
+    let uses = access(
+        call,
+        [(Role::Destination, destination), (Role::Source, source)],
+    )?;
     match destination.overlap(source) {
         None => Ok(uses),
-        Some(shared) => Err(refuse_overlap(call, destination.hull(), source.hull(), shared)),
+        Some(shared) => Err(refuse_overlap(
+            call,
+            destination.hull(),
+            source.hull(),
+            shared,
+        )),
     }
 }
 
@@ -52,7 +58,9 @@ pub fn access<const N: usize>(call: &Call, sides: [(Role, Region); N]) -> Result
 
 #[inline]
 pub(super) fn locate(span: Span) -> Located {
-    INDEX.get().map_or(Located::Outside, |index| index.locate(span))
+    INDEX
+        .get()
+        .map_or(Located::Outside, |index| index.locate(span))
 }
 
 #[cold]
@@ -68,13 +76,17 @@ fn check_fully(call: &Call, span: Span, role: Role) -> Result<Option<BufferRef>,
 /// Whether the finding is about a buffer that is history, and its address has since gone to an
 /// allocation that no hook saw or, where the call takes `host_memory`, to `malloc` or `mmap`.
 pub(super) fn has_new_owner(finding: &Finding, host_memory: bool) -> bool {
-    let Some(old) = finding.buffer else { return false };
+    let Some(old) = finding.buffer else {
+        return false;
+    };
     if matches!(old.state, State::Live | State::Held) {
         return false;
     }
     let (buffer, block) = {
         let shadow = &state().shadow;
-        let Some(buffer) = shadow.innermost(finding.address) else { return true };
+        let Some(buffer) = shadow.innermost(finding.address) else {
+            return true;
+        };
         match &shadow[buffer] {
             // Chunks and mappings lie in something live, so nothing else can have come there.
             record if record.origin.is_inner() => return false,
@@ -97,21 +109,49 @@ fn check_host(call: &Call, region: Region, role: Role) -> Result<(), Refused> {
     let Some(address) = region.each_row().find_map(sanitizers::first_poisoned) else {
         return Ok(());
     };
-    let problem = Problem::HostPoisoned { role, span: region.hull() };
-    Err(refuse(call, Finding { problem, address, site: None, buffer: None }))
+    let problem = Problem::HostPoisoned {
+        role,
+        span: region.hull(),
+    };
+    Err(refuse(
+        call,
+        Finding {
+            problem,
+            address,
+            site: None,
+            buffer: None,
+        },
+    ))
 }
 
 #[cold]
 fn refuse_overlap(call: &Call, destination: Span, source: Span, shared: Span) -> Refused {
     let buffer = {
         let shadow = &state().shadow;
-        shadow.innermost(shared.start).map(|buffer| shadow[buffer].describe())
+        shadow
+            .innermost(shared.start)
+            .map(|buffer| shadow[buffer].describe())
     };
-    let problem = Problem::Overlap { source, destination, shared };
-    refuse(call, Finding { problem, address: shared.start, site: None, buffer })
+    let problem = Problem::Overlap {
+        source,
+        destination,
+        shared,
+    };
+    refuse(
+        call,
+        Finding {
+            problem,
+            address: shared.start,
+            site: None,
+            buffer,
+        },
+    )
 }
 
 fn refuse(call: &Call, finding: Finding) -> Refused {
-    report(Finding { site: Some(call.site()), ..finding });
+    report(Finding {
+        site: Some(call.site()),
+        ..finding
+    });
     Refused
 }

@@ -35,7 +35,17 @@ pub struct Request<'a> {
 impl Request<'_> {
     pub fn new(device: DeviceId, memory: Memory, family: Family, size: u64) -> Self {
         let (align, granted, pad, class, ordered_fill) = (0, PAGE, true, None, None);
-        Self { device, memory, family, size, align, granted, pad, class, ordered_fill }
+        Self {
+            device,
+            memory,
+            family,
+            size,
+            align,
+            granted,
+            pad,
+            class,
+            ordered_fill,
+        }
     }
 }
 
@@ -55,14 +65,25 @@ pub fn allocate<E: Code>(
         return Err(E::OUT_OF_MEMORY);
     }
     let attached = attached(request.device);
-    let open = attached.as_deref().and_then(|it| Some((it, it.gate.enter()?)));
-    let Some((attached, _pass)) = open else { return real(request.size) };
+    let open = attached
+        .as_deref()
+        .and_then(|it| Some((it, it.gate.enter()?)));
+    let Some((attached, _pass)) = open else {
+        return real(request.size);
+    };
     if !state().shadow.has_room() {
         sink::warn("there are too many buffers to track; further ones are not checked");
         return real(request.size);
     }
 
-    let Request { device, memory, family, size, class, .. } = request;
+    let Request {
+        device,
+        memory,
+        family,
+        size,
+        class,
+        ..
+    } = request;
     let spare = class.and_then(|class| state().shadow.take_spare(device, class, size));
     let (user, block, armed) = match spare {
         Some(spare) => (spare.user, spare.block, spare.armed),
@@ -81,20 +102,39 @@ pub fn allocate<E: Code>(
 
 /// A new buffer and its block: padded if at all possible.
 fn obtain<E: Code>(
-    &Request { size, align, granted, pad, .. }: &Request,
+    &Request {
+        size,
+        align,
+        granted,
+        pad,
+        ..
+    }: &Request,
     real: &mut impl FnMut(u64) -> Result<u64, E>,
 ) -> Result<(Span, Span), E> {
     let options = options::get();
-    let front = if options.front_redzone { options.redzone } else { 0 };
-    let padding = Padding { front, back: options.redzone };
+    let front = if options.front_redzone {
+        options.redzone
+    } else {
+        0
+    };
+    let padding = Padding {
+        front,
+        back: options.redzone,
+    };
     let wanted = pad && options.redzone > 0 && (align == 0 || align.is_power_of_two());
 
     if let Some(len) = padding.block_size(size, align, granted).filter(|_| wanted)
         && let Ok(base) = retrying(|| real(len))
     {
         let block = Span::new(base, len);
-        let user = padding.user_start(base, align).map(|start| Span::new(start, size));
-        return Ok((user.filter(|&user| block.covers(user)).unwrap_or(Span::new(base, size)), block));
+        let user = padding
+            .user_start(base, align)
+            .map(|start| Span::new(start, size));
+        return Ok((
+            user.filter(|&user| block.covers(user))
+                .unwrap_or(Span::new(base, size)),
+            block,
+        ));
     }
     let user = Span::new(retrying(|| real(size))?, size);
     if wanted {
@@ -121,10 +161,18 @@ fn arm(attached: &Attached, request: &Request, buffer: &Buffer) -> bool {
     }
     let guardable = match request.ordered_fill {
         Some(_) => attached.can_guard(request.memory),
-        None => attached.can_guard(request.memory) && attached.passes_round_trip(request.memory, back),
+        None => {
+            attached.can_guard(request.memory) && attached.passes_round_trip(request.memory, back)
+        }
     };
     let zones = [front, back];
-    guardable && fill(attached, request, &zones[usize::from(front.len == 0)..], Pattern::CANARY)
+    guardable
+        && fill(
+            attached,
+            request,
+            &zones[usize::from(front.len == 0)..],
+            Pattern::CANARY,
+        )
 }
 
 fn fill(attached: &Attached, request: &Request, spans: &[Span], pattern: Pattern) -> bool {

@@ -94,7 +94,10 @@ pub(super) struct Attached {
 /// work, as threads that race here keep only one result.
 pub fn attach(context: u64, gpu: u64, make: impl FnOnce() -> Arc<dyn Device>) -> DeviceId {
     let find = |devices: &[Arc<Attached>]| {
-        devices.iter().find(|it| (it.context, it.gpu) == (context, gpu)).map(|it| it.id)
+        devices
+            .iter()
+            .find(|it| (it.context, it.gpu) == (context, gpu))
+            .map(|it| it.id)
     };
     if let Some(id) = find(&state().devices) {
         return id;
@@ -104,7 +107,9 @@ pub fn attach(context: u64, gpu: u64, make: impl FnOnce() -> Arc<dyn Device>) ->
     let mut state = state();
     find(&state.devices).unwrap_or_else(|| {
         let id = state.shadow.attach(context, gpu);
-        state.devices.push(Arc::new(Attached::new(id, context, gpu, device.clone())));
+        state
+            .devices
+            .push(Arc::new(Attached::new(id, context, gpu, device.clone())));
         id
     })
 }
@@ -144,12 +149,24 @@ pub(super) fn allocation_at(address: u64) -> Option<Span> {
 impl Attached {
     fn new(id: DeviceId, context: u64, gpu: u64, device: Arc<dyn Device>) -> Self {
         let (gate, lost, canary) = Default::default();
-        Self { id, context, gpu, gate, device, inherited: false, lost, canary }
+        Self {
+            id,
+            context,
+            gpu,
+            gate,
+            device,
+            inherited: false,
+            lost,
+            canary,
+        }
     }
 
     /// With a new gate: threads that were inside the old one do not exist in the child.
     pub fn for_child(&self) -> Self {
-        Self { inherited: true, ..Self::new(self.id, self.context, self.gpu, self.device.clone()) }
+        Self {
+            inherited: true,
+            ..Self::new(self.id, self.context, self.gpu, self.device.clone())
+        }
     }
 
     /// Whether canaries can be written and read in this kind of memory now.
@@ -167,12 +184,15 @@ impl Attached {
         let mut bytes = vec![0; redzone.len.min(64) as usize];
         let span = Span::new(redzone.start, bytes.len() as u64);
         let device = &self.device;
-        let trip = device.fill(&[span], Pattern::CANARY).and_then(|()| device.read(&[span], &mut bytes));
+        let trip = device
+            .fill(&[span], Pattern::CANARY)
+            .and_then(|()| device.read(&[span], &mut bytes));
         if !self.succeeded(trip) {
             return false;
         }
         let works = Damage::find(span.start, &bytes).is_none();
-        self.canary.store(if works { canary::WORKS } else { canary::BROKEN }, Relaxed);
+        self.canary
+            .store(if works { canary::WORKS } else { canary::BROKEN }, Relaxed);
         if !works {
             sink::warn(format_args!(
                 "a canary written to a {} device did not read back, so writes to its redzones and \
@@ -201,9 +221,14 @@ impl Attached {
             return self.succeeded(self.device.read(spans, bytes));
         }
         for span in spans {
-            let into = bytes.split_off_mut(..span.len as usize).expect("room for every span");
+            let into = bytes
+                .split_off_mut(..span.len as usize)
+                .expect("room for every span");
             // SAFETY: the span is in pinned host memory that the caller keeps allocated.
-            unsafe { into.as_mut_ptr().copy_from_nonoverlapping(span.start as _, into.len()) };
+            unsafe {
+                into.as_mut_ptr()
+                    .copy_from_nonoverlapping(span.start as _, into.len())
+            };
         }
         true
     }
@@ -211,7 +236,9 @@ impl Attached {
     pub fn succeeded(&self, work: Result<(), Trouble>) -> bool {
         if let Err(Trouble::Failed(why)) = &work {
             let runtime = self.device.runtime();
-            sink::warn(format_args!("some redzones of {runtime} buffers are not checked: {why}"));
+            sink::warn(format_args!(
+                "some redzones of {runtime} buffers are not checked: {why}"
+            ));
         }
         work.is_ok()
     }

@@ -22,13 +22,34 @@ pub struct Foreign {
 
 impl Foreign {
     pub fn new(device: DeviceId, memory: Memory, origin: Origin, span: Span) -> Self {
-        Self { device, memory, origin, family: Family("its runtime"), user: span, block: span }
+        Self {
+            device,
+            memory,
+            origin,
+            family: Family("its runtime"),
+            user: span,
+            block: span,
+        }
     }
 }
 
 /// A copy inside a reservation must lie in mappings, so hooks that adopt the one adopt the other.
-pub fn adopt(call: &Call, Foreign { device, memory, origin, family, user, block }: Foreign) {
-    if origin == Origin::Reserved { sink::count_allocation() } else { sink::count_call() }
+pub fn adopt(
+    call: &Call,
+    Foreign {
+        device,
+        memory,
+        origin,
+        family,
+        user,
+        block,
+    }: Foreign,
+) {
+    if origin == Origin::Reserved {
+        sink::count_allocation()
+    } else {
+        sink::count_call()
+    }
     let mut buffer = Buffer::new(user, device, origin, family, call.site());
     (buffer.block, buffer.memory, buffer.scope) = (block, memory, scope::current());
     state().shadow.adopt(buffer);
@@ -63,9 +84,25 @@ pub fn lookup(address: u64) -> Option<Known> {
         return None;
     }
     let shadow = &state().shadow;
-    let Buffer { user, block, device, memory, origin, family, state, .. } =
-        shadow[shadow.block_at(address)?];
-    let known = Known { user, block, device, memory, origin, family, live: state == State::Live };
+    let Buffer {
+        user,
+        block,
+        device,
+        memory,
+        origin,
+        family,
+        state,
+        ..
+    } = shadow[shadow.block_at(address)?];
+    let known = Known {
+        user,
+        block,
+        device,
+        memory,
+        origin,
+        family,
+        live: state == State::Live,
+    };
     matches!(state, State::Live | State::Held).then_some(known)
 }
 

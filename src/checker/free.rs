@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{
-    Block, Buffer, BufferRef, DeviceId, Family, Finding, FreeCall, Memory, Origin, Problem,
-    ScopeId, State,
+    Block, Buffer, BufferRef, Described, DeviceId, Family, Finding, FreeCall, Memory, Origin,
+    Problem, ScopeId, State,
 };
 
 use super::access::has_new_owner;
@@ -40,7 +40,13 @@ pub struct Free<'a> {
 
 impl<'a> Free<'a> {
     pub fn new(address: u64, accepts: &'a [Family]) -> Self {
-        Self { address, accepts, context: None, timing: Timing::Eager, hold: true }
+        Self {
+            address,
+            accepts,
+            context: None,
+            timing: Timing::Eager,
+            hold: true,
+        }
     }
 }
 
@@ -67,14 +73,26 @@ pub fn free<E: Code>(
     real: impl FnOnce(u64) -> Result<(), E>,
 ) -> Result<(), E> {
     sink::count_call();
-    let Free { address, accepts, context, timing, hold } = request;
+    let Free {
+        address,
+        accepts,
+        context,
+        timing,
+        hold,
+    } = request;
     if address == 0 {
         return real(0);
     }
     let (site, scope) = (call.site(), scope::current());
     let freed = {
         let shadow = &mut state().shadow;
-        let freed = shadow.free(FreeCall { address, accepts, context, site, scope });
+        let freed = shadow.free(FreeCall {
+            address,
+            accepts,
+            context,
+            site,
+            scope,
+        });
         freed.map(|buffer| (buffer, shadow[buffer].clone(), shadow.can_hold(buffer)))
     };
     let (buffer, record, can_hold) = match freed {
@@ -97,7 +115,9 @@ pub fn free<E: Code>(
     };
 
     let attached = attached(record.device);
-    let open = attached.as_deref().and_then(|it| Some((it, it.gate.enter()?)));
+    let open = attached
+        .as_deref()
+        .and_then(|it| Some((it, it.gate.enter()?)));
     if let Some((attached, _)) = open
         && (hold && can_hold && record.origin == Origin::Allocated)
         && !(attached.inherited || attached.lost.load(Relaxed) || is_exiting())
@@ -128,17 +148,30 @@ fn is_someone_elses(finding: &Finding) -> bool {
 fn report_if_in_flight(call: &Call, buffer: BufferRef, record: &Buffer) -> bool {
     let mut unfinished = state().shadow.unfinished(buffer);
     let confirmed = unfinished.iter().position(|work| {
-        let ahead = |it: &Attached| work.proofs.iter().any(|&m| it.device.reached(m) == Some(false));
+        let ahead = |it: &Attached| {
+            work.proofs
+                .iter()
+                .any(|&m| it.device.reached(m) == Some(false))
+        };
         !is_exiting() && with_device(work.device, ahead) == Some(true)
     });
     let unwaited = (options::get().require_wait && !unfinished.is_empty()).then_some(0);
-    let Some(guilty) = confirmed.or(unwaited) else { return false };
+    let Some(guilty) = confirmed.or(unwaited) else {
+        return false;
+    };
     let pending = unfinished.swap_remove(guilty).operation;
     report(Finding {
-        problem: Problem::FreeInFlight { pending, confirmed: confirmed.is_some() },
+        problem: Problem::FreeInFlight {
+            pending,
+            confirmed: confirmed.is_some(),
+        },
         address: record.user.start,
         site: Some(call.site()),
-        buffer: Some(Buffer { state: State::Live, ended: None, ..record.clone() }.describe()),
+        buffer: Some(Described {
+            state: State::Live,
+            ended: None,
+            ..record.describe()
+        }),
     });
     true
 }
@@ -153,7 +186,9 @@ fn quarantine(
     let options = options::get();
     let halts = (options.halt_on_error || options.abort_on_error) && scope.is_none();
     let (verify_now, poison_now) = {
-        let super::State { shadow, backlog, .. } = &mut *state();
+        let super::State {
+            shadow, backlog, ..
+        } = &mut *state();
         backlog.frees += 1;
         backlog.unverified.push((scope, buffer));
         if idle {
@@ -194,7 +229,13 @@ pub(super) fn verify_backlog() {
     let due = std::mem::take(&mut state().backlog.unverified);
     for same_scope in due.chunk_by(|a, b| a.0 == b.0) {
         let buffers: Vec<_> = same_scope.iter().map(|&(_, buffer)| buffer).collect();
-        verify(&buffers, Occasion { scope: same_scope[0].0, ..Occasion::default() });
+        verify(
+            &buffers,
+            Occasion {
+                scope: same_scope[0].0,
+                ..Occasion::default()
+            },
+        );
     }
 }
 
@@ -228,8 +269,12 @@ pub(super) fn relinquish(buffer: BufferRef) -> Option<Block> {
 }
 
 fn release(buffer: BufferRef) {
-    let Some(device) = state().shadow.get(buffer).map(|record| record.device) else { return };
-    with_device(device, |attached| relinquish(buffer).map(|block| attached.device.release(block)));
+    let Some(device) = state().shadow.get(buffer).map(|record| record.device) else {
+        return;
+    };
+    with_device(device, |attached| {
+        relinquish(buffer).map(|block| attached.device.release(block))
+    });
 }
 
 /// Verifies and releases all that is in quarantine. Returns whether there was anything.

@@ -42,9 +42,18 @@ pub fn export(buffer: &Known, key: &[u8]) {
     if PUBLISHED.lock().contains(&entry) {
         return;
     }
-    let numbers = [std::process::id().into(), user.start - block.start, user.len, block.len];
+    let numbers = [
+        std::process::id().into(),
+        user.start - block.start,
+        user.len,
+        block.len,
+    ];
     let _ = fs::remove_file(&path);
-    let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
+    let file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&path);
     match file.and_then(|mut file| file.write_all(numbers.map(u64::to_le_bytes).as_flattened())) {
         Ok(()) => {
             EVER_PUBLISHED.store(true, Relaxed);
@@ -61,7 +70,10 @@ pub fn export(buffer: &Known, key: &[u8]) {
 /// The buffer and the block of an import that the driver put at `base`, if its exporter padded it.
 pub fn import(base: u64, key: &[u8]) -> Option<(Span, Span)> {
     let [exporter, front, size, block] = read(&path_of(key)).ok()?;
-    let (user, block) = (Span::new(base.checked_add(front)?, size), Span::new(base, block));
+    let (user, block) = (
+        Span::new(base.checked_add(front)?, size),
+        Span::new(base, block),
+    );
     (is_running(exporter) && block.covers(user)).then_some((user, block))
 }
 
@@ -74,8 +86,17 @@ pub(super) fn withdraw_all() {
     withdraw_if(|_| true);
 }
 
-fn withdraw_if(chosen: impl Fn(u64) -> bool) -> bool { if !EVER_PUBLISHED.load(Relaxed) { return false; } let gone: Vec<_> = PUBLISHED.lock().extract_if(.., |entry| chosen(entry.0)).collect();
-        gone.iter().for_each(|(_, path)| drop(fs::remove_file(path))); !gone.is_empty()
+fn withdraw_if(chosen: impl Fn(u64) -> bool) -> bool {
+    if !EVER_PUBLISHED.load(Relaxed) {
+        return false;
+    }
+    let gone: Vec<_> = PUBLISHED
+        .lock()
+        .extract_if(.., |entry| chosen(entry.0))
+        .collect();
+    gone.iter()
+        .for_each(|(_, path)| drop(fs::remove_file(path)));
+    !gone.is_empty()
 }
 
 pub(super) fn forked() {
@@ -86,7 +107,10 @@ pub(super) fn forked() {
 fn sweep() {
     let prefix = prefix();
     for entry in fs::read_dir(folder()).into_iter().flatten().flatten() {
-        let ours = entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
+        let ours = entry
+            .file_name()
+            .as_encoded_bytes()
+            .starts_with(prefix.as_bytes());
         if ours && read(&entry.path()).is_ok_and(|[exporter, ..]| !is_running(exporter)) {
             let _ = fs::remove_file(entry.path());
         }
@@ -110,7 +134,9 @@ fn is_running(process: u64) -> bool {
 
 /// Not `TMPDIR`, on which exporter and importer may disagree.
 fn folder() -> &'static Path {
-    Some(Path::new("/dev/shm")).filter(|shm| shm.is_dir()).unwrap_or(Path::new("/tmp"))
+    Some(Path::new("/dev/shm"))
+        .filter(|shm| shm.is_dir())
+        .unwrap_or(Path::new("/tmp"))
 }
 
 fn prefix() -> String {
@@ -120,7 +146,11 @@ fn prefix() -> String {
 fn path_of(key: &[u8]) -> PathBuf {
     // FNV-1a, which unlike the standard hasher is the same in every build.
     let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    folder().join(format!("{}{:016x}", prefix(), key.iter().fold(0xcbf2_9ce4_8422_2325, step)))
+    folder().join(format!(
+        "{}{:016x}",
+        prefix(),
+        key.iter().fold(0xcbf2_9ce4_8422_2325, step)
+    ))
 }
 
 fn user() -> u32 {

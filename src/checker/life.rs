@@ -29,13 +29,21 @@ pub fn shut_down(call: &Call, context: u64) {
     }
     let site = call.site();
     for attached in &devices {
-        verify_and_drain(Some(attached.id), Occasion { seen_at: Some(site), ..Occasion::default() });
+        verify_and_drain(
+            Some(attached.id),
+            Occasion {
+                seen_at: Some(site),
+                ..Occasion::default()
+            },
+        );
     }
     devices.retain(|attached| attached.gate.close());
     for attached in &devices {
         // Other threads may have freed more before the gate closed.
         let late = state().shadow.drain(Some(attached.id));
-        late.into_iter().filter_map(relinquish).for_each(|block| attached.device.release(block));
+        late.into_iter()
+            .filter_map(relinquish)
+            .for_each(|block| attached.device.release(block));
     }
     let ids: Vec<_> = devices.iter().map(|attached| attached.id).collect();
     let leaks = {
@@ -97,10 +105,22 @@ pub fn device_fault(call: Option<&Call>, device: DeviceId, address: Option<u64>,
     FAULTED.store(true, Relaxed);
     let (buffer, pending) = {
         let shadow = &state().shadow;
-        (address.and_then(|at| shadow.nearest(at)), shadow.pending(device, PENDING_SHOWN))
+        (
+            address.and_then(|at| shadow.nearest(at)),
+            shadow.pending(device, PENDING_SHOWN),
+        )
     };
-    let problem = Problem::DeviceFault { reason: reason.into(), located: address.is_some(), pending };
-    report(Finding { problem, address: address.unwrap_or(0), site: call.map(Call::site), buffer });
+    let problem = Problem::DeviceFault {
+        reason: reason.into(),
+        located: address.is_some(),
+        pending,
+    };
+    report(Finding {
+        problem,
+        address: address.unwrap_or(0),
+        site: call.map(Call::site),
+        buffer,
+    });
 }
 
 pub(super) fn has_faulted() -> bool {

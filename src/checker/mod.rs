@@ -61,9 +61,17 @@ impl State {
     fn new() -> Self {
         let options = options::get();
         let quarantine = options.quarantine_mb << 20;
-        let shadow = Shadow::new(Limits { redzone: options.redzone, quarantine, history: HISTORY });
+        let shadow = Shadow::new(Limits {
+            redzone: options.redzone,
+            quarantine,
+            history: HISTORY,
+        });
         INDEX.get_or_init(|| shadow.index());
-        Self { shadow, devices: Vec::new(), backlog: free::Backlog::default() }
+        Self {
+            shadow,
+            devices: Vec::new(),
+            backlog: free::Backlog::default(),
+        }
     }
 }
 

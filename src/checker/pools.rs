@@ -15,7 +15,10 @@ pub fn destroy(call: &Call, base: u64) {
     let leaks = state().shadow.destroy_pool(base);
     match leaks {
         Some(leaks) => report_leaks(leaks, Some(call.site())),
-        None => sink::warn(format_args!("{} was given an address that starts no pool", call.name)),
+        None => sink::warn(format_args!(
+            "{} was given an address that starts no pool",
+            call.name
+        )),
     }
 }
 
@@ -23,7 +26,10 @@ pub fn allocate(call: &Call, span: Span) {
     sink::count_allocation();
     let site = call.site();
     if !state().shadow.allocate_chunk(span, site, scope::current()) {
-        sink::warn(format_args!("{} was given a chunk that is in no pool", call.name));
+        sink::warn(format_args!(
+            "{} was given a chunk that is in no pool",
+            call.name
+        ));
     }
 }
 

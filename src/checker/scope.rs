@@ -22,7 +22,10 @@ struct Open {
     scopes: Vec<(ScopeId, u32)>,
 }
 
-static OPEN: Lock<Open> = Lock::new(Open { last: 0, scopes: Vec::new() });
+static OPEN: Lock<Open> = Lock::new(Open {
+    last: 0,
+    scopes: Vec::new(),
+});
 static MAIN_THREAD: AtomicU32 = AtomicU32::new(0);
 static MAIN_THREADS_SCOPE: AtomicU32 = AtomicU32::new(0);
 
@@ -32,7 +35,8 @@ thread_local! {
 
 #[inline]
 pub fn current() -> Option<ScopeId> {
-    OWN.get().or_else(|| NonZeroU32::new(MAIN_THREADS_SCOPE.load(Relaxed)).map(ScopeId))
+    OWN.get()
+        .or_else(|| NonZeroU32::new(MAIN_THREADS_SCOPE.load(Relaxed)).map(ScopeId))
 }
 
 impl Open {
@@ -40,7 +44,12 @@ impl Open {
         if MAIN_THREAD.load(Relaxed) == 0 {
             MAIN_THREAD.store(std::process::id(), Relaxed);
         }
-        let last_of = |thread| self.scopes.iter().rfind(|open| open.1 == thread).map(|open| open.0);
+        let last_of = |thread| {
+            self.scopes
+                .iter()
+                .rfind(|open| open.1 == thread)
+                .map(|open| open.0)
+        };
         let main = MAIN_THREAD.load(Relaxed);
         OWN.set(last_of(thread_id()).filter(|_| thread_id() != main));
         MAIN_THREADS_SCOPE.store(last_of(main).map_or(0, |scope| scope.0.get()), Relaxed);
@@ -71,20 +80,32 @@ pub fn hand_over(scope: ScopeId, heir: Option<ScopeId>) {
 pub fn end(call: &Call, scope: ScopeId) -> bool {
     {
         let mut open = OPEN.lock();
-        let Some(at) = open.scopes.iter().rposition(|open| open.0 == scope) else { return false };
+        let Some(at) = open.scopes.iter().rposition(|open| open.0 == scope) else {
+            return false;
+        };
         open.scopes.remove(at);
         open.publish();
     }
     let (buffers, leaks) = {
         let mut state = state();
-        state.backlog.unverified.retain(|&(of, _)| of != Some(scope));
+        state
+            .backlog
+            .unverified
+            .retain(|&(of, _)| of != Some(scope));
         state.shadow.end_scope(scope)
     };
     if buffers.is_empty() {
         return true;
     }
     let seen_at = Some(call.site());
-    verify(&buffers, Occasion { seen_at, suspects: &[], scope: Some(scope) });
+    verify(
+        &buffers,
+        Occasion {
+            seen_at,
+            suspects: &[],
+            scope: Some(scope),
+        },
+    );
     if !leaks.is_empty() && options::get().detect_leaks && !life::has_faulted() {
         sink::leaks(leaks, seen_at, Some(scope));
     }

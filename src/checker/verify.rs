@@ -26,7 +26,13 @@ pub(super) struct Occasion<'a> {
 /// Reads every canary now. Returns the number of findings.
 pub fn verify_all(call: &Call) -> usize {
     let buffers = state().shadow.guarded(None);
-    verify(&buffers, Occasion { seen_at: Some(call.site()), ..Occasion::default() })
+    verify(
+        &buffers,
+        Occasion {
+            seen_at: Some(call.site()),
+            ..Occasion::default()
+        },
+    )
 }
 
 /// Returns the number of findings.
@@ -36,7 +42,10 @@ pub(super) fn verify(buffers: &[BufferRef], occasion: Occasion) -> usize {
         findings.extend(read_back(attached, memory, batch, occasion));
     });
     let scope = occasion.scope.or_else(scope::current);
-    findings.into_iter().map(|finding| sink::finding(finding, scope)).sum()
+    findings
+        .into_iter()
+        .map(|finding| sink::finding(finding, scope))
+        .sum()
 }
 
 pub(super) fn poison(buffers: &[BufferRef]) {
@@ -44,10 +53,16 @@ pub(super) fn poison(buffers: &[BufferRef]) {
     each_batch(buffers, |attached, memory, batch| {
         // In whole words, so that one fill does it.
         let start_of = |it: &Inspection| Span::new(it.user.start, it.user.len.min(most) & !3);
-        let spans: Vec<_> = batch.iter().map(start_of).filter(|span| span.len > 0).collect();
+        let spans: Vec<_> = batch
+            .iter()
+            .map(start_of)
+            .filter(|span| span.len > 0)
+            .collect();
         if !spans.is_empty() && attached.fill(memory, &spans, Pattern::CANARY) {
             let shadow = &mut state().shadow;
-            batch.iter().for_each(|it| shadow.poisoned(it.buffer, start_of(it).len as u32));
+            batch
+                .iter()
+                .for_each(|it| shadow.poisoned(it.buffer, start_of(it).len as u32));
         }
     });
 }
@@ -62,7 +77,9 @@ fn each_batch(buffers: &[BufferRef], mut work: impl FnMut(&Attached, Memory, &[I
         while bytes < BATCH_BYTES
             && let Some(&buffer) = rest.next()
         {
-            let Some(claim) = locked.shadow.inspect(buffer) else { continue };
+            let Some(claim) = locked.shadow.inspect(buffer) else {
+                continue;
+            };
             bytes += claim.zones.iter().map(|(_, span)| span.len).sum::<u64>();
             claims.0.push(claim);
         }
@@ -99,7 +116,11 @@ fn read_back(
     batch: &[Inspection],
     occasion: Occasion,
 ) -> Vec<Finding> {
-    let zones = || batch.iter().flat_map(|it| it.zones.iter().map(move |&zone| (it.buffer, zone)));
+    let zones = || {
+        batch
+            .iter()
+            .flat_map(|it| it.zones.iter().map(move |&zone| (it.buffer, zone)))
+    };
     let exact: Vec<_> = zones().map(|(_, (_, span))| span).collect();
     if exact.is_empty() || (memory != Memory::Host && attached.device.surely_intact(&exact)) {
         return Vec::new();
@@ -138,7 +159,12 @@ fn read_back(
             record.armed = false;
             shadow.poisoned(buffer, 0);
         }
-        findings.extend(shadow.written(buffer, (zone, damage), occasion.suspects, occasion.seen_at));
+        findings.extend(shadow.written(
+            buffer,
+            (zone, damage),
+            occasion.suspects,
+            occasion.seen_at,
+        ));
     }
     findings
 }

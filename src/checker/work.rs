@@ -22,7 +22,12 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// A copy or a fill, as a step.
 #[inline(always)]
 pub fn work(call: &Call, uses: Uses) -> Step {
-    Step::Work(Work { site: call.site(), kernel: None, anywhere: false, uses })
+    Step::Work(Work {
+        site: call.site(),
+        kernel: None,
+        anywhere: false,
+        uses,
+    })
 }
 
 /// Hooks should keep the result with the kernel's handle.
@@ -50,7 +55,12 @@ pub fn launch(
         };
         uses.extend(buffer.map(|buffer| Use { buffer, role }));
     }
-    Step::Work(Work { site: call.site(), kernel: Some(kernel), anywhere, uses })
+    Step::Work(Work {
+        site: call.site(),
+        kernel: Some(kernel),
+        anywhere,
+        uses,
+    })
 }
 
 #[cold]
@@ -66,8 +76,16 @@ fn check_argument(call: &Call, kernel: KernelId, role: Role, address: u64) -> Op
         shadow.excuse_late_writes(address);
         Some(shadow.kernel_name(kernel))
     };
-    let problem = Problem::StaleUse { role, len: None, kernel };
-    report(Finding { problem, site: Some(call.site()), ..*finding });
+    let problem = Problem::StaleUse {
+        role,
+        len: None,
+        kernel,
+    };
+    report(Finding {
+        problem,
+        site: Some(call.site()),
+        ..*finding
+    });
     None
 }
 
@@ -76,7 +94,10 @@ pub fn submit(call: &Call, device: DeviceId, lane: Lane, steps: impl IntoIterato
     let scope = scope::current();
     // Gathered first, as making a step may capture a stack.
     let steps: smallvec::SmallVec<[Step; 3]> = steps.into_iter().collect();
-    let launches = steps.iter().filter_map(Step::work).any(|work| work.kernel.is_some());
+    let launches = steps
+        .iter()
+        .filter_map(Step::work)
+        .any(|work| work.kernel.is_some());
     state().shadow.submit(device, lane, steps, scope);
     if launches && options::get().check_at == CheckAt::Launch {
         await_launch(call, device, lane);
@@ -131,7 +152,9 @@ pub fn check_replay(call: &Call, list: u64) -> Result<(), Refused> {
     let (findings, launches) = {
         let shadow = &mut state().shadow;
         let findings = shadow.check_replay(list, site);
-        findings.iter().for_each(|finding| shadow.excuse_late_writes(finding.address));
+        findings
+            .iter()
+            .for_each(|finding| shadow.excuse_late_writes(finding.address));
         let mut works = shadow.recording(list).iter().filter_map(Step::work);
         (findings, works.any(|work| work.kernel.is_some()))
     };
@@ -139,7 +162,13 @@ pub fn check_replay(call: &Call, list: u64) -> Result<(), Refused> {
         poison_backlog();
     }
     let is_copy = |finding: &Finding| {
-        matches!(finding.problem, Problem::StaleReplay { role: Role::Source | Role::Destination, .. })
+        matches!(
+            finding.problem,
+            Problem::StaleReplay {
+                role: Role::Source | Role::Destination,
+                ..
+            }
+        )
     };
     let refused = findings.iter().any(is_copy);
     for finding in findings {
@@ -167,7 +196,13 @@ pub fn waited_for_device(call: &Call, device: DeviceId) {
 pub fn waited_for_unknown(call: &Call) {
     if options::get().check_at != CheckAt::Free {
         let buffers = live_guarded(&state().shadow);
-        verify(&buffers, Occasion { seen_at: Some(call.site()), ..Occasion::default() });
+        verify(
+            &buffers,
+            Occasion {
+                seen_at: Some(call.site()),
+                ..Occasion::default()
+            },
+        );
     }
 }
 
@@ -191,12 +226,23 @@ fn retire(call: &Call, finish: impl FnOnce(&mut Shadow, &mut dyn FnMut(Work))) {
     }
     let mut buffers: Vec<_> = match kernels.iter().any(|work| work.anywhere) {
         true => live_guarded(&state.shadow),
-        false => kernels.iter().flat_map(|work| &work.uses).map(|used| used.buffer).collect(),
+        false => kernels
+            .iter()
+            .flat_map(|work| &work.uses)
+            .map(|used| used.buffer)
+            .collect(),
     };
     drop(state);
     buffers.sort_unstable();
     buffers.dedup();
-    verify(&buffers, Occasion { seen_at: Some(call.site()), suspects: &kernels, scope: None });
+    verify(
+        &buffers,
+        Occasion {
+            seen_at: Some(call.site()),
+            suspects: &kernels,
+            scope: None,
+        },
+    );
 }
 
 fn live_guarded(shadow: &Shadow) -> Vec<BufferRef> {

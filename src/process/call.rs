@@ -14,7 +14,10 @@ pub struct Call {
 impl Call {
     #[inline]
     pub const fn new(name: &'static str) -> Self {
-        Self { name, stack: Cell::new(None) }
+        Self {
+            name,
+            stack: Cell::new(None),
+        }
     }
 
     /// The stack is captured on first use, which must not be under a lock.
@@ -25,7 +28,11 @@ impl Call {
             None => stack::capture(),
         };
         self.stack.set(Some(stack));
-        Site { call: self.name, stack, thread: thread_id() }
+        Site {
+            call: self.name,
+            stack,
+            thread: thread_id(),
+        }
     }
 }
 

@@ -37,7 +37,11 @@ pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut
 unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> Dlsym {
     // Whoever asks for the next definition gets it: ours if it comes before us, else the runtime's.
     // SAFETY: `dlsym` takes a C string.
-    if handle != libc::RTLD_NEXT && unsafe { hook_named(name) }.is_some() { redirect } else { real() }
+    if handle != libc::RTLD_NEXT && unsafe { hook_named(name) }.is_some() {
+        redirect
+    } else {
+        real()
+    }
 }
 
 /// # Safety
@@ -49,7 +53,9 @@ unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
     };
     for runtime in runtime::ALL {
         if !name.is_null() && starts_with(runtime.prefix.as_bytes()) {
-            return runtime.hooks().find(|hook| starts_with(hook.name().to_bytes_with_nul()));
+            return runtime
+                .hooks()
+                .find(|hook| starts_with(hook.name().to_bytes_with_nul()));
         }
     }
     None

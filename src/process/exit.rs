@@ -46,7 +46,10 @@ pub fn at_exit_before_driver() {
 
 /// The status to end with. Without `orderly` no destructor has run, so nothing is a leak.
 fn finish(status: c_int, orderly: bool) -> c_int {
-    if UNFINISHED.compare_exchange(std::process::id(), 0, Relaxed, Relaxed).is_err() {
+    if UNFINISHED
+        .compare_exchange(std::process::id(), 0, Relaxed, Relaxed)
+        .is_err()
+    {
         return status;
     }
     // A signal handler or a callback that exits may have interrupted the checker itself.

@@ -33,7 +33,11 @@ pub struct Hook {
 
 impl Hook {
     pub const fn new(symbol: Symbol, entry: fn() -> *mut c_void) -> Self {
-        Self { symbol, next: Cached::new(), entry }
+        Self {
+            symbol,
+            next: Cached::new(),
+            entry,
+        }
     }
 
     pub fn name(&self) -> &'static CStr {
@@ -49,7 +53,9 @@ impl Hook {
     /// its place. Calls that are nested in a hook go to `original` from now on, and so do all calls
     /// if the runtime does not export the name.
     pub fn adopt(&self, original: *mut c_void) -> *mut c_void {
-        let Some(original) = NonNull::new(original) else { return original };
+        let Some(original) = NonNull::new(original) else {
+            return original;
+        };
         if original != self.entry() {
             self.symbol.address.set(original);
         }
@@ -64,7 +70,11 @@ impl Hook {
             // This also pins the runtime.
             let own = self.symbol.address();
             let next = dlsym::find(libc::RTLD_NEXT, self.name());
-            if next.is_some() && next != self.symbol.exported() { next } else { own }
+            if next.is_some() && next != self.symbol.exported() {
+                next
+            } else {
+                own
+            }
         })
     }
 }
@@ -75,13 +85,18 @@ impl Hook {
 pub fn guarded<T>(body: impl FnOnce() -> T) -> Option<T> {
     super::start();
     sanitizers::unobserved(|| {
-        reentry::inside(|| catch_unwind(AssertUnwindSafe(body)).map_err(|_| apologize()).ok())
+        reentry::inside(|| {
+            catch_unwind(AssertUnwindSafe(body))
+                .map_err(|_| apologize())
+                .ok()
+        })
     })
 }
 
 #[cold]
 fn apologize() {
-    let _ = catch_unwind(|| sink::warn("a call failed by a bug in devsan itself; please report it"));
+    let _ =
+        catch_unwind(|| sink::warn("a call failed by a bug in devsan itself; please report it"));
 }
 
 /// Declares a list of hooks.

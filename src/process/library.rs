@@ -35,14 +35,24 @@ pub struct Library {
 impl Library {
     /// `stem` is the file name up to `.so`. Wheels add a dash and a hash to it, which is fine.
     pub const fn new(stem: &'static str) -> Self {
-        Self { stem, handle: Cached::new() }
+        Self {
+            stem,
+            handle: Cached::new(),
+        }
     }
 
     /// Where the library is, if it is loaded now.
     pub fn path(&self) -> Option<OsString> {
         loaded_files().into_iter().find(|path| {
-            let name = path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-            matches!(name.strip_prefix(self.stem.as_bytes()), Some([b'.' | b'-', ..]))
+            let name = path
+                .as_bytes()
+                .rsplit(|&byte| byte == b'/')
+                .next()
+                .unwrap_or_default();
+            matches!(
+                name.strip_prefix(self.stem.as_bytes()),
+                Some([b'.' | b'-', ..])
+            )
         })
     }
 
@@ -60,8 +70,12 @@ impl Library {
 fn loaded_files() -> Vec<OsString> {
     unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, into: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid record, with a name, and the vector given below.
-        let (name, files) =
-            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *into.cast::<Vec<OsString>>()) };
+        let (name, files) = unsafe {
+            (
+                CStr::from_ptr((*info).dlpi_name),
+                &mut *into.cast::<Vec<OsString>>(),
+            )
+        };
         files.push(OsStr::from_bytes(name.to_bytes()).into());
         0
     }
@@ -81,8 +95,14 @@ pub struct Symbol {
 impl Symbol {
     /// `name` ends in a NUL.
     pub const fn new(library: &'static Library, name: &'static str) -> Self {
-        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("no final NUL") };
-        Self { library, name, address: Cached::new() }
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
+            panic!("no final NUL")
+        };
+        Self {
+            library,
+            name,
+            address: Cached::new(),
+        }
     }
 
     #[inline]

@@ -41,7 +41,10 @@ pub(super) fn detect() {
                 begin.zip(function(all, c"AnnotateIgnoreWritesEnd"))
             }),
             asan: function(all, c"__asan_region_is_poisoned").and_then(|first_poisoned| {
-                Some(Asan { first_poisoned, locate: function(all, c"__asan_locate_address")? })
+                Some(Asan {
+                    first_poisoned,
+                    locate: function(all, c"__asan_locate_address")?,
+                })
             }),
             exit: function(libc::RTLD_NEXT, c"_exit"),
         }
@@ -84,5 +87,7 @@ pub fn first_poisoned(span: Span) -> Option<u64> {
     let kind = (asan.locate)(address, null_mut(), 0, &mut start, &mut len);
     // SAFETY: the result is a string literal of the sanitizer's.
     let kind = (!kind.is_null()).then(|| unsafe { CStr::from_ptr(kind) })?;
-    [c"heap", c"stack", c"global"].contains(&kind).then_some(address)
+    [c"heap", c"stack", c"global"]
+        .contains(&kind)
+        .then_some(address)
 }

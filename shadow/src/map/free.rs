@@ -172,7 +172,9 @@ impl Shadow {
     /// must leave: the caller verifies each, then keeps it as a spare or releases it.
     pub fn admit(&mut self, buffer: BufferRef) -> Vec<BufferRef> {
         let budget = self.limits.quarantine;
-        let Some(record) = self.get(buffer) else { return Vec::new(); };
+        let Some(record) = self.get(buffer) else {
+            return Vec::new();
+        };
         let entry = record.entry(buffer);
         self.quarantine(entry.key.device)
             .map(|q| q.admit(entry, budget))

@@ -12,7 +12,7 @@ use crate::{
 pub struct Inspection {
     pub buffer: BufferRef,
     pub user: Span,
-pub block: Block,
+    pub block: Block,
     /// In order of address.
     pub zones: SmallVec<[(Zone, Span); 3]>,
 }
@@ -43,7 +43,10 @@ impl Shadow {
         let (user, block) = (record.user, record.as_block());
         self[buffer].inspected = true;
         Some(Inspection {
-            buffer, user, block, zones,
+            buffer,
+            user,
+            block,
+            zones,
         })
     }
 
@@ -72,10 +75,16 @@ impl Shadow {
         let record = self.get_mut(buffer)?;
         record.class = None;
         let record = &self[buffer];
-        let had_it = |work: &&Work| work.anywhere || work.uses.iter().any(|used| used.buffer == buffer);
+        let had_it =
+            |work: &&Work| work.anywhere || work.uses.iter().any(|used| used.buffer == buffer);
         // Work that is still running may have done it too.
-        let running = self.pending.work_of(record.device).filter(|_| !suspects.is_empty());
-        let mut kernels: Vec<_> = running.chain(suspects.iter().rev()).filter(had_it)
+        let running = self
+            .pending
+            .work_of(record.device)
+            .filter(|_| !suspects.is_empty());
+        let mut kernels: Vec<_> = running
+            .chain(suspects.iter().rev())
+            .filter(had_it)
             .filter(|work| work.kernel.is_some())
             .take(record.launches.len())
             .map(|work| Operation {

@@ -23,8 +23,9 @@ impl Shadow {
 
     fn members(&self, scope: ScopeId) -> Vec<BufferRef> {
         let members = self.scopes.get(&scope).into_iter().flatten();
-        let mut members: Vec<_> =
-            members.map(|(&slot, &generation)| BufferRef { slot, generation }).collect();
+        let mut members: Vec<_> = members
+            .map(|(&slot, &generation)| BufferRef { slot, generation })
+            .collect();
         members.sort_unstable();
         members
     }
@@ -32,8 +33,8 @@ impl Shadow {
     /// Returns the buffers that the scope allocated, freed or gave to a kernel, and its leaks.
     pub fn end_scope(&mut self, scope: ScopeId) -> (Vec<BufferRef>, Vec<Leak>) {
         let members = self.members(scope);
-self.scopes.remove(&scope);
-let own = |buffer: &BufferRef| self.get(*buffer).is_some_and(|b| b.scope == Some(scope));
+        self.scopes.remove(&scope);
+        let own = |buffer: &BufferRef| self.get(*buffer).is_some_and(|b| b.scope == Some(scope));
         let leaks = self.leaks_among(members.iter().copied().filter(own).collect());
         (members, leaks)
     }

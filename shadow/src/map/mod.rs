@@ -178,7 +178,7 @@ impl Shadow {
     }
 
     /// The chunk, mapping or block that holds `address`.
- pub fn innermost(&self, address: u64) -> Option<BufferRef> {
+    pub fn innermost(&self, address: u64) -> Option<BufferRef> {
         Tier::INNERMOST_FIRST
             .into_iter()
             .find_map(|tier| self.index.find(tier, address))
@@ -219,7 +219,10 @@ impl Shadow {
 
     /// Drops a record that is history, because its address has a new owner.
     pub fn forget_history(&mut self, buffer: BufferRef) {
-        if self.get(buffer).is_some_and(|it| matches!(it.state, State::Released | State::Ended)) {
+        if self
+            .get(buffer)
+            .is_some_and(|it| matches!(it.state, State::Released | State::Ended))
+        {
             self.forget(buffer);
         }
     }

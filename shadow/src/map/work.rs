@@ -79,7 +79,9 @@ impl Shadow {
     fn note_launch(&mut self, mut step: Step, scope: Option<ScopeId>) -> Step {
         let Step::Work(Work {
             site,
-            kernel: Some(kernel), uses, ..
+            kernel: Some(kernel),
+            uses,
+            ..
         }) = &mut step
         else {
             return step;

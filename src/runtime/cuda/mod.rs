@@ -2,4 +2,9 @@
 
 use super::Runtime;
 
-pub static RUNTIME: Runtime = Runtime { prefix: "cu", hooks: &[], start: || (), finish: || () };
+pub static RUNTIME: Runtime = Runtime {
+    prefix: "cu",
+    hooks: &[],
+    start: || (),
+    finish: || (),
+};

@@ -2,4 +2,9 @@
 
 use super::Runtime;
 
-pub static RUNTIME: Runtime = Runtime { prefix: "hip", hooks: &[], start: || (), finish: || () };
+pub static RUNTIME: Runtime = Runtime {
+    prefix: "hip",
+    hooks: &[],
+    start: || (),
+    finish: || (),
+};
