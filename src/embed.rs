@@ -10,6 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use crate::report::record::unique_name;
+
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libdevsan.so"));
 
 /// Each build has a folder of its own, so a file never changes under a running program.
@@ -48,11 +50,20 @@ fn roots() -> Vec<PathBuf> {
     }
     let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
     let own = [cache, folder("XDG_RUNTIME_DIR")].into_iter().flatten();
-    let shared = [env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
     own.map(|folder| folder.join("devsan"))
-        .chain(shared.map(|folder| folder.join(format!("devsan-{}", user()))))
+        .chain(temporary_folders().map(|folder| folder.join(format!("devsan-{}", user()))))
         .filter(|root| root.is_absolute())
         .collect()
+}
+
+/// The folders that all users may write to, best first.
+pub(crate) fn temporary_folders() -> [PathBuf; 4] {
+    [
+        env::temp_dir(),
+        "/tmp".into(),
+        "/var/tmp".into(),
+        "/dev/shm".into(),
+    ]
 }
 
 fn unpack_under(root: &Path) -> io::Result<PathBuf> {
@@ -91,12 +102,6 @@ pub(crate) fn install(path: &Path, contents: &[u8]) -> io::Result<()> {
         .and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_data()))
         .and_then(|()| fs::rename(&draft, path));
     written.inspect_err(|_| _ = fs::remove_file(&draft))
-}
-
-/// A name that no other thread, process or host will pick.
-pub(crate) fn unique_name() -> String {
-    use std::hash::{BuildHasher, RandomState};
-    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
 }
 
 /// Creates `folder` if it is missing, and makes sure that no other user can put code in it.

@@ -1,52 +1,82 @@
-//! The `devsan` command.
+//! The `devsan` command. Each subcommand is a file with an `Args` and its `execute`.
 
-use std::ffi::OsString;
-use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::ExitCode;
+mod child;
+mod doctor;
+mod flags;
+mod launcher;
+mod preloadable;
+mod probe;
+mod report;
+mod run;
 
-use clap::Parser;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use clap::{CommandFactory, Parser};
 
 use crate::embed;
+use crate::options::USAGE_EXIT;
+use crate::report::text::inert;
 
+/// A sanitizer for GPU memory: Level Zero, HSA, HIP and CUDA, with no rebuild
 #[derive(Parser)]
-#[command(name = "devsan", version, about)]
+#[command(name = "devsan", version, args_override_self = true)]
 enum Command {
-    /// Run a program under the checker
-    Run {
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
+    Run(run::Args),
+    Report(report::Args),
+    Doctor(doctor::Args),
     /// Print the path of libdevsan.so, for LD_PRELOAD
     LibPath,
+    /// Print a shell's completions for this command
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    #[command(hide = true)]
+    Probe(probe::Args),
 }
 
-/// Runs the command line of this process.
-pub fn main() -> ExitCode {
-    execute(Command::parse()).unwrap_or_else(|error| {
-        eprintln!("devsan: {error}");
-        ExitCode::from(2)
+/// Runs the command line of this process, and returns its exit code.
+pub fn main() -> u8 {
+    let result = execute(Command::parse()).and_then(|code| io::stdout().flush().map(|()| code));
+    result.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "devsan: {error}");
+        USAGE_EXIT
     })
 }
 
-fn execute(command: Command) -> io::Result<ExitCode> {
-    let library = embed::library_path()?;
+fn execute(command: Command) -> io::Result<u8> {
     match command {
-        Command::Run { command } => {
-            let mut preload = library.into_os_string();
-            if let Some(own) = std::env::var_os("LD_PRELOAD") {
-                preload.push(":");
-                preload.push(own);
-            }
-            let mut program = std::process::Command::new(&command[0]);
-            Err(program
-                .args(&command[1..])
-                .env("LD_PRELOAD", preload)
-                .exec())
+        Command::Run(args) => args.execute(),
+        Command::Report(args) => args.execute(),
+        Command::Doctor(args) => args.execute(),
+        Command::Probe(args) => args.execute(),
+        Command::LibPath => print(&[embed::library_path()?.as_os_str().as_bytes(), b"\n"].concat()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "devsan", &mut script);
+            print(&script)
         }
-        Command::LibPath => {
-            println!("{}", library.display());
-            Ok(ExitCode::SUCCESS)
-        }
+    }
+}
+
+fn print(bytes: &[u8]) -> io::Result<u8> {
+    io::stdout().write_all(bytes).map(|()| 0)
+}
+
+/// Writes a line to standard error, if that is open.
+fn say(message: impl Display) {
+    let line = format!("devsan: {}\n", inert(&message.to_string()));
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// For `map_err`: puts `cannot VERB PATH` before an error.
+fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+    move |why| {
+        io::Error::new(
+            why.kind(),
+            format!("cannot {verb} {}: {why}", path.display()),
+        )
     }
 }

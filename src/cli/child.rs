@@ -1,0 +1,126 @@
+//! Running a program so that it, and whoever started us, can hardly tell that we stand between.
+
+use std::mem::zeroed;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::{io, ptr};
+
+use libc::{SIG_BLOCK, SIG_DFL, SIG_IGN, SIG_SETMASK, SIGCHLD, SIGPIPE, c_int, sigset_t};
+
+/// Runs `command` to its end, handing on every signal that is sent to this process meanwhile.
+///
+/// From here on a broken pipe is an error here, not a signal: it must not replace the verdict.
+pub(super) fn run(command: &mut Command) -> io::Result<ExitStatus> {
+    let signals = Signals::take();
+    let (inherited, parent) = (signals.inherited, std::process::id());
+    // SAFETY: the closure makes system calls only, which is allowed between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(SIGCHLD, inherited.on_child);
+            libc::signal(SIGPIPE, inherited.on_pipe);
+            libc::sigprocmask(SIG_SETMASK, &raw const inherited.mask, ptr::null_mut());
+            // The one signal that cannot be handed on.
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            if std::os::unix::process::parent_id() != parent {
+                libc::raise(libc::SIGKILL);
+            }
+            Ok(())
+        });
+    }
+    let mut child = command.spawn()?;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        if let Some(signal) = signals.next() {
+            // SAFETY: the child has not been waited for, so the id is still its own.
+            unsafe { libc::kill(child.id().cast_signed(), signal) };
+        }
+    }
+}
+
+/// The exit code of a program that exited. For one that was killed, this process dies the same way.
+pub(super) fn imitate(status: ExitStatus) -> u8 {
+    let Some(signal) = status.signal() else {
+        return status.code().unwrap_or(1) as u8;
+    };
+    // SAFETY: these change only this process's own limits and signals, as it ends.
+    unsafe {
+        // Our core file would replace the program's.
+        libc::prctl(libc::PR_SET_DUMPABLE, 0);
+        libc::signal(signal, SIG_DFL);
+        let mut others = zeroed();
+        libc::sigfillset(&raw mut others);
+        libc::sigdelset(&raw mut others, signal);
+        libc::sigprocmask(SIG_SETMASK, &raw const others, ptr::null_mut());
+        libc::raise(signal);
+    }
+    // The first process of a container cannot be killed from inside.
+    128 + signal as u8
+}
+
+#[derive(Clone, Copy)]
+struct Inherited {
+    mask: sigset_t,
+    on_child: libc::sighandler_t,
+    on_pipe: libc::sighandler_t,
+}
+
+/// While this lives, signals wait to be fetched.
+struct Signals {
+    taken: sigset_t,
+    inherited: Inherited,
+}
+
+impl Signals {
+    fn take() -> Self {
+        static FIRST: std::sync::OnceLock<Inherited> = std::sync::OnceLock::new();
+        // SAFETY: zeroes are a valid set, and no handler of ours is installed.
+        unsafe {
+            let (mut taken, mut mask) = (zeroed(), zeroed());
+            libc::sigfillset(&raw mut taken);
+            // Job control acts on the whole process group, and must stop us too.
+            for signal in [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU] {
+                libc::sigdelset(&raw mut taken, signal);
+            }
+            libc::sigprocmask(SIG_BLOCK, &raw const taken, &raw mut mask);
+            let inherited = *FIRST.get_or_init(|| Inherited {
+                mask,
+                // Were it ignored, the child's status would be thrown away.
+                on_child: libc::signal(SIGCHLD, SIG_DFL),
+                on_pipe: libc::signal(SIGPIPE, SIG_IGN),
+            });
+            Self { taken, inherited }
+        }
+    }
+
+    /// Waits for a signal, and returns it if the child has not had it too.
+    fn next(&self) -> Option<c_int> {
+        // SAFETY: zeroes are a valid `siginfo_t`, and both pointers outlive the call.
+        let (signal, info) = unsafe {
+            let mut info: libc::siginfo_t = zeroed();
+            (
+                libc::sigwaitinfo(&raw const self.taken, &raw mut info),
+                info,
+            )
+        };
+        let from_terminal = info.si_code == libc::SI_KERNEL
+            && matches!(signal, libc::SIGINT | libc::SIGQUIT | libc::SIGWINCH);
+        (signal > 0 && signal != SIGCHLD && !from_terminal).then_some(signal)
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        // What came too late for the child was meant for the child, and must not cost the reports.
+        let now = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
+        // SAFETY: the sets and the time outlive the calls.
+        unsafe {
+            while libc::sigtimedwait(&raw const self.taken, ptr::null_mut(), &raw const now) > 0 {}
+            libc::sigprocmask(SIG_SETMASK, &raw const self.inherited.mask, ptr::null_mut());
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! `devsan doctor`.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Seek, Write};
+use std::process::{Command, Stdio};
+
+use clap::{ValueEnum, ValueHint};
+
+use super::probe::{self, Api};
+use super::{launcher, preloadable};
+use crate::embed;
+use crate::report::record::{LAUNCHERS, NO_DEVICE_EXIT};
+use crate::report::text::inert;
+
+/// Say which runtimes and devices are here, and prove on each runtime that planted bugs are caught
+///
+/// The exit code is 1 if a bug was missed or PROGRAM cannot be checked; else 24 if there is no
+/// device; else 0.
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Also say whether the checker can be preloaded into this program
+    #[arg(value_hint = ValueHint::CommandName)]
+    program: Option<OsString>,
+}
+
+#[derive(PartialEq)]
+enum Health {
+    Absent,
+    Proven,
+    Failed,
+}
+
+impl Args {
+    pub fn execute(self) -> io::Result<u8> {
+        let obstacle = self
+            .program
+            .as_deref()
+            .map(preloadable::obstacle)
+            .transpose()?
+            .flatten();
+        line(&format!(
+            "devsan {}: {}",
+            env!("CARGO_PKG_VERSION"),
+            embed::library_path()?.display()
+        ))?;
+        let runtimes = Api::value_variants().iter().map(|&api| examine(api));
+        let runtimes = runtimes.collect::<io::Result<Vec<_>>>()?;
+        match (&obstacle, &self.program) {
+            (Some(obstacle), _) => line(&format!("FAILED: {obstacle}"))?,
+            (None, Some(program)) => line(&format!("ok: {} can be checked", program.display()))?,
+            (None, None) => line(
+                "A static or setuid program ignores LD_PRELOAD; `devsan doctor PROGRAM` looks at yours.",
+            )?,
+        }
+        line("sudo, ssh, `env -i` and containers drop LD_PRELOAD: put `devsan run` inside them.")?;
+        Ok(
+            if obstacle.is_some() || runtimes.contains(&Health::Failed) {
+                1
+            } else if runtimes.contains(&Health::Proven) {
+                0
+            } else {
+                NO_DEVICE_EXIT
+            },
+        )
+    }
+}
+
+/// Each runtime gets a process of its own, with default options: a broken driver may crash.
+fn examine(api: Api) -> io::Result<Health> {
+    let name = api
+        .to_possible_value()
+        .map(|value| value.get_name().to_owned());
+    let mut transcript = memory_file()?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("probe").args(name).env_remove(LAUNCHERS);
+    command
+        .stdin(Stdio::null())
+        .stdout(transcript.try_clone()?)
+        .stderr(Stdio::null());
+    let (status, merged) = launcher::launch(&mut command, "exitcode=0", None)?;
+
+    let mut said = Vec::new();
+    transcript.rewind()?;
+    transcript.read_to_end(&mut said)?;
+    let said = String::from_utf8_lossy(&said);
+    line(api.title())?;
+    said.lines()
+        .try_for_each(|text| line(&format!("  {text}")))?;
+    if status.code() == Some(probe::UNAVAILABLE.into()) {
+        return Ok(Health::Absent);
+    }
+    merged
+        .warnings
+        .iter()
+        .try_for_each(|warning| line(&format!("  warning: {warning}")))?;
+    let mut health = Health::Proven;
+    if !status.success() {
+        line(&format!("  FAILED: the test program ended with {status}"))?;
+        health = Health::Failed;
+    }
+    for kind in probe::PLANTED.map(devsan_shadow::Kind::name) {
+        if merged.bugs.iter().any(|bug| bug.finding.kind == kind) {
+            line(&format!("  ok: a planted {kind} was caught"))?;
+        } else {
+            line(&format!("  FAILED: a planted {kind} was missed"))?;
+            health = Health::Failed;
+        }
+    }
+    Ok(health)
+}
+
+/// Unlike a pipe, it never fills up while we wait for the writer.
+fn memory_file() -> io::Result<std::fs::File> {
+    // SAFETY: the name ends in NUL, and a new descriptor has no other owner.
+    unsafe {
+        match libc::memfd_create(c"devsan-probe".as_ptr(), libc::MFD_CLOEXEC) {
+            ..0 => Err(io::Error::last_os_error()),
+            fd => Ok(std::os::fd::FromRawFd::from_raw_fd(fd)),
+        }
+    }
+}
+
+fn line(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", inert(text))
+}

@@ -1,0 +1,114 @@
+//! Every option as a flag: `report_dir` is `--report-dir`.
+
+use std::{env, io};
+
+use clap::{Arg, ArgMatches, Command, ValueHint};
+
+use crate::options::{self, DECLARED, Declared, Options};
+
+/// The options that were given as flags, with their values.
+#[derive(Clone, Default)]
+pub(super) struct Flags(Vec<(&'static str, String)>);
+
+impl Flags {
+    /// The options in force, and the text of `DEVSAN_OPTIONS` that gives a program the same.
+    pub fn resolve(&self) -> io::Result<(Options, String)> {
+        let mut options = Options::from_environment().map_err(io::Error::other)?;
+        let mut text = env::var(options::VARIABLE).unwrap_or_default();
+        for (name, value) in &self.0 {
+            options.set(name, value).map_err(io::Error::other)?;
+            append(&mut text, name, value)?;
+        }
+        // The program's children may start in other folders.
+        let Options {
+            suppressions,
+            report_dir,
+            log_path,
+            ..
+        } = &options;
+        for (name, path) in [
+            ("suppressions", suppressions),
+            ("report_dir", report_dir),
+            ("log_path", log_path),
+        ] {
+            if let Some(path) = path {
+                let not_text = || io::Error::other(format!("the path of '{name}' is not UTF-8"));
+                append(&mut text, name, path.to_str().ok_or_else(not_text)?)?;
+            }
+        }
+        // The launcher answers for the whole tree of processes.
+        if options.require_device {
+            append(&mut text, "require_device", "0")?;
+        }
+        Ok((options, text))
+    }
+}
+
+fn append(text: &mut String, name: &str, value: &str) -> io::Result<()> {
+    let unquotable = || io::Error::other(format!("the value of '{name}' has both kinds of quote"));
+    let separator = if text.is_empty() { "" } else { ":" };
+    *text += &format!(
+        "{separator}{name}={}",
+        options::quote(value).ok_or_else(unquotable)?
+    );
+    Ok(())
+}
+
+/// `--help` is taken, and does what the option does.
+fn declared() -> impl Iterator<Item = &'static Declared> {
+    DECLARED.iter().filter(|option| option.name != "help")
+}
+
+fn flag(
+    &Declared {
+        name,
+        default,
+        help,
+        placeholder,
+        ..
+    }: &Declared,
+) -> Arg {
+    let help = if default.is_empty() {
+        help.into()
+    } else {
+        format!("{help} [default: {default}]")
+    };
+    let flag = Arg::new(name)
+        .long(name.replace('_', "-"))
+        .aliases(name.contains('_').then_some(name))
+        .value_name(placeholder)
+        .help(help)
+        .help_heading(format!("Checker options (also in {})", options::VARIABLE));
+    match placeholder {
+        // Without `--`, the word after a switch is the program.
+        "BOOL" => flag
+            .num_args(0..=1)
+            .default_missing_value("1")
+            .require_equals(!env::args_os().any(|word| word == "--")),
+        "PATH" => flag.value_hint(ValueHint::AnyPath),
+        _ => flag.allow_negative_numbers(true),
+    }
+}
+
+impl clap::Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        command.args(declared().map(flag))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |option: &Declared| {
+            Some((option.name, matches.get_one::<String>(option.name)?.clone()))
+        };
+        Ok(Self(declared().filter_map(given).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|more| self.0.extend(more.0))
+    }
+}

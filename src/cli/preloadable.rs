@@ -1,0 +1,115 @@
+//! What keeps the dynamic loader from preloading a library into a program.
+
+use std::ffi::{CString, OsStr};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::{env, ptr};
+
+/// Why `program` cannot be checked, with the cure; `None` if it can.
+pub(super) fn obstacle(program: &OsStr) -> io::Result<Option<String>> {
+    let mut path = find(program);
+    // The kernel follows four scripts at most.
+    for _ in 0..5 {
+        let file = open(&path).map_err(super::cannot("read", &path))?;
+        let mut head = Vec::new();
+        (&file).take(256).read_to_end(&mut head)?;
+        if let Some(interpreter) = interpreter_of_script(&head) {
+            path = interpreter;
+            continue;
+        }
+        let reason = match privilege(&file, &path)? {
+            Some(privilege) => Some(format!(
+                "{privilege}, so the loader ignores LD_PRELOAD; check a plain copy of it, or link it with \
+                 `devsan config --libs`"
+            )),
+            None => loader_problem(&file, &head)?.map(String::from),
+        };
+        return Ok(reason.map(|reason| format!("{} {reason}", path.display())));
+    }
+    Ok(None)
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // Opening a pipe would block.
+    if path.metadata()?.is_file() {
+        File::open(path)
+    } else {
+        Err(io::Error::other("not a regular file"))
+    }
+}
+
+/// As `execvp` would.
+fn find(program: &OsStr) -> PathBuf {
+    let folders = env::var_os("PATH").filter(|_| !program.as_bytes().contains(&b'/'));
+    let mut candidates = folders
+        .iter()
+        .flat_map(env::split_paths)
+        .map(|folder| folder.join(program));
+    candidates
+        .find(|path| path.is_file())
+        .unwrap_or_else(|| program.into())
+}
+
+fn interpreter_of_script(head: &[u8]) -> Option<PathBuf> {
+    let word = head
+        .strip_prefix(b"#!")?
+        .trim_ascii_start()
+        .split(u8::is_ascii_whitespace)
+        .next()?;
+    Some(OsStr::from_bytes(word).into())
+}
+
+/// What would raise this user's rights.
+fn privilege(file: &File, path: &Path) -> io::Result<Option<&'static str>> {
+    let (status, path) = (file.metadata()?, CString::new(path.as_os_str().as_bytes())?);
+    // SAFETY: both strings end in NUL, and with a size of zero nothing is written.
+    let (user, group, capabilities) = unsafe {
+        let size = libc::getxattr(
+            path.as_ptr(),
+            c"security.capability".as_ptr(),
+            ptr::null_mut(),
+            0,
+        );
+        (libc::getuid(), libc::getgid(), size > 0)
+    };
+    Ok(
+        if status.mode() & libc::S_ISUID != 0 && status.uid() != user {
+            Some("is setuid")
+        } else if status.mode() & libc::S_ISGID != 0 && status.gid() != group {
+            Some("is setgid")
+        } else {
+            (capabilities && user != 0).then_some("has file capabilities")
+        },
+    )
+}
+
+fn loader_problem(file: &File, head: &[u8]) -> io::Result<Option<&'static str>> {
+    if !head.starts_with(b"\x7fELF") || head.len() < size_of::<libc::Elf64_Ehdr>() {
+        return Ok(None);
+    }
+    if head[libc::EI_CLASS] != libc::ELFCLASS64 {
+        return Ok(Some(
+            "is a 32-bit program, and libdevsan.so is a 64-bit library; rebuild it",
+        ));
+    }
+    // SAFETY: the length was checked, and any bytes are a valid header.
+    let header = unsafe { head.as_ptr().cast::<libc::Elf64_Ehdr>().read_unaligned() };
+    for index in 0..u64::from(header.e_phnum) {
+        let mut kind = [0; 4];
+        file.read_exact_at(
+            &mut kind,
+            header
+                .e_phoff
+                .saturating_add(index * u64::from(header.e_phentsize)),
+        )?;
+        if u32::from_ne_bytes(kind) == libc::PT_INTERP {
+            return Ok(None);
+        }
+    }
+    Ok(Some(
+        "is statically linked, so no loader reads LD_PRELOAD; link it dynamically",
+    ))
+}

@@ -1,0 +1,77 @@
+//! `devsan run`.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::Command;
+
+use clap::ValueHint;
+
+use super::flags::Flags;
+use super::report::{self, Output};
+use super::{child, launcher, preloadable, say};
+use crate::options::USAGE_EXIT;
+use crate::report::format::{Format, summary};
+use crate::report::text::Style;
+
+/// Run a program, and every process below it, under the checker
+///
+/// The exit code is the program's own if it fails; else 23 if there is a finding; else 24 if
+/// --require-device is on and nothing was checked; else 0.
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Write the findings to FILE as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write the findings to FILE as SARIF 2.1.0
+    #[arg(long, value_name = "FILE")]
+    sarif: Option<PathBuf>,
+    /// Name the suppression rules that hid nothing
+    #[arg(long)]
+    list_unused: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+impl Args {
+    pub fn execute(self) -> io::Result<u8> {
+        let (options, text) = self.flags.resolve()?;
+        let rules = report::load_rules(options.suppressions.as_deref(), self.list_unused)?;
+        let files = [(Format::Junit, &self.junit), (Format::Sarif, &self.sarif)];
+        let files = files
+            .into_iter()
+            .filter_map(|(format, path)| Some(Output::new(format, path.as_ref()?)));
+        let files = files.collect::<io::Result<Vec<_>>>()?;
+
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        let (status, merged) =
+            launcher::launch(&mut command, &text, options.report_dir.as_deref())?;
+
+        report::name_skipped(&merged);
+        if self.list_unused {
+            report::name_unused(&rules, &merged);
+        }
+        let failures = files
+            .iter()
+            .filter_map(|file| file.write(&merged).err())
+            .map(say)
+            .count();
+        if merged.totals().is_zero()
+            && let Ok(Some(obstacle)) = preloadable::obstacle(&self.command[0])
+        {
+            say(obstacle);
+        }
+        let verdict = report::verdict(&merged, options.exitcode, options.require_device);
+        let closing = summary::closing(&merged, Style::choose(options.color, &io::stderr()));
+        let _ = io::stderr().write_all(closing.as_bytes());
+        Ok(match (child::imitate(status), verdict) {
+            (0, 0) if failures > 0 => USAGE_EXIT,
+            (0, verdict) => verdict,
+            (own, _) => own,
+        })
+    }
+}
