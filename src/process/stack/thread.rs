@@ -63,7 +63,8 @@ impl Thread {
         }
         thread.stack = own_stack();
         // SAFETY: neither call has preconditions.
-        thread.is_main = unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() };
+        thread.is_main =
+            unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) };
         let thread = Box::into_raw(thread);
         if let Some(key) = key() {
             // SAFETY: a valid key, whose destructor takes such a box.
