@@ -13,7 +13,6 @@ pub mod cli;
 mod embed;
 mod options;
 #[cfg(any(preload, test))]
-
 mod process;
 mod report;
 #[cfg(any(preload, test))]
