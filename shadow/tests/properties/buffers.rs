@@ -1,0 +1,323 @@
+//! Allocation, checking, freeing, quarantine and shutdown, against a list that is searched.
+
+use std::num::NonZeroU32;
+
+use devsan_shadow::{
+    BufferRef, DeviceId, Kind, Limits, Located, Origin, PAGE, Role, Shadow, Span, State,
+};
+use proptest::prelude::*;
+use proptest::sample::Index;
+
+use crate::{LIMITS, buffer, free_call, shadow_with_device, site};
+
+const BUDGET: u64 = 16 * PAGE;
+
+#[derive(Clone, Debug)]
+enum Action {
+    Allocate {
+        block: Span,
+        front: u64,
+        back: u64,
+    },
+    /// Near an edge of an earlier buffer.
+    Free {
+        which: Index,
+        offset: i64,
+    },
+    Check {
+        which: Index,
+        from_end: bool,
+        offset: i64,
+        len: u64,
+    },
+    Restart,
+}
+
+/// Of every order of magnitude, crowded around the places where arithmetic breaks.
+fn magnitude() -> impl Strategy<Value = u64> {
+    (any::<u64>(), prop_oneof![4 => 48..64u32, 1 => 0..64u32]).prop_map(|(bits, drop)| bits >> drop)
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    let anchors = prop::sample::select(vec![0, 0x7f00 << 32, 1 << 63, 0xff00 << 48, u64::MAX]);
+    let allocate = (
+        anchors,
+        magnitude(),
+        any::<bool>(),
+        magnitude(),
+        0..3u64,
+        0..3u64,
+    )
+        .prop_map(
+            |(anchor, distance, below, len, front, back): (u64, _, _, u64, _, _)| {
+                let start = if below {
+                    anchor.wrapping_sub(distance)
+                } else {
+                    anchor.wrapping_add(distance)
+                };
+                let block = Span::new(start, len.min(u64::MAX - start).saturating_add(1));
+                Action::Allocate {
+                    block,
+                    front: front * block.len.min(99) / 8,
+                    back: back * block.len.min(99) / 8,
+                }
+            },
+        );
+    let offset = || prop_oneof![Just(0i64), -3..4i64, -40..40i64];
+    prop_oneof![
+        10 => allocate,
+        6 => (any::<Index>(), offset()).prop_map(|(which, offset)| Action::Free { which, offset }),
+        12 => (any::<Index>(), any::<bool>(), offset(), prop_oneof![0..5u64, magnitude()])
+            .prop_map(|(which, from_end, offset, len)| Action::Check { which, from_end, offset, len }),
+        1 => Just(Action::Restart),
+    ]
+}
+
+struct Record {
+    id: BufferRef,
+    user: Span,
+    block: Span,
+    state: State,
+}
+
+struct Pair {
+    shadow: Shadow,
+    device: DeviceId,
+    model: Vec<Record>,
+    /// Also those that the model has dropped.
+    ever: Vec<Span>,
+}
+
+fn within(span: Span, address: u64) -> bool {
+    (u128::from(span.start)..u128::from(span.start) + u128::from(span.len))
+        .contains(&address.into())
+}
+
+impl Pair {
+    fn at(&self, address: u64) -> Option<&Record> {
+        self.model
+            .iter()
+            .find(|record| within(record.block, address))
+    }
+
+    fn allocate(&mut self, block: Span, front: u64, back: u64) {
+        let apart = |old: Span| !within(old, block.start) && !within(block, old.start);
+        // A driver never hands out what devsan holds.
+        if !self
+            .model
+            .iter()
+            .all(|old| old.state != State::Held || apart(old.block))
+        {
+            return;
+        }
+        let user = Span::new(block.start + front, block.len - front - back);
+        let mut new = buffer(user, self.device, Origin::Allocated);
+        new.block = block;
+        let id = self.shadow.insert(new).unwrap();
+        self.model.retain(|old| apart(old.block));
+        self.model.push(Record {
+            id,
+            user,
+            block,
+            state: State::Live,
+        });
+        self.ever.push(user);
+    }
+
+    fn free(&mut self, address: u64) {
+        let expected = match self.at(address) {
+            Some(record) if record.user.start == address => match record.state {
+                State::Live => Ok(record.id),
+                State::Ended => Err(Kind::UseAfterShutdown),
+                State::Held | State::Released => Err(Kind::DoubleFree),
+            },
+            _ => Err(Kind::BadFree),
+        };
+        assert_eq!(
+            self.shadow.free(free_call(address)).map_err(|it| it.kind()),
+            expected
+        );
+        let Ok(freed) = expected else { return };
+        self.set_state(freed, State::Held);
+        let fits = self.shadow.can_hold(freed);
+        let leaving = self.shadow.admit(freed);
+        assert!(if fits {
+            !leaving.contains(&freed)
+        } else {
+            leaving == [freed]
+        });
+        for buffer in leaving {
+            assert!(self.shadow.release(buffer).is_some());
+            self.set_state(buffer, State::Released);
+        }
+        let held = self
+            .model
+            .iter()
+            .filter(|record| record.state == State::Held);
+        let held: u64 = held.map(|record| record.block.len.max(PAGE)).sum();
+        assert_eq!(self.shadow.held_bytes(self.device), held);
+        assert!(held <= BUDGET);
+    }
+
+    fn set_state(&mut self, id: BufferRef, state: State) {
+        self.model
+            .iter_mut()
+            .find(|record| record.id == id)
+            .unwrap()
+            .state = state;
+    }
+
+    fn check(&self, span: Span) {
+        let last = u128::from(span.start) + u128::from(span.len.max(1)) - 1;
+        let runs_into = self.at(last.try_into().unwrap_or(u64::MAX));
+        let expected = match self.at(span.start) {
+            _ if span.len == 0 => Ok(None),
+            None if runs_into.is_some_and(|it| it.state == State::Live) => {
+                Err(Kind::OutOfBoundsCopy)
+            }
+            None => Ok(None),
+            Some(Record {
+                state: State::Ended,
+                ..
+            }) => Err(Kind::UseAfterShutdown),
+            Some(Record {
+                state: State::Held | State::Released,
+                ..
+            }) => Err(Kind::UseAfterFree),
+            Some(&Record { id, user, .. }) => {
+                let inside =
+                    within(user, span.start) && last.try_into().is_ok_and(|at| within(user, at));
+                if inside {
+                    Ok(Some(id))
+                } else {
+                    Err(Kind::OutOfBoundsCopy)
+                }
+            }
+        };
+        assert_eq!(
+            self.shadow
+                .check(span, Role::Source)
+                .map_err(|it| it.kind()),
+            expected
+        );
+        match (self.shadow.index().locate(span), expected) {
+            (Located::Inside(buffer), _) => assert_eq!(expected, Ok(Some(buffer))),
+            (Located::Outside, _) => assert_eq!(expected, Ok(None)),
+            (Located::Unsure, Ok(Some(_))) => panic!("a good copy took the slow path"),
+            (Located::Unsure, _) => {}
+        }
+    }
+
+    fn restart(&mut self) {
+        let leaks = self.shadow.end_devices(&[self.device], site(0));
+        let live = self
+            .model
+            .iter()
+            .filter(|record| record.state == State::Live)
+            .count();
+        assert_eq!(
+            leaks.iter().map(|leak| leak.count).sum::<u64>(),
+            live as u64
+        );
+        for record in &mut self.model {
+            record.state = match record.state {
+                State::Live | State::Ended => State::Ended,
+                State::Held | State::Released => State::Released,
+            };
+        }
+        assert_eq!(self.shadow.leaks(), []);
+        self.device = self.shadow.attach(1, 1);
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn every_verdict_is_the_models(actions in prop::collection::vec(action(), 1..300)) {
+        let (shadow, device) = shadow_with_device(Limits { quarantine: BUDGET, ..LIMITS });
+        let mut pair = Pair { shadow, device, model: Vec::new(), ever: vec![Span::new(64, 64)] };
+        for action in actions {
+            match action {
+                Action::Allocate { block, front, back } => pair.allocate(block, front, back),
+                Action::Free { which, offset } => {
+                    pair.free(which.get(&pair.ever).start.wrapping_add_signed(offset));
+                }
+                Action::Check { which, from_end, offset, len } => {
+                    let near = *which.get(&pair.ever);
+                    let edge = if from_end { near.last() } else { near.start };
+                    pair.check(Span::new(edge.wrapping_add_signed(offset), len));
+                }
+                Action::Restart => pair.restart(),
+            }
+        }
+        pair.ever.iter().for_each(|&span| pair.check(span));
+    }
+}
+
+#[test]
+fn history_is_bounded_and_says_so() {
+    let (mut shadow, device) = shadow_with_device(Limits {
+        history: 2,
+        ..LIMITS
+    });
+    for start in [0x1000, 0x2000, 0x3000] {
+        assert!(!shadow.history_full());
+        shadow.insert(buffer(Span::new(start, 8), device, Origin::Allocated));
+        let freed = shadow.free(free_call(start)).unwrap();
+        shadow.release(freed);
+    }
+    assert!(shadow.history_full());
+    assert_eq!(
+        shadow.free(free_call(0x1000)).unwrap_err().kind(),
+        Kind::BadFree
+    );
+    assert_eq!(
+        shadow.free(free_call(0x2000)).unwrap_err().kind(),
+        Kind::DoubleFree
+    );
+}
+
+#[test]
+fn spares_stay_within_the_budget_and_come_back_oldest_first() {
+    let (mut shadow, device) = shadow_with_device(Limits {
+        quarantine: BUDGET,
+        ..LIMITS
+    });
+    let class = NonZeroU32::MIN;
+    for page in 1..=40 {
+        let mut new = buffer(Span::new(page * PAGE, 8), device, Origin::Allocated);
+        new.class = Some(class);
+        shadow.insert(new);
+        let freed = shadow.free(free_call(page * PAGE)).unwrap();
+        for leaving in shadow.admit(freed) {
+            assert!(shadow.keep_spare(leaving));
+        }
+        while let Some(excess) = shadow.excess_spare(device) {
+            shadow.release(excess);
+        }
+        assert!(shadow.held_bytes(device) <= BUDGET);
+    }
+    assert!(shadow.take_spare(device, class, 9).is_none());
+    assert_eq!(
+        shadow.take_spare(device, class, 8).unwrap().user.start,
+        25 * PAGE
+    );
+}
+
+#[test]
+fn a_forked_child_keeps_its_parents_bounds_but_not_its_leaks() {
+    let (mut shadow, device) = shadow_with_device(LIMITS);
+    shadow.insert(buffer(Span::new(0x1000, 8), device, Origin::Allocated));
+    shadow.forked();
+    shadow.insert(buffer(Span::new(0x2000, 3), device, Origin::Allocated));
+    assert!(shadow.check(Span::new(0x1000, 9), Role::Source).is_err());
+    assert_eq!(
+        shadow
+            .leaks()
+            .iter()
+            .map(|leak| leak.bytes)
+            .collect::<Vec<_>>(),
+        [3]
+    );
+}

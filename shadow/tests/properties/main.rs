@@ -1,0 +1,62 @@
+//! The shadow map against naive models. Runs are seeded; `PROPTEST_RNG_SEED` and `PROPTEST_CASES`
+//! give other and longer ones.
+
+mod arithmetic;
+mod buffers;
+mod pending;
+mod pools;
+mod readers;
+
+use devsan_shadow::{
+    Buffer, DeviceId, Family, FreeCall, Limits, Origin, Shadow, Site, Span, StackId,
+};
+use proptest::test_runner::{Config, RngSeed};
+
+const FAMILY: Family = Family("free");
+const LIMITS: Limits = Limits {
+    redzone: 4096,
+    quarantine: 1 << 20,
+    history: 1 << 20,
+};
+
+fn seeded() -> Config {
+    let config = Config {
+        failure_persistence: None,
+        ..Config::default()
+    };
+    match config.rng_seed {
+        RngSeed::Random => Config {
+            rng_seed: RngSeed::Fixed(23),
+            ..config
+        },
+        RngSeed::Fixed(_) => config,
+    }
+}
+
+fn site(stack: u32) -> Site {
+    Site {
+        call: "call",
+        stack: StackId(stack),
+        thread: 1,
+    }
+}
+
+fn shadow_with_device(limits: Limits) -> (Shadow, DeviceId) {
+    let mut shadow = Shadow::new(limits);
+    let device = shadow.attach(1, 1);
+    (shadow, device)
+}
+
+fn buffer(user: Span, device: DeviceId, origin: Origin) -> Buffer {
+    Buffer::new(user, device, origin, FAMILY, site(0))
+}
+
+fn free_call(address: u64) -> FreeCall<'static> {
+    FreeCall {
+        address,
+        accepts: &[FAMILY],
+        context: None,
+        site: site(0),
+        scope: None,
+    }
+}
