@@ -9,6 +9,8 @@ mod checker;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(any(preload, test))]
+mod clients;
 #[cfg(not(preload))]
 mod embed;
 mod options;

@@ -50,6 +50,7 @@ fn start_once() {
     // SAFETY: the handlers are functions of this library, which is never unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     sink::start();
+    crate::clients::turn_pools_off();
     runtime::ALL.iter().for_each(|runtime| (runtime.start)());
 }
 

@@ -1,0 +1,75 @@
+//! What is known of each client. `docs/support.md` has the same in words.
+
+use super::Mark::{Function, Header, Module, Package};
+use super::Switch::{Costly, Harmless, InCode};
+use super::{Client, Mark, Owns, Pool, Switch};
+
+const fn client(marks: &'static [Mark], owns: Owns) -> Client {
+    let pool = None;
+    Client { marks, owns, pool }
+}
+
+impl Client {
+    const fn with_pool(self, name: &'static str, switch: Switch) -> Self {
+        let pool = Some(Pool { name, switch });
+        Self { pool, ..self }
+    }
+}
+
+#[rustfmt::skip]
+pub(super) static CLIENTS: &[Client] = &[
+    // The system.
+    client(&[
+        Module("libc.so"), Module("libpthread"), Module("ld-linux"), Module("libstdc++"),
+        Module("libc++"), Module("libasan"), Module("libtsan"), Module("libpython"),
+        Function("_start"), Header("/include/c++/"), Header("/rustc/"),
+    ], Owns::Nothing),
+
+    // Runtimes, and their own front ends. What one allocates beneath a hook is never recorded.
+    client(&[Module("libze_")], Owns::Nothing),
+    client(&[Module("libhsa-runtime64")], Owns::Nothing),
+    client(&[Module("libamdhip64"), Header("/include/hip/")], Owns::Nothing),
+    client(&[
+        Module("libcuda.so"), Module("libcudart"), Header("/include/cuda_runtime"),
+        Header("/thrust/"), Function("cudaMalloc*"), Function("cudaHost*"), Function("cudaFree*"),
+        Function("cudaMem*"), Function("cudaLaunch*"), Function("cudaDevice*"), Function("cudaStream*"),
+        Function("cudaEvent*"), Function("__cudart*"), Function("libcudart_static_*"),
+    ], Owns::Nothing),
+
+    // Libraries that keep workspaces and caches until the process ends.
+    client(&[
+        Module("libcublas"), Module("libcudnn"), Module("libcufft"), Module("libcurand"),
+        Module("libcusolver"), Module("libcusparse"), Module("libnccl"), Module("libnvshmem"),
+        Module("libcupti"), Module("librocblas"), Module("libhipblaslt"), Module("libMIOpen"),
+        Module("librocfft"), Module("librccl"),
+    ], Owns::Everything),
+
+    // SYCL.
+    client(&[Module("libur_adapter_level_zero")], Owns::Slabs)
+        .with_pool("SYCL's pool", Harmless("UR_L0_DISABLE_USM_ALLOCATOR", "1")),
+    client(&[
+        Module("libur_"), Module("libumf"), Module("libsycl"), Module("libDPCTLSyclInterface"),
+        Header("/include/sycl/"), Package("-packages/dpctl/"),
+    ], Owns::Nothing),
+
+    // OpenMP.
+    client(&[Module("libomptarget"), Module("libLLVMOffload")], Owns::Nothing)
+        .with_pool("LLVM offload's pool", Harmless("LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD", "0")),
+    client(&[Module("libomp."), Module("libomp-")], Owns::Nothing),
+    client(&[Module("libgomp")], Owns::Beneath(&[
+        "GOMP_OFFLOAD_init_device", "GOMP_OFFLOAD_load_image", "GOMP_OFFLOAD_run",
+        "GOMP_OFFLOAD_async_run",
+    ])),
+
+    // Frameworks. Python does not promise to free its objects at exit, with a pool or without.
+    client(&[Module("libc10"), Module("libtorch"), Package("-packages/torch/")], Owns::Everything)
+        .with_pool("PyTorch's cache", Costly("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")),
+    client(&[
+        Module("xla_cuda_plugin"), Module("xla_rocm_plugin"), Package("-packages/jax/"),
+        Package("-packages/jaxlib/"),
+    ], Owns::Everything)
+        .with_pool("JAX's pool", Costly("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")),
+    client(&[Package("-packages/cupy/"), Package("-packages/cupy_backends/")], Owns::Everything)
+        .with_pool("CuPy's pool", InCode("cupy.cuda.set_allocator(None)")),
+    client(&[Package("-packages/triton/")], Owns::Nothing),
+];
