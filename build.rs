@@ -12,6 +12,7 @@ use std::env;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -65,34 +66,78 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
     // Some cluster file systems have no locks. Cargo goes on without them too.
     let _ = lock.lock();
 
+    let source = PathBuf::from(var("CARGO_MANIFEST_DIR"));
+    let workspace = if source.join("shadow").exists() {
+        source.clone()
+    } else {
+        rejoin_shadow(&source, &target_dir)?
+    };
     let (target, profile) = (var("TARGET"), var("PROFILE"));
-    let mut cargo = isolated_cargo(&target_dir);
-    cargo.args([
-        "rustc",
+    let cargo = |subcommand| {
+        let mut cargo = isolated_cargo(&target_dir);
+        cargo.current_dir(&workspace).arg(subcommand);
+        cargo.args((profile == "release").then_some("--release"));
+        cargo.args((target != var("HOST")).then(|| format!("--target={target}")));
+        cargo
+    };
+
+    // Cargo judges by the age of files, and would take another checkout's library for this one's.
+    let (stamp, origin) = (
+        target_dir.join("source"),
+        source.as_os_str().as_encoded_bytes(),
+    );
+    if fs::read(&stamp).is_ok_and(|last| last != origin) {
+        run(cargo("clean").args(["--package=devsan", "--package=devsan-shadow"]))?;
+    }
+    fs::write(stamp, origin)?;
+
+    // The name makes a linked and a preloaded copy one library. It can never be unloaded, as
+    // runtimes keep pointers into it, and it means its own hooks when it takes their addresses.
+    let link = format!("-Clink-arg=-Wl,-soname,{LIBRARY},-z,nodelete,-Bsymbolic-functions");
+    run(cargo("rustc").args([
         "--lib",
         "--crate-type=cdylib",
         "--no-default-features",
-    ]);
-    if profile == "release" {
-        cargo.arg("--release");
-    }
-    if target != var("HOST") {
-        cargo.args(["--target", &target]);
-    }
-    // The name makes a linked and a preloaded copy one library. It can never be unloaded, as
-    // runtimes keep pointers into it, and it means its own hooks when it takes their addresses.
-    cargo.args([
         "--",
-        &format!("-Clink-arg=-Wl,-soname,{LIBRARY},-z,nodelete,-Bsymbolic-functions"),
-    ]);
-    if !cargo.status()?.success() {
-        eprintln!("error: could not build {LIBRARY}");
-        std::process::exit(1);
-    }
+        &link,
+    ]))?;
 
     // A `build.target` in Cargo's configuration has the effect of `--target`.
     fs::read(target_dir.join(&target).join(&profile).join(LIBRARY))
         .or_else(|_| fs::read(target_dir.join(&profile).join(LIBRARY)))
+}
+
+/// A package has no `shadow` folder, and the registry may not have that crate yet. So this makes a
+/// workspace of links to `source`, which takes the crate from where the outer build found it.
+fn rejoin_shadow(source: &Path, target_dir: &Path) -> io::Result<PathBuf> {
+    let workspace = target_dir.join("workspace");
+    if workspace.exists() {
+        fs::remove_dir_all(&workspace)?;
+    }
+    fs::create_dir(&workspace)?;
+    for name in ["build.rs", "src"] {
+        symlink(source.join(name), workspace.join(name))?;
+    }
+    symlink(var("DEP_DEVSAN_SHADOW_SOURCE"), workspace.join("shadow"))?;
+    let patch =
+        "\n[workspace]\nexclude = ['shadow']\n[patch.crates-io]\ndevsan-shadow.path = 'shadow'\n";
+    fs::write(
+        workspace.join("Cargo.toml"),
+        fs::read_to_string(source.join("Cargo.toml"))? + patch,
+    )?;
+    fs::write(
+        workspace.join("Cargo.lock"),
+        fs::read(source.join("Cargo.lock"))?,
+    )?;
+    Ok(workspace)
+}
+
+fn run(cargo: &mut Command) -> io::Result<()> {
+    if !cargo.status()?.success() {
+        eprintln!("error: could not build {LIBRARY}");
+        std::process::exit(1);
+    }
+    Ok(())
 }
 
 /// A Cargo that inherits no instrumentation, features or folders from the outer build.

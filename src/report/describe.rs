@@ -31,12 +31,7 @@ pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Vec<Passage> {
         count,
     } = leak;
     let text = format!("Leak of {bytes} byte(s) in {count} buffer(s) allocated from:");
-    let end = ended_by.map(|site| {
-        (
-            format!("still live when shut down{}", by(&site)),
-            site.stack,
-        )
-    });
+    let end = ended_by.map(|site| (format!("found{}", by(&site)), site.stack));
     [(text, first.allocated.stack)]
         .into_iter()
         .chain(end)
@@ -61,7 +56,7 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
             passages
                 .extend(earlier.map(|kernel| operation("the buffer was last given to", kernel)));
             let noticed = finding.site.filter(|_| !certain);
-            passages.extend(noticed.map(|site| (format!("noticed{}", by(&site)), site.stack)));
+            passages.extend(noticed.map(|site| (format!("found{}", by(&site)), site.stack)));
         }
         Problem::DeviceFault { pending, .. } => {
             for work in pending {

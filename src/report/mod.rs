@@ -4,18 +4,19 @@
 //! ([`symbolize`]), then prints it ([`text`]) and stores it ([`record`]). In the `devsan` command,
 //! [`merge`] reads the stored records of many processes, and [`format`] writes them out.
 
-// The library and the command each use their own half of these.
-#![cfg_attr(not(all(test, feature = "cli")), allow(dead_code))]
-
+// The library and the command each use their own part of these four.
+#[allow(dead_code)]
 mod fingerprint;
+#[allow(dead_code)]
 pub(crate) mod record;
+#[allow(dead_code)]
 pub(crate) mod suppressions;
+#[allow(dead_code)]
 pub(crate) mod text;
 
 #[cfg(any(preload, test))]
 mod describe;
 #[cfg(any(preload, test))]
-#[cfg_attr(not(preload), allow(dead_code))]
 pub(crate) mod sink;
 #[cfg(any(preload, test))]
 pub(crate) mod symbolize;
@@ -24,3 +25,5 @@ pub(crate) mod symbolize;
 pub(crate) mod format;
 #[cfg(feature = "cli")]
 pub(crate) mod merge;
+#[cfg(all(test, feature = "cli"))]
+mod tests;

@@ -1,14 +1,6 @@
-//! Stands in for `process::die` and `clients` until those land.
+//! Stands in for `clients` until that lands.
 
 use crate::report::record::Frame;
-
-pub fn die(code: i32) -> ! {
-    // SAFETY: neither call has a precondition.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(code)
-    }
-}
 
 pub fn is_vendor_frame(frame: &Frame) -> bool {
     let system = |module: &String| {

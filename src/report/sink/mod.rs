@@ -11,27 +11,35 @@ mod output;
 mod required;
 mod resolve;
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::sync::Once;
 
 use devsan_shadow::{self as shadow, Kind, Leak, ScopeId, Site, StackId};
 
 use self::counters::Counter;
-use self::interim as process;
 use self::interim as clients;
 use self::ledger::{Ledger, Occurrence};
 use super::record::{Event, Finding, NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
 use super::suppressions::Suppressions;
 use super::{describe, symbolize};
 use crate::options;
-use crate::process::Lock;
+use crate::process::{self, Lock};
 
 static LEDGER: Lock<Option<Ledger>> = Lock::new(None);
+
+thread_local! {
+    /// This thread holds the lock, and a signal handler that calls `_exit` must not wait for it.
+    static BUSY: Cell<bool> = const { Cell::new(false) };
+}
 
 fn with_ledger<T>(action: impl FnOnce(&mut Ledger) -> T) -> T {
     // A linked library's constructor may have a finding before ours has run.
     start();
-    action(LEDGER.lock().get_or_insert_default())
+    BUSY.set(true);
+    let result = action(LEDGER.lock().get_or_insert_default());
+    BUSY.set(false);
+    result
 }
 
 /// Takes what it needs from the environment, and ends the process if its suppressions are bad.
@@ -181,6 +189,9 @@ pub fn forked() {
 
 /// Closes the report, and returns the status with which the process should exit.
 pub fn exit_status(status: i32, leaks_checked: bool) -> i32 {
+    if BUSY.get() {
+        return status;
+    }
     let idle = counters::totals().is_zero();
     let mut found = false;
     if !idle || LEDGER.lock().is_some() {
