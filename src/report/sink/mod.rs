@@ -4,7 +4,6 @@
 //! it, so reports never interleave and a process cannot exit between counting one and printing it.
 
 mod counters;
-mod interim;
 mod journal;
 mod ledger;
 mod output;
@@ -18,13 +17,12 @@ use std::sync::Once;
 use devsan_shadow::{self as shadow, Kind, Leak, ScopeId, Site, StackId};
 
 use self::counters::Counter;
-use self::interim as clients;
 use self::ledger::{Ledger, Occurrence};
 use super::record::{Event, Finding, NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
 use super::suppressions::Suppressions;
 use super::{describe, symbolize};
-use crate::options;
 use crate::process::{self, Lock};
+use crate::{clients, options};
 
 static LEDGER: Lock<Option<Ledger>> = Lock::new(None);
 

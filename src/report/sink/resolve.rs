@@ -6,11 +6,10 @@ use std::os::unix::fs::MetadataExt;
 
 use devsan_shadow::{Kind, StackId};
 
-use super::interim as clients;
-use crate::options;
 use crate::report::describe::Passage;
 use crate::report::record::{Finding, Frame, Note};
 use crate::report::{fingerprint, symbolize};
+use crate::{clients, options};
 
 pub(super) fn finding(kind: Kind, address: u64, passages: Vec<Passage>) -> Finding {
     let mut notes = passages.into_iter().map(|(message, stack)| Note {

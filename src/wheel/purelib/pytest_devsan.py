@@ -1,0 +1,1 @@
+../../integrations/pytest_devsan.py
