@@ -4,6 +4,7 @@
 // the Rust API. Unit tests have both halves, but nothing exported that would call the first.
 #![cfg_attr(test, allow(dead_code, unused_imports))]
 
+mod api;
 #[cfg(any(preload, test))]
 mod checker;
 #[cfg(feature = "cli")]
