@@ -19,12 +19,26 @@ pub use self::start::{options, start};
 /// Whether the host can read the byte at `address`. If the kernel will not say, it can.
 pub fn is_readable(address: u64) -> bool {
     let mut byte = 0u8;
-    let into = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    let from = libc::iovec { iov_base: address as *mut _, iov_len: 1 };
+    let into = libc::iovec {
+        iov_base: (&raw mut byte).cast(),
+        iov_len: 1,
+    };
+    let from = libc::iovec {
+        iov_base: address as *mut _,
+        iov_len: 1,
+    };
     // The raw call, as sanitizers would check `from` in the wrapper.
     // SAFETY: the kernel validates `from`, and writes at most one byte, to `byte`.
     let read = unsafe {
-        libc::syscall(libc::SYS_process_vm_readv, libc::getpid(), &into, 1usize, &from, 1usize, 0usize)
+        libc::syscall(
+            libc::SYS_process_vm_readv,
+            libc::getpid(),
+            &into,
+            1usize,
+            &from,
+            1usize,
+            0usize,
+        )
     };
     read == 1 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }

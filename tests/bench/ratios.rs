@@ -12,7 +12,7 @@ mod support;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/process/stack/mod.rs"]
 mod stack;
-use stacks::{options, report};
+use stacks::{checker, options, report};
 
 use std::time::Instant;
 

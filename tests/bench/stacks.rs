@@ -18,6 +18,14 @@ pub mod options {
     }
 }
 
+pub mod checker {
+    pub mod scope {
+        pub fn current() -> Option<()> {
+            None
+        }
+    }
+}
+
 pub mod report {
     pub mod sink {
         pub fn warn(message: impl std::fmt::Display) {
@@ -43,9 +51,12 @@ fn beneath(levels: usize, path: usize, work: &mut dyn FnMut()) {
         work();
         black_box(0);
     } else if path & 1 == 0 {
+        // Unlike on both sides, or the compiler would make one call of the two.
+        black_box(1u8);
         beneath(levels - 1, path >> 1, work);
         black_box(1u8);
     } else {
+        black_box(2u64);
         beneath(levels - 1, path >> 1, work);
         black_box(2u64);
     }
@@ -68,6 +79,11 @@ pub fn capture() {
     assert_eq!(compare(levels), FRAMES);
 
     for (paths, name) in [(1, "the same each time"), (256, "one of 256")] {
+        let mut distinct = std::collections::HashSet::new();
+        (0..paths)
+            .for_each(|path| beneath(levels, path, &mut || _ = distinct.insert(stack::capture())));
+        assert_eq!(distinct.len(), paths);
+
         let mut state = 4;
         let mut each = |work: &mut dyn FnMut()| {
             time(2_000, || {

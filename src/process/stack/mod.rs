@@ -126,7 +126,9 @@ fn unwind(
 #[inline(never)]
 fn with_python_lines(thread: &mut Thread, native: StackId, depth: usize) -> StackId {
     thread.lines.clear();
-    python::collect(&mut thread.lines, depth, || thread.is_main);
+    // It is the main thread that ends an interpreter, and not in the middle of a test.
+    let cannot_be_ending = || thread.is_main || crate::checker::scope::current().is_some();
+    python::collect(&mut thread.lines, depth, cannot_be_ending);
     match get(native) {
         Some(stack) if !thread.lines.is_empty() => {
             intern(python::above_interpreter(&stack.calls), &thread.lines)
@@ -160,12 +162,9 @@ fn intern(calls: &[&'static Call], lines: &[&'static Line]) -> StackId {
 fn warn_full() {
     static WARNED: AtomicBool = AtomicBool::new(false);
     if !WARNED.swap(true, Relaxed) {
-        eprintln!(
-            "{}",
-            format_args!(
-                "no room for more than {MAX_STACKS} distinct stacks or {MAX_CALLS} call sites: \
-             checking goes on, but new stacks are missing or cut short; lower stack_depth to keep more"
-            )
-        );
+        crate::report::sink::warn(format_args!(
+            "no room for more than {MAX_STACKS} distinct stacks or {MAX_CALLS} call sites: \
+             checking goes on, but new stacks are missing or cut short; a lower stack_depth keeps more"
+        ));
     }
 }
