@@ -1,8 +1,10 @@
 //! The `devsan` command. Each subcommand is a file with an `Args` and its `execute`.
 
 mod child;
+mod config;
 mod doctor;
 mod flags;
+mod inject;
 mod launcher;
 mod preloadable;
 mod probe;
@@ -27,6 +29,8 @@ enum Command {
     Run(run::Args),
     Report(report::Args),
     Doctor(doctor::Args),
+    Inject(inject::Args),
+    Config(config::Args),
     /// Print the path of libdevsan.so, for LD_PRELOAD
     LibPath,
     /// Print a shell's completions for this command
@@ -51,6 +55,8 @@ fn execute(command: Command) -> io::Result<u8> {
         Command::Run(args) => args.execute(),
         Command::Report(args) => args.execute(),
         Command::Doctor(args) => args.execute(),
+        Command::Inject(args) => args.execute(),
+        Command::Config(args) => args.execute(),
         Command::Probe(args) => args.execute(),
         Command::LibPath => print(&[embed::library_path()?.as_os_str().as_bytes(), b"\n"].concat()),
         Command::Completions { shell } => {
