@@ -62,12 +62,19 @@ fn is_inside(index: &Index, span: Span) -> bool {
 pub fn one_thread() {
     for (count, name) in [(1_000, "1,000"), (1_000_000, "1,000,000")] {
         let (index, spans) = buffers(count);
-        let tree: BTreeMap<_, _> = spans.iter().map(|span| (span.start, span.len)).collect();
+        // Filled one by one, as allocations would, with what the index answers for each.
+        let mut tree = BTreeMap::new();
+        for &span in &spans {
+            let Located::Inside(buffer) = index.locate(span) else {
+                panic!("{span:?} is lost");
+            };
+            tree.insert(span.start, (span.len, buffer));
+        }
         let tree = Mutex::new(tree);
         let in_tree = |span: Span| {
             let tree = tree.lock();
             let before = tree.range(..=span.start).next_back();
-            before.is_some_and(|(&start, &len)| Span::new(start, len).covers(span))
+            before.is_some_and(|(&start, &(len, _))| Span::new(start, len).covers(span))
         };
         let mut state = 2;
         let [peer, ours] = best_of(25, |contestant| {

@@ -1,0 +1,191 @@
+"""`pytest --devsan`: run the tests under devsan, and fail each one for its own findings.
+
+A test is a scope from its setup to its teardown, and answers for the buffers that are live at
+the end. Two kinds of scope nest in it, and hand on their buffers instead of leaking them: the
+test's body, to the test; and the setup of a fixture that outlives the test, to the process.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+_PROCESS = 0
+_RESTARTED = "DEVSAN_PYTEST_RESTARTED"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("devsan").addoption(
+        "--devsan",
+        action="store_true",
+        help="check GPU memory with devsan, and fail the tests that misuse or leak it",
+    )
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config,
+) -> Generator[None, None, None]:
+    # This is before pytest redirects the standard streams, and before a conftest can use a GPU.
+    if early_config.known_args_namespace.devsan and not _Checker.find():
+        _restart_under_devsan()
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "devsan_keep: the test fills a cache, so its GPU buffers may live until exit",
+    )
+    if config.getoption("devsan"):
+        checker = _Checker.find() or _refuse("devsan is not loaded")
+        os.environ.pop(_RESTARTED, None)
+        config.pluginmanager.register(_Plugin(checker), "devsan-scopes")
+
+
+def _refuse(why: str) -> NoReturn:
+    raise pytest.UsageError(
+        f"--devsan: {why}. Put `devsan run --` in front of the command that starts Python."
+    )
+
+
+def _restart_under_devsan() -> NoReturn:
+    program = Path(sys.argv[0])
+    if not {"pytest", "py.test"} & {
+        program.name,
+        program.name == "__main__.py" and program.parent.name,
+    }:
+        _refuse("pytest was called from a program, which must not be started twice")
+    if _RESTARTED in os.environ:
+        _refuse("this interpreter does not load devsan; `devsan doctor` may say why")
+    folders = [sysconfig.get_path("scripts"), str(program.parent), *os.get_exec_path()]
+    launcher = shutil.which("devsan", path=os.pathsep.join(folders))
+    if not launcher:
+        raise pytest.UsageError("--devsan: there is no `devsan` command on the PATH")
+    # Unlike sys.argv, this has the interpreter's own flags.
+    arguments = Path("/proc/self/cmdline").read_bytes().split(b"\0")[1:-1]
+    command = [launcher, "run", "--", sys.executable, *map(os.fsdecode, arguments)]
+    os.execve(launcher, command, {**os.environ, _RESTARTED: "1"})
+
+
+class _Checker:
+    """The C API of the library that is loaded in this process."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        def function(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+
+        scope = ctypes.c_uint64
+        self._begin = function("devsan_scope_begin", scope, ctypes.c_char_p)
+        self._hand_over = function("devsan_scope_hand_over", None, scope, scope)
+        self._end = function("devsan_scope_end", ctypes.c_size_t, scope)
+        self._report = function("devsan_scope_report", ctypes.c_char_p)
+
+    @classmethod
+    def find(cls) -> _Checker | None:
+        process = ctypes.CDLL(None)
+        return cls(process) if hasattr(process, "devsan_scope_begin") else None
+
+    def begin(self, name: str) -> int:
+        return int(self._begin(name.encode(errors="replace")))
+
+    def end(self, scope: int, heir: int | None) -> str:
+        """Returns the scope's reports. With no `heir`, its live buffers are leaks."""
+        if heir is not None:
+            self._hand_over(scope, heir)
+        return str(self._report(), errors="replace") if self._end(scope) else ""
+
+
+class _Plugin:
+    def __init__(self, checker: _Checker) -> None:
+        self._checker = checker
+        self._test = _PROCESS
+        self._cut_short = False
+        self._reports = ""
+
+    def _nested(self, name: str, heir: int) -> Generator[None, Any, Any]:
+        scope = self._checker.begin(name)
+        try:
+            return (yield)
+        finally:
+            self._reports += self._checker.end(scope, heir)
+
+    def _end_test(self, heir: int | None) -> None:
+        if self._test != _PROCESS:
+            self._reports += self._checker.end(self._test, heir)
+            self._test = _PROCESS
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        # Every test ends with a collection. This spares each one the imported frameworks.
+        gc.collect()
+        gc.freeze()
+        try:
+            return (yield)
+        finally:
+            gc.unfreeze()
+            self._end_test(_PROCESS)  # Still open after an interrupt or `pytest.exit`.
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        self._end_test(_PROCESS)
+        self._test, self._cut_short = self._checker.begin(item.nodeid), False
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        if request.scope == "function":
+            return (yield)
+        return (yield from self._nested(f"fixture {request.fixturename}", _PROCESS))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        yield from self._nested(item.nodeid, self._test)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        # A test that raised never reached its frees, and its traceback holds its variables.
+        self._cut_short |= call.excinfo is not None or not report.passed
+        if call.when == "teardown":
+            if self._cut_short or item.get_closest_marker("devsan_keep"):
+                self._end_test(_PROCESS)
+            else:
+                _drop_references(item)
+                self._end_test(None)
+        if self._reports:
+            _fail(report, self._reports)
+            self._reports = ""
+        return report
+
+
+def _drop_references(item: pytest.Item) -> None:
+    """Lets the objects that free their buffers in `__del__` die before leaks are counted."""
+    # pytest drops the fixtures' values itself, but only once the last report is out.
+    getattr(item, "funcargs", {}).clear()
+    gc.collect()
+
+
+def _fail(report: pytest.TestReport, reports: str) -> None:
+    if report.failed:
+        report.sections.append(("devsan", reports))
+        return
+    # The first line is what pytest's summary and a JUnit file show.
+    summaries = [line for line in reports.splitlines() if line.startswith("SUMMARY: ")]
+    headline = summaries[0].removeprefix("SUMMARY: ") if summaries else "DevSanitizer"
+    report.outcome, report.longrepr = "failed", f"{headline}\n\n{reports}"
+    # An expected failure excuses an assertion, not a memory bug.
+    vars(report).pop("wasxfail", None)
