@@ -1,1 +1,88 @@
-//! CUDA.
+//! CUDA beyond the programs in `fixtures/`. What needs a real GPU is in `tests/nvidia`.
+
+#[allow(dead_code)]
+#[path = "../../src/runtime/cuda/abi.rs"]
+mod abi;
+
+use std::fmt::Write;
+use std::mem::offset_of;
+
+use crate::support::{self, Run};
+use abi::*;
+
+/// Pairs of a C expression and the value that devsan takes it to have.
+macro_rules! layout {
+    ($c:literal = $rust:ty { $($field:literal: $($path:ident).+),* $(,)? }) => {
+        [
+            (concat!("sizeof(", $c, ")"), size_of::<$rust>()),
+            $((concat!("offsetof(", $c, ", ", $field, ")"), offset_of!($rust, $($path).+)),)*
+        ].as_slice()
+    };
+}
+
+#[test]
+fn the_abi_is_that_of_the_header() {
+    let Some(stack) = support::stack("cuda") else {
+        return;
+    };
+    let layouts = [
+        layout!("CUipcMemHandle" = IpcHandle {}),
+        layout!("CUDA_MEMCPY2D" = Copy2d {
+            "srcXInBytes": src.x, "srcY": src.y, "srcMemoryType": src.memory_type,
+            "srcHost": src.host, "srcDevice": src.device, "srcPitch": src.pitch,
+            "dstXInBytes": dst.x, "dstPitch": dst.pitch, "WidthInBytes": width, "Height": height,
+        }),
+        layout!("CUDA_MEMCPY3D" = Copy3d {
+            "srcXInBytes": src.x, "srcY": src.y, "srcZ": src.z, "srcMemoryType": src.memory_type,
+            "srcHost": src.host, "srcDevice": src.device, "srcPitch": src.pitch,
+            "srcHeight": src.height, "dstXInBytes": dst.x, "dstHeight": dst.height,
+            "WidthInBytes": width, "Height": height, "Depth": depth,
+        }),
+        layout!("CUDA_MEMCPY3D_PEER" = Copy3d {
+            "srcDevice": src.device, "srcContext": src.context, "dstPitch": dst.pitch,
+        }),
+        layout!("CUDA_MEMCPY3D_BATCH_OP" = BatchCopy3d {
+            "src.type": src.kind, "src.op.ptr.ptr": src.address, "dst": dst, "extent": extent,
+            "src.op.ptr.rowLength": src.row_length, "src.op.ptr.layerHeight": src.layer_height,
+        }),
+        layout!("CUDA_MEMSET_NODE_PARAMS" = Memset {
+            "dst": dst, "pitch": pitch, "elementSize": element_size, "width": width,
+            "height": height,
+        }),
+        &[(
+            "offsetof(CUmemPoolProps, handleTypes)",
+            offset_of!(PoolProperties, handle_types),
+        )],
+        layout!("CUlaunchConfig" = LaunchConfig { "hStream": stream }),
+        layout!("CUDA_KERNEL_NODE_PARAMS" = KernelNode {
+            "func": function, "kernelParams": arguments, "extra": extra, "kern": kernel,
+        }),
+    ];
+    let mut source = String::from("#include <cuda.h>\n#include <stddef.h>\nint main(void) {\n");
+    let mut expect = |expression: &str, value: &str| {
+        let test = format!("(size_t)({expression}) == {value}");
+        writeln!(
+            source,
+            "if (!({test})) return __builtin_puts(\"not {test}\"), 1;"
+        )
+        .unwrap();
+    };
+    for (expression, value) in layouts.concat() {
+        expect(expression, &value.to_string());
+    }
+    // Each constant has the header's name, less its prefix.
+    let declarations = include_str!("../../src/runtime/cuda/abi.rs").lines();
+    for constant in declarations.filter_map(|line| line.strip_prefix("pub const ")) {
+        let words: Vec<_> = constant.split([':', ' ', ';']).collect();
+        let prefix = if words[2] == "Status" { "CUDA" } else { "CU" };
+        expect(
+            &format!("{prefix}_{}", words[0]),
+            words[4].trim_start_matches("Status"),
+        );
+    }
+    assert!(source.contains("CUDA_ERROR_NOT_READY) == (600)"));
+
+    let file = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda-abi.c");
+    std::fs::write(&file, source + "}\n").unwrap();
+    stack.command(stack.compile(file, &[])).run().assert_exit(0);
+}

@@ -3,21 +3,23 @@
 use std::ffi::c_void;
 
 /// `CUresult`.
-pub type Status = i32;
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub i32);
 /// `CUdeviceptr`, and any other pointer that is only compared or passed on.
-pub type Address = u64;
+pub type Pointer = u64;
 /// A context, stream, event, module, function or graph.
 pub type Handle = usize;
 
-pub const SUCCESS: Status = 0;
-pub const ERROR_INVALID_VALUE: Status = 1;
-pub const ERROR_OUT_OF_MEMORY: Status = 2;
-pub const ERROR_NOT_INITIALIZED: Status = 3;
-pub const ERROR_DEINITIALIZED: Status = 4;
-pub const ERROR_NOT_FOUND: Status = 500;
-pub const ERROR_NOT_READY: Status = 600;
-pub const ERROR_ILLEGAL_ADDRESS: Status = 700;
-pub const ERROR_NOT_SUPPORTED: Status = 801;
+pub const SUCCESS: Status = Status(0);
+pub const ERROR_INVALID_VALUE: Status = Status(1);
+pub const ERROR_OUT_OF_MEMORY: Status = Status(2);
+pub const ERROR_NOT_READY: Status = Status(600);
+pub const ERROR_ILLEGAL_ADDRESS: Status = Status(700);
+pub const ERROR_MISALIGNED_ADDRESS: Status = Status(716);
+pub const ERROR_INVALID_ADDRESS_SPACE: Status = Status(717);
+pub const ERROR_NOT_SUPPORTED: Status = Status(801);
+pub const ERROR_STREAM_CAPTURE_UNSUPPORTED: Status = Status(900);
 
 pub const STREAM_LEGACY: Handle = 1;
 pub const STREAM_PER_THREAD: Handle = 2;
@@ -26,12 +28,15 @@ pub const STREAM_CAPTURE_STATUS_NONE: u32 = 0;
 pub const STREAM_CAPTURE_MODE_RELAXED: u32 = 2;
 pub const EVENT_DISABLE_TIMING: u32 = 2;
 pub const MEMHOSTALLOC_DEVICEMAP: u32 = 2;
+pub const MEM_ATTACH_GLOBAL: u32 = 1;
 
 pub const MEMORYTYPE_HOST: u32 = 1;
 pub const MEMORYTYPE_DEVICE: u32 = 2;
 pub const MEMORYTYPE_ARRAY: u32 = 3;
 pub const MEMCPY_OPERAND_TYPE_POINTER: u32 = 1;
 
+pub const POINTER_ATTRIBUTE_MEMORY_TYPE: u32 = 2;
+pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: u32 = 9;
 pub const POINTER_ATTRIBUTE_RANGE_START_ADDR: u32 = 11;
 pub const POINTER_ATTRIBUTE_RANGE_SIZE: u32 = 12;
 
@@ -45,11 +50,17 @@ pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
 pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
 
 /// `CUipcMemHandle`.
-pub type IpcHandle = Opaque<64>;
-
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Opaque<const N: usize>(pub [u8; N]);
+pub struct IpcHandle(pub [u8; 64]);
+
+/// The start of `CUmemPoolProps`.
+#[repr(C)]
+pub struct PoolProperties {
+    pub allocation_type: u32,
+    /// The ways in which the pool can be exported.
+    pub handle_types: u32,
+}
 
 /// The `src…` or the `dst…` fields of `CUDA_MEMCPY2D`.
 #[repr(C)]
@@ -58,8 +69,8 @@ pub struct Side2d {
     pub x: u64,
     pub y: u64,
     pub memory_type: u32,
-    pub host: Address,
-    pub device: Address,
+    pub host: Pointer,
+    pub device: Pointer,
     pub array: Handle,
     pub pitch: u64,
 }
@@ -83,8 +94,8 @@ pub struct Side3d {
     pub z: u64,
     pub level: u64,
     pub memory_type: u32,
-    pub host: Address,
-    pub device: Address,
+    pub host: Pointer,
+    pub device: Pointer,
     pub array: Handle,
     pub context: Handle,
     pub pitch: u64,
@@ -108,7 +119,7 @@ pub struct Copy3d {
 #[derive(Clone, Copy)]
 pub struct BatchOperand {
     pub kind: u32,
-    pub address: Address,
+    pub address: Pointer,
     /// Zero means that the rows are packed; likewise below.
     pub row_length: u64,
     pub layer_height: u64,
@@ -130,7 +141,7 @@ pub struct BatchCopy3d {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Memset {
-    pub dst: Address,
+    pub dst: Pointer,
     pub pitch: u64,
     pub value: u32,
     pub element_size: u32,
@@ -149,7 +160,7 @@ pub struct LaunchConfig {
     pub block: [u32; 3],
     pub shared_bytes: u32,
     pub stream: Handle,
-    pub attributes: Address,
+    pub attributes: Pointer,
     pub attribute_count: u32,
 }
 
@@ -170,7 +181,7 @@ pub struct KernelNode {
 
 impl Side3d {
     /// The pointer that `memory_type` selects, or `None` for an array.
-    pub fn pointer(&self) -> Option<Address> {
+    pub fn pointer(&self) -> Option<Pointer> {
         match self.memory_type {
             MEMORYTYPE_HOST => Some(self.host),
             MEMORYTYPE_ARRAY => None,
@@ -178,7 +189,14 @@ impl Side3d {
         }
     }
 
-    fn at(device: Address) -> Self {
+    pub fn array() -> Self {
+        Self {
+            memory_type: MEMORYTYPE_ARRAY,
+            ..Self::default()
+        }
+    }
+
+    fn at(device: Pointer) -> Self {
         Self {
             memory_type: MEMORYTYPE_DEVICE,
             device,
@@ -188,7 +206,7 @@ impl Side3d {
 }
 
 impl Copy3d {
-    pub fn linear(dst: Address, src: Address, width: u64) -> Self {
+    pub fn linear(dst: Pointer, src: Pointer, width: u64) -> Self {
         Self {
             src: Side3d::at(src),
             dst: Side3d::at(dst),
@@ -252,10 +270,7 @@ impl From<&BatchCopy3d> for Copy3d {
                 height: operand.layer_height.max(height),
                 ..Side3d::at(operand.address)
             },
-            _ => Side3d {
-                memory_type: MEMORYTYPE_ARRAY,
-                ..Side3d::default()
-            },
+            _ => Side3d::array(),
         };
         Self {
             src: side(copy.src),
@@ -268,7 +283,7 @@ impl From<&BatchCopy3d> for Copy3d {
 }
 
 impl Memset {
-    pub fn new<T: Into<u32>>(dst: Address, pitch: u64, value: T, width: u64, height: u64) -> Self {
+    pub fn new<T: Into<u32>>(dst: Pointer, pitch: u64, value: T, width: u64, height: u64) -> Self {
         let element_size = size_of::<T>() as u32;
         Self {
             dst,

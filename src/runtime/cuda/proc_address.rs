@@ -1,0 +1,50 @@
+//! `cuGetProcAddress`, through which the CUDA runtime finds every function, and this one too.
+//!
+//! It answers by version and stream flag, always with one of the driver's exported functions. So
+//! the address tells which variant it chose, and a version of the future is never mistaken for one
+//! with other parameters.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use super::RUNTIME;
+use super::abi::*;
+use super::driver::DRIVER;
+use crate::process::hook::{Hook, hooks};
+use crate::report::sink;
+
+fn intercept(status: Status, name: *const c_char, place: *mut *mut c_void) -> Status {
+    if status != SUCCESS {
+        return status;
+    }
+    // SAFETY: the driver has just read the name, and stored its answer there.
+    let (name, function) = unsafe { (CStr::from_ptr(name), &mut *place) };
+    let is_variant = |hook: &&Hook| {
+        matches!(
+            hook.name().to_bytes().strip_prefix(name.to_bytes()),
+            Some([] | [b'_', ..])
+        )
+    };
+    let variants = || RUNTIME.hooks().filter(is_variant);
+    let is_answer = |hook: &&Hook| {
+        hook.symbol
+            .address()
+            .is_some_and(|own| own.as_ptr() == *function)
+    };
+    if let Some(hook) = variants().find(is_answer) {
+        *function = hook.adopt(*function);
+    } else if !function.is_null() && variants().next().is_some() {
+        let name = name.to_string_lossy();
+        sink::warn(format_args!(
+            "calls of {name} are not checked in a version that devsan does not know"
+        ));
+    }
+    status
+}
+
+hooks! { pub static HOOKS in DRIVER, exported = true;
+    fn cuGetProcAddress(name: *const c_char, place: *mut *mut c_void, version: i32, flags: u64) -> Status =
+        |_, pass, _| intercept(pass(), name, place);
+    fn cuGetProcAddress_v2(
+        name: *const c_char, place: *mut *mut c_void, version: i32, flags: u64, outcome: Pointer,
+    ) -> Status = |_, pass, _| intercept(pass(), name, place);
+}

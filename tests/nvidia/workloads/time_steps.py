@@ -1,0 +1,47 @@
+"""A worker for benchmarks.py: PyTorch training steps."""
+
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import torchvision
+
+SECONDS = 0.15
+
+
+def training(model: torch.nn.Module, *shape: int) -> Callable[[], None]:
+    model.cuda()
+    batch = torch.randn(shape, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def seconds_each(step: Callable[[], None]) -> float:
+    torch.cuda.synchronize()
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < SECONDS:
+        step()
+        count += 1
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def main() -> None:
+    layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True)
+    steps = {
+        "resnet-18": training(torchvision.models.resnet18(), 32, 3, 224, 224),
+        "transformer": training(torch.nn.TransformerEncoder(layer, 4), 16, 256, 512),
+    }
+    print(sum(seconds_each(step) for step in [*steps.values()] * 2), flush=True)
+    for line in sys.stdin:
+        print(seconds_each(steps[line.strip()]), flush=True)
+
+
+main()
