@@ -54,3 +54,13 @@ fn a_quoted_value_reads_back() {
     }
     assert_eq!(quote("a 'b' \"c\""), None);
 }
+
+#[test]
+fn the_manual_lists_every_option_with_its_default() {
+    let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/options.md");
+    let manual = std::fs::read_to_string(manual).unwrap();
+    for Declared { name, default, .. } in DECLARED {
+        let row = format!("| `{name}` | `{default}` |").replace(" `` ", " ");
+        assert!(manual.contains(&row), "no row {row}");
+    }
+}
