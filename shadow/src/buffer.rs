@@ -120,6 +120,8 @@ pub struct Buffer {
     pub scope: Option<ScopeId>,
     /// Blocks of one class are interchangeable: this one may serve another such allocation.
     pub class: Option<NonZeroU32>,
+    /// Once freed, it may be poisoned and held back.
+    pub holdable: bool,
     /// The redzones hold the canary.
     pub armed: bool,
     /// This many bytes from the start of the freed buffer hold the canary.
@@ -151,6 +153,7 @@ impl Buffer {
             state: State::Live,
             scope: None,
             class: None,
+            holdable: origin == Origin::Allocated,
             armed: false,
             poisoned: 0,
             inspected: false,

@@ -108,8 +108,17 @@ pub fn lookup(address: u64) -> Option<Known> {
 
 /// The program has changed the block in a way that a later buffer must not inherit.
 pub fn never_reuse(address: u64) {
+    change(address, |buffer| buffer.class = None);
+}
+
+/// Others see the block or its end, so its free must go straight to the driver, with no poison.
+pub fn never_hold(address: u64) {
+    change(address, |buffer| buffer.holdable = false);
+}
+
+fn change(address: u64, change: impl FnOnce(&mut Buffer)) {
     let shadow = &mut state().shadow;
     if let Some(buffer) = shadow.block_at(address) {
-        shadow[buffer].class = None;
+        change(&mut shadow[buffer]);
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{
-    Block, Buffer, BufferRef, Described, DeviceId, Family, Finding, FreeCall, Memory, Origin,
-    Problem, ScopeId, State,
+    Block, Buffer, BufferRef, Described, DeviceId, Family, Finding, FreeCall, Memory, Problem,
+    ScopeId, State,
 };
 
 use super::access::has_new_owner;
@@ -106,8 +106,7 @@ pub fn free<E: Code>(
     if record.state == State::Live {
         return real(record.block.start);
     }
-    // Some runtimes keep exported memory alive for its importers, so it must not be poisoned.
-    let hold = !ipc::withdraw(address) && hold;
+    ipc::withdraw(address);
     let idle = match timing {
         Timing::Eager => !report_if_in_flight(call, buffer, &record),
         Timing::Waited => true,
@@ -119,7 +118,8 @@ pub fn free<E: Code>(
         .as_deref()
         .and_then(|it| Some((it, it.gate.enter()?)));
     if let Some((attached, _)) = open
-        && (hold && can_hold && record.origin == Origin::Allocated)
+        && hold
+        && can_hold
         && !(attached.inherited || attached.lost.load(Relaxed) || is_exiting())
     {
         quarantine(attached, buffer, record.memory, idle, scope);

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::Span;
 
-use super::{Known, never_reuse};
+use super::{Known, never_hold};
 use crate::process::Lock;
 use crate::report::sink;
 
@@ -24,7 +24,8 @@ static EVER_PUBLISHED: AtomicBool = AtomicBool::new(false);
 /// The program has been given a handle to the block of `buffer`.
 pub fn export(buffer: &Known, key: &[u8]) {
     let Known { user, block, .. } = *buffer;
-    never_reuse(user.start);
+    // Some runtimes keep exported memory alive for its importers, so it must not be poisoned.
+    never_hold(user.start);
     if user == block {
         return;
     }
@@ -77,26 +78,23 @@ pub fn import(base: u64, key: &[u8]) -> Option<(Span, Span)> {
     (is_running(exporter) && block.covers(user)).then_some((user, block))
 }
 
-/// Returns whether the buffer had been exported.
-pub(super) fn withdraw(address: u64) -> bool {
-    withdraw_if(|of| of == address)
+pub(super) fn withdraw(address: u64) {
+    withdraw_if(|of| of == address);
 }
 
 pub(super) fn withdraw_all() {
     withdraw_if(|_| true);
 }
 
-fn withdraw_if(chosen: impl Fn(u64) -> bool) -> bool {
-    if !EVER_PUBLISHED.load(Relaxed) {
-        return false;
+fn withdraw_if(chosen: impl Fn(u64) -> bool) {
+    if EVER_PUBLISHED.load(Relaxed) {
+        let gone: Vec<_> = PUBLISHED
+            .lock()
+            .extract_if(.., |entry| chosen(entry.0))
+            .collect();
+        gone.iter()
+            .for_each(|(_, path)| drop(fs::remove_file(path)));
     }
-    let gone: Vec<_> = PUBLISHED
-        .lock()
-        .extract_if(.., |entry| chosen(entry.0))
-        .collect();
-    gone.iter()
-        .for_each(|(_, path)| drop(fs::remove_file(path)));
-    !gone.is_empty()
 }
 
 pub(super) fn forked() {

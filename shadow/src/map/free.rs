@@ -154,10 +154,11 @@ impl Shadow {
         }
     }
 
-    /// Whether the quarantine would take the buffer: it is not too big, nor a parent's.
+    /// Whether the quarantine would take the buffer.
     pub fn can_hold(&self, buffer: BufferRef) -> bool {
         let record = &self[buffer];
-        record.entry(buffer).cost() <= self.limits.quarantine && !self.is_inherited(record)
+        let fits = record.entry(buffer).cost() <= self.limits.quarantine;
+        fits && record.holdable && !self.is_inherited(record)
     }
 
     fn quarantine(&mut self, device: DeviceId) -> Option<&mut Quarantine> {
