@@ -1,0 +1,245 @@
+//! What devsan keeps for its own copies on one GPU, and the search for a queue that moves.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::abi::*;
+use super::{copies, memory, queries, rocr, signals};
+use crate::checker::Trouble;
+
+/// The pinned memory that copies go through, for each GPU.
+pub const STAGING: u64 = 256 << 10;
+/// How many copies are under way at once. Each has a signal: without PCIe atomics, a signal cannot
+/// count several.
+pub const IN_FLIGHT: usize = 8;
+/// How long a queue may take before it counts as blocked.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+/// How long one queue is given before the next is tried as well.
+const HEAD_START: Duration = Duration::from_millis(1);
+
+/// Where pinned memory comes from.
+#[derive(Clone, Copy)]
+pub struct HostMemory {
+    pub cpu: Handle,
+    pub pool: Handle,
+}
+
+impl HostMemory {
+    pub fn allocate(self, size: u64, for_gpu: Option<Handle>) -> Result<Pointer, Status> {
+        let mut address = 0;
+        // SAFETY: both pointers are to locals.
+        unsafe {
+            memory::hsa_amd_memory_pool_allocate(self.pool, size, 0, &mut address).ok()?;
+            if let Some(gpu) = for_gpu {
+                let allowed = queries::hsa_amd_agents_allow_access(1, &gpu, 0, address).ok();
+                allowed.inspect_err(|_| memory::release(address))?;
+            }
+        }
+        Ok(address)
+    }
+}
+
+pub fn blocked() -> Trouble {
+    Trouble::Failed("every copy queue of a GPU was waiting for a signal".into())
+}
+
+/// The agents that a copy names choose its queue, wherever the memory is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Upload,
+    Download,
+    /// The queue of blocking copies, and of large ones within the GPU.
+    Compute,
+}
+
+/// What is known of one queue.
+#[derive(Default)]
+struct Survey {
+    /// It was empty after this many gated copies.
+    clear_at: u64,
+    probe: Option<Probe>,
+}
+
+#[derive(Clone, Copy)]
+struct Probe {
+    signal: Handle,
+    gated: u64,
+    sent: Instant,
+}
+
+pub struct Channel {
+    host: HostMemory,
+    gpu: Handle,
+    pub staging: Pointer,
+    signals: Vec<Handle>,
+    surveys: [Survey; 3],
+    /// For probes to copy within. One that is held up may run at any later time.
+    scratch: Option<Pointer>,
+}
+
+fn new_signal() -> Result<Handle, Status> {
+    let mut signal = 0;
+    // SAFETY: with no consumers, the list of them is not read.
+    unsafe { rocr::hsa_signal_create(1, 0, 0, &mut signal) }.ok()?;
+    Ok(signal)
+}
+
+fn destroy_signal(signal: Handle) {
+    // SAFETY: it is devsan's own, and no copy names it any more.
+    unsafe { signals::hsa_signal_destroy(signal) };
+}
+
+/// Waits for so many ticks of ROCr's clock at most.
+fn has_fired(signal: Handle, ticks: u64) -> bool {
+    // SAFETY: the signal is devsan's own.
+    unsafe {
+        signals::hsa_signal_wait_scacquire(
+            signal,
+            SIGNAL_CONDITION_LT,
+            1,
+            ticks,
+            WAIT_STATE_BLOCKED,
+        ) < 1
+    }
+}
+
+/// From this size on, a copy within a GPU takes the compute queue.
+fn compute_threshold() -> u64 {
+    let chosen = std::env::var("HSA_FORCE_SDMA_SIZE")
+        .ok()
+        .and_then(|text| text.parse().ok());
+    chosen.unwrap_or(0).max(1 << 20)
+}
+
+impl Channel {
+    pub fn open(host: HostMemory, gpu: Handle) -> Result<Self, Status> {
+        let staging = host.allocate(STAGING, Some(gpu))?;
+        let (signals, surveys, scratch) = Default::default();
+        Ok(Self {
+            host,
+            gpu,
+            staging,
+            signals,
+            surveys,
+            scratch,
+        })
+    }
+
+    pub fn close(self) {
+        memory::release(self.staging);
+        self.signals.into_iter().for_each(destroy_signal);
+        let probes = self
+            .surveys
+            .iter()
+            .filter_map(|survey| Some(survey.probe?.signal));
+        let (finished, held_up): (Vec<_>, Vec<_>) = probes.partition(|&it| has_fired(it, 0));
+        finished.into_iter().for_each(destroy_signal);
+        if held_up.is_empty() {
+            self.scratch.into_iter().for_each(memory::release);
+        }
+    }
+
+    pub fn staged(&mut self) -> &mut [u8] {
+        // SAFETY: the channel owns this host memory, and `run` leaves no copy under way.
+        unsafe { std::slice::from_raw_parts_mut(self.staging as *mut u8, STAGING as usize) }
+    }
+
+    /// Makes copies, each as destination, source and size, and waits for them.
+    pub fn run(
+        &mut self,
+        route: Route,
+        mut copies: impl Iterator<Item = (Pointer, Pointer, u64)>,
+        faulted: &AtomicBool,
+    ) -> Result<(), Trouble> {
+        if route == Route::Compute {
+            // SAFETY: each side is the staging area, or a block that the checker keeps allocated.
+            let copy = |(dst, src, size)| unsafe { copies::hsa_memory_copy(dst, src, size) }.ok();
+            return Ok(copies.try_for_each(copy)?);
+        }
+        let mut started = 0;
+        let outcome: Result<(), Status> = copies.try_for_each(|copy| {
+            if started == self.signals.len() {
+                self.signals.push(new_signal()?);
+            }
+            self.start(route, copy, self.signals[started])?;
+            started += 1;
+            Ok(())
+        });
+        for &signal in &self.signals[..started] {
+            while !has_fired(signal, 10_000_000) {
+                if faulted.load(Relaxed) {
+                    return Err(Trouble::Gone);
+                }
+            }
+        }
+        Ok(outcome?)
+    }
+
+    fn start(
+        &self,
+        route: Route,
+        (dst, src, size): (Pointer, Pointer, u64),
+        done: Handle,
+    ) -> Result<(), Status> {
+        let (to, from) = match route {
+            Route::Upload => (self.gpu, self.host.cpu),
+            Route::Download => (self.host.cpu, self.gpu),
+            Route::Compute => (self.gpu, self.gpu),
+        };
+        // SAFETY: the signal is devsan's own and idle, and the GPU can reach both sides.
+        unsafe {
+            signals::hsa_signal_store_relaxed(done, 1);
+            rocr::hsa_amd_memory_async_copy(dst, to, src, from, size, 0, 0, done).ok()
+        }
+    }
+
+    /// A queue that holds none of the program's first `gated` gated copies.
+    pub fn clear_route(&mut self, gated: u64) -> Result<Route, Trouble> {
+        const ROUTES: [Route; 3] = [Route::Upload, Route::Download, Route::Compute];
+        let started = Instant::now();
+        loop {
+            for route in ROUTES {
+                let may_probe = started.elapsed() >= HEAD_START * route as u32;
+                if self.is_clear(route, gated) {
+                    return Ok(route);
+                } else if may_probe && self.surveys[route as usize].probe.is_none() {
+                    self.send_probe(route, gated)?;
+                }
+            }
+            let is_overdue = |it: &Survey| it.probe.is_some_and(|it| it.sent.elapsed() > PATIENCE);
+            if self.surveys.iter().all(is_overdue) {
+                return Err(blocked());
+            }
+            std::thread::sleep(started.elapsed() / 8);
+        }
+    }
+
+    fn is_clear(&mut self, route: Route, gated: u64) -> bool {
+        let survey = &mut self.surveys[route as usize];
+        if let Some(probe) = survey.probe.take_if(|probe| has_fired(probe.signal, 0)) {
+            survey.clear_at = probe.gated;
+            destroy_signal(probe.signal);
+        }
+        survey.clear_at == gated
+    }
+
+    fn send_probe(&mut self, route: Route, gated: u64) -> Result<(), Status> {
+        let half = compute_threshold();
+        let scratch = match self.scratch {
+            Some(scratch) => scratch,
+            None => *self
+                .scratch
+                .insert(self.host.allocate(2 * half, Some(self.gpu))?),
+        };
+        let size = if route == Route::Compute { half } else { 4 };
+        let (signal, sent) = (new_signal()?, Instant::now());
+        let started = self.start(route, (scratch + half, scratch, size), signal);
+        started.inspect_err(|_| destroy_signal(signal))?;
+        self.surveys[route as usize].probe = Some(Probe {
+            signal,
+            gated,
+            sent,
+        });
+        Ok(())
+    }
+}

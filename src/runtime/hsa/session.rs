@@ -1,0 +1,137 @@
+//! One life of ROCr, from the first `hsa_init` to the last `hsa_shut_down`. No handle outlives it.
+
+use std::num::NonZeroU32;
+use std::sync::{Arc, OnceLock};
+
+use devsan_shadow::{DeviceId, Memory};
+
+use super::abi::*;
+use super::channel::HostMemory;
+use super::device::Agent;
+use super::transfer::Transfers;
+use super::{executables, memory, queues, rocr, signals};
+use crate::checker::{self, Device};
+use crate::process::{Call, Lock};
+
+static CURRENT: Lock<Option<Arc<Session>>> = Lock::new(None);
+
+#[derive(Clone, Copy)]
+pub struct Pool {
+    handle: Handle,
+    pub owner: Handle,
+    pub memory: Memory,
+    /// Differs from every other pool's.
+    pub number: NonZeroU32,
+}
+
+pub struct Session {
+    process: u32,
+    host: HostMemory,
+    gpus: Vec<Handle>,
+    /// Of CPUs and GPUs. A region has the handle of its pool.
+    pools: Vec<Pool>,
+    size_granule: OnceLock<u64>,
+    pub transfers: Arc<Transfers>,
+}
+
+/// HSA has no contexts, so all of it is one.
+fn context() -> u64 {
+    (&raw const CURRENT).addr() as u64
+}
+
+pub fn current() -> Option<Arc<Session>> {
+    CURRENT.lock().clone()
+}
+
+pub fn begin() {
+    let session = Session::survey().map(Arc::new);
+    *CURRENT.lock() = session;
+}
+
+/// Does nothing the second time.
+pub fn end(call: &Call) {
+    let Some(session) = CURRENT.lock().take() else {
+        return;
+    };
+    checker::shut_down(call, context());
+    if session.process == std::process::id() {
+        session.transfers.close();
+    }
+    executables::forget_all();
+    memory::forget_all();
+    queues::forget_all();
+    signals::forget_all();
+}
+
+impl Session {
+    fn survey() -> Option<Self> {
+        let (mut gpus, mut pools) = (Vec::new(), Vec::new());
+        for (owner, kind) in rocr::agents() {
+            let memory = match kind {
+                DEVICE_TYPE_CPU => Memory::Host,
+                DEVICE_TYPE_GPU => Memory::Device,
+                _ => continue,
+            };
+            gpus.extend((memory == Memory::Device).then_some(owner));
+            for handle in rocr::pools(owner) {
+                let number = NonZeroU32::MIN.saturating_add(pools.len() as u32);
+                pools.push(Pool {
+                    handle,
+                    owner,
+                    memory,
+                    number,
+                });
+            }
+        }
+        let host = pools.iter().find(|pool| pool.memory == Memory::Host)?;
+        let host = HostMemory {
+            cpu: host.owner,
+            pool: host.handle,
+        };
+        Some(Self {
+            process: std::process::id(),
+            host,
+            gpus,
+            pools,
+            size_granule: OnceLock::new(),
+            transfers: Arc::new(Transfers::new(host)),
+        })
+    }
+
+    pub fn pool(&self, handle: Handle) -> Option<Pool> {
+        self.pools
+            .iter()
+            .copied()
+            .find(|pool| pool.handle == handle)
+    }
+
+    pub fn agent(&self, handle: Handle) -> Arc<dyn Device> {
+        let transfers = self.transfers.clone();
+        Arc::new(Agent { handle, transfers })
+    }
+
+    pub fn device(&self, agent: Handle) -> DeviceId {
+        checker::attach(context(), agent, || self.agent(agent))
+    }
+
+    /// The device of memory and work that belong to no one GPU.
+    pub fn host_device(&self) -> DeviceId {
+        self.device(self.host.cpu)
+    }
+
+    /// The device of the first of `agents` that is a GPU.
+    pub fn device_among(&self, agents: &[Handle]) -> DeviceId {
+        let gpu = agents.iter().find(|agent| self.gpus.contains(agent));
+        self.device(gpu.copied().unwrap_or(self.host.cpu))
+    }
+
+    /// What this ROCr rounds sizes up to when it is asked about them: older ones give whole pages.
+    pub fn size_granule(&self) -> u64 {
+        *self.size_granule.get_or_init(|| {
+            let sample = self.host.allocate(1, None).ok();
+            let seen = sample.and_then(rocr::allocation_at);
+            sample.into_iter().for_each(memory::release);
+            seen.map_or(1, |span| span.len)
+        })
+    }
+}
