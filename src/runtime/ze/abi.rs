@@ -1,0 +1,300 @@
+//! The part of the Level Zero ABI that devsan uses. `tests` compares it with the headers.
+
+use std::ffi::{CStr, c_char};
+
+use crate::checker::Code;
+use crate::process::hook::Fallback;
+
+pub type Handle = u64;
+/// A pointer that devsan passes on and never follows.
+pub type Opaque = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Status(pub u32);
+
+/// Declares constants, each with its name in the headers.
+macro_rules! constants {
+    ($($name:ident = $value:literal as $header:ident;)*) => {
+        $(pub const $name: u32 = $value;)*
+        #[cfg(test)]
+        pub const CONSTANTS: &[(&str, u32)] = &[$((stringify!($header), $name)),*];
+    };
+}
+
+constants! {
+    NOT_READY = 1 as ZE_RESULT_NOT_READY;
+    DEVICE_LOST = 0x7000_0001 as ZE_RESULT_ERROR_DEVICE_LOST;
+    OUT_OF_HOST_MEMORY = 0x7000_0002 as ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+    OUT_OF_DEVICE_MEMORY = 0x7000_0003 as ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY;
+    UNSUPPORTED_FEATURE = 0x7800_0003 as ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
+    INVALID_ARGUMENT = 0x7800_0004 as ZE_RESULT_ERROR_INVALID_ARGUMENT;
+
+    TRACER_DESC = 0x1 as ZEL_STRUCTURE_TYPE_TRACER_DESC;
+    GROUP_PROPERTIES = 0x6 as ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
+    QUEUE_DESC = 0xe as ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC;
+    LIST_DESC = 0xf as ZE_STRUCTURE_TYPE_COMMAND_LIST_DESC;
+    POOL_DESC = 0x10 as ZE_STRUCTURE_TYPE_EVENT_POOL_DESC;
+    EVENT_DESC = 0x11 as ZE_STRUCTURE_TYPE_EVENT_DESC;
+    DEVICE_DESC = 0x15 as ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC;
+    HOST_DESC = 0x16 as ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC;
+    EXPORT_DESC = 0x18 as ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC;
+    IMPORT_FD = 0x19 as ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD;
+    EXPORT_FD = 0x1a as ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD;
+    KERNEL_PROPERTIES = 0x1e as ZE_STRUCTURE_TYPE_KERNEL_PROPERTIES;
+    RAYTRACING_DESC = 0x1_0002 as ZE_STRUCTURE_TYPE_RAYTRACING_MEM_ALLOC_EXT_DESC;
+    FREE_DESC = 0x1_000a as ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC;
+    COMPRESSION_DESC = 0x1_000b as ZE_STRUCTURE_TYPE_MEMORY_COMPRESSION_HINTS_EXT_DESC;
+    RELAXED_LIMITS = 0x2_0001 as ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC;
+
+    GROUP_COMPUTES = 1 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE;
+    GROUP_COPIES = 2 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY;
+    SYNCHRONOUS = 1 as ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
+    ASYNCHRONOUS = 2 as ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
+    POOL_HOST_VISIBLE = 1 as ZE_EVENT_POOL_FLAG_HOST_VISIBLE;
+    POOL_IPC = 2 as ZE_EVENT_POOL_FLAG_IPC;
+    SCOPE_HOST = 4 as ZE_EVENT_SCOPE_FLAG_HOST;
+    BLOCKING_FREE = 1 as ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE;
+    DEFER_FREE = 2 as ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE;
+    IMAGE_1D = 0 as ZE_IMAGE_TYPE_1D;
+    IMAGE_2D = 2 as ZE_IMAGE_TYPE_2D;
+    IMAGE_3D = 4 as ZE_IMAGE_TYPE_3D;
+    PROLOGUE = 0 as ZEL_REGISTER_PROLOGUE;
+    EPILOGUE = 1 as ZEL_REGISTER_EPILOGUE;
+}
+
+/// `RELAXED_LIMITS`, as specification 1.17 numbers it.
+pub const RELAXED_LIMITS_EXT: u32 = 0x1_0016;
+/// Intel's flag for a host "allocation" that wraps the memory at `*out`.
+pub const USE_HOST_POINTER: u32 = 1 << 30;
+/// The size of `ze_kernel_timestamp_result_t`.
+pub const KERNEL_TIMESTAMP: u64 = 32;
+/// An address that no driver knows, and that is not null, which layers would refuse.
+pub const NOWHERE: u64 = 1;
+
+impl Status {
+    pub const SUCCESS: Self = Self(0);
+
+    #[inline]
+    pub fn is_ok(self) -> bool {
+        self == Self::SUCCESS
+    }
+
+    #[inline]
+    pub fn result(self) -> Result<(), Self> {
+        if self.is_ok() { Ok(()) } else { Err(self) }
+    }
+
+    /// Runs `consequence` if the call succeeded.
+    #[inline]
+    pub fn on_success(self, consequence: impl FnOnce()) -> Self {
+        if self.is_ok() {
+            consequence();
+        }
+        self
+    }
+}
+
+impl From<Result<(), Self>> for Status {
+    fn from(result: Result<(), Self>) -> Self {
+        result.err().unwrap_or(Self::SUCCESS)
+    }
+}
+
+impl Fallback for Status {
+    const FALLBACK: Self = Self(UNSUPPORTED_FEATURE);
+}
+
+impl Code for Status {
+    const INVALID_ARGUMENT: Self = Self(INVALID_ARGUMENT);
+    const OUT_OF_MEMORY: Self = Self(OUT_OF_DEVICE_MEMORY);
+
+    fn is_out_of_memory(self) -> bool {
+        matches!(self.0, OUT_OF_HOST_MEMORY | OUT_OF_DEVICE_MEMORY)
+    }
+}
+
+/// A pointer argument, for the duration of its call. It is null, or else as valid as the
+/// specification demands: the driver is about to follow it too.
+#[repr(transparent)]
+pub struct Ptr<T>(*mut T);
+
+impl<T> Clone for Ptr<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Ptr<T> {}
+
+impl<T> Ptr<T> {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    /// For an argument of devsan's own, made within the expression of its call.
+    pub fn to(place: &mut T) -> Self {
+        Self(place)
+    }
+
+    pub fn to_all(places: &mut [T]) -> Self {
+        Self(places.as_mut_ptr())
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+}
+
+impl<T: Copy> Ptr<T> {
+    #[inline]
+    pub fn get(self) -> Option<T> {
+        // SAFETY: the type's invariant.
+        (!self.is_null()).then(|| unsafe { self.0.read_unaligned() })
+    }
+
+    /// What a call has returned through this pointer.
+    pub fn value(self) -> T
+    where
+        T: Default,
+    {
+        self.get().unwrap_or_default()
+    }
+
+    /// For outputs only.
+    pub fn set(self, value: T) {
+        if !self.is_null() {
+            // SAFETY: the type's invariant.
+            unsafe { self.0.write_unaligned(value) }
+        }
+    }
+
+    /// The places of an array, given the argument that holds its length.
+    #[inline]
+    pub fn places(self, count: u32) -> impl Iterator<Item = Self> + Clone {
+        let count = if self.is_null() { 0 } else { count as usize };
+        (0..count).map(move |i| Self(self.0.wrapping_add(i)))
+    }
+
+    #[inline]
+    pub fn each(self, count: u32) -> impl Iterator<Item = T> + Clone {
+        self.places(count).filter_map(Self::get)
+    }
+}
+
+impl Ptr<c_char> {
+    pub fn to_str(text: &'static CStr) -> Self {
+        Self(text.as_ptr().cast_mut())
+    }
+
+    pub fn text(&self) -> Option<&CStr> {
+        // SAFETY: the type's invariant, for an argument that is a C string.
+        (!self.is_null()).then(|| unsafe { CStr::from_ptr(self.0) })
+    }
+}
+
+/// A descriptor or a set of properties: a type tag and a chain of extensions, then the fields.
+/// These may be only the first of the real structure's, unless devsan makes one itself.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Tagged<T> {
+    pub stype: u32,
+    pub next: Ptr<Tagged<()>>,
+    pub fields: T,
+}
+
+pub type Desc<T> = Ptr<Tagged<T>>;
+
+impl<T> Tagged<T> {
+    pub const fn new(stype: u32, fields: T) -> Self {
+        Self {
+            stype,
+            next: Ptr::NULL,
+            fields,
+        }
+    }
+}
+
+impl<T: Copy> Desc<T> {
+    pub fn fields(self) -> Option<T> {
+        self.get().map(|desc| desc.fields)
+    }
+
+    /// The type of each structure that is chained to this one, and where it is.
+    pub fn extensions(self) -> impl Iterator<Item = (u32, Desc<()>)> {
+        let next = |link: &Desc<()>| link.get().map(|link| link.next);
+        let links = std::iter::successors(Some(Ptr(self.0.cast())), next).skip(1);
+        links.filter_map(|link| Some((link.get()?.stype, link)))
+    }
+
+    /// The descriptor in a chained `IMPORT_FD` or `EXPORT_FD`.
+    pub fn chained_fd(self, stype: u32) -> Option<i32> {
+        let (_, link) = self.extensions().find(|&(found, _)| found == stype)?;
+        Some(Ptr::<Tagged<ExternalFd>>(link.0.cast()).fields()?.fd)
+    }
+}
+
+/// Declares structures, each with its name in the headers and those of its fields.
+macro_rules! structures {
+    ($($name:ident $(in $outer:ident)? as $header:ident { $($field:ident: $type:ty as $member:ident),* $(,)? })*) => {
+        $(
+            #[derive(Clone, Copy)]
+            #[repr(C)]
+            pub struct $name { $(pub $field: $type),* }
+        )*
+
+        /// Structure, member, offset and size.
+        #[cfg(test)]
+        pub const MEMBERS: &[&[(&str, &str, usize, usize)]] = &[$({
+            let start = 0 $(+ std::mem::offset_of!($outer<$name>, fields))?;
+            &[$((
+                stringify!($header),
+                stringify!($member),
+                start + std::mem::offset_of!($name, $field),
+                size_of::<$type>(),
+            )),*]
+        }),*];
+    };
+}
+
+structures! {
+    DeviceDesc in Tagged as ze_device_mem_alloc_desc_t { flags: u32 as flags, ordinal: u32 as ordinal }
+    HostDesc in Tagged as ze_host_mem_alloc_desc_t { flags: u32 as flags }
+    FreeDesc in Tagged as ze_memory_free_ext_desc_t { policy: u32 as freePolicy }
+    ExternalFd in Tagged as ze_external_memory_import_fd_t { flags: u32 as flags, fd: i32 as fd }
+    QueueDesc in Tagged as ze_command_queue_desc_t {
+        ordinal: u32 as ordinal, index: u32 as index, flags: u32 as flags, mode: u32 as mode,
+        priority: u32 as priority,
+    }
+    ListDesc in Tagged as ze_command_list_desc_t {
+        ordinal: u32 as commandQueueGroupOrdinal, flags: u32 as flags,
+    }
+    Group in Tagged as ze_command_queue_group_properties_t {
+        flags: u32 as flags, max_pattern: u64 as maxMemoryFillPatternSize, engines: u32 as numQueues,
+    }
+    PoolDesc in Tagged as ze_event_pool_desc_t { flags: u32 as flags, count: u32 as count }
+    EventDesc in Tagged as ze_event_desc_t {
+        index: u32 as index, signal: u32 as signal, wait: u32 as wait,
+    }
+    KernelDesc in Tagged as ze_kernel_desc_t { flags: u32 as flags, name: Ptr<c_char> as pKernelName }
+    KernelProperties in Tagged as ze_kernel_properties_t { arguments: u32 as numKernelArgs }
+    ImageDesc in Tagged as ze_image_desc_t {
+        flags: u32 as flags, kind: u32 as type, format: [u32; 6] as format, width: u64 as width,
+        height: u32 as height, depth: u32 as depth,
+    }
+    TracerDesc in Tagged as zel_tracer_desc_t { data: Opaque as pUserData }
+    Box3 as ze_copy_region_t {
+        x: u32 as originX, y: u32 as originY, z: u32 as originZ, width: u32 as width,
+        height: u32 as height, depth: u32 as depth,
+    }
+    Grid as ze_group_count_t { x: u32 as groupCountX, y: u32 as groupCountY, z: u32 as groupCountZ }
+    IpcHandle as ze_ipc_mem_handle_t { bytes: [u8; 64] as data }
+}
+
+/// The fields of `ze_kernel_allocation_exp_properties_t`, from specification 1.14.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct KernelAllocation {
+    pub base: u64,
+    pub size: u64,
+    pub kind: u32,
+    pub argument: u32,
+}

@@ -1,0 +1,242 @@
+//! Allocating, freeing, and asking about an address.
+
+use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use devsan_shadow::{Family, Memory, Span};
+
+use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Opaque, Ptr, Status};
+use super::calls::calls;
+use super::device::{self, HOST};
+use super::objects::{self, Kind};
+use super::sharing;
+use crate::checker::{self, Free, Known, Request, Timing};
+use crate::process::Call;
+
+pub const FAMILY: Family = Family("zeMemFree");
+
+calls! { pub static CALLS, exported = true;
+    Allocating fn zeMemAllocDevice(
+        context: Handle, on_device: Desc<DeviceDesc>, size: u64, align: u64, gpu: Handle, out: Ptr<u64>,
+    ) = |call, _, next| {
+        let wish = Wish { context, gpu, memory: Memory::Device, on_device, on_host: Ptr::NULL, size, align };
+        wish.allocate(call, out, |size| next(context, on_device, size, align, gpu, out))
+    };
+    Allocating fn zeMemAllocHost(
+        context: Handle, on_host: Desc<HostDesc>, size: u64, align: u64, out: Ptr<u64>,
+    ) = |call, _, next| {
+        let wish = Wish { context, gpu: HOST, memory: Memory::Host, on_device: Ptr::NULL, on_host, size, align };
+        wish.allocate(call, out, |size| next(context, on_host, size, align, out))
+    };
+    Allocating fn zeMemAllocShared(
+        context: Handle, on_device: Desc<DeviceDesc>, on_host: Desc<HostDesc>, size: u64, align: u64,
+        gpu: Handle, out: Ptr<u64>,
+    ) = |call, _, next| {
+        // With no device to migrate to, it is host memory in all but name.
+        let memory = if gpu == HOST { Memory::Host } else { Memory::Shared };
+        let wish = Wish { context, gpu, memory, on_device, on_host, size, align };
+        wish.allocate(call, out, |size| next(context, on_device, on_host, size, align, gpu, out))
+    };
+
+    Freeing fn zeMemFree(context: Handle, address: u64) =
+        |call, _, next| free(call, context, Free::new(address, &[FAMILY]), |base| next(context, base));
+    Freeing fn zeMemFreeExt(context: Handle, desc: Desc<FreeDesc>, address: u64) = |call, pass, next| {
+        match desc.fields() {
+            Some(FreeDesc { policy }) => {
+                let (timing, hold) = timing_of(policy, context);
+                let request = Free { timing, hold, ..Free::new(address, &[FAMILY]) };
+                free(call, context, request, |base| next(context, desc, base))
+            }
+            None => pass(),
+        }
+    };
+
+    Twice fn zeMemGetAddressRange(context: Handle, address: u64, base: Ptr<u64>, size: Ptr<u64>) =
+        |_, _, next| query(address, |address| next(context, address, base, size), |buffer| {
+            if buffer.user != buffer.block {
+                base.set(buffer.user.start);
+                size.set(buffer.user.len);
+            }
+        });
+    Twice fn zeMemGetAllocProperties(context: Handle, address: u64, properties: Desc<()>, gpu: Opaque) =
+        |_, _, next| query(address, |address| next(context, address, properties, gpu), |buffer| {
+            if let Some(fd) = properties.chained_fd(abi::EXPORT_FD) {
+                sharing::export_fd(buffer, fd);
+            }
+        });
+}
+
+/// The arguments of any of the three allocation calls.
+struct Wish {
+    context: Handle,
+    gpu: Handle,
+    memory: Memory,
+    on_device: Desc<DeviceDesc>,
+    on_host: Desc<HostDesc>,
+    size: u64,
+    align: u64,
+}
+
+/// Extensions that leave a buffer an ordinary one.
+const HARMLESS: [u32; 4] = [
+    abi::RELAXED_LIMITS,
+    abi::RELAXED_LIMITS_EXT,
+    abi::COMPRESSION_DESC,
+    abi::RAYTRACING_DESC,
+];
+
+impl Wish {
+    fn allocate(&self, call: &Call, out: Ptr<u64>, real: impl Fn(u64) -> Status) -> Status {
+        let &Self {
+            context,
+            gpu,
+            memory,
+            size,
+            align,
+            ..
+        } = self;
+        if out.is_null() || context == 0 || (memory == Memory::Device && gpu == HOST) {
+            return real(size);
+        }
+        let device = device::attach(context, gpu);
+        let imported = self
+            .on_device
+            .chained_fd(abi::IMPORT_FD)
+            .or(self.on_host.chained_fd(abi::IMPORT_FD));
+        if let Some(fd) = imported {
+            return real(size).on_success(|| {
+                out.set(sharing::import_fd(call, context, device, out.value(), fd))
+            });
+        }
+        let exportable = self.extensions().any(|stype| stype == abi::EXPORT_DESC);
+        let understood = self
+            .extensions()
+            .all(|stype| stype == abi::EXPORT_DESC || HARMLESS.contains(&stype));
+        // Such a call may wrap memory that exists already, and goes on existing after the free.
+        if !understood || self.host_flags() & abi::USE_HOST_POINTER != 0 {
+            return checker::retrying(|| real(size).result()).into();
+        }
+
+        let request = Request {
+            align,
+            // Small blocks may come from a pool in the driver, with no more than was asked for.
+            granted: align.max(1),
+            pad: !exportable,
+            class: self.class(),
+            ..Request::new(device, memory, FAMILY, size)
+        };
+        let address = checker::allocate(call, request, |size| {
+            real(size).result().map(|()| out.value())
+        });
+        if let (Ok(address), true) = (address, exportable) {
+            checker::never_reuse(address);
+        }
+        address.map(|address| out.set(address)).into()
+    }
+
+    fn extensions(&self) -> impl Iterator<Item = u32> {
+        self.on_device
+            .extensions()
+            .chain(self.on_host.extensions())
+            .map(|(stype, _)| stype)
+    }
+
+    fn host_flags(&self) -> u32 {
+        self.on_host.fields().map_or(0, |desc| desc.flags)
+    }
+
+    /// All the other arguments in one word, if they fit. Shared memory is never reused: advice and
+    /// attributes stay with its pages.
+    fn class(&self) -> Option<NonZeroU32> {
+        let (flags, ordinal) = match (self.on_device.fields(), self.on_host.fields()) {
+            (Some(desc), None) if self.memory == Memory::Device => (desc.flags, desc.ordinal),
+            (None, Some(desc)) => (desc.flags, 0),
+            _ => return None,
+        };
+        let plain =
+            self.extensions().next().is_none() && (self.align == 0 || self.align.is_power_of_two());
+        let bytes = [
+            1,
+            u8::try_from(flags).ok()?,
+            u8::try_from(ordinal).ok()?,
+            self.align.trailing_zeros() as u8,
+        ];
+        NonZeroU32::new(u32::from_le_bytes(bytes))
+            .filter(|_| plain && !device::is_stalled(self.context))
+    }
+}
+
+/// How a free under `policy` stands to pending work, and whether its block may be held back.
+fn timing_of(policy: u32, context: Handle) -> (Timing, bool) {
+    if policy & abi::BLOCKING_FREE != 0 {
+        // Only the driver knows which work to wait for, so if there is any it gets the call.
+        let lanes = objects::lanes_where(|it| {
+            it.context == context && it.kind != Kind::Regular && !it.synchronous
+        });
+        let idle = lanes
+            .iter()
+            .all(|&(lane, _)| objects::reached(objects::idle(lane)) == Some(true));
+        (Timing::Waited, idle)
+    } else if policy & abi::DEFER_FREE != 0 {
+        device::RELEASE_DEFERRED.store(true, Relaxed);
+        (Timing::Deferred, true)
+    } else {
+        (Timing::Eager, true)
+    }
+}
+
+pub fn free(
+    call: &Call,
+    context: Handle,
+    request: Free,
+    real: impl FnOnce(u64) -> Status,
+) -> Status {
+    if context == 0 {
+        return real(request.address);
+    }
+    let real = |base| {
+        if device::free_later(context, base) {
+            Ok(())
+        } else {
+            real(base).result()
+        }
+    };
+    checker::free(
+        call,
+        Free {
+            context: Some(context),
+            ..request
+        },
+        real,
+    )
+    .into()
+}
+
+/// Asks the driver about an address. To the program, redzones and quarantine are unallocated.
+pub fn query(
+    address: u64,
+    real: impl FnOnce(u64) -> Status,
+    translate: impl FnOnce(&Known),
+) -> Status {
+    match checker::lookup(address) {
+        None => real(address),
+        Some(buffer) if buffer.live && buffer.user.contains(address) => {
+            real(address).on_success(|| translate(&buffer))
+        }
+        Some(_) => real(abi::NOWHERE),
+    }
+}
+
+pub fn allocation_at(context: Handle, address: u64) -> Option<Span> {
+    let mut found = Span::default();
+    // SAFETY: callers name a running context, and the pointers are to locals.
+    let status = unsafe {
+        zeMemGetAddressRange(
+            context,
+            address,
+            Ptr::to(&mut found.start),
+            Ptr::to(&mut found.len),
+        )
+    };
+    (status.is_ok() && found.contains(address)).then_some(found)
+}

@@ -1,0 +1,138 @@
+//! Buffers that other processes import, by an IPC handle or a file descriptor.
+//!
+//! Intel's handles start with a descriptor. Older drivers leave it to the program to send that over
+//! a socket, after which it has another number, so the block's key is the file's identity. Newer
+//! ones add the exporter's process id and fetch the descriptor themselves; then the key is the
+//! handle as it is.
+
+use std::collections::BTreeMap;
+
+use devsan_shadow::{DeviceId, Family, Memory, Origin};
+
+use super::abi::{Handle, IpcHandle, Opaque, Ptr, Status};
+use super::calls::calls;
+use super::{device, memory};
+use crate::checker::{self, Foreign, Free, Known, ipc};
+use crate::process::{Call, Lock};
+
+const FAMILY: Family = Family("zeMemCloseIpcHandle");
+
+calls! { pub static CALLS, exported = true;
+    Twice fn zeMemGetIpcHandle(context: Handle, address: u64, out: Ptr<IpcHandle>) =
+        |_, _, next| export(address, out, |address| next(context, address, out));
+    Twice fn zeMemGetIpcHandleWithProperties(context: Handle, address: u64, properties: Opaque, out: Ptr<IpcHandle>) =
+        |_, _, next| export(address, out, |address| next(context, address, properties, out));
+    After fn zeMemOpenIpcHandle(context: Handle, gpu: Handle, handle: IpcHandle, flags: u32, out: Ptr<u64>) =
+        |call, pass, _| pass().on_success(|| import(call, (context, gpu), handle, out));
+    Before fn zeMemCloseIpcHandle(context: Handle, address: u64) = |call, _, next| {
+        // A driver may hand two contexts the same import, so the context is not checked.
+        Status::from(checker::free(call, Free::new(address, &[FAMILY]), |base| next(context, base).result()))
+    };
+}
+
+type FileKey = [u8; 16];
+
+/// This process's own exports under a newer driver, by descriptor. A handle from elsewhere may
+/// well start with the same number.
+static OWN: Lock<BTreeMap<i32, FileKey>> = Lock::new(BTreeMap::new());
+
+fn key_of(fd: i32) -> Option<FileKey> {
+    let mut stat = std::mem::MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: `fstat` takes any number, and fills `stat` if it succeeds.
+    let stat = unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) }?;
+    Some((u128::from(stat.st_dev) << 64 | u128::from(stat.st_ino)).to_le_bytes())
+}
+
+impl IpcHandle {
+    fn fd(&self) -> i32 {
+        i32::from_le_bytes(self.bytes.as_chunks().0[0])
+    }
+
+    fn names_this_process(&self) -> bool {
+        self.bytes.as_chunks().0[1..].contains(&std::process::id().to_le_bytes())
+    }
+}
+
+pub fn export(address: u64, out: Ptr<IpcHandle>, real: impl FnOnce(u64) -> Status) -> Status {
+    // The handle is to be the block's, also with a driver that would note an offset in it.
+    let base = |address| {
+        checker::lookup(address).map_or(address, |it| address - (it.user.start - it.block.start))
+    };
+    memory::query(
+        address,
+        |address| real(base(address)),
+        |buffer| {
+            let Some(handle) = out.get() else { return };
+            export_fd(buffer, handle.fd());
+            if handle.names_this_process() {
+                ipc::export(buffer, &handle.bytes);
+                let file = key_of(handle.fd());
+                OWN.lock().extend(file.map(|file| (handle.fd(), file)));
+            }
+        },
+    )
+}
+
+pub fn export_fd(buffer: &Known, fd: i32) {
+    if let Some(file) = key_of(fd) {
+        ipc::export(buffer, &file);
+    }
+}
+
+/// After the driver has stored the address of an imported block in `out`.
+pub fn import(call: &Call, (context, gpu): (Handle, Handle), handle: IpcHandle, out: Ptr<u64>) {
+    let file = key_of(handle.fd()).filter(|file| OWN.lock().get(&handle.fd()) != Some(file));
+    let keys = [Some(&handle.bytes[..]), file.as_ref().map(|file| &file[..])];
+    out.set(adopt(
+        call,
+        (context, device::attach(context, gpu)),
+        FAMILY,
+        out.value(),
+        keys,
+    ));
+}
+
+/// For an allocation call that imported a descriptor. Returns the address for the program.
+pub fn import_fd(call: &Call, context: Handle, device: DeviceId, base: u64, fd: i32) -> u64 {
+    adopt(
+        call,
+        (context, device),
+        memory::FAMILY,
+        base,
+        [key_of(fd).as_ref().map(|file| &file[..])],
+    )
+}
+
+fn adopt<const N: usize>(
+    call: &Call,
+    (context, device): (Handle, DeviceId),
+    family: Family,
+    base: u64,
+    keys: [Option<&[u8]>; N],
+) -> u64 {
+    let padded = keys
+        .into_iter()
+        .flatten()
+        .find_map(|key| ipc::import(base, key));
+    let plain = || {
+        memory::allocation_at(context, base)
+            .filter(|it| it.start == base)
+            .map(|it| (it, it))
+    };
+    let Some((user, block)) = padded.or_else(plain) else {
+        return base;
+    };
+    let (memory, origin) = (Memory::Device, Origin::Imported);
+    checker::adopt(
+        call,
+        Foreign {
+            device,
+            memory,
+            origin,
+            family,
+            user,
+            block,
+        },
+    );
+    user.start
+}
