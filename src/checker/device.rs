@@ -207,29 +207,18 @@ impl Attached {
         if memory != Memory::Host {
             return self.succeeded(self.device.fill(spans, pattern));
         }
-        for &span in spans {
-            // SAFETY: the span is in pinned host memory that the caller keeps allocated, and that
-            // the program has no right to use at this time.
-            let bytes = unsafe { std::slice::from_raw_parts_mut(span.start as _, span.len as _) };
-            pattern.write(span.start, bytes);
-        }
+        // SAFETY: the spans are in pinned host memory that the caller keeps allocated, and that
+        // the program has no right to use at this time.
+        unsafe { fill_host(spans, pattern) };
         true
     }
 
-    pub fn read(&self, memory: Memory, spans: &[Span], mut bytes: &mut [u8]) -> bool {
+    pub fn read(&self, memory: Memory, spans: &[Span], bytes: &mut [u8]) -> bool {
         if memory != Memory::Host {
             return self.succeeded(self.device.read(spans, bytes));
         }
-        for span in spans {
-            let into = bytes
-                .split_off_mut(..span.len as usize)
-                .expect("room for every span");
-            // SAFETY: the span is in pinned host memory that the caller keeps allocated.
-            unsafe {
-                into.as_mut_ptr()
-                    .copy_from_nonoverlapping(span.start as _, into.len())
-            };
-        }
+        // SAFETY: the spans are in pinned host memory that the caller keeps allocated.
+        unsafe { read_host(spans, bytes) };
         true
     }
 
@@ -241,5 +230,30 @@ impl Attached {
             ));
         }
         work.is_ok()
+    }
+}
+
+/// [`Device::fill`], for memory that the host can reach.
+///
+/// # Safety
+/// The spans must be writable, and not in use.
+pub unsafe fn fill_host(spans: &[Span], pattern: Pattern) {
+    for &span in spans {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(span.start as _, span.len as _) };
+        pattern.write(span.start, bytes);
+    }
+}
+
+/// [`Device::read`], likewise.
+///
+/// # Safety
+/// The spans must be readable.
+pub unsafe fn read_host(spans: &[Span], mut bytes: &mut [u8]) {
+    for span in spans {
+        let into = bytes.split_off_mut(..span.len as usize);
+        let into = into.expect("room for every span");
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::copy_nonoverlapping(span.start as _, into.as_mut_ptr(), into.len()) };
     }
 }

@@ -282,7 +282,8 @@ pub fn drain() -> bool {
     drain_device(None)
 }
 
-pub(super) fn drain_device(device: Option<DeviceId>) -> bool {
+/// The same for one device, or with `None` for all.
+pub fn drain_device(device: Option<DeviceId>) -> bool {
     let drained = state().shadow.drain(device);
     verify(&drained, Occasion::default());
     drained.iter().copied().for_each(release);
