@@ -24,6 +24,7 @@ pub const AMD_AGENT_INFO_MEMORY_AVAIL: u32 = 0xa015;
 pub const DEVICE_TYPE_CPU: u32 = 0;
 pub const DEVICE_TYPE_GPU: u32 = 1;
 pub const EXT_POINTER_TYPE_UNKNOWN: u32 = 0;
+pub const EXT_POINTER_TYPE_HSA: u32 = 1;
 
 pub const SIGNAL_CONDITION_LT: u32 = 2;
 pub const WAIT_STATE_BLOCKED: u32 = 0;

@@ -31,6 +31,9 @@ fn init(real: impl FnOnce() -> Status) -> Result<(), Status> {
     let unseen = is_first && rocr::is_running();
     real().ok()?;
     references.set(references.get() + 1 + u32::from(unseen));
+    if unseen {
+        warn_unseen();
+    }
     if is_first {
         EVER_STARTED.store(true, Relaxed);
         session::begin();

@@ -2,7 +2,6 @@
 //! makes is to ring the doorbell. So that is when they are read.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering::Acquire};
 
 use devsan_shadow::{DeviceId, Lane, Marker, Memory, Role, Step};
@@ -10,6 +9,7 @@ use devsan_shadow::{DeviceId, Lane, Marker, Memory, Role, Step};
 use super::abi::*;
 use super::{ROCR, executables, session, signals, unless_from_hip};
 use crate::checker;
+use crate::options::{self, CheckAt};
 use crate::process::hook::hooks;
 use crate::process::{Call, Lock};
 
@@ -73,8 +73,16 @@ pub fn ring(call: &Call, doorbell: Handle, index: u64, real: impl FnOnce()) {
     packets
         .iter()
         .for_each(|packet| add_steps(call, packet, &mut steps));
-    real();
-    checker::submit(call, device, Lane(doorbell), steps);
+    let submit = || checker::submit(call, device, Lane(doorbell), steps);
+    if options::get().check_at == CheckAt::Launch {
+        // This waits for the kernels.
+        real();
+        submit();
+    } else {
+        // A kernel may fault at once, and the report should name it.
+        submit();
+        real();
+    }
 }
 
 impl Ring {
@@ -82,7 +90,7 @@ impl Ring {
     /// already taken, is missed.
     fn read_through(&mut self, last: u64) -> Vec<Packet> {
         let end = last.saturating_add(1);
-        let new: Range<u64> = self.next.max(end.saturating_sub(self.size))..end;
+        let new = self.next.max(end.saturating_sub(self.size))..end;
         self.next = self.next.max(end);
         let packets: Vec<_> = new.filter_map(|index| self.read(index)).collect();
         self.last_signal = packets.last().map_or(0, |packet| packet.completion);

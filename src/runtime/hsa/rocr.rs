@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use devsan_shadow::Span;
 
 use super::abi::*;
-use super::{ROCR, queries};
+use super::{ROCR, memory, queries};
 use crate::process::library::imports;
 
 imports! { in ROCR;
@@ -21,6 +21,7 @@ imports! { in ROCR;
         dst: Pointer, dst_agent: Handle, src: Pointer, src_agent: Handle, size: u64,
         count: u32, after: Pointer, done: Handle,
     ) -> Status;
+    fn hsa_amd_deregister_deallocation_callback(address: Pointer, callback: Pointer) -> Status;
     fn hsa_signal_create(value: i64, consumers: u32, agents: Pointer, signal: &mut Handle) -> Status;
 }
 
@@ -105,6 +106,22 @@ pub fn describe(address: Pointer) -> Option<PointerInfo> {
 
 pub fn allocation_at(address: Pointer) -> Option<Span> {
     let info = describe(address)?;
+    if info.kind == EXT_POINTER_TYPE_HSA && !is_allocated(address) {
+        return None;
+    }
     let views = [info.agent_base, info.host_base].map(|base| Span::new(base, info.bytes));
     views.into_iter().find(|view| view.contains(address))
+}
+
+/// ROCr 5 describes any address in a chunk that it has from the kernel, also a part that was freed
+/// or is left from before a restart. But it takes a callback only for what is allocated.
+fn is_allocated(address: Pointer) -> bool {
+    extern "C" fn ignore(_: Pointer, _: Pointer) {}
+    let callback = ignore as *const () as Pointer;
+    // SAFETY: the callback is a function of this library, which is never unloaded.
+    unsafe {
+        let taken = memory::hsa_amd_register_deallocation_callback(address, callback, 0);
+        hsa_amd_deregister_deallocation_callback(address, callback);
+        taken == STATUS_SUCCESS
+    }
 }

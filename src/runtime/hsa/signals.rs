@@ -11,9 +11,9 @@ use devsan_shadow::Marker;
 
 use super::abi::*;
 use super::{ROCR, list, queues, session};
-use crate::checker;
 use crate::process::hook::hooks;
 use crate::process::{Call, Lock};
+use crate::{checker, options};
 
 /// The signals that pending work names, each with its value at that time. A signal is taken out
 /// before it is destroyed.
@@ -75,7 +75,7 @@ hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_signal_async_handler(
         signal: Handle, condition: u32, operand: i64, handler: Pointer, data: Pointer,
     ) -> Status = |_, pass, _| {
-        if crate::options::get().require_wait {
+        if options::get().require_wait {
             unwatch(signal);
         }
         pass()
