@@ -38,7 +38,8 @@ fn normalize(program: &Program, stderr: &str) -> String {
     let mut in_report = false;
     for line in stderr.lines().filter(|line| !line.contains(WARNING)) {
         in_report |= line.contains("ERROR: DevSanitizer: ");
-        if in_report && (!FRAME.is_match(line) || line.contains(&own_file)) {
+        let is_foreign_frame = FRAME.is_match(line) && !line.contains(&own_file);
+        if (in_report && !is_foreign_frame) || line.contains("NOTE: DevSanitizer: ") {
             text += &FRAME.replace(line, "    ");
             text.push('\n');
         }

@@ -155,7 +155,7 @@ impl Case {
         }
         let excused = |line: &str| {
             // Canaries cannot be written where no command runs, and devsan says so.
-            let no_canaries = !self.stack.has("execution") && line.contains("redzone");
+            let no_canaries = !self.stack.has("execution") && line.contains("did not read back");
             no_canaries || expected.iter().any(|text| line.contains(text))
         };
         let mut warnings = outcome.stderr.lines().filter(|line| line.contains(WARNING));

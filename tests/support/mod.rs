@@ -21,7 +21,17 @@ pub fn repo(path: impl AsRef<Path>) -> PathBuf {
 
 /// The `devsan` command.
 pub fn devsan() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_devsan"))
+    command(env!("CARGO_BIN_EXE_devsan"))
+}
+
+/// A command that neither takes the user's options nor fills the user's cache.
+fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
+    let mut command = Command::new(program);
+    command
+        .env_remove("DEVSAN_OPTIONS")
+        .env("DEVSAN_CACHE_DIR", cache);
+    command
 }
 
 /// The library that the command under test preloads.

@@ -104,11 +104,8 @@ impl Stack {
 
     /// `program` on this stack, unchecked until [`Run::checked`] is called.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command
-            .env_remove("LD_LIBRARY_PATH")
-            .env_remove("DEVSAN_OPTIONS")
-            .envs(&self.env);
+        let mut command = super::command(program);
+        command.env_remove("LD_LIBRARY_PATH").envs(&self.env);
         command
     }
 
