@@ -56,7 +56,8 @@ pub struct Finding {
     pub problem: Problem,
     pub address: u64,
     /// The guilty call. For [`Problem::Written`] it is the launch that did it where that is known,
-    /// else the call at which the damage was seen. `None` at exit, and for a fault that the
+    /// else the call at which the damage was seen. `None` at exit, for a freed buffer, and for a
+    /// fault that the
     /// runtime announced by itself.
     pub site: Option<Site>,
     /// The buffer that `address` is in, or nearest to.

@@ -58,7 +58,8 @@ pub fn allocate<E: Code>(
 ) -> Result<u64, E> {
     sink::count_allocation();
     if request.size == 0 {
-        return real(0);
+        let note = |&address: &u64| *state().empties.entry(address).or_default() += 1;
+        return real(0).inspect(note);
     }
     let site = call.site();
     if faults::should_fail(site) {

@@ -80,8 +80,8 @@ pub fn free<E: Code>(
         timing,
         hold,
     } = request;
-    if address == 0 {
-        return real(0);
+    if address == 0 || state().take_empty(address) {
+        return real(address);
     }
     let (site, scope) = (call.site(), scope::current());
     let freed = {

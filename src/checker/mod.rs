@@ -20,6 +20,7 @@ mod work;
 use std::sync::{Arc, OnceLock};
 
 use devsan_shadow::{Finding, Index, Leak, Limits, Shadow, Site};
+use hashbrown::HashMap;
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
 pub use self::access::{Refused, access, copy, fill};
@@ -41,6 +42,9 @@ struct State {
     shadow: Shadow,
     devices: Vec<Arc<device::Attached>>,
     backlog: free::Backlog,
+    /// What drivers gave for allocations of no bytes, and how often. There is nothing to check in
+    /// one, but its free must be no finding.
+    empties: HashMap<u64, usize>,
 }
 
 /// Empty until the first GPU call, so that other processes pay nothing.
@@ -71,7 +75,16 @@ impl State {
             shadow,
             devices: Vec::new(),
             backlog: free::Backlog::default(),
+            empties: HashMap::new(),
         }
+    }
+
+    fn take_empty(&mut self, address: u64) -> bool {
+        match self.empties.get_mut(&address) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => return self.empties.remove(&address).is_some(),
+        }
+        true
     }
 }
 

@@ -104,11 +104,12 @@ impl Shadow {
                 buffers: Vec::new(),
             }));
         }
-        // A freed buffer may be read back in a batch, during some unrelated call.
+        // A freed buffer may be read back in a batch, during some unrelated call. Its
+        // record names the free already.
         let site = if certain {
             Some(kernels[0].site)
         } else {
-            record.ended.or(seen_at)
+            seen_at.filter(|_| record.ended.is_none())
         };
         Some(Finding {
             address: damage.span.start,
