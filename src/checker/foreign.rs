@@ -3,6 +3,7 @@
 use devsan_shadow::{Buffer, DeviceId, Family, Located, Memory, Origin, Span, State};
 
 use super::access::locate;
+use super::free::report_if_in_flight;
 use super::{scope, state};
 use crate::process::Call;
 use crate::report::sink;
@@ -60,8 +61,13 @@ pub fn disown(origin: Origin, span: Span) {
     state().shadow.disown(origin, span);
 }
 
+/// No runtime's unmap waits for the work that uses a mapping.
 pub fn unmap(call: &Call, span: Span) {
     let site = call.site();
+    let mappings = state().shadow.mappings_in(span);
+    for (mapping, record) in mappings {
+        report_if_in_flight(call, mapping, &record);
+    }
     state().shadow.unmap(span, site);
 }
 

@@ -145,7 +145,7 @@ fn is_someone_elses(finding: &Finding) -> bool {
 }
 
 /// Returns whether the buffer is in use.
-fn report_if_in_flight(call: &Call, buffer: BufferRef, record: &Buffer) -> bool {
+pub(super) fn report_if_in_flight(call: &Call, buffer: BufferRef, record: &Buffer) -> bool {
     let mut unfinished = state().shadow.unfinished(buffer);
     let confirmed = unfinished.iter().position(|work| {
         let ahead = |it: &Attached| {

@@ -139,6 +139,15 @@ impl Shadow {
         });
     }
 
+    /// The live mappings that lie wholly in `span`.
+    pub fn mappings_in(&self, span: Span) -> Vec<(BufferRef, Buffer)> {
+        let mappings = self.index.overlapping(Tier::Mapping, span).into_iter();
+        mappings
+            .map(|mapping| (mapping, self[mapping].clone()))
+            .filter(|(_, record)| record.state == State::Live && span.covers(record.user))
+            .collect()
+    }
+
     /// Ends the mappings in `span`. One that is only partly in it is forgotten with its reservation,
     /// as what is left of either is no longer known.
     pub fn unmap(&mut self, span: Span, site: Site) {
