@@ -176,6 +176,10 @@ def _drop_references(item: pytest.Item) -> None:
     """Lets the objects that free their buffers in `__del__` die before leaks are counted."""
     # pytest drops the fixtures' values itself, but only once the last report is out.
     getattr(item, "funcargs", {}).clear()
+    # It keeps a method's `self` for the whole session, but makes another if it is asked again.
+    if vars(item).get("_instance") is not None:
+        del vars(item)["_instance"]
+        vars(item).pop("_obj", None)
     gc.collect()
 
 

@@ -128,12 +128,9 @@ fn with_python_lines(thread: &mut Thread, native: StackId, depth: usize) -> Stac
     thread.lines.clear();
     // It is the main thread that ends an interpreter, and not in the middle of a test.
     let cannot_be_ending = || thread.is_main || crate::checker::scope::current().is_some();
-    python::collect(&mut thread.lines, depth, cannot_be_ending);
-    match get(native) {
-        Some(stack) if !thread.lines.is_empty() => {
-            intern(python::above_interpreter(&stack.calls), &thread.lines)
-        }
-        _ => native,
+    match python::collect(&mut thread.lines, depth, cannot_be_ending).and(get(native)) {
+        Some(stack) => intern(python::above_interpreter(&stack.calls), &thread.lines),
+        None => native,
     }
 }
 

@@ -59,11 +59,30 @@ const OBJECT_TYPE: usize = 8;
 const TEXT_LENGTH: usize = 16;
 const TEXT_STATE: usize = 32;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(crate) struct Line {
     pub function: String,
     pub file: String,
     pub number: u32,
+    runner: Option<Runner>,
+}
+
+/// Beneath a test lie thirty frames of pytest. They say nothing, and differ under xdist.
+#[derive(Debug, PartialEq)]
+enum Runner {
+    /// Dropped from the outer end of a stack only, as a test may be called back through it.
+    Pytest,
+    /// Calls pytest's hooks, so the test is above it.
+    Pluggy,
+}
+
+impl Runner {
+    fn of(file: &str) -> Option<Self> {
+        if file.contains("/_pytest/") || file.ends_with("/pytest_devsan.py") {
+            return Some(Self::Pytest);
+        }
+        file.contains("/pluggy/").then_some(Self::Pluggy)
+    }
 }
 
 /// An instruction whose line has been looked up. The names are there because a code object's
@@ -82,7 +101,7 @@ pub(super) fn is_present() -> bool {
     THREAD_STATE.is_some()
 }
 
-/// Collects the calling thread's lines, innermost first.
+/// Collects the calling thread's lines, innermost first. `None` if Python did not call.
 ///
 /// An interpreter that shuts down frees the frames of its daemon threads under their feet. So
 /// a thread without the GIL is looked at only if the caller knows that it `cannot_be_ending`.
@@ -100,11 +119,18 @@ pub(super) fn collect(
         let layout = layout()?;
         let follow = |object: usize, offset: &usize| (object != 0).then(|| field(object, *offset));
         let mut frame = layout.top_frame.iter().try_fold(THREAD_STATE?(), follow)?;
+        if frame == 0 {
+            return None;
+        }
         while frame != 0 && lines.len() < depth {
-            lines.extend(layout.line(frame));
+            match layout.line(frame) {
+                Some(line) if line.runner == Some(Runner::Pluggy) => break,
+                line => lines.extend(line),
+            }
             frame = field(frame, layout.frame_previous);
         }
     }
+    while lines.pop_if(|line| line.runner.is_some()).is_some() {}
     Some(())
 }
 
@@ -236,6 +262,7 @@ impl Line {
         let make = || Self {
             function: function.clone(),
             file: file.clone(),
+            runner: Runner::of(&file),
             number,
         };
         Some(&LINES.intern(hash, matches, make)?.value)
