@@ -8,6 +8,7 @@ mod library;
 mod neighbours;
 mod report;
 mod runners;
+mod stacks;
 mod stress;
 #[path = "../support/mod.rs"]
 mod support;
