@@ -149,19 +149,22 @@ fn ze(ze: &Library, devices: &mut Devices) -> Outcome {
     fn structure(kind: u64) -> [u64; 64] {
         std::array::from_fn(|index| if index == 0 { kind } else { 0 })
     }
+    /// Asks how many there are, then for that many.
+    fn enumerate(get: impl Fn(*mut u32, *mut Handle) -> Outcome) -> Outcome<Vec<Handle>> {
+        let mut count = 0;
+        get(&raw mut count, ptr::null_mut())?;
+        let mut handles = vec![0; count as usize];
+        get(&raw mut count, handles.as_mut_ptr()).map(|()| handles)
+    }
     const DEVICE_PROPERTIES: u64 = 0x3;
     const CONTEXT_DESC: u64 = 0xd;
     const DEVICE_MEM_ALLOC_DESC: u64 = 0x15;
     const NAME_OFFSET: usize = 112;
 
     call!(ze.zeInit(0_u32))?;
-    let (mut count, mut drivers) = (16_u32, [0 as Handle; 16]);
-    call!(ze.zeDriverGet(&raw mut count, drivers.as_mut_ptr()))?;
     let mut first = None;
-    for &driver in drivers.iter().take(count as usize) {
-        let (mut count, mut handles) = (64_u32, [0 as Handle; 64]);
-        call!(ze.zeDeviceGet(driver, &raw mut count, handles.as_mut_ptr()))?;
-        for &device in handles.iter().take(count as usize) {
+    for driver in enumerate(|count, drivers| call!(ze.zeDriverGet(count, drivers)))? {
+        for device in enumerate(|count, devices| call!(ze.zeDeviceGet(driver, count, devices)))? {
             let mut properties = structure(DEVICE_PROPERTIES);
             call!(ze.zeDeviceGetProperties(device, properties.as_mut_ptr()))?;
             devices.list(&properties.map(u64::to_ne_bytes).as_flattened()[NAME_OFFSET..]);

@@ -6,7 +6,7 @@ use std::path::Path;
 use devsan_shadow::Kind;
 
 use super::fingerprint::{self, Position};
-use super::record::Finding;
+use super::record::{Finding, Frame};
 use super::text::inert;
 use crate::options::nearest;
 
@@ -35,7 +35,8 @@ pub(crate) struct Rule {
 #[derive(Debug, Default)]
 struct Known {
     rules: Vec<usize>,
-    claimed: Vec<Position>,
+    /// The positions that have taken a rule, each also in words.
+    claimed: Vec<(Position, String)>,
 }
 
 impl Suppressions {
@@ -108,24 +109,30 @@ impl Suppressions {
             let nth = known
                 .claimed
                 .iter()
-                .position(|claimed| *claimed == position);
+                .position(|(claimed, _)| *claimed == position);
             let mut rules = known
                 .rules
                 .iter()
                 .filter(|&&index| self.rules[index].covers(finding));
             let index = *rules.nth(nth.unwrap_or(known.claimed.len()))?;
-            known.claimed.extend(nth.is_none().then_some(position));
+            known
+                .claimed
+                .extend(nth.is_none().then(|| (position, call_chain(finding))));
             Some(index)
         })?;
         Some(&self.rules[index])
     }
 
-    /// Says why a finding may look like one that the file lists.
-    pub fn remark(&self, finding: &Finding) -> Option<String> {
-        let listed = self.baseline.get(Self::hash_of(finding))?.claimed.len();
-        (listed > 0).then(|| {
-            format!("the suppressions allow {listed} like this in this function; any of them may be the new one")
-        })
+    /// Lines for the report of a finding that is one more than its fingerprint has rules for.
+    pub fn remarks(&self, finding: &Finding) -> Vec<String> {
+        let known = self.baseline.get(Self::hash_of(finding));
+        let others = known.iter().flat_map(|known| &known.claimed);
+        let mut lines: Vec<_> = others.map(|(_, chain)| format!("    {chain}")).collect();
+        if !lines.is_empty() {
+            let allowed = lines.len();
+            lines.insert(0, format!("The suppressions allow {allowed} with these functions. The new one may instead be:"));
+        }
+        lines
     }
 
     fn hash_of(finding: &Finding) -> &str {
@@ -181,6 +188,23 @@ impl std::fmt::Display for Rule {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "{}:{}", self.kind, self.pattern)
     }
+}
+
+/// `callee:LINE < caller:LINE`.
+fn call_chain(finding: &Finding) -> String {
+    let call = |frame: &Frame| {
+        let line = frame
+            .line
+            .map(|line| format!(":{line}"))
+            .unwrap_or_default();
+        format!("{}{line}", frame.function.as_deref().unwrap_or("?"))
+    };
+    finding
+        .blamed()
+        .into_iter()
+        .map(call)
+        .collect::<Vec<_>>()
+        .join(" < ")
 }
 
 /// A pattern matches anywhere in `text` unless `^` or `$` anchors it; `*` is any run of characters.

@@ -6,6 +6,7 @@ mod hip;
 mod hsa;
 mod library;
 mod neighbours;
+mod packages;
 mod report;
 mod runners;
 mod stacks;

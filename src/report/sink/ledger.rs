@@ -129,8 +129,8 @@ impl Ledger {
             id,
             finding: Box::new(finding.clone()),
         });
-        let remark = self.suppressions.remark(&finding);
-        output::print(|style| style.finding(std::process::id(), &finding, remark.as_slice()));
+        let remarks = self.suppressions.remarks(&finding);
+        output::print(|style| style.finding(std::process::id(), &finding, &remarks));
         Verdict::Printed { id }
     }
 
