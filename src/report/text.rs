@@ -123,6 +123,17 @@ pub(crate) fn headline(finding: &Finding) -> String {
     inert(&text)
 }
 
+/// The line by which fuzzers tell crashes apart. The stack of the abort itself cannot: it is the
+/// same for every leak of a scope.
+pub(crate) fn dedup_token(finding: &Finding) -> String {
+    let frames = finding.blamed().into_iter().take(3);
+    frames.fold(format!("DEDUP_TOKEN: {}", finding.kind), |token, frame| {
+        let function = frame.function.as_deref().unwrap_or_default();
+        let place = frame.line.map(u64::from).or(frame.offset).unwrap_or(0);
+        format!("{token}--{function}:{place}")
+    })
+}
+
 fn location(frame: &Frame) -> impl Display {
     fmt::from_fn(move |out| match (&frame.file, &frame.module) {
         (Some(file), _) => {

@@ -7,7 +7,7 @@ use super::journal::Journal;
 use super::{counters, output, required, resolve};
 use crate::report::record::{Event, Finding};
 use crate::report::suppressions::Suppressions;
-use crate::report::text::headline;
+use crate::report::text::{dedup_token, headline};
 
 /// Past these, devsan says so, and goes on counting for the exit code and for scopes.
 const MOST_FINDINGS: usize = 10_000;
@@ -129,7 +129,9 @@ impl Ledger {
             id,
             finding: Box::new(finding.clone()),
         });
-        let remarks = self.suppressions.remarks(&finding);
+        let mut remarks = self.suppressions.remarks(&finding);
+        let aborts = crate::options::get().abort_on_error;
+        remarks.extend(aborts.then(|| dedup_token(&finding)));
         output::print(|style| style.finding(std::process::id(), &finding, &remarks));
         Verdict::Printed { id }
     }

@@ -66,6 +66,11 @@ pub fn start() {
     }
 }
 
+/// Replaces the rules, before there has been a finding to judge by them.
+pub fn set_suppressions(rules: Suppressions) {
+    with_ledger(|ledger| ledger.suppressions = rules);
+}
+
 /// Reports a finding. Returns 1, or 0 if it is suppressed.
 pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
     let kind = finding.kind();

@@ -33,6 +33,13 @@ pub(super) fn finding(kind: Kind, address: u64, passages: Vec<Passage>) -> Findi
 
 fn frames(stack: StackId) -> Vec<Frame> {
     let mut frames = symbolize::frames(stack);
+    // The Rust API is compiled into the program, but is devsan's own.
+    frames.retain(|frame| {
+        let function = frame.function.as_deref().unwrap_or_default();
+        !function
+            .trim_start_matches('<')
+            .starts_with("devsan::api::")
+    });
     for frame in &mut frames {
         frame.vendor = clients::is_vendor_frame(frame);
     }
