@@ -25,6 +25,7 @@ impl Shadow {
         };
 
         let record = &self[buffer];
+        let mut described = record.describe();
         let (problem, address) = if record.state != State::Live {
             (
                 Problem::StaleUse {
@@ -35,6 +36,10 @@ impl Shadow {
                 span.start,
             )
         } else if let Some(address) = self.first_stray_byte(record, span) {
+            // Adjacent mappings that the copy went through count as one buffer.
+            if address > span.start {
+                described.span.len = described.span.len.max(address - described.span.start);
+            }
             (Problem::OutOfBounds { role, span }, address)
         } else {
             return Ok(Some(buffer));
@@ -43,7 +48,7 @@ impl Shadow {
             problem,
             address,
             site: None,
-            buffer: Some(record.describe()),
+            buffer: Some(described),
         }))
     }
 
