@@ -112,6 +112,8 @@ impl Merger {
                 .take(LONGEST_LINE)
                 .read_until(b'\n', &mut buffer)
             {
+                // As a full disk leaves it.
+                Ok(0) if number == 1 => self.skip(name, "empty"),
                 Ok(0) => break,
                 Ok(_) => {}
                 Err(why) => {

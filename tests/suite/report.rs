@@ -257,7 +257,7 @@ fn version_1_files_still_open() {
 fn damage_is_named_and_skipped_and_a_newer_format_is_refused() {
     let Some(shell) = Shell::new() else { return };
     let whole = stored("version-1.jsonl");
-    shell.run("mkdir d && mkfifo d/pipe && cp /bin/true d/core");
+    shell.run("mkdir d && mkfifo d/pipe && cp /bin/true d/core && touch d/empty.jsonl");
     let mut later = stored_finding();
     later["event"] = "invented_later".into();
     shell.write(
@@ -280,6 +280,7 @@ fn damage_is_named_and_skipped_and_a_newer_format_is_refused() {
             whole.lines().count() + 2
         ))
         .assert_says("skipped d/other.jsonl: not a devsan report")
+        .assert_says("skipped d/empty.jsonl: empty")
         .assert_says("skipped d/core: not a devsan report")
         .assert_says("skipped d/pipe: not a regular file");
 
