@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 #[inline(always)]
 pub fn work(call: &Call, uses: Uses) -> Step {
     Step::Work(Work {
-        site: call.site(),
+        site: call.site_of_work(),
         kernel: None,
         anywhere: false,
         uses,
@@ -56,7 +56,7 @@ pub fn launch(
         uses.extend(buffer.map(|buffer| Use { buffer, role }));
     }
     Step::Work(Work {
-        site: call.site(),
+        site: call.site_of_work(),
         kernel: Some(kernel),
         anywhere,
         uses,

@@ -9,6 +9,7 @@ use super::stack;
 pub struct Call {
     pub name: &'static str,
     stack: Cell<Option<StackId>>,
+    is_routine: Cell<bool>,
 }
 
 impl Call {
@@ -17,6 +18,7 @@ impl Call {
         Self {
             name,
             stack: Cell::new(None),
+            is_routine: Cell::new(false),
         }
     }
 
@@ -33,6 +35,25 @@ impl Call {
             stack,
             thread: thread_id(),
         }
+    }
+
+    /// The work of this call is too frequent to be worth a stack. A finding in it still gets one.
+    #[inline]
+    pub fn make_routine(&self) {
+        self.is_routine.set(true);
+    }
+
+    /// The site that is kept with the call's work, in case a later finding involves it.
+    #[inline(always)]
+    pub fn site_of_work(&self) -> Site {
+        if self.is_routine.get() && self.stack.get().is_none() {
+            return Site {
+                call: self.name,
+                stack: StackId::NONE,
+                thread: thread_id(),
+            };
+        }
+        self.site()
     }
 }
 
