@@ -1,0 +1,141 @@
+//! The part of HIP's ABI that devsan uses. A test compares it with the installed headers.
+
+/// `hipError_t`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub u32);
+
+/// A pointer that is only compared or passed on.
+pub type Pointer = u64;
+/// A stream, event, module, function, array, pool or graph.
+pub type Handle = u64;
+/// A device's number.
+pub type Ordinal = i32;
+
+pub const SUCCESS: Status = Status(0);
+pub const INVALID_VALUE: Status = Status(1);
+pub const OUT_OF_MEMORY: Status = Status(2);
+pub const NOT_READY: Status = Status(600);
+pub const NOT_SUPPORTED: Status = Status(801);
+
+/// From HIP 6.2.
+pub const STREAM_LEGACY: Handle = 1;
+pub const STREAM_PER_THREAD: Handle = 2;
+pub const CAPTURE_STATUS_NONE: u32 = 0;
+pub const CAPTURE_MODE_RELAXED: u32 = 2;
+pub const EVENT_DISABLE_TIMING: u32 = 2;
+pub const MALLOC_SIGNAL_MEMORY: u32 = 2;
+pub const ATTRIBUTE_RANGE_START: u32 = 11;
+pub const ATTRIBUTE_RANGE_SIZE: u32 = 12;
+pub const LAUNCH_PARAM_BUFFER_POINTER: u64 = 1;
+pub const LAUNCH_PARAM_BUFFER_SIZE: u64 = 2;
+
+/// The values of `hipMemoryType` that say which field of a copy's side counts.
+pub struct MemoryTypes {
+    pub host: u32,
+    pub array: u32,
+}
+
+pub const MEMORY_TYPES_5: MemoryTypes = MemoryTypes { host: 0, array: 2 };
+pub const MEMORY_TYPES_6: MemoryTypes = MemoryTypes { host: 1, array: 10 };
+
+/// `hipIpcMemHandle_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle {
+    /// ROCr's handle to the block.
+    pub block: [u8; 32],
+    pub rest: [u8; 32],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Dim3(pub [u32; 3]);
+
+/// `hipExtent` and `hipPos`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Triple(pub [u64; 3]);
+
+/// `hipPitchedPtr`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Pitched {
+    pub address: Pointer,
+    pub pitch: u64,
+    pub width: u64,
+    pub height: u64,
+}
+
+/// The `src…` or the `dst…` fields of `hipMemcpy3DParms`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct PitchedSide {
+    pub array: Handle,
+    pub position: Triple,
+    pub pitched: Pitched,
+}
+
+/// `hipMemcpy3DParms`.
+#[repr(C)]
+pub struct PitchedCopy {
+    pub src: PitchedSide,
+    pub dst: PitchedSide,
+    pub extent: Triple,
+    pub kind: u32,
+}
+
+/// Where one side of a driver-style copy is.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub memory_type: u32,
+    pub host: Pointer,
+    pub device: Pointer,
+    pub array: Handle,
+}
+
+/// The `src…` or the `dst…` fields of `hip_Memcpy2D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Side2d {
+    pub x: u64,
+    pub y: u64,
+    pub place: Place,
+    pub pitch: u64,
+}
+
+/// `hip_Memcpy2D`.
+#[repr(C)]
+pub struct Copy2d {
+    pub src: Side2d,
+    pub dst: Side2d,
+    pub width: u64,
+    pub height: u64,
+}
+
+/// The `src…` or the `dst…` fields of `HIP_MEMCPY3D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Side3d<N> {
+    pub position: [N; 3],
+    pub level: N,
+    pub place: Place,
+    pub pitch: N,
+    pub height: N,
+}
+
+/// `HIP_MEMCPY3D`, whose numbers are `u32` in HIP 5 and `u64` since.
+#[repr(C)]
+pub struct Copy3d<N> {
+    pub src: Side3d<N>,
+    pub dst: Side3d<N>,
+    pub extent: [N; 3],
+}
+
+/// The start of `hipMemPoolProps`.
+#[repr(C)]
+pub struct PoolProperties {
+    pub allocation_type: u32,
+    pub handle_types: u32,
+}

@@ -1,0 +1,101 @@
+//! The bytes that HIP's 2D and 3D copies touch.
+
+use devsan_shadow::Region;
+
+use super::HIP;
+use super::abi::*;
+use super::status::output;
+use crate::process::library::imports;
+
+imports! { in HIP;
+    fn hipRuntimeGetVersion(version: *mut u32) -> Status;
+}
+
+/// The destination and the source. A side that is an array has no address, and is `None`.
+pub type Sides = [Option<Region>; 2];
+
+fn is_hip_5() -> bool {
+    // SAFETY: the pointer is to a local.
+    output(|version| unsafe { hipRuntimeGetVersion(version) }).is_ok_and(|it| it < 60_000_000)
+}
+
+/// HIP takes a pitch or a height of 0 to mean that there are no gaps.
+fn volume(start: Pointer, pitch: u64, height: u64, [width, rows, slices]: [u64; 3]) -> Region {
+    let row_pitch = if pitch == 0 { width } else { pitch };
+    let slice_pitch = row_pitch.saturating_mul(if height == 0 { rows } else { height });
+    Region {
+        start,
+        width,
+        rows,
+        row_pitch,
+        slices,
+        slice_pitch,
+    }
+}
+
+impl Pitched {
+    pub fn region(self, extent: Triple) -> Region {
+        volume(self.address, self.pitch, self.height, extent.0)
+    }
+}
+
+impl PitchedCopy {
+    /// With an array on one side the extent counts its elements, so this is the least that is copied.
+    pub fn sides(&self) -> Sides {
+        [self.dst, self.src].map(|side| {
+            let [x, y, z] = side.position.0;
+            (side.pitched.address != 0).then(|| side.pitched.region(self.extent).at(x, y, z))
+        })
+    }
+}
+
+impl Place {
+    fn address(self) -> Option<Pointer> {
+        let types = if is_hip_5() {
+            MEMORY_TYPES_5
+        } else {
+            MEMORY_TYPES_6
+        };
+        let is_host = self.memory_type == types.host;
+        (self.memory_type != types.array).then_some(if is_host { self.host } else { self.device })
+    }
+}
+
+impl Copy2d {
+    pub fn sides(&self) -> Sides {
+        [self.dst, self.src].map(|side| {
+            let extent = [self.width, self.height, 1];
+            Some(volume(side.place.address()?, side.pitch, 0, extent).at(side.x, side.y, 0))
+        })
+    }
+}
+
+impl<N: Copy + Into<u64>> Copy3d<N> {
+    fn sides(&self) -> Sides {
+        [self.dst, self.src].map(|side| {
+            let (pitch, height) = (side.pitch.into(), side.height.into());
+            let [x, y, z] = side.position.map(N::into);
+            Some(
+                volume(
+                    side.place.address()?,
+                    pitch,
+                    height,
+                    self.extent.map(N::into),
+                )
+                .at(x, y, z),
+            )
+        })
+    }
+}
+
+/// # Safety
+/// `copy` is null, or the `HIP_MEMCPY3D` of the version that is loaded.
+pub unsafe fn sides_3d(copy: *const ()) -> Option<Sides> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match is_hip_5() {
+            true => copy.cast::<Copy3d<u32>>().as_ref().map(Copy3d::sides),
+            false => copy.cast::<Copy3d<u64>>().as_ref().map(Copy3d::sides),
+        }
+    }
+}
