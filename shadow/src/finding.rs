@@ -79,7 +79,8 @@ pub enum Problem {
         role: Role,
         span: Span,
     },
-    /// A copy, fill or kernel argument names a buffer that is no longer live.
+    /// A copy, fill or kernel argument names a buffer that is no longer live. With no buffer, it is
+    /// host memory that AddressSanitizer knows to be freed.
     StaleUse {
         role: Role,
         len: Option<u64>,

@@ -4,7 +4,8 @@ use devsan_shadow::{BufferRef, Finding, Located, Problem, Region, Role, Span, St
 
 use super::device::allocation_at;
 use super::{INDEX, report, state};
-use crate::process::{self, Call, sanitizers};
+use crate::process::sanitizers::{self, Poisoned};
+use crate::process::{self, Call};
 use crate::report::sink;
 
 /// The call has been reported and must not be made. The hook returns the runtime's code for an
@@ -106,12 +107,18 @@ pub(super) fn has_new_owner(finding: &Finding, host_memory: bool) -> bool {
 
 #[cold]
 fn check_host(call: &Call, region: Region, role: Role) -> Result<(), Refused> {
-    let Some(address) = region.each_row().find_map(sanitizers::first_poisoned) else {
+    let Some(Poisoned { address, freed }) = region.each_row().find_map(sanitizers::first_poisoned)
+    else {
         return Ok(());
     };
-    let problem = Problem::HostPoisoned {
-        role,
-        span: region.hull(),
+    let span = region.hull();
+    let problem = match freed {
+        true => Problem::StaleUse {
+            role,
+            len: Some(span.len),
+            kernel: None,
+        },
+        false => Problem::HostPoisoned { role, span },
     };
     Err(refuse(
         call,

@@ -20,6 +20,7 @@ struct Found {
 struct Asan {
     first_poisoned: extern "C" fn(start: u64, len: u64) -> u64,
     locate: extern "C" fn(u64, *mut c_char, usize, *mut u64, *mut u64) -> *const c_char,
+    free_stack: extern "C" fn(u64, *mut u64, usize, *mut c_int) -> usize,
 }
 
 static FOUND: OnceLock<Found> = OnceLock::new();
@@ -44,6 +45,7 @@ pub(super) fn detect() {
                 Some(Asan {
                     first_poisoned,
                     locate: function(all, c"__asan_locate_address")?,
+                    free_stack: function(all, c"__asan_get_free_stack")?,
                 })
             }),
             exit: function(libc::RTLD_NEXT, c"_exit"),
@@ -72,8 +74,21 @@ pub fn has_asan() -> bool {
     FOUND.get().is_some_and(|found| found.asan.is_some())
 }
 
-/// The first byte of `span` that AddressSanitizer would not let the host touch.
-pub fn first_poisoned(span: Span) -> Option<u64> {
+/// GCC's AddressSanitizer refuses to start behind a preload, unless it is told that this one does
+/// not replace `malloc`. A program's own definition of this still wins.
+#[cfg_attr(preload, unsafe(no_mangle))]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
+
+/// A byte that AddressSanitizer would not let the host touch.
+pub struct Poisoned {
+    pub address: u64,
+    /// It is in a block that was freed, rather than beside one.
+    pub freed: bool,
+}
+
+pub fn first_poisoned(span: Span) -> Option<Poisoned> {
     /// A length that leaves the address space would hide where the poison starts.
     const LONGEST: u64 = 1 << 36;
 
@@ -87,7 +102,10 @@ pub fn first_poisoned(span: Span) -> Option<u64> {
     let kind = (asan.locate)(address, null_mut(), 0, &mut start, &mut len);
     // SAFETY: the result is a string literal of the sanitizer's.
     let kind = (!kind.is_null()).then(|| unsafe { CStr::from_ptr(kind) })?;
+    let freed = kind == c"heap"
+        && Span::new(start, len).contains(address)
+        && (asan.free_stack)(address, &mut 0, 1, &mut 0) > 0;
     [c"heap", c"stack", c"global"]
         .contains(&kind)
-        .then_some(address)
+        .then_some(Poisoned { address, freed })
 }
