@@ -34,7 +34,11 @@ pub(super) static CLIENTS: &[Client] = &[
         Header("/thrust/"), Function("cudaMalloc*"), Function("cudaHost*"), Function("cudaFree*"),
         Function("cudaMem*"), Function("cudaLaunch*"), Function("cudaDevice*"), Function("cudaStream*"),
         Function("cudaEvent*"), Function("__cudart*"), Function("libcudart_static_*"),
+        Function("cudaGraph*"), Header("/include/crt/"),
     ], Owns::Nothing),
+
+    // What nvcc and hipcc generate for a launch.
+    client(&[Function("__device_stub__*"), Function("__wrapper__device_stub*")], Owns::Nothing),
 
     // Libraries that keep workspaces and caches until the process ends.
     client(&[
