@@ -62,11 +62,10 @@ unsafe fn check(call: &Call, copies: &[BatchCopy]) -> Result<Uses, Refused> {
 /// # Safety
 /// Its lists must have the length that it gives.
 unsafe fn entries(copy: &BatchCopy) -> Vec<(Pointer, Pointer, u64)> {
-    // SAFETY: the caller's promise.
     let each = |words: u64| {
-        unsafe { list(words as *const u64, copy.entries.into()) }
-            .iter()
-            .copied()
+        // SAFETY: the caller's promise.
+        let words = unsafe { list(words as *const u64, copy.entries.into()) };
+        words.iter().copied()
     };
     let [size, _] = copy.size;
     match (copy.kind, copy.entries) {
