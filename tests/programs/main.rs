@@ -34,7 +34,7 @@ fn main() -> ExitCode {
         let optional = !flag("CI") || stack.is_hardware();
         let skipped = missing.is_some() && optional && support::stack(&stack.name).is_none();
         for program in programs.iter().filter(|program| program.runs_on(stack)) {
-            for &binding in &program.bindings {
+            for binding in program.bindings_on(stack) {
                 let name = format!("{}::{}::{}", program.name, stack.name, binding.name());
                 let case = Case {
                     program: program.clone(),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::support::{Binding, Stack, repo, stacks};
+use crate::support::{Binding, Stack, flag, repo, stacks};
 
 /// How a program gets the library that is built from its own source.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +21,6 @@ pub struct Program {
     pub api: Option<String>,
     /// The kind and number of each line marked `//~ kind`.
     pub guilty: Vec<(String, usize)>,
-    pub bindings: Vec<Binding>,
     pub options: Vec<String>,
     pub env: Vec<(String, String)>,
     pub cflags: Vec<String>,
@@ -29,6 +28,7 @@ pub struct Program {
     pub exit: Option<i32>,
     pub library: Option<Library>,
     pub vram_mb: Option<String>,
+    binding: Option<Binding>,
     stacks: Vec<String>,
     needs: Vec<String>,
 }
@@ -52,12 +52,10 @@ impl Program {
         let text = fs::read_to_string(&source).unwrap();
         let parts: Vec<_> = name.split('/').collect();
         let api = (parts.len() > 2).then(|| parts[1].to_owned());
-        let bindings = vec![Binding::Linked, Binding::Dlsym];
         let mut program = Self {
             name,
             source,
             api,
-            bindings,
             ..Self::default()
         };
         for (line, number) in text.lines().zip(1..) {
@@ -90,8 +88,8 @@ impl Program {
             ("env", _) => self
                 .env
                 .push(value.split_once('=').map(|(k, v)| (k.into(), v.into()))?),
-            ("binding", "linked") => self.bindings = vec![Binding::Linked],
-            ("binding", "dlsym") => self.bindings = vec![Binding::Dlsym],
+            ("binding", "linked") => self.binding = Some(Binding::Linked),
+            ("binding", "dlsym") => self.binding = Some(Binding::Dlsym),
             ("library", "") => self.library = Some(Library::Opened),
             ("library", "linked") => self.library = Some(Library::Linked),
             ("vram-mb", _) => {
@@ -112,6 +110,18 @@ impl Program {
         self.api.as_ref().is_none_or(named)
             && (self.stacks.is_empty() || self.stacks.iter().any(named))
             && self.needs.iter().all(|feature| stack.has(feature))
+    }
+
+    /// A stack that is slow to start may name the one binding that portable programs use on it.
+    pub fn bindings_on(&self, stack: &Stack) -> impl Iterator<Item = Binding> {
+        let only = stack.variable("GPU_BINDINGS");
+        let everywhere = only.is_empty() || self.api.is_some() || flag("LONG");
+        [Binding::Linked, Binding::Dlsym]
+            .into_iter()
+            .filter(move |&binding| {
+                self.binding.is_none_or(|ours| ours == binding)
+                    && (everywhere || only == binding.name())
+            })
     }
 
     /// The API whose reports the program's shared snapshot holds.

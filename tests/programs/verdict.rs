@@ -87,7 +87,12 @@ impl Case {
         };
         if valgrind {
             command
-                .args(["--quiet", "--fair-sched=yes", "--error-exitcode=98"])
+                .args([
+                    "--quiet",
+                    "--leak-check=no",
+                    "--fair-sched=yes",
+                    "--error-exitcode=98",
+                ])
                 .arg(binary);
         }
         command

@@ -128,8 +128,9 @@ fn valgrind_finds_nothing_in_devsan() {
     };
     still_finds(|twin| {
         let mut command = stack.with_libgpu(&valgrind, Binding::Dlsym);
+        // A leak check would read all of the simulated GPU's memory.
         command
-            .args(["--quiet", "--error-exitcode=98"])
+            .args(["--quiet", "--leak-check=no", "--error-exitcode=98"])
             .arg(stack.compile_portable(DOUBLE_FREE, twin));
         command.checked("require_device=0");
         command
