@@ -56,7 +56,8 @@ fn state() -> MappedMutexGuard<'static, State> {
     MutexGuard::map(STATE.lock(), |state| state.get_or_insert_with(State::new))
 }
 
-fn has_started() -> bool {
+/// Whether there has been a call to check.
+pub fn has_started() -> bool {
     INDEX.get().is_some()
 }
 

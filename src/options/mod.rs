@@ -153,6 +153,20 @@ impl Options {
         })
     }
 
+    /// As [`apply`](Self::apply), but a key that `overriding` has keeps its value.
+    #[cfg(any(preload, test))]
+    pub fn apply_beneath(&mut self, text: &str, overriding: &str) -> Result<(), Error> {
+        self.clone().apply(text)?;
+        let is_overridden = |key: &str| {
+            let mut others = syntax::pairs(overriding).flatten();
+            others.any(|(other, _)| other.eq_ignore_ascii_case(key))
+        };
+        syntax::pairs(text)
+            .flatten()
+            .filter(|(key, _)| !is_overridden(key))
+            .try_for_each(|(key, value)| self.set(key, value.unwrap_or_default()))
+    }
+
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), Error> {
         let Declared { name, set, .. } = declared(key)?;
         set(self, value).map_err(|why| Error(format!("bad value '{value}' for '{name}': {why}")))

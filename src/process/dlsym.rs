@@ -9,6 +9,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use super::hook::{Hook, guarded};
+use super::{rebind, reentry};
 use crate::runtime;
 
 pub type Address = NonNull<c_void>;
@@ -35,6 +36,9 @@ pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut
 /// Sanitizers get here while they start, before their `malloc` or `strlen` work. For names that
 /// are not ours, this calls nothing but `dlvsym`.
 unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> Dlsym {
+    if rebind::is_needed() && !reentry::is_inside() {
+        guarded(rebind::refresh);
+    }
     // Whoever asks for the next definition gets it: ours if it comes before us, else the runtime's.
     // SAFETY: `dlsym` takes a C string.
     if handle != libc::RTLD_NEXT && unsafe { hook_named(name) }.is_some() {
@@ -82,8 +86,14 @@ fn real() -> Dlsym {
     let mut real = REAL.load(Relaxed);
     if real.is_null() {
         // The old version is in every glibc, and asking for one that is absent would allocate.
-        // SAFETY: both arguments are C strings.
-        real = unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) };
+        let (name, version) = (c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr());
+        // SAFETY: both are C strings.
+        real = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, version) };
+        if real.is_null() {
+            // libc comes before us. Our `dlsym` has no version, and is not found.
+            // SAFETY: as above.
+            real = unsafe { libc::dlvsym(libc::RTLD_DEFAULT, name, version) };
+        }
         REAL.store(real, Relaxed);
     }
     // SAFETY: this is glibc's `dlsym`, which has that type.

@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::hook::guarded;
-use super::reentry;
+use super::{rebind, reentry};
 use crate::report::sink;
 use crate::{checker, runtime};
 
@@ -24,10 +24,27 @@ pub(super) fn register() {
     forked();
     // SAFETY: the handlers are functions of this library, which is never unloaded.
     unsafe {
-        on_exit(last_handler, std::ptr::null_mut());
+        if !rebind::is_needed() {
+            on_exit(last_handler, std::ptr::null_mut());
+        }
         __cxa_at_quick_exit(last_quick_handler, std::ptr::null_mut());
     }
 }
+
+/// A library that was opened by the program is too late to register a handler that runs after the
+/// destructors of other libraries. One that is registered among those destructors does.
+#[cfg(preload)]
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static REGISTER_LATE: extern "C" fn() = {
+    extern "C" fn register_late() {
+        if rebind::is_needed() {
+            // SAFETY: the handler is a function of this library, which is never unloaded.
+            unsafe { on_exit(last_handler, std::ptr::null_mut()) };
+        }
+    }
+    register_late
+};
 
 pub(super) fn forked() {
     UNFINISHED.store(std::process::id(), Relaxed);

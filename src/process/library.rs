@@ -43,17 +43,20 @@ impl Library {
 
     /// Where the library is, if it is loaded now.
     pub fn path(&self) -> Option<OsString> {
-        loaded_files().into_iter().find(|path| {
-            let name = path
-                .as_bytes()
-                .rsplit(|&byte| byte == b'/')
-                .next()
-                .unwrap_or_default();
-            matches!(
-                name.strip_prefix(self.stem.as_bytes()),
-                Some([b'.' | b'-', ..])
-            )
-        })
+        let mut found = None;
+        each_module(|name, _| {
+            found = self
+                .is_at(name)
+                .then(|| OsStr::from_bytes(name.to_bytes()).into());
+            found.is_none()
+        });
+        found
+    }
+
+    pub(super) fn is_at(&self, path: &CStr) -> bool {
+        let name = path.to_bytes().rsplit(|&byte| byte == b'/').next();
+        let rest = name.and_then(|name| name.strip_prefix(self.stem.as_bytes()));
+        matches!(rest, Some([b'.' | b'-', ..]))
     }
 
     /// Pins the library: hooks keep pointers into it, and a program may `dlclose` it at any time.
@@ -67,27 +70,23 @@ impl Library {
     }
 }
 
-fn loaded_files() -> Vec<OsString> {
-    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, into: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid record, with a name, and the vector given below.
-        let (name, files) = unsafe {
-            (
-                CStr::from_ptr((*info).dlpi_name),
-                &mut *into.cast::<Vec<OsString>>(),
-            )
-        };
-        files.push(OsStr::from_bytes(name.to_bytes()).into());
-        0
+/// Visits modules in the order of loading, while `visit` returns `true`. It must not call the loader.
+pub(super) fn each_module<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(mut visit: F) {
+    unsafe extern "C" fn call<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid record, with a name, and the closure given below.
+        c_int::from(!unsafe { (*visit.cast::<F>())(CStr::from_ptr((*info).dlpi_name), &*info) })
     }
-    let mut files = Vec::new();
-    // SAFETY: `add` is only called during this call, and takes its last argument as this vector.
-    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut files).cast()) };
-    files
+    // SAFETY: `call` is only called during this call, and takes its last argument as an `F`.
+    unsafe { libc::dl_iterate_phdr(Some(call::<F>), (&raw mut visit).cast()) };
 }
 
 /// One of a library's functions.
 pub struct Symbol {
-    library: &'static Library,
+    pub(super) library: &'static Library,
     pub(super) name: &'static CStr,
     pub(super) address: Cached,
 }

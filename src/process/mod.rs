@@ -6,6 +6,7 @@ mod exit;
 pub mod hook;
 pub mod library;
 mod lock;
+pub mod rebind;
 pub mod reentry;
 pub mod sanitizers;
 pub mod stack;
@@ -14,7 +15,7 @@ mod start;
 pub use self::call::{Call, thread_id};
 pub use self::exit::{at_exit_before_driver, die};
 pub use self::lock::Lock;
-pub use self::start::{options, start};
+pub use self::start::{change_options, options, start};
 
 /// Whether the host can read the byte at `address`. If the kernel will not say, it can.
 pub fn is_readable(address: u64) -> bool {
