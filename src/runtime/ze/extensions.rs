@@ -48,7 +48,7 @@ calls! { static INTEL, exported = false;
             out.set(out.value() + (buffer.user.start - buffer.block.start));
         });
     After fn zexMemFreeRegisterCallbackExt(context: Handle, desc: Opaque, address: u64) =
-        |_, pass, _| pass().on_success(|| checker::never_reuse(address));
+        |_, pass, _| pass().on_success(|| checker::never_hold(address));
 
     After fn zeCommandListBeginGraphCaptureExp(list: Handle, more: Opaque) = |_, pass, _| lanes::capture_began(pass());
     After fn zeCommandListBeginCaptureIntoGraphExp(list: Handle, graph: Handle, more: Opaque) =

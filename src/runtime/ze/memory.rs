@@ -129,7 +129,7 @@ impl Wish {
             real(size).result().map(|()| out.value())
         });
         if let (Ok(address), true) = (address, exportable) {
-            checker::never_reuse(address);
+            checker::never_hold(address);
         }
         address.map(|address| out.set(address)).into()
     }
@@ -238,5 +238,7 @@ pub fn allocation_at(context: Handle, address: u64) -> Option<Span> {
             Ptr::to(&mut found.len),
         )
     };
+    // Some drivers allocate empty buffers.
+    found.len = found.len.max(1);
     (status.is_ok() && found.contains(address)).then_some(found)
 }
