@@ -8,9 +8,10 @@ use std::thread::LocalKey;
 
 use devsan_shadow::{ScopeId, Span};
 
+use super::settings;
 use crate::checker::{self, faults, pools, scope};
-use crate::process::Call;
 use crate::process::hook::guarded;
+use crate::process::{Call, rebind};
 use crate::report::record::Finding;
 use crate::report::sink;
 use crate::report::text::Style;
@@ -22,6 +23,7 @@ thread_local! {
     /// The findings of the scope that this thread ended last.
     static ENDED: RefCell<Vec<Finding>> = const { RefCell::new(Vec::new()) };
     static REPORT: Lent = const { RefCell::new(None) };
+    static REFUSAL: Lent = const { RefCell::new(None) };
     static RECORDS: Lent = const { RefCell::new(None) };
 }
 
@@ -39,7 +41,14 @@ macro_rules! exports {
 exports! {
     fn devsan_is_active() -> c_int = |_| 1;
 
+    fn devsan_set_options(options: *const c_char) -> *const c_char = |_| {
+        // SAFETY: the header asks for a C string.
+        let set = settings::set(&unsafe { text(options) });
+        set.err().map(|why| lend(&REFUSAL, &why)).unwrap_or_default()
+    };
+
     fn devsan_scope_begin(name: *const c_char) -> u64 = |_| {
+        rebind::refresh();
         // SAFETY: the header asks for a C string or null.
         scope::begin(&unsafe { text(name) }).0.get().into()
     };

@@ -2,6 +2,10 @@
 
 #[cfg(any(preload, test))]
 mod exports;
+#[cfg(not(preload))]
+pub(crate) mod rust;
+#[cfg(any(preload, test))]
+mod settings;
 
 /// How `devsan inject` and the processes below it agree on the one allocation that fails in a run.
 ///

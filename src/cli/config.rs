@@ -8,7 +8,13 @@ use std::{fs, io};
 use super::{cannot, print};
 use crate::embed;
 
-const HEADERS: &[(&str, &[u8])] = &[("devsan.h", include_bytes!("../api/devsan.h"))];
+const HEADERS: &[(&str, &[u8])] = &[
+    ("devsan.h", include_bytes!("../api/devsan.h")),
+    (
+        "devsan_gtest.h",
+        include_bytes!("../integrations/devsan_gtest.h"),
+    ),
+];
 
 /// Print the flags that build a program with the checker in it
 ///

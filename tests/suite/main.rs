@@ -2,6 +2,7 @@
 
 mod cli;
 mod cuda;
+mod fuzzing;
 mod hip;
 mod hsa;
 mod library;
