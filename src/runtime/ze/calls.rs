@@ -17,8 +17,8 @@ pub struct Calls {
 /// The arguments of a traced call: a pointer to each, in order.
 pub type Arguments = *const *mut c_void;
 
-/// Stands in for the real call. With none, the body makes the real call itself.
-pub type Pretend<'a> = Option<&'a dyn Fn() -> Status>;
+/// Gives the result to pretend that the real call had, or `None` to have it made now.
+pub type Pretend<'a> = &'a dyn Fn() -> Option<Status>;
 
 pub struct Traced {
     pub name: &'static str,
@@ -134,14 +134,14 @@ macro_rules! calls {
                 // SAFETY: the caller gives a pointer to each argument, and these are their types.
                 let places = unsafe { arguments.cast::<[*mut std::ffi::c_void; [$(stringify!($argument)),*].len()]>().read() };
                 let next = |$($argument: $type),*| {
-                    let Some(pretend) = pretend else {
+                    let Some(status) = pretend() else {
                         // SAFETY: the arguments are the program's own, or stand for them.
                         return unsafe { $name($($argument),*) };
                     };
                     let mut places = places.into_iter();
                     // SAFETY: as above.
                     $(places.next().inspect(|at| unsafe { at.cast::<$type>().write($argument) });)*
-                    pretend()
+                    status
                 };
                 let [$($argument),*] = places;
                 // SAFETY: as above.

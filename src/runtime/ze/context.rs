@@ -2,9 +2,8 @@
 
 use super::abi::{self, Handle, Opaque, Ptr, Status};
 use super::calls::calls;
-use super::device::{self, zeDeviceGetStatus};
 use super::objects::{self, Lane};
-use super::{kernels, unchecked};
+use super::{device, kernels, unchecked};
 use crate::checker;
 use crate::process::Call;
 
@@ -27,6 +26,8 @@ calls! { pub static CALLS, exported = true;
 
     After fn zeContextGetStatus(context: Handle) =
         |call, pass, _| watch(call, pass(), |lane| lane.context == context);
+
+    After fn zeDeviceGetStatus(gpu: Handle) = |call, pass, _| watch(call, pass(), |lane| lane.gpu == gpu);
 
     After fn zeDeviceSynchronize(gpu: Handle) = |call, pass, _| {
         watch(call, pass(), |lane| lane.gpu == gpu).on_success(|| {
@@ -55,6 +56,6 @@ fn report_loss(call: &Call, mut suspects: Vec<(Handle, Lane)>) {
         suspects.retain(is_lost);
     }
     for (_, lane) in suspects {
-        checker::device_fault(Some(call), lane.device, None, "the device was lost");
+        device::lost(Some(call), lane.device);
     }
 }

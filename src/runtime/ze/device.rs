@@ -12,10 +12,9 @@ use super::channel::Channel;
 use super::memory::{self, zeMemFree, zeMemFreeExt};
 use super::{objects, unchecked};
 use crate::checker::{self, Device, Trouble};
-use crate::process::Lock;
+use crate::process::{Call, Lock};
 
 calls! { pub static UNHOOKED, exported = false;
-    After fn zeDeviceGetStatus(gpu: Handle) = |_, pass, _| pass();
     After fn zeDeviceGetCommandQueueGroupProperties(gpu: Handle, count: Ptr<u32>, groups: Desc<Group>) =
         |_, pass, _| pass();
 }
@@ -59,6 +58,10 @@ pub fn attach(context: Handle, gpu: Handle) -> DeviceId {
         GPUS.lock().push(made.clone());
         made
     })
+}
+
+pub fn lost(call: Option<&Call>, device: DeviceId) {
+    checker::device_fault(call, device, None, "the device was lost");
 }
 
 /// After the checker has let go of a context, and before the driver does.
@@ -114,9 +117,14 @@ impl Gpu {
         let done = channel.and_then(|channel| work(slot.insert(channel)));
         let stalled = slot.as_ref().is_some_and(Channel::is_stalled);
         self.stalled.store(stalled, Relaxed);
+        drop(slot);
         EVER_STALLED.fetch_or(stalled, Relaxed);
         done.map_err(|status| match status.0 {
-            abi::DEVICE_LOST => Trouble::Gone,
+            abi::DEVICE_LOST => {
+                // The program may never wait for the work that lost it.
+                lost(None, attach(self.context, self.gpu));
+                Trouble::Gone
+            }
             abi::NOT_READY => Trouble::Failed("the engine that devsan copies on was busy".into()),
             code => Trouble::Failed(format!("the driver failed with code {code:#x}")),
         })

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{Family, Memory, Span};
+use devsan_shadow::{Family, Memory, PAGE, Span};
 
 use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Opaque, Ptr, Status};
 use super::calls::calls;
@@ -20,13 +20,13 @@ calls! { pub static CALLS, exported = true;
         context: Handle, on_device: Desc<DeviceDesc>, size: u64, align: u64, gpu: Handle, out: Ptr<u64>,
     ) = |call, _, next| {
         let wish = Wish { context, gpu, memory: Memory::Device, on_device, on_host: Ptr::NULL, size, align };
-        wish.allocate(call, out, |size| next(context, on_device, size, align, gpu, out))
+        wish.allocate(call, out, |size, align| next(context, on_device, size, align, gpu, out))
     };
     Allocating fn zeMemAllocHost(
         context: Handle, on_host: Desc<HostDesc>, size: u64, align: u64, out: Ptr<u64>,
     ) = |call, _, next| {
         let wish = Wish { context, gpu: HOST, memory: Memory::Host, on_device: Ptr::NULL, on_host, size, align };
-        wish.allocate(call, out, |size| next(context, on_host, size, align, out))
+        wish.allocate(call, out, |size, align| next(context, on_host, size, align, out))
     };
     Allocating fn zeMemAllocShared(
         context: Handle, on_device: Desc<DeviceDesc>, on_host: Desc<HostDesc>, size: u64, align: u64,
@@ -35,7 +35,7 @@ calls! { pub static CALLS, exported = true;
         // With no device to migrate to, it is host memory in all but name.
         let memory = if gpu == HOST { Memory::Host } else { Memory::Shared };
         let wish = Wish { context, gpu, memory, on_device, on_host, size, align };
-        wish.allocate(call, out, |size| next(context, on_device, on_host, size, align, gpu, out))
+        wish.allocate(call, out, |size, align| next(context, on_device, on_host, size, align, gpu, out))
     };
 
     Freeing fn zeMemFree(context: Handle, address: u64) =
@@ -86,7 +86,7 @@ const HARMLESS: [u32; 4] = [
 ];
 
 impl Wish {
-    fn allocate(&self, call: &Call, out: Ptr<u64>, real: impl Fn(u64) -> Status) -> Status {
+    fn allocate(&self, call: &Call, out: Ptr<u64>, real: impl Fn(u64, u64) -> Status) -> Status {
         let &Self {
             context,
             gpu,
@@ -96,7 +96,7 @@ impl Wish {
             ..
         } = self;
         if out.is_null() || context == 0 || (memory == Memory::Device && gpu == HOST) {
-            return real(size);
+            return real(size, align);
         }
         let device = device::attach(context, gpu);
         let imported = self
@@ -104,7 +104,7 @@ impl Wish {
             .chained_fd(abi::IMPORT_FD)
             .or(self.on_host.chained_fd(abi::IMPORT_FD));
         if let Some(fd) = imported {
-            return real(size).on_success(|| {
+            return real(size, align).on_success(|| {
                 out.set(sharing::import_fd(call, context, device, out.value(), fd))
             });
         }
@@ -114,19 +114,20 @@ impl Wish {
             .all(|stype| stype == abi::EXPORT_DESC || HARMLESS.contains(&stype));
         // Such a call may wrap memory that exists already, and goes on existing after the free.
         if !understood || self.host_flags() & abi::USE_HOST_POINTER != 0 {
-            return checker::retrying(|| real(size).result()).into();
+            return checker::retrying(|| real(size, align).result()).into();
         }
 
+        let granted = align.max(PAGE);
         let request = Request {
             align,
-            // Small blocks may come from a pool in the driver, with no more than was asked for.
-            granted: align.max(1),
+            granted,
             pad: !exportable,
             class: self.class(),
             ..Request::new(device, memory, FAMILY, size)
         };
-        let address = checker::allocate(call, request, |size| {
-            real(size).result().map(|()| out.value())
+        let address = checker::allocate(call, request, |block| {
+            let align = if block == size { align } else { granted };
+            real(block, align).result().map(|()| out.value())
         });
         if let (Ok(address), true) = (address, exportable) {
             checker::never_hold(address);

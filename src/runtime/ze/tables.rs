@@ -37,7 +37,7 @@ tables! {
         5: extensions::zeDriverGetExtensionFunctionAddress,
     }
     zeGetDeviceProcAddrTable {
-        5: device::zeDeviceGetCommandQueueGroupProperties, 13: device::zeDeviceGetStatus,
+        5: device::zeDeviceGetCommandQueueGroupProperties, 13: context::zeDeviceGetStatus,
         22: context::zeDeviceSynchronize,
     }
     zeGetContextProcAddrTable {

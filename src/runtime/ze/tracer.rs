@@ -205,6 +205,11 @@ impl Serving<'_> {
 
     fn prepare(&self) -> Prepared {
         let mut prepared = Prepared::default();
+        let reached_driver = Cell::new(false);
+        let driver_answers = |answer| {
+            reached_driver.set(true);
+            answer
+        };
         let mut replace = |name, value| {
             // SAFETY: the argument is a word, which a prologue may rewrite.
             prepared.replaced.extend(
@@ -214,30 +219,29 @@ impl Serving<'_> {
         };
         match self.traced.moment {
             Moment::After => {}
-            Moment::Before => drop(self.run(Some(&|| Status::SUCCESS))),
+            Moment::Before => drop(self.run(&|| Some(Status::SUCCESS))),
             Moment::Twice => {
                 replace("address", self.word("address"));
-                self.run(Some(&|| Status(abi::NOT_READY)));
+                self.run(&|| Some(Status(abi::NOT_READY)));
             }
-            Moment::Around => match self.run(None) {
+            Moment::Around => match self.run(&|| None) {
                 Reply::Append(append) if append.is_refused() => replace("size", 0),
                 Reply::Append(append) => prepared.append = Some(append),
                 Reply::Done(_) => {}
             },
-            Moment::Allocating if self.succeeds(None) => {
+            Moment::Allocating if self.succeeds(&|| driver_answers(None)) => {
                 replace("size", 1);
                 replace("align", 0);
                 replace("on_device", (&raw const PLAIN.0) as u64);
                 replace("on_host", (&raw const PLAIN.1) as u64);
                 prepared.allocated = self.out().get();
             }
+            // What the driver has refused it will refuse again. An injected failure needs a reason.
+            Moment::Allocating if reached_driver.get() => {}
             Moment::Allocating => replace("size", i64::MAX as u64),
             Moment::Freeing => {
                 replace("address", self.word("address"));
-                let reached_driver = Cell::new(false);
-                let accepted = self.succeeds(Some(&|| {
-                    Status::SUCCESS.on_success(|| reached_driver.set(true))
-                }));
+                let accepted = self.succeeds(&|| driver_answers(Some(Status::SUCCESS)));
                 if !reached_driver.get() {
                     replace(
                         "address",
@@ -282,7 +286,7 @@ impl Serving<'_> {
             unsafe { place.write(value) };
         }
         if matches!(self.traced.moment, Moment::After | Moment::Twice) {
-            self.run(Some(&|| status));
+            self.run(&|| Some(status));
         }
         if let Some(append) = append {
             append.note(self.call, status);
