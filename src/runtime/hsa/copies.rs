@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use devsan_shadow::{Lane, Origin, Region, Step, Uses};
+use devsan_shadow::{Lane, Origin, Region, Uses};
 
 use super::abi::*;
 use super::{ROCR, list, session, signals, unless_from_hip};
@@ -136,14 +136,8 @@ impl Order<'_> {
             // Noted first: once the copy is made, another thread may see it end and reuse its signal.
             if let Some(session) = &session {
                 let device = session.device_among(&self.agents);
-                let waits = self
-                    .after
-                    .iter()
-                    .map(|&signal| Step::Wait(signals::watch(signal)));
-                let rest = [
-                    checker::work(call, uses),
-                    Step::Signal(signals::watch(self.done)),
-                ];
+                let waits = self.after.iter().copied().map(signals::awaited);
+                let rest = [checker::work(call, uses), signals::completion(self.done)];
                 checker::submit(call, device, new_lane(), waits.chain(rest));
             }
             admit().ok().inspect_err(|_| signals::unwatch(self.done))

@@ -115,17 +115,21 @@ impl Ring {
 }
 
 fn add_steps(call: &Call, packet: &Packet, steps: &mut Vec<Step>) {
-    let watched = |&signal: &Handle| (signal != 0).then(|| signals::watch(signal));
+    let is_signal = |handle: &Handle| *handle != 0;
     match (packet.kind, packet.words) {
         (PACKET_TYPE_KERNEL_DISPATCH, [.., object, arguments]) => {
             steps.push(launch(call, object, arguments))
         }
         (PACKET_TYPE_BARRIER_AND, awaited) => {
-            steps.extend(awaited.iter().filter_map(watched).map(Step::Wait))
+            steps.extend(awaited.into_iter().filter(is_signal).map(signals::awaited))
         }
         _ => {}
     }
-    steps.extend(watched(&packet.completion).map(Step::Signal));
+    steps.extend(
+        Some(packet.completion)
+            .filter(is_signal)
+            .map(signals::completion),
+    );
 }
 
 /// HSA does not say which arguments are pointers. A word that looks like one ties the kernel to a

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Acquire;
 
-use devsan_shadow::Marker;
+use devsan_shadow::{Marker, Step};
 
 use super::abi::*;
 use super::{ROCR, list, queues, session};
@@ -89,8 +89,22 @@ pub unsafe fn value_of(signal: Handle) -> i64 {
     unsafe { (*(signal as *const Signal)).value.load(Acquire) }
 }
 
-/// Work that names `signal` is about to be submitted.
-pub fn watch(signal: Handle) -> Marker {
+/// The step of work, about to be submitted, that waits for `signal`.
+pub fn awaited(signal: Handle) -> Step {
+    // What is known of the work that fires it still holds.
+    if !WATCHED.lock().contains_key(&signal) {
+        watch(signal);
+    }
+    Step::Wait(Marker::Event(signal))
+}
+
+/// The step of work, about to be submitted, that counts `signal` down.
+pub fn completion(signal: Handle) -> Step {
+    watch(signal);
+    Step::Signal(Marker::Event(signal))
+}
+
+fn watch(signal: Handle) {
     // SAFETY: the program is handing the signal to a GPU, and ROCr too reads it unchecked.
     let value = unsafe { value_of(signal) };
     // If it has moved, some earlier work is done, and there is no telling which. Another thread
@@ -99,7 +113,6 @@ pub fn watch(signal: Handle) -> Marker {
         checker::forget(Marker::Event(signal));
         WATCHED.lock().insert(signal, value);
     }
-    Marker::Event(signal)
 }
 
 /// The signal proves nothing any more.

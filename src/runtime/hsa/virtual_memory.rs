@@ -29,9 +29,7 @@ hooks! { pub static HOOKS in ROCR, exported = true;
             pass().ok().inspect(|()| mapped(call, Span::new(address, size)))
         });
     fn hsa_amd_vmem_unmap(address: Pointer, size: u64) -> Status =
-        |call, pass, _| unless_from_hip(call, pass, || {
-            pass().ok().inspect(|()| checker::unmap(call, Span::new(address, size)))
-        });
+        |call, pass, _| unless_from_hip(call, pass, || unmap(call, Span::new(address, size), pass));
 }
 
 fn reserve(
@@ -54,4 +52,14 @@ fn reserve(
 
 fn mapped(call: &Call, span: Span) {
     memory::adopt(call, Origin::Mapped, MAPPED, span, span);
+}
+
+fn unmap(call: &Call, span: Span, real: impl FnOnce() -> Status) -> Result<(), Status> {
+    // Noted first: afterwards another thread may map the range, and pending work may fault.
+    checker::unmap(call, span);
+    real().ok().inspect_err(|_| {
+        if checker::lookup(span.start).is_some_and(|known| known.origin == Origin::Reserved) {
+            mapped(call, span);
+        }
+    })
 }
