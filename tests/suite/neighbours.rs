@@ -186,8 +186,8 @@ fn rust_names_are_demangled() {
     let folder = tempfile::tempdir().unwrap();
     let program = folder.path().join("mangled");
     for mangling in [&[][..], &["-Csymbol-mangling-version=v0"]] {
-        let mut rustc = Command::new("rustc");
-        rustc.args(["--edition=2024", "-g", "-Cstrip=none", "-lgpu", "-L"]);
+        let mut rustc = Command::new("clippy-driver");
+        rustc.args(["--edition=2024", "-g", "-Dwarnings", "-lgpu", "-L"]);
         rustc
             .arg(stack.libgpu(Binding::Dlsym).parent().unwrap())
             .args(mangling);
