@@ -118,11 +118,11 @@ fn sentence(finding: &Finding) -> String {
             finding.address.wrapping_sub(span.start),
         ),
         Problem::StaleUse { role, len, kernel } => {
-            let fate = buffer.map_or("", fate);
-            format!(
-                "{call} {}",
-                usage(*role, *len, kernel.as_deref(), &format!("{subject}{fate}"))
-            )
+            let object = match buffer {
+                Some(buffer) => format!("{subject}{}", fate(buffer)),
+                None => "host memory that AddressSanitizer knows to be freed".into(),
+            };
+            format!("{call} {}", usage(*role, *len, kernel.as_deref(), &object))
         }
         Problem::StaleReplay { role, recorded } => {
             let fate = buffer.map_or("", fate);
@@ -155,7 +155,7 @@ fn sentence(finding: &Finding) -> String {
                 .filter(|_| *certain)
                 .and_then(|work| work.kernel.as_ref());
             let writer = match kernel {
-                Some(name) => format!("kernel {name}"),
+                Some(name) => kernel_named(name),
                 None if *certain => call.into(),
                 None => "something".into(),
             };
@@ -246,7 +246,7 @@ fn whereabouts(address: u64, buffer: Option<&Described>) -> String {
 }
 
 fn usage(role: Role, len: Option<u64>, kernel: Option<&str>, object: &str) -> String {
-    let kernel = kernel.map_or_else(|| "a kernel".into(), |name| format!("kernel {name}"));
+    let kernel = kernel.map_or_else(|| "a kernel".into(), kernel_named);
     match role {
         Role::Argument(index) => format!("launches {kernel} with argument {index} in {object}"),
         Role::Indirect => format!("launches {kernel} with access to {object}"),
@@ -292,10 +292,23 @@ fn history(buffer: &Described) -> Vec<Passage> {
 
 fn operation(lead: &str, work: &Operation) -> Passage {
     let what = match &work.kernel {
-        Some(name) => format!("kernel {name}, launched"),
+        Some(name) => format!("{}, launched", kernel_named(name)),
         None => "work, submitted".into(),
     };
-    (format!("{lead} {what}{}", by(&work.site)), work.site.stack)
+    let mut text = format!("{lead} {what}{}", by(&work.site));
+    if work.site.stack == StackId::NONE {
+        text += " no stack was kept; check_at=sync keeps them all";
+    }
+    (text, work.site.stack)
+}
+
+fn kernel_named(symbol: &str) -> String {
+    // Without the prefix a short name such as `f` would be read as a type.
+    let mangled = symbol
+        .starts_with("_Z")
+        .then(|| cpp_demangle::Symbol::new(symbol).ok());
+    let name = mangled.flatten().and_then(|symbol| symbol.demangle().ok());
+    format!("kernel {}", name.as_deref().unwrap_or(symbol))
 }
 
 fn operand((role, buffer): &(Role, Described)) -> String {
@@ -358,4 +371,11 @@ fn range(span: Span) -> String {
 
 fn bytes(count: u64) -> String {
     counted(count, "byte")
+}
+
+#[test]
+fn kernel_names_are_demangled() {
+    assert_eq!(kernel_named("_Z4fillPfi"), "kernel fill(float*, int)");
+    assert_eq!(kernel_named("f"), "kernel f");
+    assert_eq!(kernel_named("_Z!"), "kernel _Z!");
 }

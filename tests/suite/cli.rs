@@ -92,6 +92,16 @@ fn a_killed_process_loses_no_finding_and_is_named() {
 }
 
 #[test]
+fn a_process_that_outlives_the_launcher_says_that_nobody_reads_its_findings() {
+    let Some(shell) = Shell::new() else { return };
+    let script = "mkfifo go; $devsan run -- sh -c '(cat go; $bugs overcopy) &'; : >go";
+    shell
+        .run(script)
+        .assert_says("WARNING: DevSanitizer: cannot write")
+        .assert_says("SUMMARY");
+}
+
+#[test]
 fn exit_codes() {
     let Some(shell) = Shell::new() else { return };
     for (script, code) in [
@@ -363,8 +373,10 @@ fn a_noexec_folder_is_refused() {
         .is_some_and(|line| line.contains("noexec"))
     {
         "d=$(mktemp -dp /dev/shm); trap 'rm -r $d' EXIT; DEVSAN_CACHE_DIR=$d $devsan lib-path"
-    } else {
+    } else if shell.run("unshare -rm true").code == 0 {
         "mkdir d; unshare -rm sh -c 'mount -t tmpfs -o noexec,mode=700 none d && DEVSAN_CACHE_DIR=d $devsan lib-path'"
+    } else {
+        return support::skip("no noexec folder, and no namespace to mount one in").unwrap_or(());
     };
     shell
         .run(script)

@@ -47,6 +47,9 @@ fn cargo_install_from_git() {
 fn verified_cargo_package() {
     let Some(shell) = Shell::new() else { return };
     let script = r#"
+        # Cargo never unpacks a version twice from one registry, and stages this one in its target
+        # folder. So that has to be a new folder, with the old builds in it.
+        mkdir target && ln -s "$CARGO_TARGET_DIR/debug" target && CARGO_TARGET_DIR=$PWD/target
         cargo package --quiet --locked --allow-dirty --manifest-path "$repo/Cargo.toml" -p devsan-shadow -p devsan
         cp "$CARGO_TARGET_DIR/debug/devsan" ."#;
     install(&shell, script, "./devsan");
@@ -54,7 +57,7 @@ fn verified_cargo_package() {
 
 #[test]
 #[ignore = "rebuilds the crate; see this module's comment"]
-fn wheel_with_the_launcher_and_the_plugin() {
+fn a_wheel_with_the_launcher_and_the_plugin() {
     let Some(shell) = Shell::new() else { return };
     let Some(tools) = support::dependency("tools/bin") else {
         return;

@@ -46,10 +46,17 @@ pub(super) fn print(render: impl Fn(Style) -> String) {
     }
 }
 
+/// Makes the file's folder only if an option names it. A launcher's own is missing when that has
+/// ended or is on another host, and then nobody would read the file.
 pub(super) fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let options = options::get();
+    let named = [
+        options.report_dir.as_deref(),
+        options.log_path.as_deref().and_then(Path::parent),
+    ];
     let open = || OpenOptions::new().append(true).create(true).open(path);
     let file = open().or_else(|why| match path.parent() {
-        Some(folder) if why.kind() == io::ErrorKind::NotFound => {
+        Some(folder) if why.kind() == io::ErrorKind::NotFound && named.contains(&Some(folder)) => {
             fs::create_dir_all(folder).and_then(|()| open())
         }
         _ => Err(why),
