@@ -118,6 +118,10 @@ impl Shadow {
         self.note(buffer.scope, inserted);
         buffer.forks = self.forks;
         let slot = inserted.slot as usize;
+        if slot >= self.buffers.capacity() {
+            // By an eighth: doubling would double what a buffer can cost.
+            self.buffers.reserve_exact(slot / 8 + 64);
+        }
         self.buffers
             .resize_with(self.buffers.len().max(slot + 1), || None);
         self.buffers[slot] = Some(buffer);
