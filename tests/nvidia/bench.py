@@ -1,5 +1,7 @@
 """The test bench: running a command plain, under devsan or under Compute Sanitizer."""
 
+from __future__ import annotations
+
 import os
 import re
 import signal
@@ -60,13 +62,24 @@ class Bench:
 
     def checked(self, options: str = "") -> list[str]:
         """What goes before a command to run it under devsan."""
-        return ["env", f"DEVSAN_OPTIONS=require_device=1 {options}", str(self.devsan), "run", "--"]
+        return [
+            "env",
+            f"DEVSAN_OPTIONS=require_device=1 {options}",
+            str(self.devsan),
+            "run",
+            "--",
+        ]
 
     def run(self, command: Command, seconds: float = 120) -> Outcome:
         started = time.monotonic()
         pipe = subprocess.PIPE
         child = subprocess.Popen(
-            command, stdout=pipe, stderr=pipe, cwd=self.scratch, errors="replace", process_group=0
+            command,
+            stdout=pipe,
+            stderr=pipe,
+            cwd=self.scratch,
+            errors="replace",
+            process_group=0,
         )
         try:
             stdout, stderr = child.communicate(timeout=seconds)
@@ -76,7 +89,9 @@ class Bench:
             (stdout, stderr), code = child.communicate(), None
         line = " ".join(map(str, command))
         took = time.monotonic() - started
-        self.log.write(f"$ {line}\n{stdout}{stderr}[exit code {code}, {took:.1f} s]\n\n")
+        self.log.write(
+            f"$ {line}\n{stdout}{stderr}[exit code {code}, {took:.1f} s]\n\n"
+        )
         self.log.flush()
         return Outcome(code, stdout, stderr)
 
@@ -92,7 +107,9 @@ class Bench:
         return self.build(command, Path(source).stem + "".join(flags))
 
 
-def in_parallel(function: Callable[[Case], Result], cases: Iterable[Case]) -> list[Result]:
+def in_parallel(
+    function: Callable[[Case], Result], cases: Iterable[Case]
+) -> list[Result]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         return list(pool.map(function, cases))
 

@@ -49,7 +49,10 @@ def compare(
     turns += [("peer", [*PEER, *plain])] if bench.has_peer else []
     rows = []
     with ExitStack() as stack:
-        workers = [(tool, stack.enter_context(Worker(bench, command))) for tool, command in turns]
+        workers = [
+            (tool, stack.enter_context(Worker(bench, command)))
+            for tool, command in turns
+        ]
         for _, worker in workers:
             worker.answer()
         for work in works:
@@ -65,7 +68,9 @@ def compare(
             assert worker.stdin
             worker.stdin.close()
     for tool, worker in workers:
-        bench.expect(tool == "peer" or worker.returncode == 0, f"{works}{label} under {tool}")
+        bench.expect(
+            tool == "peer" or worker.returncode == 0, f"{works}{label} under {tool}"
+        )
     return rows
 
 
@@ -76,5 +81,7 @@ def run(bench: Bench) -> None:
     works = ["launch", "first-1000-allocations-1KB", "allocate-1KB", "allocate-8MB"]
     rows = compare(bench, "", works, [calls], [*bench.checked(), calls])
     rows += compare(bench, "", STEPS, steps, [*bench.checked(), *steps])
-    rows += compare(bench, ", no cache", STEPS, uncached, [*bench.checked("pools=off"), *steps])
+    rows += compare(
+        bench, ", no cache", STEPS, uncached, [*bench.checked("pools=off"), *steps]
+    )
     print_table(["work", "plain", "devsan", "Compute Sanitizer"], rows)

@@ -36,10 +36,21 @@ CASES = [
     Case("with_jax.py train", "pools=off"),
     Case("with_jax.py overflow", "pools=off", ("buffer-overflow",), "fill_with_ones"),
     Case("with_cudart.cu correct"),
-    Case("with_cudart.cu overflow", "", ("buffer-overflow",), "fill_with_ones(float*, int)"),
-    Case("with_cudart.cu stale-argument", "", ("use-after-free",), "fill_with_ones(float*, int)"),
+    Case(
+        "with_cudart.cu overflow",
+        "",
+        ("buffer-overflow",),
+        "fill_with_ones(float*, int)",
+    ),
+    Case(
+        "with_cudart.cu stale-argument",
+        "",
+        ("use-after-free",),
+        "fill_with_ones(float*, int)",
+    ),
     Case("with_cudart.cu stale-free", "", ("double-free",), "with_cudart.cu:"),
     Case("with_cudart.cu leak", "", ("leak",), "with_cudart.cu:"),
+    Case("with_cudart.cu late-free", "", ("leak",), "with_cudart.cu:"),
     Case("with_cudart.cu reset", "", ("leak", "use-after-shutdown"), "with_cudart.cu:"),
     Case("with_cudart.cu fault", "", ("device-fault",), "fill_with_ones(float*, int)"),
 ]
@@ -51,12 +62,20 @@ def run(bench: Bench) -> None:
 
     def command(workload: str) -> Command:
         file, argument = workload.split()
-        return [cudart, argument] if file.endswith(".cu") else [sys.executable, WORKLOADS / file, argument]
+        return (
+            [cudart, argument]
+            if file.endswith(".cu")
+            else [sys.executable, WORKLOADS / file, argument]
+        )
 
     correct = list(dict.fromkeys(case.workload for case in cases if not case.kinds))
-    commands = [[*bench.checked(case.options), *command(case.workload)] for case in cases]
+    commands = [
+        [*bench.checked(case.options), *command(case.workload)] for case in cases
+    ]
     # Python processes start slowly, so the plain runs do not wait for the checked ones.
-    outcomes = in_parallel(lambda it: bench.run(it, SECONDS), [*map(command, correct), *commands])
+    outcomes = in_parallel(
+        lambda it: bench.run(it, SECONDS), [*map(command, correct), *commands]
+    )
     plain = dict(zip(correct, outcomes, strict=False))
 
     rows = []
@@ -66,7 +85,10 @@ def run(bench: Bench) -> None:
             verdict = f"{', '.join(case.kinds)}; names `{case.names}`"
         else:
             reference = plain[case.workload]
-            is_right = outcome.code == reference.code == 0 and outcome.stdout == reference.stdout != ""
+            is_right = (
+                outcome.code == reference.code == 0
+                and outcome.stdout == reference.stdout != ""
+            )
             verdict = "same output, no finding"
         is_right &= outcome.kinds == set(case.kinds)
         is_right &= all("front_redzone=0" in warning for warning in outcome.warnings)

@@ -20,10 +20,15 @@ static MAY_BE_CAPTURING: AtomicBool = AtomicBool::new(false);
 /// How many threads are in [`unless_capturing`].
 static SPOILERS: AtomicU32 = AtomicU32::new(0);
 
+#[inline]
+pub fn may_be_capturing() -> bool {
+    MAY_BE_CAPTURING.load(SeqCst)
+}
+
 /// Makes a call that would spoil any thread's capture, unless there may be one.
 pub fn unless_capturing<T>(spoiler: impl FnOnce() -> T) -> Option<T> {
     SPOILERS.fetch_add(1, SeqCst);
-    let result = (!MAY_BE_CAPTURING.load(SeqCst)).then(spoiler);
+    let result = (!may_be_capturing()).then(spoiler);
     SPOILERS.fetch_sub(1, SeqCst);
     result
 }
@@ -92,6 +97,8 @@ fn record(
 ) -> Status {
     if status == SUCCESS {
         let (executable, mut steps) = (executable() as u64, Vec::new());
+        // Captured now, one stack serves every node, however routine its kernel is.
+        call.site();
         // The steps before a node that cannot be read still hold.
         let _ = apart_from_captures(|| add_steps(call, graph, &mut steps));
         checker::discard_recording(executable, false);
@@ -146,9 +153,9 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
             return ERROR_INVALID_VALUE;
         }
         checker::before_unknown_launch();
-        let stream = Stream::named(call, stream);
+        let (stream, status) = (Stream::named(call, stream), pass());
+        stream.submitted(call, status, checker::recording(executable as u64));
         // Nodes run in any order, and some are not recorded: a last step stands for the rest.
-        let rest = checker::work(call, Default::default());
-        stream.submitted(call, pass(), checker::recording(executable as u64).into_iter().chain([rest]))
+        stream.enqueued(call, status, None)
     };
 }

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 
 use super::abi::*;
 use super::driver::*;
-use super::stream::Stream;
+use super::stream::{StackRation, Stream};
 use crate::checker;
 use crate::process::hook::hooks;
 use crate::process::{Call, Lock};
@@ -16,6 +16,7 @@ use crate::report::sink;
 
 struct Kernel {
     id: KernelId,
+    stacks: StackRation,
     /// `None` if the driver is too old to tell.
     parameters: Option<Vec<Parameter>>,
 }
@@ -29,6 +30,8 @@ struct Parameter {
     offset: usize,
     size: usize,
 }
+
+const STACKS_PER_KERNEL: u32 = 32;
 
 static KERNELS: Lock<Option<HashMap<Handle, Arc<Kernel>>>> = Lock::new(None);
 
@@ -82,12 +85,14 @@ impl Kernel {
             let is_known = !matches!(parameter(0), Err(ERROR_NOT_SUPPORTED));
             return Self {
                 id: checker::kernel(&name.to_string_lossy()),
+                stacks: StackRation::new(STACKS_PER_KERNEL),
                 parameters: is_known.then(|| all.filter(|it| it.size >= 8).collect()),
             };
         }
         sink::note("the name and the arguments of a kernel are unknown before CUDA 12.4");
         Self {
             id: checker::kernel("<unknown>"),
+            stacks: StackRation::new(STACKS_PER_KERNEL),
             parameters: None,
         }
     }
@@ -125,6 +130,7 @@ unsafe fn packed<'a>(mut extra: Arguments) -> &'a [u8] {
 #[inline]
 pub fn check(call: &Call, function: Handle, arguments: Arguments, extra: Arguments) -> Step {
     let kernel = Kernel::of(function);
+    kernel.stacks.draw(call);
     // SAFETY: the driver reads the same list.
     let block = unsafe { packed(extra) };
     let words = kernel.parameters.iter().flatten().flat_map(

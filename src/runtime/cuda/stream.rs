@@ -1,13 +1,14 @@
 //! Streams as lanes, events as markers, and the calls that wait for either.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use devsan_shadow::{Lane, Marker, Step, Uses};
 
 use super::abi::*;
 use super::context::{Context, watched};
 use super::driver::*;
+use super::graph;
 use crate::checker;
 use crate::options::{self, CheckAt};
 use crate::process::hook::hooks;
@@ -15,6 +16,27 @@ use crate::process::{Call, thread_id};
 
 /// Whether the legacy stream may be busy only because it waits for another.
 static HAS_BLOCKING_STREAMS: AtomicBool = AtomicBool::new(false);
+
+/// How many more times a piece of work is kept with its stack. A framework's stacks are deep and
+/// varied, and one for each launch would make a training step a quarter slower.
+pub struct StackRation(AtomicU32);
+
+impl StackRation {
+    pub const fn new(stacks: u32) -> Self {
+        Self(AtomicU32::new(stacks))
+    }
+
+    /// Whoever has set `check_at` is hunting a kernel, and gets every stack.
+    #[inline]
+    pub fn draw(&self, call: &Call) {
+        let take = |left: u32| left.checked_sub(1);
+        if self.0.try_update(Relaxed, Relaxed, take).is_err()
+            && options::get().check_at == CheckAt::Free
+        {
+            call.make_routine();
+        }
+    }
+}
 
 /// A stream, by a handle that means the same to every variant of a call.
 #[derive(Clone, Copy)]
@@ -40,8 +62,9 @@ impl Stream {
     #[inline]
     pub fn is_capturing(self) -> bool {
         // SAFETY: the program passes this stream to the driver too.
-        let status = get(|status| unsafe { cuStreamIsCapturing(self.0, status) });
-        status.is_ok_and(|status| status != STREAM_CAPTURE_STATUS_NONE)
+        let status = || get(|status| unsafe { cuStreamIsCapturing(self.0, status) });
+        graph::may_be_capturing()
+            && status().is_ok_and(|status| status != STREAM_CAPTURE_STATUS_NONE)
     }
 
     #[inline]
@@ -95,6 +118,8 @@ impl Stream {
     /// The same for one piece of work. Even if it uses no buffer, it keeps the stream busy.
     #[inline]
     pub fn enqueued(self, call: &Call, status: Status, uses: Option<Uses>) -> Status {
+        static STACKS: StackRation = StackRation::new(1024);
+        STACKS.draw(call);
         self.submitted(
             call,
             status,
@@ -217,10 +242,12 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuStreamAddCallback | cuStreamAddCallback_ptsz(
         stream: Handle, function: Pointer, data: Pointer, flags: u32,
     ) -> Status = |call, pass, _| Stream::named(call, stream).forget(pass);
-    fn cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(
+    fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWriteValue32 | cuStreamWriteValue32_ptsz
+    | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(
         stream: Handle, address: Pointer, value: u32, flags: u32,
     ) -> Status = |call, pass, _| Stream::named(call, stream).enqueued(call, pass(), None);
-    fn cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(
+    fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWriteValue64 | cuStreamWriteValue64_ptsz
+    | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(
         stream: Handle, address: Pointer, value: u64, flags: u32,
     ) -> Status = |call, pass, _| Stream::named(call, stream).enqueued(call, pass(), None);
 }

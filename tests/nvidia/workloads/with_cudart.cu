@@ -7,7 +7,7 @@ __global__ void fill_with_ones(float *values, int count) {
         values[threadIdx.x] = 1;
 }
 
-// Its destructor runs after the driver has ended.
+// Its destructor runs after the runtime has unloaded, which then refuses the free.
 static struct Global {
     void *buffer;
     ~Global() { cudaFree(buffer); }
@@ -30,5 +30,8 @@ int main(int, char **argv) {
         fill_with_ones<<<1, 128>>>(values, 100);
     if (bug == "stale-free")
         cudaFree(values);
-    global.buffer = newer;
+    if (bug == "late-free")
+        global.buffer = newer;
+    else
+        cudaFree(newer);
 }

@@ -1,4 +1,4 @@
-"""JAX trains a small network, or runs a Pallas kernel that writes past its 1000-element result."""
+"""JAX trains a small network, or runs a Pallas kernel that writes past its 1024-element result."""
 
 import os
 import sys
@@ -19,7 +19,9 @@ def train() -> None:
     weights = jax.random.normal(jax.random.key(0), (64, 32)) / 8
     step = jax.jit(jax.value_and_grad(loss))
     for seed in range(1, 6):
-        value, gradient = step(weights, jax.random.normal(jax.random.key(seed), (128, 64)))
+        value, gradient = step(
+            weights, jax.random.normal(jax.random.key(seed), (128, 64))
+        )
         weights -= gradient
         print(float(value).hex())
 
@@ -31,9 +33,13 @@ def overflow() -> None:
     def fill_with_ones(result) -> None:  # type: ignore[no-untyped-def]
         result[pallas.ds(pallas.program_id(0), 1)] = jnp.ones(1)
 
-    shape = jax.ShapeDtypeStruct((1000,), jnp.float32)
+    shape = jax.ShapeDtypeStruct((1024,), jnp.float32)
     backend = triton.CompilerParams()
-    print(pallas.pallas_call(fill_with_ones, shape, grid=1001, compiler_params=backend)().sum())
+    print(
+        pallas.pallas_call(
+            fill_with_ones, shape, grid=1025, compiler_params=backend
+        )().sum()
+    )
 
 
 {"train": train, "overflow": overflow}[sys.argv[1]]()

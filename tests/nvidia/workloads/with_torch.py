@@ -8,10 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-ALLOCATORS = {"expandable": "expandable_segments:True", "stream-ordered": "backend:cudaMallocAsync"}
+ALLOCATORS = {
+    "expandable": "expandable_segments:True",
+    "stream-ordered": "backend:cudaMallocAsync",
+}
 
 
-def graphed(step: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
+def graphed(
+    step: Callable[[Tensor], Tensor], example: Tensor
+) -> Callable[[Tensor], Tensor]:
     static, graph, side = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
