@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Run, Stack, repo, stack, tool};
+use crate::hooks::numbers;
+use crate::support::{Run, Stack, flag, repo, stack, tool};
 use crate::{Target, best_of, row};
 
 /// What `three-buffers.c` prints.
@@ -11,14 +12,7 @@ fn fuzz(stack: &Stack, harness: &Path, runs: u32, checked: bool) -> Vec<f64> {
     let mut command = stack.command(harness);
     command.env("RUNS", runs.to_string());
     command.args(["-seed=1", &format!("-runs={runs}")]);
-    if checked {
-        command.checked("");
-    }
-    // A million inputs may outlast the patience of `run`.
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    let words = str::from_utf8(&output.stdout).unwrap().split_whitespace();
-    words.map(|word| word.parse().unwrap()).collect()
+    numbers(command, checked)
 }
 
 pub fn scopes() {
@@ -42,6 +36,9 @@ pub fn scopes() {
         (ours / plain, "× plain"),
         Target::AtLeast(0.5),
     );
+    if !flag("LONG") {
+        return;
+    }
     let million = fuzz(stack, &harness, 1_000_000, true);
     row(
         "resident memory after a million of them",

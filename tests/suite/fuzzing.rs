@@ -232,7 +232,7 @@ fn cargo_fuzz() {
     with_libfuzzer(stack, &built("fuzz/x86_64-unknown-linux-gnu/debug/load"));
 }
 
-/// `cargo bench -- fuzz` runs a million.
+/// `LONG=1 cargo bench -- fuzz` runs a million.
 #[test]
 fn scopes_leave_the_heap_as_they_found_it() {
     const RUNS: f64 = 4000.0;

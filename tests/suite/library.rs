@@ -26,10 +26,16 @@ pub fn built(name: &str) -> PathBuf {
 /// own would build them all again.
 pub fn rustc(source: &str, name: &str, flags: &[&str]) -> PathBuf {
     let deps = std::env::current_exe().unwrap().with_file_name("");
-    let mut rustc = Command::new("rustc");
+    // These files are in no package of the workspace, so this is where they are linted.
+    let compiler = if support::flag("CI") {
+        "clippy-driver"
+    } else {
+        "rustc"
+    };
+    let mut rustc = Command::new(compiler);
     rustc.current_dir(repo(""));
     rustc
-        .args(["--edition=2024", "-Cdebuginfo=1", "-L"])
+        .args(["--edition=2024", "-Cdebuginfo=1", "-Dwarnings", "-L"])
         .arg(&deps);
     for dependency in ["devsan", "libloading", "libfuzzer_sys"] {
         let builds = fs::read_dir(&deps).unwrap().flatten().filter(|entry| {
