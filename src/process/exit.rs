@@ -5,10 +5,11 @@
 //!    has run, and only now is a live buffer a leak. No driver may be called.
 
 use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::hook::guarded;
-use super::{rebind, reentry};
+use super::{dlsym, rebind, reentry};
 use crate::report::sink;
 use crate::{checker, runtime};
 
@@ -20,8 +21,18 @@ unsafe extern "C" {
 /// The process that has yet to finish. A child of `vfork` shares this memory, but is not it.
 static UNFINISHED: AtomicU32 = AtomicU32::new(0);
 
+/// ThreadSanitizer sets its own exit code in `_exit`, so ours must lead there. It is looked up
+/// early, as `_exit` may be called from a signal handler.
+static NEXT_EXIT: OnceLock<Exit> = OnceLock::new();
+
+type Exit = extern "C" fn(c_int) -> !;
+
 pub(super) fn register() {
     forked();
+    if let Some(next) = dlsym::find(libc::RTLD_NEXT, c"_exit") {
+        // SAFETY: that is the type of `_exit`.
+        NEXT_EXIT.get_or_init(|| unsafe { std::mem::transmute::<dlsym::Address, Exit>(next) });
+    }
     // SAFETY: the handlers are functions of this library, which is never unloaded.
     unsafe {
         if !rebind::is_needed() {
@@ -116,7 +127,7 @@ fn end(status: c_int) -> ! {
 #[cfg_attr(preload, unsafe(no_mangle))]
 extern "C" fn _exit(status: c_int) -> ! {
     let status = finish(status, false);
-    match super::sanitizers::next_exit() {
+    match NEXT_EXIT.get() {
         Some(next) => next(status),
         None => end(status),
     }

@@ -1,5 +1,8 @@
 //! Living in someone else's process: start, exit, fork, symbols, re-entry and stacks.
 
+#[macro_use]
+pub mod stack;
+
 mod call;
 pub mod dlsym;
 mod exit;
@@ -9,7 +12,6 @@ mod lock;
 pub mod rebind;
 pub mod reentry;
 pub mod sanitizers;
-pub mod stack;
 mod start;
 
 pub use self::call::{Call, thread_id};

@@ -65,7 +65,7 @@ fn start_once() {
     if options().help {
         let _ = std::io::stderr().write_all(options::help().as_bytes());
     }
-    sanitizers::detect();
+
     rebind::start();
     exit::register();
     // SAFETY: the handlers are functions of this library, which is never unloaded.
