@@ -60,13 +60,16 @@ pub(super) static CLIENTS: &[Client] = &[
     client(&[Module("libomptarget"), Module("libLLVMOffload")], Owns::Nothing)
         .with_pool("LLVM offload's pool", Harmless("LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD", "0")),
     client(&[Module("libomp."), Module("libomp-")], Owns::Nothing),
-    client(&[Module("libgomp")], Owns::Beneath(&[
+    client(&[Module("libgomp."), Module("libgomp-")], Owns::Beneath(&[
         "GOMP_OFFLOAD_init_device", "GOMP_OFFLOAD_load_image", "GOMP_OFFLOAD_run",
         "GOMP_OFFLOAD_async_run",
     ])),
 
     // Frameworks. Python does not promise to free its objects at exit, with a pool or without.
-    client(&[Module("libc10"), Module("libtorch"), Package("-packages/torch/")], Owns::Everything)
+    client(&[
+        Module("libc10."), Module("libc10_"), Module("libtorch."), Module("libtorch_cpu"),
+        Module("libtorch_cuda"), Module("libtorch_hip"), Package("-packages/torch/"),
+    ], Owns::Everything)
         .with_pool("PyTorch's cache", Costly("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")),
     client(&[
         Module("xla_cuda_plugin"), Module("xla_rocm_plugin"), Package("-packages/jax/"),

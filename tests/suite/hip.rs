@@ -1,1 +1,167 @@
-//! HIP and its clients.
+//! HIP beyond the programs in `fixtures/`.
+
+#[allow(dead_code)]
+#[path = "../../src/runtime/hip/abi.rs"]
+mod abi;
+
+use std::fs;
+use std::mem::offset_of;
+use std::path::{Path, PathBuf};
+
+use regex_lite::Regex;
+
+use crate::support::{self, Run, Stack};
+use abi::*;
+
+fn scratch(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)
+}
+
+/// Fails unless the compiler agrees with each of `facts`, given HIP's headers.
+fn assert_in_c(stack: &Stack, name: &str, facts: impl IntoIterator<Item = String>) {
+    let mut source = String::from("#include <hip/hip_runtime_api.h>\nint main(void) {}\n");
+    source.extend((facts.into_iter()).map(|it| format!("_Static_assert({it}, \"{it}\");\n")));
+    fs::write(scratch(name), source).unwrap();
+    assert!(stack.compile(scratch(name), &[]).exists());
+}
+
+/// HIP 6.3 is packaged without headers. `fail/hip/oversized.c` runs what changed in it.
+#[test]
+fn types_and_constants_are_those_of_the_headers() {
+    let Some(stack) = support::stack("hip-5") else {
+        return;
+    };
+    let constants = [
+        ("hipSuccess", SUCCESS.0),
+        ("hipErrorInvalidValue", INVALID_VALUE.0),
+        ("hipErrorOutOfMemory", OUT_OF_MEMORY.0),
+        ("hipErrorNotReady", NOT_READY.0),
+        ("hipErrorNotSupported", NOT_SUPPORTED.0),
+        ("hipStreamPerThread", STREAM_PER_THREAD as u32),
+        ("hipStreamCaptureStatusNone", CAPTURE_STATUS_NONE),
+        ("hipStreamCaptureModeRelaxed", CAPTURE_MODE_RELAXED),
+        ("hipEventDisableTiming", EVENT_DISABLE_TIMING),
+        ("hipMallocSignalMemory", MALLOC_SIGNAL_MEMORY),
+        (
+            "HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR",
+            ATTRIBUTE_RANGE_START,
+        ),
+        ("HIP_POINTER_ATTRIBUTE_RANGE_SIZE", ATTRIBUTE_RANGE_SIZE),
+        (
+            "HIP_LAUNCH_PARAM_BUFFER_POINTER",
+            LAUNCH_PARAM_BUFFER_POINTER as u32,
+        ),
+        (
+            "HIP_LAUNCH_PARAM_BUFFER_SIZE",
+            LAUNCH_PARAM_BUFFER_SIZE as u32,
+        ),
+        ("hipMemoryTypeHost", MEMORY_TYPES_5.host),
+        ("hipMemoryTypeArray", MEMORY_TYPES_5.array),
+    ];
+    let mut facts = Vec::from(constants.map(|(name, value)| format!("(size_t){name} == {value}")));
+    macro_rules! members {
+        ($c:ident as $rust:ty; $($theirs:ident at $($ours:ident).+),*) => {$(
+            let (c, member) = (stringify!($c), stringify!($theirs));
+            facts.push(format!("offsetof({c}, {member}) == {}", offset_of!($rust, $($ours).+)));
+        )*};
+    }
+    members!(hipPitchedPtr as Pitched; ptr at address, pitch at pitch, xsize at width, ysize at height);
+    members!(hipMemcpy3DParms as PitchedCopy; srcPos at src.position, srcPtr at src.pitched,
+        dstPos at dst.position, dstPtr at dst.pitched, extent at extent, kind at kind);
+    members!(hip_Memcpy2D as Copy2d; srcXInBytes at src.x, srcY at src.y, srcPitch at src.pitch,
+        srcMemoryType at src.place.memory_type, srcHost at src.place.host,
+        srcDevice at src.place.device, dstXInBytes at dst.x, WidthInBytes at width, Height at height);
+    members!(HIP_MEMCPY3D as Copy3d<u32>; srcXInBytes at src.position, srcMemoryType at src.place,
+        srcPitch at src.pitch, srcHeight at src.height, dstXInBytes at dst.position,
+        dstHeight at dst.height, WidthInBytes at extent);
+    members!(hipMemPoolProps as PoolProperties; handleTypes at handle_types);
+    assert_in_c(stack, "hip-types.c", facts);
+}
+
+/// Each parameter must take as many registers or stack slots as the header's, and lose no bit.
+#[test]
+fn functions_take_what_the_headers_say() {
+    let Some(stack) = support::stack("hip-5") else {
+        return;
+    };
+    let listing = scratch("hip-prototypes");
+    let mut compiler = std::process::Command::new("cc");
+    compiler.args([
+        "-D__HIP_PLATFORM_AMD__",
+        "-fsyntax-only",
+        "-xc",
+        "-aux-info",
+    ]);
+    compiler
+        .arg(&listing)
+        .arg("/usr/include/hip/hip_runtime_api.h")
+        .run()
+        .assert_exit(0);
+    let prototypes = fs::read_to_string(listing).unwrap();
+
+    let declaration = Regex::new(r"\bfn (hip[A-Z][\w\s|]*)\(([^;]*?)\)\s*->").unwrap();
+    let (mut facts, mut functions) = (Vec::new(), 0);
+    for file in fs::read_dir(support::repo("src/runtime/hip")).unwrap() {
+        let source = fs::read_to_string(file.unwrap().path()).unwrap();
+        for found in declaration.captures_iter(&source) {
+            let types = found[2].split(',').filter_map(|it| it.split_once(": "));
+            let ours: Vec<_> = types.map(|(_, name)| size_of_type(name.trim())).collect();
+            for name in found[1].split('|').map(str::trim) {
+                // The others are newer than these headers.
+                let Some((_, rest)) = prototypes.split_once(&format!("{name} (")) else {
+                    continue;
+                };
+                let list = rest.split_once(");").unwrap().0.split(", ");
+                let theirs: Vec<_> = list
+                    .filter(|it| *it != "void" && !it.starts_with("/*"))
+                    .collect();
+                assert_eq!(ours.len(), theirs.len(), "the parameters of {name}");
+                facts.extend(ours.iter().zip(theirs).map(|(size, c)| {
+                    format!("/* {name} */ sizeof({c}) <= {size} && (sizeof({c}) + 7) / 8 == ({size} + 7) / 8")
+                }));
+                functions += 1;
+            }
+        }
+    }
+    assert!(functions > 100, "only {functions} functions were compared");
+    assert_in_c(stack, "hip-functions.c", facts);
+}
+
+fn size_of_type(name: &str) -> usize {
+    match name {
+        "u8" => 1,
+        "u32" | "Ordinal" => 4,
+        "Dim3" => size_of::<Dim3>(),
+        "Triple" => size_of::<Triple>(),
+        "Pitched" => size_of::<Pitched>(),
+        "IpcHandle" => size_of::<IpcHandle>(),
+        _ => 8,
+    }
+}
+
+/// What these programs assert is what HIP does by itself, so under devsan they see no difference.
+#[test]
+fn correct_programs_pass_without_devsan_too() {
+    for stack in ["hip-5", "hip-6"].into_iter().filter_map(support::stack) {
+        for name in ["queries", "free-waits"] {
+            let program = stack.compile(format!("fixtures/pass/hip/{name}.c"), &[]);
+            stack.command(program).run().assert_exit(0);
+        }
+    }
+}
+
+#[test]
+fn one_buffer_is_counted_once_and_one_bug_reported_once() {
+    let Some(stack) = support::stack("hip-6") else {
+        return;
+    };
+    let program = stack.compile("fixtures/fail/hip/frees.c", &[]);
+    let outcome = stack.devsan().args(["run", "--"]).arg(program).run();
+    assert_eq!(
+        outcome
+            .assert_says("checked 3 allocations")
+            .reports()
+            .count(),
+        4
+    );
+}

@@ -134,7 +134,6 @@ pub fn serve(
     out: *mut Pointer,
     next: impl Fn(*mut Pointer, u64) -> Status,
 ) -> Status {
-    // Through the program's pointer, so that a failure leaves there what HIP leaves.
     let real = |size| {
         with_parked_memory(|| next(out, size))?;
         // SAFETY: HIP has just written there.

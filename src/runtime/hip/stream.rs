@@ -49,6 +49,11 @@ hooks! { pub static HOOKS in HIP, exported = true;
         pass().then(|| device.into_iter().for_each(|it| checker::waited_for_device(call, it)))
     };
 
+    fn hipStreamWaitValue32(stream: Handle, word: Pointer, value: u32, test: u32, mask: u32)
+        -> Status = |call, pass, _| wait_for_value(call, stream, pass);
+    fn hipStreamWaitValue64(stream: Handle, word: Pointer, value: u64, test: u32, mask: u64)
+        -> Status = |call, pass, _| wait_for_value(call, stream, pass);
+
     fn hipEventRecord | hipEventRecord_spt(event: Handle, stream: Handle) -> Status =
         |call, pass, _| {
             let marker = Marker::Event(event);
@@ -145,6 +150,14 @@ pub fn enqueue(call: &Call, handle: Handle, step: Step, real: impl FnOnce() -> S
             .into_iter()
             .for_each(|it| it.submit(call, step.clone()))
     })
+}
+
+/// The host may be the one to write the value. Nothing short of an idle stream shows that it has.
+fn wait_for_value(call: &Call, handle: Handle, real: impl FnOnce() -> Status) -> Status {
+    match Stream::running(call, handle) {
+        Some(it) => real().then(|| it.submit(call, Step::Wait(Marker::Idle(it.lane)))),
+        None => real(),
+    }
 }
 
 /// Only streams are asked: the program may destroy an event at any time, and HIP does not check.
