@@ -7,6 +7,7 @@ mod hip;
 mod hsa;
 mod library;
 mod neighbours;
+mod openmp;
 mod packages;
 mod report;
 mod runners;
