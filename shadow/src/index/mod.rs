@@ -45,31 +45,52 @@ pub enum Located {
     Unsure,
 }
 
+/// Aligned so that a check waits for one cache line of it, never two.
 #[derive(Default)]
-struct AtomicSpan {
+#[repr(align(32))]
+struct Slot {
     start: AtomicU64,
     len: AtomicU64,
+    /// How many bytes at each end may not be used, or [`Slot::CLOSED`].
+    front: AtomicU32,
+    back: AtomicU32,
+    generation: AtomicU32,
 }
 
-impl AtomicSpan {
+impl Slot {
+    const CLOSED: u32 = u32::MAX;
+
+    /// The addresses that belong to the buffer, padding included.
     #[inline]
-    fn get(&self) -> Span {
+    fn block(&self) -> Span {
         Span::new(self.start.load(Relaxed), self.len.load(Relaxed))
     }
 
-    fn set(&self, span: Span) {
-        self.start.store(span.start, Relaxed);
-        self.len.store(span.len, Relaxed);
+    /// Whether `span`, which starts in the block, may be used.
+    #[inline]
+    fn admits(&self, span: Span) -> bool {
+        let (block, front, back) = (
+            self.block(),
+            self.front.load(Relaxed),
+            self.back.load(Relaxed),
+        );
+        let offset = span.start.wrapping_sub(block.start);
+        let room = block.len.saturating_sub(offset).saturating_sub(back.into());
+        front != Self::CLOSED && offset >= front.into() && span.len <= room
     }
-}
 
-#[derive(Default)]
-struct Slot {
-    /// The addresses that belong to the buffer, padding included.
-    block: AtomicSpan,
-    /// Those of them that may be used now.
-    open: AtomicSpan,
-    generation: AtomicU32,
+    /// Padding too large to note closes the slot, which is slow but right.
+    fn set(&self, block: Span, open: Option<Span>) {
+        let padding = open.and_then(|open| {
+            let front = u32::try_from(open.start - block.start).ok()?;
+            Some((front, u32::try_from(block.end() - open.end()).ok()?))
+        });
+        let (front, back) = padding.unwrap_or((Self::CLOSED, 0));
+        self.start.store(block.start, Relaxed);
+        self.len.store(block.len, Relaxed);
+        self.front.store(front, Relaxed);
+        self.back.store(back, Relaxed);
+    }
 }
 
 #[derive(Default)]
@@ -89,7 +110,7 @@ impl Index {
         let version = self.version.load(Acquire);
         let mut tiers = Tier::INNERMOST_FIRST.into_iter();
         let located = match tiers.find_map(|tier| self.find(tier, span.start)) {
-            Some((buffer, slot)) if slot.open.get().covers(span) => Located::Inside(buffer),
+            Some((buffer, slot)) if slot.admits(span) => Located::Inside(buffer),
             None if self.find(Tier::Block, span.last()).is_none() => Located::Outside,
             _ => Located::Unsure,
         };
@@ -106,11 +127,11 @@ impl Index {
             slot: number,
             generation: slot.generation.load(Relaxed),
         };
-        slot.block.get().contains(address).then_some((buffer, slot))
+        slot.block().contains(address).then_some((buffer, slot))
     }
 
     fn range(&self, slot: u32) -> Range {
-        range(self.slots.at(slot).block.get())
+        range(self.slots.at(slot).block())
     }
 
     fn write(&self, change: impl FnOnce()) {
@@ -152,7 +173,7 @@ impl Writer {
             range(span),
             &mut |slot| {
                 let buffer = self.current(slot);
-                let block = index.slots.at(slot).block.get();
+                let block = index.slots.at(slot).block();
                 if found.last() != Some(&buffer) && block.intersection(span).is_some() {
                     found.push(buffer);
                 }
@@ -175,15 +196,14 @@ impl Writer {
     }
 
     /// There must be room, and `block` must be neither empty nor overlap another of its tier.
-    pub fn insert(&mut self, tier: Tier, block: Span, open: Span) -> BufferRef {
+    pub fn insert(&mut self, tier: Tier, block: Span, open: Option<Span>) -> BufferRef {
         let slot = self.unused_slots.pop().unwrap_or_else(|| {
             self.slots_made += 1;
             self.slots_made - 1
         });
         let index = &*self.index;
         index.write(|| {
-            index.slots.at(slot).block.set(block);
-            index.slots.at(slot).open.set(open);
+            index.slots.at(slot).set(block, open);
             let root = &index.roots[tier as usize];
             self.ledger
                 .insert(&index.nodes, root, slot, &|slot| index.range(slot));
@@ -193,8 +213,8 @@ impl Writer {
 
     /// Sends every later check of `buffer` down the slow path.
     pub fn close(&mut self, buffer: BufferRef) {
-        self.index
-            .write(|| self.index.slots.at(buffer.slot).open.set(Span::default()));
+        let slot = self.index.slots.at(buffer.slot);
+        self.index.write(|| slot.front.store(Slot::CLOSED, Relaxed));
     }
 
     pub fn remove(&mut self, tier: Tier, BufferRef { slot, generation }: BufferRef) {

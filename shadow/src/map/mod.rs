@@ -109,11 +109,7 @@ impl Shadow {
         }
         let tier = Tier::of(buffer.origin);
         self.clear(tier, buffer.block);
-        let open = if buffer.origin == Origin::Reserved {
-            Span::default()
-        } else {
-            buffer.user
-        };
+        let open = (buffer.origin != Origin::Reserved).then_some(buffer.user);
         let inserted = self.index.insert(tier, buffer.block, open);
         self.note(buffer.scope, inserted);
         buffer.forks = self.forks;
