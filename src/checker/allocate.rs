@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use devsan_shadow::{Buffer, DeviceId, Family, Memory, Origin, PAGE, Padding, Pattern, Span};
 
 use super::device::{Attached, attached};
+use super::free::{arm_later, may_arm_later};
 use super::{Code, Trouble, drain, faults, is_exiting, scope, state};
 use crate::options;
 use crate::process::Call;
@@ -93,11 +94,14 @@ pub fn allocate<E: Code>(
     let mut buffer = Buffer::new(user, device, Origin::Allocated, family, site);
     (buffer.block, buffer.memory, buffer.class) = (block, memory, class);
     buffer.scope = scope::current();
-    buffer.armed = armed || arm(attached, &request, &buffer);
+    let due = !armed && can_arm(attached, &request, &buffer);
+    let later = due && request.ordered_fill.is_none() && may_arm_later(attached, memory);
+    buffer.armed = armed || (due && !later && arm(attached, &request, &buffer));
     if options::get().nan_fill && request.pad && attached.can_guard(memory) {
         fill(attached, &request, &[user], Pattern::NAN);
     }
-    state().shadow.insert(buffer);
+    let inserted = state().shadow.insert(buffer);
+    inserted.filter(|_| later).into_iter().for_each(arm_later);
     Ok(user.start)
 }
 
@@ -152,28 +156,31 @@ pub fn retrying<T, E: Code>(mut real: impl FnMut() -> Result<T, E>) -> Result<T,
     }
 }
 
-fn arm(attached: &Attached, request: &Request, buffer: &Buffer) -> bool {
-    let [(_, front), (_, back)] = buffer.redzones(options::get().redzone);
+fn can_arm(attached: &Attached, request: &Request, buffer: &Buffer) -> bool {
+    let [_, (_, back)] = buffer.redzones(options::get().redzone);
     if back.len == 0 || is_exiting() {
         return false;
     }
     if attached.inherited {
         sink::warn("redzones are not checked in a context that a forked process inherited");
     }
-    let guardable = match request.ordered_fill {
+    match request.ordered_fill {
         Some(_) => attached.can_guard(request.memory),
         None => {
             attached.can_guard(request.memory) && attached.passes_round_trip(request.memory, back)
         }
-    };
+    }
+}
+
+fn arm(attached: &Attached, request: &Request, buffer: &Buffer) -> bool {
+    let [(_, front), (_, back)] = buffer.redzones(options::get().redzone);
     let zones = [front, back];
-    guardable
-        && fill(
-            attached,
-            request,
-            &zones[usize::from(front.len == 0)..],
-            Pattern::CANARY,
-        )
+    fill(
+        attached,
+        request,
+        &zones[usize::from(front.len == 0)..],
+        Pattern::CANARY,
+    )
 }
 
 fn fill(attached: &Attached, request: &Request, spans: &[Span], pattern: Pattern) -> bool {

@@ -62,7 +62,7 @@ pub trait Device: Send + Sync {
         true
     }
 
-    /// Whether every kernel is announced to the checker before it starts. Then poison can wait
+    /// Whether every kernel is announced to the checker before it starts. Then canaries can wait
     /// for the next launch, and go in batches.
     fn announces_launches(&self) -> bool {
         false

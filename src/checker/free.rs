@@ -1,15 +1,16 @@
 //! Freeing: validate, verify, poison, hold, and in the end release.
 
+use std::mem::take;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{
     Block, Buffer, BufferRef, Described, DeviceId, Family, Finding, FreeCall, Memory, Problem,
-    ScopeId, State,
+    ScopeId, Shadow, State,
 };
 
 use super::access::has_new_owner;
 use super::device::{Attached, allocation_at, attached, with_device};
-use super::verify::{Occasion, poison, verify};
+use super::verify::{Occasion, arm, poison, verify};
 use super::{Code, ipc, is_exiting, report, scope, state};
 use crate::options;
 use crate::process::Call;
@@ -50,20 +51,21 @@ impl<'a> Free<'a> {
     }
 }
 
-/// Device work that is due for freed buffers, saved up so that one round trip serves many.
+/// Device work that is due, saved up so that one round trip serves many.
 #[derive(Default)]
 pub(super) struct Backlog {
     frees: u64,
     pub unverified: Vec<(Option<ScopeId>, BufferRef)>,
     unpoisoned: Vec<BufferRef>,
+    unarmed: Vec<BufferRef>,
 }
 
 /// Up to this many frees, promptness is worth more than speed and nothing is saved up.
 const PROMPT_FREES: u64 = 1024;
 const BATCH: usize = 64;
 
-/// Spares a launch the lock when no poison is due.
-static POISON_DUE: AtomicBool = AtomicBool::new(false);
+/// Spares a launch the lock when no canary is due.
+static FILL_DUE: AtomicBool = AtomicBool::new(false);
 
 /// `real` is the program's own free call, for another address. It is not made if the free is
 /// refused, nor if the block goes into quarantine.
@@ -193,15 +195,12 @@ fn quarantine(
         backlog.unverified.push((scope, buffer));
         if idle {
             backlog.unpoisoned.push(buffer);
-            POISON_DUE.store(true, Relaxed);
+            FILL_DUE.store(true, Relaxed);
         } else if let Some(record) = shadow.get_mut(buffer) {
             record.class = None;
         }
         let prompt = backlog.frees <= PROMPT_FREES && scope.is_none();
-        // Copies are checked as they are made, so only a kernel or the host can write there.
-        let unreachable = memory == Memory::Device
-            && attached.device.announces_launches()
-            && !shadow.is_busy(attached.id);
+        let unreachable = is_unreachable(shadow, attached, memory);
         (
             prompt || halts || backlog.unverified.len() >= BATCH,
             prompt || !unreachable || backlog.unpoisoned.len() >= BATCH,
@@ -211,7 +210,7 @@ fn quarantine(
         verify_backlog();
     }
     if poison_now {
-        poison_backlog();
+        fill_backlog();
     }
 
     let leaving = state().shadow.admit(buffer);
@@ -226,7 +225,7 @@ fn quarantine(
 }
 
 pub(super) fn verify_backlog() {
-    let due = std::mem::take(&mut state().backlog.unverified);
+    let due = take(&mut state().backlog.unverified);
     for same_scope in due.chunk_by(|a, b| a.0 == b.0) {
         let buffers: Vec<_> = same_scope.iter().map(|&(_, buffer)| buffer).collect();
         verify(
@@ -239,15 +238,40 @@ pub(super) fn verify_backlog() {
     }
 }
 
+/// Writes the canaries that were put off, as a kernel could now reach them.
 #[inline]
-pub(super) fn poison_backlog() {
-    if POISON_DUE.load(Relaxed) {
-        let due = {
-            let mut state = state();
-            POISON_DUE.store(false, Relaxed);
-            std::mem::take(&mut state.backlog.unpoisoned)
+pub(super) fn fill_backlog() {
+    if FILL_DUE.load(Relaxed) {
+        let (unarmed, unpoisoned) = {
+            let backlog = &mut state().backlog;
+            FILL_DUE.store(false, Relaxed);
+            (take(&mut backlog.unarmed), take(&mut backlog.unpoisoned))
         };
-        poison(&due);
+        arm(&unarmed);
+        poison(&unpoisoned);
+    }
+}
+
+/// Copies are checked as they are made, so only a kernel or the host can write where they should not.
+fn is_unreachable(shadow: &Shadow, attached: &Attached, memory: Memory) -> bool {
+    memory == Memory::Device && attached.device.announces_launches() && !shadow.is_busy(attached.id)
+}
+
+/// Whether a new buffer's canary can wait for the next launch. Many are freed before there is one.
+pub(super) fn may_arm_later(attached: &Attached, memory: Memory) -> bool {
+    let state = state();
+    state.backlog.frees > PROMPT_FREES && is_unreachable(&state.shadow, attached, memory)
+}
+
+pub(super) fn arm_later(buffer: BufferRef) {
+    let full = {
+        let unarmed = &mut state().backlog.unarmed;
+        unarmed.push(buffer);
+        FILL_DUE.store(true, Relaxed);
+        unarmed.len() >= BATCH
+    };
+    if full {
+        fill_backlog();
     }
 }
 

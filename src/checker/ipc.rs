@@ -26,6 +26,8 @@ pub fn export(buffer: &Known, key: &[u8]) {
     let Known { user, block, .. } = *buffer;
     // Some runtimes keep exported memory alive for its importers, so it must not be poisoned.
     never_hold(user.start);
+    // Their kernels are not announced here.
+    super::before_unknown_launch();
     if user == block {
         return;
     }

@@ -1,7 +1,7 @@
 //! Writing poison and reading canaries back, a batch at a time.
 
 use devsan_shadow::{
-    BufferRef, Damage, Finding, Inspection, Memory, Pattern, ScopeId, Site, Span, Work,
+    BufferRef, Damage, Finding, Inspection, Memory, Pattern, ScopeId, Shadow, Site, Span, Work,
 };
 
 use super::device::{Attached, with_device};
@@ -38,7 +38,7 @@ pub fn verify_all(call: &Call) -> usize {
 /// Returns the number of findings.
 pub(super) fn verify(buffers: &[BufferRef], occasion: Occasion) -> usize {
     let mut findings = Vec::new();
-    each_batch(buffers, |attached, memory, batch| {
+    each_batch(buffers, Shadow::inspect, |attached, memory, batch| {
         findings.extend(read_back(attached, memory, batch, occasion));
     });
     let scope = occasion.scope.or_else(scope::current);
@@ -48,9 +48,32 @@ pub(super) fn verify(buffers: &[BufferRef], occasion: Occasion) -> usize {
         .sum()
 }
 
+/// Fills the redzones of those buffers that are still live.
+pub(super) fn arm(buffers: &[BufferRef]) {
+    each_batch(
+        buffers,
+        Shadow::inspect_unarmed,
+        |attached, memory, batch| {
+            let spans: Vec<_> = batch
+                .iter()
+                .flat_map(|it| &it.zones)
+                .map(|zone| zone.1)
+                .collect();
+            if !spans.is_empty() && attached.fill(memory, &spans, Pattern::CANARY) {
+                let shadow = &mut state().shadow;
+                for it in batch {
+                    if let Some(record) = shadow.get_mut(it.buffer) {
+                        record.armed = true;
+                    }
+                }
+            }
+        },
+    );
+}
+
 pub(super) fn poison(buffers: &[BufferRef]) {
     let most = options::get().poison_kb << 10;
-    each_batch(buffers, |attached, memory, batch| {
+    each_batch(buffers, Shadow::inspect, |attached, memory, batch| {
         // In whole words, so that one fill does it.
         let start_of = |it: &Inspection| Span::new(it.user.start, it.user.len.min(most) & !3);
         let spans: Vec<_> = batch
@@ -69,7 +92,11 @@ pub(super) fn poison(buffers: &[BufferRef]) {
 
 /// Claims the buffers that can be touched now, and hands them to `work` in batches of one device
 /// and kind of memory.
-fn each_batch(buffers: &[BufferRef], mut work: impl FnMut(&Attached, Memory, &[Inspection])) {
+fn each_batch(
+    buffers: &[BufferRef],
+    claim: fn(&mut Shadow, BufferRef) -> Option<Inspection>,
+    mut work: impl FnMut(&Attached, Memory, &[Inspection]),
+) {
     let mut rest = buffers.iter();
     while rest.len() > 0 {
         let mut claims = Claims(Vec::new());
@@ -77,7 +104,7 @@ fn each_batch(buffers: &[BufferRef], mut work: impl FnMut(&Attached, Memory, &[I
         while bytes < BATCH_BYTES
             && let Some(&buffer) = rest.next()
         {
-            let Some(claim) = locked.shadow.inspect(buffer) else {
+            let Some(claim) = claim(&mut locked.shadow, buffer) else {
                 continue;
             };
             bytes += claim.zones.iter().map(|(_, span)| span.len).sum::<u64>();

@@ -40,14 +40,26 @@ impl Shadow {
         let filled =
             |&(zone, span): &(Zone, Span)| span.len > 0 && (record.armed || zone == Zone::Freed);
         let zones = [front, freed, back].into_iter().filter(filled).collect();
-        let (user, block) = (record.user, record.as_block());
-        self[buffer].inspected = true;
-        Some(Inspection {
+        Some(self.claim(buffer, zones))
+    }
+
+    /// Claims a live buffer whose redzones have yet to be filled.
+    pub fn inspect_unarmed(&mut self, buffer: BufferRef) -> Option<Inspection> {
+        let due = |record: &&Buffer| record.state == State::Live && !record.armed;
+        let record = self.get(buffer).filter(due).filter(|it| !it.inspected)?;
+        let redzones = record.redzones(self.limits.redzone).into_iter();
+        Some(self.claim(buffer, redzones.filter(|(_, span)| span.len > 0).collect()))
+    }
+
+    fn claim(&mut self, buffer: BufferRef, zones: SmallVec<[(Zone, Span); 3]>) -> Inspection {
+        let record = &mut self[buffer];
+        record.inspected = true;
+        Inspection {
             buffer,
-            user,
-            block,
+            user: record.user,
+            block: record.as_block(),
             zones,
-        })
+        }
     }
 
     pub fn inspected(&mut self, inspection: &Inspection) {
