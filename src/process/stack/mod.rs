@@ -43,13 +43,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::StackId;
 
-use memo::Vacancy;
 pub(crate) use module::{Module, module_at};
 pub(crate) use python::Line;
 use table::{Table, mix};
 use thread::Thread;
 pub(crate) use walk::Call;
-use walk::{Memory, Registers, Stop};
+use walk::{Limit, Memory, Registers, Stop};
 
 /// Distinct stacks that a process keeps. A new one after that is [`StackId::NONE`].
 const MAX_STACKS: usize = 1 << 18;
@@ -63,6 +62,8 @@ static STACKS: Table<Stack, MAX_STACKS> = Table::new();
 pub(crate) struct Stack {
     pub calls: Box<[&'static Call]>,
     pub lines: Box<[&'static Line]>,
+    /// The stack with these calls and no lines, unless this is it.
+    native: StackId,
 }
 
 /// The calling thread's stack, without devsan's own frames. Equal stacks have equal ids.
@@ -78,12 +79,19 @@ pub(crate) fn get(id: StackId) -> Option<&'static Stack> {
 
 #[inline(never)]
 fn capture_up_to(depth: usize) -> StackId {
-    let start = Registers::here();
+    let registers = Registers::here();
+    // The memo reads `bp` by its address, where the compiler cannot see.
+    let start = std::hint::black_box(&registers).as_ref();
     Thread::with(|thread| {
-        let recalled = start.map_or(Err(None), |start| thread.memo.recall(start, depth));
-        let native = recalled.unwrap_or_else(|vacancy| unwind(thread, start, depth, vacancy));
-        if python::is_present() {
-            with_python_lines(thread, native, depth)
+        let at_interpreter = python::is_present() && find_python_lines(thread, depth);
+        let limit = Limit {
+            depth,
+            at_interpreter,
+        };
+        let recalled = start.and_then(|start| thread.memo.recall(start, limit));
+        let native = recalled.unwrap_or_else(|| unwind(thread, start, limit));
+        if at_interpreter {
+            with_lines(native, &thread.lines)
         } else {
             native
         }
@@ -91,64 +99,68 @@ fn capture_up_to(depth: usize) -> StackId {
 }
 
 #[inline(never)]
-fn unwind(
-    thread: &mut Thread,
-    start: Option<Registers>,
-    depth: usize,
-    vacancy: Option<Vacancy>,
-) -> StackId {
+fn unwind(thread: &mut Thread, start: Option<&Registers>, limit: Limit) -> StackId {
     let Thread {
         stack, walk, memo, ..
     } = thread;
-    let own_stack = start
-        .filter(|start| stack.contains(&start.sp))
-        .map_or(0..0, |start| start.sp..stack.end);
+    let on_own_stack = start.filter(|start| stack.contains(&start.sp));
+    let own_stack = on_own_stack.map_or(0..0, |start| start.sp..stack.end);
     let mut memory = Memory {
         readable: own_stack.clone(),
     };
     let outcome = start.map_or(Err(Stop::Complex), |start| {
-        walk.by_rules(start, &mut memory, depth)
+        walk.by_rules(start, &mut memory, limit)
     });
     if let Err(Stop::Complex) = outcome {
-        walk.by_backtrace(depth);
+        walk.by_backtrace(limit);
     }
-    let id = intern(&walk.calls, &[]);
-    if let (Ok(()), Some(vacancy)) = (outcome, vacancy)
+    let id = intern(StackId::NONE, &walk.calls, &[]);
+    if let (Ok(()), Some(start)) = (outcome, on_own_stack)
         && memory.readable == own_stack
-        && !own_stack.is_empty()
     {
         // SAFETY: the walk never had to look beyond this thread's stack.
-        unsafe { memo.remember(vacancy, id, &walk.evidence) };
+        unsafe { memo.remember(start, limit, walk, id) };
     }
     id
 }
 
 #[inline(never)]
-fn with_python_lines(thread: &mut Thread, native: StackId, depth: usize) -> StackId {
+fn find_python_lines(thread: &mut Thread, depth: usize) -> bool {
     thread.lines.clear();
     // It is the main thread that ends an interpreter, and not in the middle of a test.
     let cannot_be_ending = || thread.is_main || crate::checker::scope::current().is_some();
-    match python::collect(&mut thread.lines, depth, cannot_be_ending).and(get(native)) {
-        Some(stack) => intern(python::above_interpreter(&stack.calls), &thread.lines),
-        None => native,
-    }
+    python::collect(&mut thread.lines, depth, cannot_be_ending).is_some()
 }
 
-fn intern(calls: &[&'static Call], lines: &[&'static Line]) -> StackId {
+#[inline(never)]
+fn with_lines(native: StackId, lines: &[&'static Line]) -> StackId {
+    get(native).map_or(native, |stack| intern(native, &stack.calls, lines))
+}
+
+/// `native` stands for `calls`, unless it is [`StackId::NONE`].
+fn intern(native: StackId, calls: &[&'static Call], lines: &[&'static Line]) -> StackId {
     /// Calls and lines are interned too, so their addresses stand for them.
     fn identities<T>(items: &[&T]) -> impl Iterator<Item = usize> {
         items.iter().map(|&item| std::ptr::from_ref(item).addr())
     }
-    let hash = identities(calls).chain(identities(lines)).fold(0, mix);
-    let matches = |stack: &Stack| {
-        identities(&stack.calls).eq(identities(calls))
-            && identities(&stack.lines).eq(identities(lines))
-    };
+    fn key<'a>(
+        native: StackId,
+        calls: &'a [&Call],
+        lines: &'a [&Line],
+    ) -> impl Iterator<Item = usize> {
+        let calls = if native == StackId::NONE { calls } else { &[] };
+        identities(calls)
+            .chain([native.0 as usize])
+            .chain(identities(lines))
+    }
+    let wanted = || key(native, calls, lines);
+    let matches = |stack: &Stack| key(stack.native, &stack.calls, &stack.lines).eq(wanted());
     let make = || Stack {
         calls: calls.into(),
         lines: lines.into(),
+        native,
     };
-    let entry = STACKS.intern(hash, matches, make);
+    let entry = STACKS.intern(wanted().fold(0, mix), matches, make);
     entry.map(|entry| StackId(entry.number)).unwrap_or_else(|| {
         warn_full();
         StackId::NONE

@@ -16,7 +16,6 @@ use libc::{Elf64_Ehdr, Elf64_Phdr};
 use super::table::{Table, mix};
 
 const PAGE: usize = 4096;
-const FFI: [&str; 3] = ["libffi", "_ctypes.", "_cffi_backend."];
 
 static MODULES: Table<Module, { 1 << 14 }> = Table::new();
 
@@ -27,8 +26,6 @@ pub(crate) struct Module {
     pub path: PathBuf,
     /// What to subtract from an address to get the one in the file's symbols.
     pub bias: usize,
-    /// Whether it only forwards an interpreter's calls to native functions.
-    pub(super) is_ffi: bool,
     range: Range<usize>,
     /// The loader's name for it: empty for the executable.
     name: CString,
@@ -50,9 +47,7 @@ impl Module {
         let mapped = name.is_relative().then(|| mapped_file(mapping.range.start));
         let page = mapping.first_page();
         let signature = signature(page).unwrap_or_default();
-        let file = name.file_name().unwrap_or_default().as_bytes();
         Self {
-            is_ffi: FFI.iter().any(|prefix| file.starts_with(prefix.as_bytes())),
             path: mapped.flatten().unwrap_or_else(|| name.to_owned()),
             bias: mapping.bias,
             range: mapping.range.clone(),

@@ -8,8 +8,8 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::module::Module;
 use super::table::{Table, mix};
-use super::walk::Call;
 
 // Absent unless the executable is a Python interpreter, or is linked to one.
 weak!(THREAD_STATE = "PyGILState_GetThisThreadState": unsafe extern "C" fn() -> usize);
@@ -134,14 +134,16 @@ pub(super) fn collect(
     Some(())
 }
 
-/// The calls above the interpreter: beneath them, Python's lines say it better.
-pub(super) fn above_interpreter<'a>(calls: &'a [&'static Call]) -> &'a [&'static Call] {
-    let interpreter = LINE_AT.map_or(0, |function| function as usize);
-    let mut modules = calls.iter().map(|call| call.module).enumerate();
-    let boundary = modules.position(|(index, module)| {
-        module.is_some_and(|module| module.is_ffi || index > 0 && module.contains(interpreter))
-    });
-    &calls[..boundary.unwrap_or(calls.len())]
+pub(super) fn is_interpreter(module: &Module) -> bool {
+    LINE_AT.is_some_and(|function| module.contains(function as usize))
+}
+
+/// Whether a module only forwards Python's calls to native functions.
+pub(super) fn is_ffi(module: &Module) -> bool {
+    let forwarders = ["libffi", "_ctypes.", "_cffi_backend."];
+    forwarders
+        .iter()
+        .any(|name| module.file_name().starts_with(name))
 }
 
 fn layout() -> Option<&'static Layout> {

@@ -4,11 +4,14 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
+/// Few enough pages to stay in the TLB, as most tables stay far below their cap.
+const BUCKETS: usize = 1 << 13;
+
 /// Up to `CAP` values that live for ever, each found by its hash or by its number.
 ///
 /// An empty table is all zeroes: as a `static` it costs only the pages that get used.
 pub(super) struct Table<T, const CAP: usize> {
-    buckets: [AtomicPtr<Entry<T>>; CAP],
+    buckets: [AtomicPtr<Entry<T>>; BUCKETS],
     by_number: [AtomicPtr<Entry<T>>; CAP],
     len: AtomicU32,
 }
@@ -31,7 +34,7 @@ pub(super) fn mix(hash: u64, word: usize) -> u64 {
 impl<T: Sync + 'static, const CAP: usize> Table<T, CAP> {
     pub const fn new() -> Self {
         Self {
-            buckets: [const { AtomicPtr::new(null_mut()) }; CAP],
+            buckets: [const { AtomicPtr::new(null_mut()) }; BUCKETS],
             by_number: [const { AtomicPtr::new(null_mut()) }; CAP],
             len: AtomicU32::new(0),
         }
@@ -50,7 +53,7 @@ impl<T: Sync + 'static, const CAP: usize> Table<T, CAP> {
         matches: impl Fn(&T) -> bool,
         make: impl FnOnce() -> T,
     ) -> Option<&'static Entry<T>> {
-        let mut link = &self.buckets[hash as usize % CAP];
+        let mut link = &self.buckets[hash as usize % BUCKETS];
         while let Some(entry) = Self::follow(link) {
             if entry.hash == hash && matches(&entry.value) {
                 return Some(entry);

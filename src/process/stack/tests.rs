@@ -45,17 +45,17 @@ fn descend(path: u32, levels: u32) -> StackId {
 
 #[test]
 fn stacks_that_differ_in_any_frame_are_told_apart_cold_and_warm() {
-    // More paths than a thread remembers, and with more forks than it tries.
+    // Each path twice in a row, and in all more of them than a thread remembers.
     let round = || {
-        (0..1 << 11)
-            .map(|path| descend(path, 11).0)
+        (0..2 << 12)
+            .map(|path| descend(path / 2, 12).0)
             .collect::<Vec<_>>()
     };
     let mut rounds: Vec<_> = (0..black_box(2)).map(|_| round()).collect();
     assert_eq!(rounds[0], rounds[1]);
     rounds[0].sort_unstable();
     rounds[0].dedup();
-    assert_eq!(rounds[0].len(), 1 << 11);
+    assert_eq!(rounds[0].len(), 1 << 12);
 }
 
 #[test]
@@ -156,7 +156,14 @@ fn an_unreadable_stack_is_not_read() {
         bp: 0x2000,
         ..Registers::here().unwrap_or_default()
     };
-    let outcome = walk.by_rules(start, &mut Memory { readable: 0..0 }, DEPTH);
+    let outcome = walk.by_rules(
+        &start,
+        &mut Memory { readable: 0..0 },
+        Limit {
+            depth: DEPTH,
+            at_interpreter: false,
+        },
+    );
     assert!(matches!(outcome, Err(Stop::Cut)) && walk.calls.len() == 1);
 }
 

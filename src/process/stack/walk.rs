@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::module::{Module, module_at};
+use super::python;
 use super::rule::{Base, Rule};
 use super::table::{Table, mix};
 
@@ -18,6 +19,8 @@ pub(crate) struct Call {
     rule: Rule,
     /// What `module` says, asked once.
     in_devsan: bool,
+    in_ffi: bool,
+    in_interpreter: bool,
     permanent: bool,
 }
 
@@ -46,13 +49,17 @@ impl Call {
             // Generated code comes and goes unseen, so no rule of it can be kept.
             rule: module.map_or(Rule::End, |_| Rule::at(address)),
             in_devsan: module.is_some_and(Module::is_devsan),
+            in_ffi: module.is_some_and(python::is_ffi),
+            in_interpreter: module.is_some_and(python::is_interpreter),
             permanent: module.is_some_and(Module::is_permanent),
         }
     }
 }
 
 /// Where a walk starts.
-#[derive(Clone, Copy, Default)]
+///
+/// It is kept on the stack and passed by reference, so that `bp` is one more word to read there.
+#[derive(Default)]
 pub(super) struct Registers {
     pub pc: usize,
     pub sp: usize,
@@ -81,18 +88,21 @@ impl Registers {
     }
 }
 
-/// Everything that a walk's result followed from, its program counter and stack pointer aside.
-#[derive(Clone, Default)]
-pub(super) struct Evidence {
-    /// The first `rbp`, if it mattered.
-    pub bp: Option<usize>,
-    /// The address and value of each word that was read, in order.
-    pub words: Vec<(usize, usize)>,
-    /// One call in each module that could be unloaded.
-    pub witnesses: Vec<&'static Call>,
+/// Where a walk ends, if the stack does not end first.
+#[derive(Clone, Copy)]
+pub(super) struct Limit {
+    pub depth: usize,
+    /// From there on, Python's lines say it better.
+    pub at_interpreter: bool,
 }
 
-/// Why a walk has no result that [`Evidence`] accounts for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Word {
+    pub address: usize,
+    pub value: usize,
+}
+
+/// Why a walk has no result that its words account for.
 pub(super) enum Stop {
     /// [`Walk::by_backtrace`] has to do it.
     Complex,
@@ -105,27 +115,24 @@ pub(super) enum Stop {
 pub(super) struct Walk {
     /// Innermost first, without devsan's own.
     pub calls: Vec<&'static Call>,
-    pub evidence: Evidence,
+    /// Those that were read, in order.
+    pub words: Vec<Word>,
+    /// One call in each module that could be unloaded.
+    pub witnesses: Vec<&'static Call>,
 }
 
 impl Walk {
     pub fn by_rules(
         &mut self,
-        start: Registers,
+        start: &Registers,
         memory: &mut Memory,
-        depth: usize,
+        limit: Limit,
     ) -> Result<(), Stop> {
         self.clear();
-        let Registers {
-            mut pc,
-            mut sp,
-            mut bp,
-        } = start;
+        let (mut pc, mut sp) = (start.pc, start.sp);
         // Most saved `rbp`s are plain data that changes all the time: read one only to use it.
-        let mut bp_at = None;
-        let mut bp_is_first = true;
-        while pc != 0 && self.calls.len() < depth {
-            let call = self.visit(pc).ok_or(Stop::Cut)?;
+        let mut bp_at = (&raw const start.bp).expose_provenance();
+        while let Some(call) = self.visit(pc, limit) {
             let (base, offset, saved_bp) = match call.rule {
                 Rule::Step {
                     base,
@@ -137,34 +144,27 @@ impl Walk {
                 Rule::End if Rule::at(call.address) == Rule::End => return Err(Stop::Cut),
                 Rule::End => return Err(Stop::Complex),
             };
-            if base == Base::Bp {
-                if let Some(address) = bp_at.take() {
-                    bp = self.read(memory, address)?;
-                } else if bp_is_first {
-                    self.evidence.bp = Some(bp);
-                }
-            }
-            let base = if base == Base::Bp { bp } else { sp };
+            let base = match base {
+                Base::Sp => sp,
+                Base::Bp => self.read(memory, bp_at)?,
+            };
             let caller_sp = base.wrapping_add_signed(offset as isize);
             if caller_sp <= sp {
                 return Err(Stop::Cut);
             }
             sp = caller_sp;
-            pc = self.read(memory, sp - 8)?;
+            pc = self.read(memory, sp.wrapping_sub(8))?;
             if let Some(offset) = saved_bp {
-                (bp_at, bp_is_first) = (Some(sp.wrapping_add_signed(offset as isize)), false);
+                bp_at = sp.wrapping_add_signed(offset as isize);
             }
         }
         Ok(())
     }
 
     #[cold]
-    pub fn by_backtrace(&mut self, depth: usize) {
+    pub fn by_backtrace(&mut self, limit: Limit) {
         self.clear();
-        let visit = |frame: &backtrace::Frame| {
-            let pc = frame.ip() as usize;
-            pc != 0 && self.calls.len() < depth && self.visit(pc).is_some()
-        };
+        let visit = |frame: &backtrace::Frame| self.visit(frame.ip() as usize, limit).is_some();
         // SAFETY: on Linux this is `_Unwind_Backtrace`, which is thread-safe. The lock that
         // `trace` adds for other systems could be held across a `fork`.
         unsafe { backtrace::trace_unsynchronized(visit) };
@@ -172,17 +172,19 @@ impl Walk {
 
     fn clear(&mut self) {
         self.calls.clear();
-        self.evidence.bp = None;
-        self.evidence.words.clear();
-        self.evidence.witnesses.clear();
+        self.words.clear();
+        self.witnesses.clear();
     }
 
+    /// Notes a frame. `None` if the walk is over.
     #[inline]
-    fn visit(&mut self, return_address: usize) -> Option<&'static Call> {
-        let address = return_address - 1;
-        let witnesses = &mut self.evidence.witnesses;
+    fn visit(&mut self, return_address: usize, limit: Limit) -> Option<&'static Call> {
+        let address = return_address
+            .checked_sub(1)
+            .filter(|_| self.calls.len() < limit.depth)?;
+        let witnesses = &mut self.witnesses;
         let vouched_for =
-            |call: &Call| call.permanent || witnesses.iter().any(|w| w.shares_module(call));
+            |call: &Call| call.permanent || witnesses.iter().rev().any(|w| w.shares_module(call));
         let matches =
             |call: &Call| call.address == address && (vouched_for(call) || call.is_current());
         let Some(entry) = CALLS.intern(mix(0, address), matches, || Call::new(address)) else {
@@ -193,6 +195,10 @@ impl Walk {
         if !vouched_for(call) {
             witnesses.push(call);
         }
+        // The interpreter calls no GPU: a first call in its module is of a program that embeds it.
+        if limit.at_interpreter && (call.in_ffi || call.in_interpreter && !self.calls.is_empty()) {
+            return None;
+        }
         if !call.in_devsan {
             self.calls.push(call);
         }
@@ -202,7 +208,7 @@ impl Walk {
     #[inline]
     fn read(&mut self, memory: &mut Memory, address: usize) -> Result<usize, Stop> {
         let value = memory.read(address).ok_or(Stop::Cut)?;
-        self.evidence.words.push((address, value));
+        self.words.push(Word { address, value });
         Ok(value)
     }
 }
