@@ -38,9 +38,6 @@ mod tests;
 mod thread;
 mod walk;
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-
 use devsan_shadow::StackId;
 
 pub(crate) use module::{Module, module_at};
@@ -161,19 +158,5 @@ fn intern(native: StackId, calls: &[&'static Call], lines: &[&'static Line]) -> 
         native,
     };
     let entry = STACKS.intern(wanted().fold(0, mix), matches, make);
-    entry.map(|entry| StackId(entry.number)).unwrap_or_else(|| {
-        warn_full();
-        StackId::NONE
-    })
-}
-
-#[cold]
-fn warn_full() {
-    static WARNED: AtomicBool = AtomicBool::new(false);
-    if !WARNED.swap(true, Relaxed) {
-        crate::report::sink::warn(format_args!(
-            "no room for more than {MAX_STACKS} distinct stacks or {MAX_CALLS} call sites: \
-             checking goes on, but new stacks are missing or cut short; a lower stack_depth keeps more"
-        ));
-    }
+    entry.map_or(StackId::NONE, |entry| StackId(entry.number))
 }

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 /// Few enough pages to stay in the TLB, as most tables stay far below their cap.
 const BUCKETS: usize = 1 << 13;
@@ -72,7 +72,10 @@ impl<T: Sync + 'static, const CAP: usize> Table<T, CAP> {
         make: impl FnOnce() -> T,
     ) -> Option<&'static Entry<T>> {
         let grow = |len| (len < CAP as u32).then_some(len + 1);
-        let index = self.len.fetch_update(Relaxed, Relaxed, grow).ok()?;
+        let Ok(index) = self.len.fetch_update(Relaxed, Relaxed, grow) else {
+            warn_full();
+            return None;
+        };
         let new = Box::into_raw(Box::new(Entry {
             value: make(),
             number: index + 1,
@@ -96,5 +99,15 @@ impl<T: Sync + 'static, const CAP: usize> Table<T, CAP> {
     fn follow(link: &AtomicPtr<Entry<T>>) -> Option<&'static Entry<T>> {
         // SAFETY: a link is null, or a box that was complete when released and is never freed.
         unsafe { link.load(Acquire).as_ref() }
+    }
+}
+
+fn warn_full() {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if !WARNED.swap(true, Relaxed) {
+        crate::report::sink::warn(
+            "no room for more distinct stacks: checking goes on, but new stacks are missing or \
+             cut short; a lower stack_depth keeps more of them",
+        );
     }
 }

@@ -187,10 +187,7 @@ impl Walk {
             |call: &Call| call.permanent || witnesses.iter().rev().any(|w| w.shares_module(call));
         let matches =
             |call: &Call| call.address == address && (vouched_for(call) || call.is_current());
-        let Some(entry) = CALLS.intern(mix(0, address), matches, || Call::new(address)) else {
-            super::warn_full();
-            return None;
-        };
+        let entry = CALLS.intern(mix(0, address), matches, || Call::new(address))?;
         let call = &entry.value;
         if !vouched_for(call) {
             witnesses.push(call);
