@@ -3,7 +3,7 @@
 #include "gpu.h"
 #include <time.h>
 
-enum { SIZE = 4096, BATCH = 500, BATCHES = 120 };
+enum { SIZE = 4096, BATCH = 64, BATCHES = 500 };
 
 static double now(void) {
     struct timespec time;
@@ -15,6 +15,19 @@ static int ascending(const void *a, const void *b) {
     return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
 }
 
+/* The driver appends quickest for a copy engine, which leaves devsan the least room. */
+static ze_command_list_handle_t new_copy_list(void) {
+    ze_command_queue_group_properties_t groups[8] = {0};
+    uint32_t count = 8;
+    OK(zeDeviceGetCommandQueueGroupProperties(device, &count, groups));
+    DESC(ze_command_list_desc_t, desc, COMMAND_LIST_DESC);
+    while (groups[desc.commandQueueGroupOrdinal].flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE)
+        CHECK(++desc.commandQueueGroupOrdinal < count);
+    ze_command_list_handle_t list;
+    OK(zeCommandListCreate(context, device, &desc, &list));
+    return list;
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     int count = atoi(argv[1]);
@@ -23,7 +36,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < count; i++)
         CHECK((buffers[i] = gpu_alloc(SIZE)));
 
-    ze_command_list_handle_t list = new_list();
+    ze_command_list_handle_t list = new_copy_list();
     double times[BATCHES];
     for (int batch = 0; batch < BATCHES; batch++) {
         void *to[BATCH], *from[BATCH];

@@ -2,17 +2,19 @@
 
 use std::process::Command;
 
-use crate::support::{Run, compile, lib_path, stack};
+use crate::support::{Run, compile, flag, lib_path, stack};
 use crate::{Target, best_of, row, time};
 
 /// The numbers that a program prints. Under devsan, that is with the default options.
-fn numbers(mut command: Command, checked: bool) -> Vec<f64> {
+pub fn numbers(mut command: Command, checked: bool) -> Vec<f64> {
     if checked {
         command.checked("");
     }
-    let outcome = command.run();
-    assert!(outcome.kinds().is_empty(), "{outcome}");
-    let words = outcome.assert_exit(0).stdout.split_whitespace();
+    // Not `run`, which would end a long row as hung. Intel's driver writes where it runs.
+    let scratch = tempfile::tempdir().unwrap();
+    let output = command.current_dir(&scratch).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let words = str::from_utf8(&output.stdout).unwrap().split_whitespace();
     words.map(|word| word.parse().unwrap()).collect()
 }
 
@@ -21,10 +23,10 @@ pub fn append() {
         return;
     };
     let program = intel.compile("tests/bench/append.c", &["-O2"]);
-    for (buffers, name, rounds) in [("64", "64", 12), ("20000", "20,000", 5)] {
+    for (buffers, name, rounds) in [("64", "64", 25), ("20000", "20,000", 7)] {
         let [plain, ours, peer] = best_of(rounds, |contestant| {
             let mut command = intel.command(&program);
-            command.arg(buffers);
+            command.arg(buffers).env("ProductFamilyOverride", "pvc");
             if contestant == 2 {
                 command.envs([
                     ("ZE_ENABLE_VALIDATION_LAYER", "1"),
@@ -90,12 +92,17 @@ pub fn memory() {
 }
 
 pub fn churn() {
-    let Some((plain, ours)) = heap_use(0, 100_000, false).zip(heap_use(0, 10_000_000, true)) else {
+    let (pairs, name) = if flag("LONG") {
+        (10_000_000, "ten million")
+    } else {
+        (1_000_000, "a million")
+    };
+    let Some((plain, ours)) = heap_use(0, 100_000, false).zip(heap_use(0, pairs, true)) else {
         return;
     };
     row(
-        "host heap after ten million allocate-and-free pairs",
-        &format!("after one million {:.1} MB", ours[1] / 1e6),
+        &format!("host heap after {name} allocate-and-free pairs"),
+        &format!("after a tenth of them {:.1} MB", ours[1] / 1e6),
         &format!("{:.1} MB", ours[2] / 1e6),
         (ours[2] / ours[1], "×"),
         Target::AtMost(1.05),

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use crate::{Target, best_of, heap, random, row, time};
 
-const CHECKS: usize = 50_000;
+/// Few enough for a round to fit between two interruptions.
+const CHECKS: usize = 2_000;
 
 /// Padded buffers of 1 byte to 64 KiB, side by side, as a driver hands them out.
 fn buffers(count: usize) -> (Arc<Index>, Vec<Span>) {
@@ -77,7 +78,7 @@ pub fn one_thread() {
             before.is_some_and(|(&start, &(len, _))| Span::new(start, len).covers(span))
         };
         let mut state = 2;
-        let [peer, ours] = best_of(25, |contestant| {
+        let [peer, ours] = best_of(500, |contestant| {
             match (contestant, queries(&spans, &mut state)) {
                 (0, queries) => check_all(&queries, in_tree),
                 (_, queries) => check_all(&queries, |span| is_inside(&index, span)),
@@ -95,19 +96,20 @@ pub fn one_thread() {
 
 pub fn all_cores() {
     const EACH: usize = 1_000;
+    const REPEATS: usize = 200;
     let cores = std::thread::available_parallelism().unwrap().get();
     let (index, spans) = buffers(EACH * cores);
     let shares: Vec<_> = spans
         .chunks(EACH)
         .map(|share| queries(share, &mut 3))
         .collect();
-    let [alone, together] = best_of(40, |contestant| {
+    let [alone, together] = best_of(100, |contestant| {
         let shares = &shares[..[1, cores][contestant]];
         let barrier = Barrier::new(shares.len());
         let run = |share: &[Span]| {
             barrier.wait();
             let start = std::time::Instant::now();
-            (0..20).for_each(|_| _ = check_all(share, |span| is_inside(&index, span)));
+            (0..REPEATS).for_each(|_| _ = check_all(share, |span| is_inside(&index, span)));
             (start, std::time::Instant::now())
         };
         // From the first start to the last end, so that threads that took turns do not count.
@@ -122,7 +124,7 @@ pub fn all_cores() {
                 .unzip()
         });
         let elapsed = *ends.iter().max().unwrap() - *starts.iter().min().unwrap();
-        elapsed.as_nanos() as f64 / (20 * CHECKS) as f64
+        elapsed.as_nanos() as f64 / (REPEATS * CHECKS) as f64
     });
     row(
         &format!("range checks on all {cores} cores"),

@@ -1,6 +1,7 @@
 //! `cargo bench [-- ROW...]`: runs each workload plain, under devsan and under a peer, in turn,
 //! and prints the ratios. docs/performance.md has the method and the latest table.
 
+mod fuzz;
 mod heap;
 mod hooks;
 mod ranges;
@@ -16,7 +17,7 @@ use stacks::{checker, options, report};
 
 use std::time::Instant;
 
-const ROWS: [(&str, fn()); 7] = [
+const ROWS: [(&str, fn()); 8] = [
     ("append", hooks::append),
     ("range", ranges::one_thread),
     ("cores", ranges::all_cores),
@@ -24,6 +25,7 @@ const ROWS: [(&str, fn()); 7] = [
     ("start", hooks::start_up),
     ("memory", hooks::memory),
     ("churn", hooks::churn),
+    ("fuzz", fuzz::scopes),
 ];
 
 fn main() {

@@ -86,19 +86,19 @@ pub fn capture() {
 
         let mut state = 4;
         let mut each = |work: &mut dyn FnMut()| {
-            time(2_000, || {
+            time(200, || {
                 beneath(levels, crate::random(&mut state, paths), work)
             })
         };
         let mut round = 0;
-        let [calls, peer, ours] = best_of(40, |contestant| match contestant {
+        let [calls, peer, ours] = best_of(400, |contestant| match contestant {
             0 => each(&mut || ()),
             1 => each(&mut || by_backtrace(&mut addresses)),
             _ => {
                 round += 1;
                 let mut capture = || _ = black_box(stack::capture());
                 let (nanoseconds, allocations) = heap::count(|| each(&mut capture));
-                assert!(round < 20 || allocations == 0, "a warm capture allocated");
+                assert!(round < 100 || allocations == 0, "a warm capture allocated");
                 nanoseconds
             }
         });
