@@ -66,7 +66,8 @@ pub(crate) struct Stack {
 /// The calling thread's stack, without devsan's own frames. Equal stacks have equal ids.
 #[inline]
 pub(crate) fn capture() -> StackId {
-    capture_up_to(crate::options::get().stack_depth)
+    // The innermost frame tells a hook who called it, so it is always kept.
+    capture_up_to(crate::options::get().stack_depth.max(1))
 }
 
 /// What [`capture`] saw. `None` for [`StackId::NONE`].
