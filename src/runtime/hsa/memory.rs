@@ -102,7 +102,7 @@ pub fn release(base: Pointer) {
     unsafe { hsa_amd_memory_pool_free(base) };
 }
 
-/// Records memory that ROCr has just made available, and that is not padded.
+/// Records memory that ROCr has just made available, and that this process has not padded.
 pub fn adopt(call: &Call, origin: Origin, family: Family, user: Span, block: Span) {
     let Some(session) = session::current() else {
         return;
@@ -112,18 +112,9 @@ pub fn adopt(call: &Call, origin: Origin, family: Family, user: Span, block: Spa
     } else {
         Memory::Device
     };
-    let device = session.host_device();
-    checker::adopt(
-        call,
-        Foreign {
-            device,
-            memory,
-            origin,
-            family,
-            user,
-            block,
-        },
-    );
+    let mut foreign = Foreign::new(session.host_device(), memory, origin, user);
+    (foreign.family, foreign.block) = (family, block);
+    checker::adopt(call, foreign);
 }
 
 fn lock(
