@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use devsan_shadow::{Buffer, DeviceId, Family, Memory, Origin, PAGE, Padding, Pattern, Span};
 
+use super::backlog::{arm_later, may_arm_later};
 use super::device::{Attached, attached};
-use super::free::{arm_later, may_arm_later};
 use super::{Code, Trouble, drain, faults, is_exiting, scope, state};
 use crate::options;
 use crate::process::Call;

@@ -1,17 +1,15 @@
 //! Freeing: validate, verify, poison, hold, and in the end release.
 
-use std::mem::take;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::{
-    Block, Buffer, BufferRef, Described, DeviceId, Family, Finding, FreeCall, Memory, Problem,
-    ScopeId, Shadow, State,
+    Block, Buffer, BufferRef, Described, DeviceId, Family, Finding, FreeCall, Problem, State,
 };
 
 use super::access::has_new_owner;
 use super::device::{Attached, allocation_at, attached, with_device};
-use super::verify::{Occasion, arm, poison, verify};
-use super::{Code, ipc, is_exiting, report, scope, state};
+use super::verify::{Occasion, verify};
+use super::{Code, backlog, ipc, is_exiting, never_reuse, report, scope, state};
 use crate::options;
 use crate::process::Call;
 use crate::report::sink;
@@ -50,22 +48,6 @@ impl<'a> Free<'a> {
         }
     }
 }
-
-/// Device work that is due, saved up so that one round trip serves many.
-#[derive(Default)]
-pub(super) struct Backlog {
-    frees: u64,
-    pub unverified: Vec<(Option<ScopeId>, BufferRef)>,
-    unpoisoned: Vec<BufferRef>,
-    unarmed: Vec<BufferRef>,
-}
-
-/// Up to this many frees, promptness is worth more than speed and nothing is saved up.
-const PROMPT_FREES: u64 = 1024;
-const BATCH: usize = 64;
-
-/// Spares a launch the lock when no canary is due.
-static FILL_DUE: AtomicBool = AtomicBool::new(false);
 
 /// `real` is the program's own free call, for another address. It is not made if the free is
 /// refused, nor if the block goes into quarantine.
@@ -124,7 +106,11 @@ pub fn free<E: Code>(
         && can_hold
         && !(attached.inherited || attached.lost.load(Relaxed) || is_exiting())
     {
-        quarantine(attached, buffer, record.memory, idle, scope);
+        if !idle {
+            never_reuse(address);
+        }
+        backlog::freed(attached, (buffer, record.memory), idle, scope);
+        quarantine(attached, buffer);
         return Ok(());
     }
     verify(&[buffer], Occasion::default());
@@ -178,41 +164,7 @@ pub(super) fn report_if_in_flight(call: &Call, buffer: BufferRef, record: &Buffe
     true
 }
 
-fn quarantine(
-    attached: &Attached,
-    buffer: BufferRef,
-    memory: Memory,
-    idle: bool,
-    scope: Option<ScopeId>,
-) {
-    let options = options::get();
-    let halts = (options.halt_on_error || options.abort_on_error) && scope.is_none();
-    let (verify_now, poison_now) = {
-        let super::State {
-            shadow, backlog, ..
-        } = &mut *state();
-        backlog.frees += 1;
-        backlog.unverified.push((scope, buffer));
-        if idle {
-            backlog.unpoisoned.push(buffer);
-            FILL_DUE.store(true, Relaxed);
-        } else if let Some(record) = shadow.get_mut(buffer) {
-            record.class = None;
-        }
-        let prompt = backlog.frees <= PROMPT_FREES && scope.is_none();
-        let unreachable = is_unreachable(shadow, attached, memory);
-        (
-            prompt || halts || backlog.unverified.len() >= BATCH,
-            prompt || !unreachable || backlog.unpoisoned.len() >= BATCH,
-        )
-    };
-    if verify_now {
-        verify_backlog();
-    }
-    if poison_now {
-        fill_backlog();
-    }
-
+fn quarantine(attached: &Attached, buffer: BufferRef) {
     let leaving = state().shadow.admit(buffer);
     verify(&leaving, Occasion::default());
     for buffer in leaving {
@@ -222,57 +174,6 @@ fn quarantine(
     }
     let excess = || state().shadow.excess_spare(attached.id);
     std::iter::from_fn(excess).for_each(release);
-}
-
-pub(super) fn verify_backlog() {
-    let due = take(&mut state().backlog.unverified);
-    for same_scope in due.chunk_by(|a, b| a.0 == b.0) {
-        let buffers: Vec<_> = same_scope.iter().map(|&(_, buffer)| buffer).collect();
-        verify(
-            &buffers,
-            Occasion {
-                scope: same_scope[0].0,
-                ..Occasion::default()
-            },
-        );
-    }
-}
-
-/// Writes the canaries that were put off, as a kernel could now reach them.
-#[inline]
-pub(super) fn fill_backlog() {
-    if FILL_DUE.load(Relaxed) {
-        let (unarmed, unpoisoned) = {
-            let backlog = &mut state().backlog;
-            FILL_DUE.store(false, Relaxed);
-            (take(&mut backlog.unarmed), take(&mut backlog.unpoisoned))
-        };
-        arm(&unarmed);
-        poison(&unpoisoned);
-    }
-}
-
-/// Copies are checked as they are made, so only a kernel or the host can write where they should not.
-fn is_unreachable(shadow: &Shadow, attached: &Attached, memory: Memory) -> bool {
-    memory == Memory::Device && attached.device.announces_launches() && !shadow.is_busy(attached.id)
-}
-
-/// Whether a new buffer's canary can wait for the next launch. Many are freed before there is one.
-pub(super) fn may_arm_later(attached: &Attached, memory: Memory) -> bool {
-    let state = state();
-    state.backlog.frees > PROMPT_FREES && is_unreachable(&state.shadow, attached, memory)
-}
-
-pub(super) fn arm_later(buffer: BufferRef) {
-    let full = {
-        let unarmed = &mut state().backlog.unarmed;
-        unarmed.push(buffer);
-        FILL_DUE.store(true, Relaxed);
-        unarmed.len() >= BATCH
-    };
-    if full {
-        fill_backlog();
-    }
 }
 
 /// Marks a held block as released, as soon as no other thread is reading it.

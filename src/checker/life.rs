@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{DeviceId, Finding, Problem};
 
+use super::backlog::Backlog;
 use super::device::attached;
-use super::free::{Backlog, drain_device, relinquish};
+use super::free::{drain_device, relinquish};
 use super::verify::{Occasion, verify};
 use super::{has_started, ipc, report, report_leaks, scope, state};
 use crate::process::Call;

@@ -6,6 +6,7 @@
 
 mod access;
 mod allocate;
+mod backlog;
 mod device;
 pub mod faults;
 mod foreign;
@@ -41,7 +42,7 @@ const HISTORY: usize = 1 << 14;
 struct State {
     shadow: Shadow,
     devices: Vec<Arc<device::Attached>>,
-    backlog: free::Backlog,
+    backlog: backlog::Backlog,
     /// What drivers gave for allocations of no bytes, and how often. There is nothing to check in
     /// one, but its free must be no finding.
     empties: HashMap<u64, usize>,
@@ -75,7 +76,7 @@ impl State {
         Self {
             shadow,
             devices: Vec::new(),
-            backlog: free::Backlog::default(),
+            backlog: backlog::Backlog::default(),
             empties: HashMap::new(),
         }
     }

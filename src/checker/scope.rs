@@ -88,10 +88,7 @@ pub fn end(call: &Call, scope: ScopeId) -> bool {
     }
     let (buffers, leaks) = {
         let mut state = state();
-        state
-            .backlog
-            .unverified
-            .retain(|&(of, _)| of != Some(scope));
+        state.backlog.end_scope(scope);
         state.shadow.end_scope(scope)
     };
     if buffers.is_empty() {

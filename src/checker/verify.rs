@@ -48,7 +48,7 @@ pub(super) fn verify(buffers: &[BufferRef], occasion: Occasion) -> usize {
         .sum()
 }
 
-/// Fills the redzones of those buffers that are still live.
+/// Fills the redzones of those buffers that the driver has not got back.
 pub(super) fn arm(buffers: &[BufferRef]) {
     each_batch(
         buffers,

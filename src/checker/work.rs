@@ -9,9 +9,9 @@ use devsan_shadow::{
 
 use super::access::{has_new_owner, locate};
 use super::device::with_device;
-use super::free::fill_backlog;
+
 use super::verify::{Occasion, verify};
-use super::{Refused, report, scope, state};
+use super::{Refused, backlog, report, scope, state};
 use crate::options::{self, CheckAt};
 use crate::process::Call;
 use crate::report::sink;
@@ -45,7 +45,7 @@ pub fn launch(
     anywhere: bool,
 ) -> Step {
     sink::count_call();
-    fill_backlog();
+    backlog::fill();
     let mut uses = Uses::new();
     for (role, address) in arguments {
         let buffer = match locate(Span::new(address, 1)) {
@@ -159,7 +159,7 @@ pub fn check_replay(call: &Call, list: u64) -> Result<(), Refused> {
         (findings, works.any(|work| work.kernel.is_some()))
     };
     if launches {
-        fill_backlog();
+        backlog::fill();
     }
     let is_copy = |finding: &Finding| {
         matches!(
@@ -179,7 +179,7 @@ pub fn check_replay(call: &Call, list: u64) -> Result<(), Refused> {
 
 /// Kernels that were not announced by [`launch`] or [`check_replay`] are about to run.
 pub fn before_unknown_launch() {
-    fill_backlog();
+    backlog::fill();
 }
 
 /// The host has seen `marker` reached, by a wait or a query that succeeded.

@@ -43,9 +43,10 @@ impl Shadow {
         Some(self.claim(buffer, zones))
     }
 
-    /// Claims a live buffer whose redzones have yet to be filled.
+    /// Claims a buffer whose redzones have yet to be filled.
     pub fn inspect_unarmed(&mut self, buffer: BufferRef) -> Option<Inspection> {
-        let due = |record: &&Buffer| record.state == State::Live && !record.armed;
+        let due =
+            |record: &&Buffer| matches!(record.state, State::Live | State::Held) && !record.armed;
         let record = self.get(buffer).filter(due).filter(|it| !it.inspected)?;
         let redzones = record.redzones(self.limits.redzone).into_iter();
         Some(self.claim(buffer, redzones.filter(|(_, span)| span.len > 0).collect()))
