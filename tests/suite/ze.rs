@@ -114,11 +114,13 @@ fn plugin(stack: &Stack, bug: &str) -> Command {
 #[test]
 fn a_plugin_out_of_reach_is_not_silently_unchecked() {
     for stack in loaders() {
-        let outcome = plugin(stack, "leak").checked("").run();
-        outcome
-            .assert_exit(0)
-            .assert_says("nothing was checked")
-            .assert_says("ze_route=tracer");
+        for ending in ["KEEP", "CLOSE"] {
+            let outcome = plugin(stack, "leak").env(ending, "1").checked("").run();
+            outcome
+                .assert_exit(0)
+                .assert_says("nothing was checked")
+                .assert_says("ze_route=tracer");
+        }
     }
 }
 

@@ -28,6 +28,8 @@ calls! { pub static CALLS, exported = true;
         |_, _, _| Append::new(list, Task::other(), 0, NO_WAITS);
 }
 
+type Steps = smallvec::SmallVec<[Step; 3]>;
+
 pub const NO_WAITS: (u32, Ptr<Handle>) = (0, Ptr::NULL);
 
 /// What a command does between its waits and its signal.
@@ -92,7 +94,7 @@ impl Append {
     #[inline(always)]
     pub fn complete(self, call: &Call, real: impl FnOnce() -> Status) -> Status {
         if self.is_refused() {
-            return self.refuse();
+            return self.refuse(call);
         }
         let status = real();
         self.note(call, status);
@@ -102,65 +104,57 @@ impl Append {
     /// After the real call has returned `status`.
     #[inline(always)]
     pub fn note(self, call: &Call, status: Status) {
+        let Some(lane) = objects::lane(self.list) else {
+            return;
+        };
+        let list = self.list;
+        let alone = self.waits.0 == 0 && status.is_ok();
+        match self.task {
+            // It is over, and tells of no other work that is.
+            Task::Transfer(_) if alone && lane.synchronous => {}
+            // The call that programs make most.
+            Task::Transfer(uses) if alone && self.signal == 0 && lane.kind == Kind::Regular => {
+                checker::record(list, [checker::work(call, uses)]);
+            }
+            _ if lane.kind != Kind::Regular => {
+                lanes::submitted(call, list, lane, status, self.steps(call))
+            }
+            _ if status.is_ok() => checker::record(list, self.steps(call)),
+            _ => {}
+        }
+    }
+
+    #[inline(never)]
+    fn steps(self, call: &Call) -> Steps {
         let Self {
-            list,
             task,
             signal,
             waits: (count, waits),
+            ..
         } = self;
-        let Some(lane) = objects::lane(list) else {
-            return;
-        };
-        let (transfer, rest) = match task {
-            // It is over, and tells of no other work that is.
-            Task::Transfer(_) if lane.synchronous && count == 0 && status.is_ok() => {
-                (None, Vec::new())
-            }
-            Task::Transfer(uses) => (Some(checker::work(call, uses)), Vec::new()),
-            Task::Steps(steps) => (None, steps),
-            Task::Nothing | Task::Refused(_) => (None, Vec::new()),
-        };
-        let waits = waits
+        let mut steps: Steps = waits
             .each(count)
-            .map(|event| Step::Wait(Marker::Event(event)));
-        let signal = (signal != 0).then_some(Step::Signal(Marker::Event(signal)));
-        if lane.kind != Kind::Regular {
-            if count > 0 || transfer.is_some() || !rest.is_empty() || !lane.synchronous {
-                lanes::submitted(
-                    call,
-                    list,
-                    lane,
-                    status,
-                    waits.chain(transfer).chain(rest).chain(signal),
-                );
-            }
-        } else if status.is_ok() {
-            checker::record(list, waits.chain(transfer).chain(rest).chain(signal));
+            .map(|event| Step::Wait(Marker::Event(event)))
+            .collect();
+        match task {
+            Task::Nothing => {}
+            Task::Transfer(uses) => steps.push(checker::work(call, uses)),
+            Task::Steps(own) | Task::Refused(own) => steps.extend(own),
         }
+        if signal != 0 {
+            steps.push(Step::Signal(Marker::Event(signal)));
+        }
+        steps
     }
 
     /// Leaves the command's place in the order of things, and nothing else of it.
     #[cold]
-    fn refuse(self) -> Status {
-        let Self {
-            list,
-            task,
-            signal,
-            waits: (count, waits),
-        } = self;
-        if objects::lane(list).is_some() {
-            let waits = waits
-                .each(count)
-                .map(|event| Step::Wait(Marker::Event(event)));
-            let mut steps: Vec<_> = waits.collect();
-            if let Task::Refused(inner) = task {
-                steps.extend(inner);
-            }
-            steps.extend((signal != 0).then_some(Step::Signal(Marker::Event(signal))));
-            lanes::append_events(list, &steps);
-        } else if objects::flag(signal).is_some() {
+    fn refuse(self, call: &Call) -> Status {
+        if objects::lane(self.list).is_some() {
+            lanes::append_events(self.list, &self.steps(call));
+        } else if objects::flag(self.signal).is_some() {
             // SAFETY: the list has gone with its context, but the event is known to exist.
-            unsafe { zeEventHostSignal(signal) };
+            unsafe { zeEventHostSignal(self.signal) };
         }
         Status::INVALID_ARGUMENT
     }

@@ -99,7 +99,7 @@ macro_rules! calls {
         #[allow(non_snake_case, clippy::too_many_arguments)]
         pub mod $name {
             use $crate::runtime::ze::calls::{Arguments, Pretend, Reply, Traced};
-            use $crate::runtime::ze::tracer;
+            use $crate::runtime::ze::{LOADER, tracer};
 
             pub use self::$name::HOOK;
             use super::*;
@@ -116,7 +116,7 @@ macro_rules! calls {
             }
 
             $crate::process::hook::hooks! {
-                static _ALONE in $crate::runtime::ze::LOADER, exported = $exported;
+                static _ALONE in LOADER, exported = $exported;
                 fn $name($($argument: $type),*) -> Status =
                     |call, pass, next| body(call, pass, next, $($argument),*).complete(call, pass);
             }

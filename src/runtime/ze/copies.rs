@@ -50,7 +50,7 @@ appends! { pub static CALLS, exported = true;
     ) = |_| Task::other();
 }
 
-#[inline]
+#[inline(always)]
 pub fn copy(call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused> {
     checker::copy(call, Region::linear(to, size), Region::linear(from, size))
 }

@@ -14,7 +14,8 @@ use super::{objects, unchecked};
 use crate::checker::{self, Device, Trouble};
 use crate::process::{Call, Lock};
 
-calls! { pub static UNHOOKED, exported = false;
+calls! { pub static CALLS, exported = true;
+    /// A hook only so that devsan can call it, by whichever route the program has.
     After fn zeDeviceGetCommandQueueGroupProperties(gpu: Handle, count: Ptr<u32>, groups: Desc<Group>) =
         |_, pass, _| pass();
 }

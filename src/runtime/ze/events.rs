@@ -39,9 +39,8 @@ calls! { pub static CALLS, exported = true;
     After fn zeEventQueryStatus(event: Handle) = |call, pass, _| waited(call, event, Marker::Event, pass());
     After fn zeFenceHostSynchronize(fence: Handle, timeout: u64) = |call, pass, _| waited(call, fence, Marker::Fence, pass());
     After fn zeFenceQueryStatus(fence: Handle) = |call, pass, _| waited(call, fence, Marker::Fence, pass());
-}
 
-calls! { pub static UNHOOKED, exported = false;
+    /// A hook only so that devsan can call it, by whichever route the program has.
     After fn zeEventHostSignal(event: Handle) = |_, pass, _| pass();
 }
 

@@ -49,9 +49,8 @@ calls! { pub static CALLS, exported = true;
         |_, pass, _| pass().on_success(|| change(kernel, |kernel| kernel.anywhere = flags != 0));
     After fn zeKernelGetAllocationPropertiesExp(kernel: Handle, count: Ptr<u32>, out: Desc<KernelAllocation>) =
         |_, pass, _| pass().on_success(|| out.places(count.value()).for_each(|place| _ = hide_padding(place)));
-}
 
-calls! { pub static UNHOOKED, exported = false;
+    /// A hook only so that devsan can call it, by whichever route the program has.
     After fn zeKernelGetProperties(kernel: Handle, out: Desc<KernelProperties>) = |_, pass, _| pass();
 }
 

@@ -61,9 +61,8 @@ calls! { pub static CALLS, exported = true;
         context::watch(call, pass(), |it| Some(it.device) == suspect)
             .on_success(|| checker::waited(call, objects::idle(lane)))
     };
-}
 
-calls! { pub static UNHOOKED, exported = false;
+    /// A hook only so that devsan can call it, by whichever route the program has.
     After fn zeCommandListClose(list: Handle) = |_, pass, _| pass();
 }
 

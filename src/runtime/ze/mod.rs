@@ -47,6 +47,7 @@ macro_rules! runtime {
 
 runtime!(
     context::CALLS,
+    device::CALLS,
     memory::CALLS,
     virtual_memory::CALLS,
     sharing::CALLS,

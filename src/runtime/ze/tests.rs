@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use regex_lite::Regex;
 
-use super::{CORE, abi, device, events, kernels, lanes, tables};
+use super::{CORE, abi, tables};
 
 const HEADERS: &str = "
 #include <stddef.h>
@@ -80,13 +80,7 @@ fn structures_match() {
 fn arguments_match() {
     let declarations = cc("-E", "");
     let mut conditions = Vec::new();
-    let unhooked = [
-        &device::UNHOOKED,
-        &events::UNHOOKED,
-        &kernels::UNHOOKED,
-        &lanes::UNHOOKED,
-    ];
-    for call in CORE.iter().chain(&unhooked).flat_map(|calls| calls.traced) {
+    for call in CORE.iter().flat_map(|calls| calls.traced) {
         let Some((_, rest)) = declarations.split_once(&format!("\n{}(", call.name)) else {
             continue;
         };
