@@ -37,6 +37,14 @@ pub(crate) fn hash<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
     format!("{hash:016x}")
 }
 
+/// Whether `text` is spelled as a [`hash`] is.
+pub(crate) fn is_hash(text: &str) -> bool {
+    text.len() == 16
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
 /// The function's name without what optimizers append to it.
 fn function(frame: &Frame) -> &str {
     let name = frame.function.as_deref().unwrap_or_default();

@@ -196,7 +196,11 @@ impl Merger {
         }
     }
 
-    fn add_finding(&mut self, finding: Finding, process: usize) -> usize {
+    fn add_finding(&mut self, mut finding: Finding, process: usize) -> usize {
+        // A damaged one would make a suppression file that cannot be loaded.
+        if !fingerprint::is_hash(&finding.fingerprint) {
+            finding.fingerprint = fingerprint::of(&finding);
+        }
         let position = fingerprint::position(&finding);
         let scope = finding.scope.clone();
         let family = self

@@ -13,7 +13,7 @@ use crate::options::nearest;
 /// Begins a pattern that names one bug.
 pub(crate) const FINGERPRINT: &str = "fingerprint=";
 
-const ANY_KIND: &str = "*";
+pub(crate) const ANY_KIND: &str = "*";
 
 #[derive(Debug, Default)]
 pub(crate) struct Suppressions {
@@ -74,8 +74,7 @@ impl Suppressions {
             Some((_, name)) => {
                 let name = trim(name).to_ascii_lowercase();
                 let (hash, ordinal) = name.split_once('-').unwrap_or((&name, "1"));
-                let is_hash = hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-                if !is_hash || ordinal.parse::<usize>().is_err() {
+                if !fingerprint::is_hash(hash) || ordinal.parse::<usize>().is_err() {
                     return Err(format!(
                         "'{name}' is no fingerprint; those have 16 hexadecimal digits"
                     ));
