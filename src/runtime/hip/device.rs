@@ -102,6 +102,8 @@ pub fn reset(call: &Call, ordinal: Ordinal) {
     // A reset waits for all streams as it destroys them, so their last writes count.
     let _ = memory::wait_as_a_free_does(call, ordinal);
     checker::shut_down(call, context(ordinal));
+    // Some device has to say what becomes of the addresses.
+    attach(ordinal, Heap::Lasting);
     ordered::give_back_now();
     memory::forget_pitch();
 }
@@ -174,7 +176,8 @@ impl Device for Gpu {
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
-        query::allocation_at(address)
+        // HIP 5 forgets its buffers at a reset, but leaves them with ROCr.
+        query::allocation_at(address).or_else(|| hsa::device_at(address)?.allocation_at(address))
     }
 
     fn reached(&self, marker: Marker) -> Option<bool> {
