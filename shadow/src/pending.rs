@@ -207,12 +207,12 @@ impl Pending {
             .collect()
     }
 
-    /// Most recent first.
-    pub fn work_of(&self, device: DeviceId) -> impl Iterator<Item = &Work> {
+    /// Of one device or of all, most recent first.
+    pub fn work_of(&self, device: Option<DeviceId>) -> impl Iterator<Item = &Work> {
         let mut logs: Vec<_> = self
             .lanes
             .values()
-            .filter(|log| log.device == device)
+            .filter(|log| device.is_none_or(|device| device == log.device))
             .collect();
         logs.sort_by_key(|log| log.age);
         logs.into_iter()

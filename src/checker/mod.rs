@@ -25,7 +25,7 @@ use hashbrown::HashMap;
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
 pub use self::access::{Refused, access, copy, fill};
-pub use self::allocate::{OrderedFill, Request, allocate, retrying};
+pub use self::allocate::{Request, allocate, retrying};
 pub use self::device::{Code, Device, Trouble, attach, fill_host, read_host};
 pub use self::foreign::{Foreign, Known, adopt, disown, lookup, never_hold, never_reuse, unmap};
 pub use self::free::{Free, Timing, drain, drain_device, free, held_bytes};

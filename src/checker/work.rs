@@ -192,20 +192,6 @@ pub fn waited_for_device(call: &Call, device: DeviceId) {
     retire(call, |shadow, done| shadow.idle(device, done));
 }
 
-/// The host has waited for work that may include kernels which no hook saw.
-pub fn waited_for_unknown(call: &Call) {
-    if options::get().check_at != CheckAt::Free {
-        let buffers = live_guarded(&state().shadow);
-        verify(
-            &buffers,
-            Occasion {
-                seen_at: Some(call.site()),
-                ..Occasion::default()
-            },
-        );
-    }
-}
-
 /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work.
 pub fn forget(marker: Marker) {
     state().shadow.forget_marker(marker);

@@ -8,6 +8,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
+#[cfg(feature = "cli")]
 pub use self::syntax::quote;
 use self::value::{Bounded, Value, choices};
 
@@ -196,6 +197,7 @@ pub fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> &'a
 }
 
 /// What `help=1` prints.
+#[cfg(any(preload, test))]
 pub fn help() -> String {
     let describe = |Declared {
                         name,

@@ -36,6 +36,7 @@ fn until(text: &str, end: impl Fn(char) -> bool) -> (&str, &str) {
 
 /// `value` as it must be written in option text. There is no way to write one that needs quoting
 /// and holds both kinds of quote.
+#[cfg(feature = "cli")]
 pub fn quote(value: &str) -> Option<String> {
     if !value.contains(is_separator) && !value.starts_with(QUOTES) {
         return Some(value.into());

@@ -46,6 +46,7 @@ fn errors_name_the_cause_and_the_nearest_spelling() {
     }
 }
 
+#[cfg(feature = "cli")]
 #[test]
 fn a_quoted_value_reads_back() {
     for value in ["plain", "a b", "it's: here", "\"x\"", "a'b\"c", ""] {

@@ -93,7 +93,7 @@ impl Shadow {
         // Work that is still running may have done it too.
         let running = self
             .pending
-            .work_of(record.device)
+            .work_of(Some(record.device))
             .filter(|_| !suspects.is_empty());
         let mut kernels: Vec<_> = running
             .chain(suspects.iter().rev())

@@ -194,10 +194,11 @@ impl Shadow {
             .collect()
     }
 
-    /// The last work given to a device that nobody has seen finish, most recent first.
+    /// The last work given to a device that nobody has seen finish, most recent first. If it has none,
+    /// then that of all others: a fault in a layered runtime's work is announced by the one beneath.
     pub fn pending(&self, device: DeviceId, most: usize) -> Vec<Operation> {
         self.pending
-            .work_of(device)
+            .work_of(self.is_busy(device).then_some(device))
             .take(most)
             .map(|work| self.operation(work))
             .collect()
