@@ -19,7 +19,8 @@ static CALL: LazyLock<Regex> =
 static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
     let rules = [
         (r"==\d+==", ""),
-        (r"0x[0-9a-f]{9,}", "ADDRESS"),
+        (r"DEDUP_TOKEN: .*\n", ""),
+        (r"0x[0-9a-f]{7,}", "ADDRESS"),
         (r"\+0x[0-9a-f]+\)", "+OFFSET)"),
         (r"\b(thread|process) \d+", "$1 N"),
         (r"[^\s(]*/([^\s/]+)", "$1"),
