@@ -94,13 +94,14 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
     // The name makes a linked and a preloaded copy one library. It can never be unloaded, as
     // runtimes keep pointers into it, and it means its own hooks when it takes their addresses.
     let link = format!("-Clink-arg=-Wl,-soname,{LIBRARY},-z,nodelete,-Bsymbolic-functions");
-    run(cargo("rustc").args([
-        "--lib",
-        "--crate-type=cdylib",
-        "--no-default-features",
-        "--",
-        &link,
-    ]))?;
+    // Every process pays for loading it, GPU or not. So it has a hidden unwinder of its own
+    // instead of libgcc_s, and is released as one unit, which leaves fewer constants to relocate.
+    let unwinder = "-Clink-arg=-Wl,--push-state,--whole-archive,-l:libgcc_eh.a,--pop-state";
+    let one_unit = (profile == "release").then_some(["-Clto=fat", "-Ccodegen-units=1"]);
+    run(cargo("rustc")
+        .args(["--lib", "--crate-type=cdylib", "--no-default-features"])
+        .args(["--", &link, unwinder])
+        .args(one_unit.into_iter().flatten()))?;
 
     // A `build.target` in Cargo's configuration has the effect of `--target`.
     fs::read(target_dir.join(&target).join(&profile).join(LIBRARY))

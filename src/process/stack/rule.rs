@@ -25,7 +25,7 @@ pub(super) enum Base {
 }
 
 unsafe extern "C" {
-    /// The C++ run time's index of unwind tables, which JIT compilers register theirs with.
+    /// libgcc's search of the loaded modules' unwind tables.
     fn _Unwind_Find_FDE(address: usize, bases: *mut [usize; 3]) -> *const u32;
 }
 

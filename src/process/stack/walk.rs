@@ -140,9 +140,7 @@ impl Walk {
                     saved_bp,
                 } => (base, offset, saved_bp),
                 Rule::Complex => return Err(Stop::Complex),
-                Rule::End if call.module.is_some() => break,
-                Rule::End if Rule::at(call.address) == Rule::End => return Err(Stop::Cut),
-                Rule::End => return Err(Stop::Complex),
+                Rule::End => break,
             };
             let base = match base {
                 Base::Sp => sp,
