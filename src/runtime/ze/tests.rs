@@ -11,13 +11,13 @@ use super::{CORE, abi, tables};
 const HEADERS: &str = "
 #include <stddef.h>
 #include <level_zero/ze_ddi.h>
-#include <level_zero/layers/zel_tracing_ddi.h>
+#include <level_zero/layers/zel_tracing_api.h>
 #include <level_zero/layers/zel_tracing_register_cb.h>
 ";
 
 fn cc(flag: &str, source: &str) -> String {
     let mut cc = Command::new("cc");
-    cc.args([flag, "-xc", "-"])
+    cc.args([flag, "-P", "-xc", "-"])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
