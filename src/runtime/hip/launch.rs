@@ -1,6 +1,7 @@
 //! Kernel launches.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::ptr::NonNull;
 
 use devsan_shadow::Role;
 
@@ -79,12 +80,9 @@ fn loaded<'a>(function: Handle) -> Option<&'a str> {
 }
 
 fn text<'a>(name: *mut c_void) -> Option<&'a str> {
+    let name = NonNull::new(name.cast::<c_char>())?;
     // SAFETY: HIP keeps a name while its kernel is loaded, as it is during a launch.
-    (!name.is_null()).then(|| {
-        unsafe { CStr::from_ptr(name.cast::<c_char>()) }
-            .to_str()
-            .ok()
-    })?
+    unsafe { CStr::from_ptr(name.as_ptr()) }.to_str().ok()
 }
 
 fn launch(
