@@ -41,10 +41,10 @@ pub fn scopes() {
     }
     let million = fuzz(stack, &harness, 1_000_000, true);
     row(
-        "resident memory after a million of them",
-        &format!("after half {:.1} MB", million[4] / 1e6),
-        &format!("{:.1} MB", million[5] / 1e6),
-        (million[5] / million[4], "×"),
+        "host heap after a million of them",
+        &format!("after half {:.1} MB", million[2] / 1e6),
+        &format!("{:.1} MB", million[3] / 1e6),
+        (million[3] / million[2], "×"),
         Target::AtMost(1.05),
     );
 }

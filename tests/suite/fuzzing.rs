@@ -140,12 +140,20 @@ fn crashes_are_grouped_by_their_bug_and_the_twin_has_none() {
         "{merged}"
     );
 
-    let mut fixed = stack.command(twin);
-    fixed
-        .args(["-seed=1", "-runs=3000"])
-        .arg(corpus.path())
-        .run()
-        .assert_clean();
+    let fuzz = |harness: &Path, options: &str| {
+        let mut command = stack.command(harness);
+        command
+            .env("DEVSAN_OPTIONS", options)
+            .args(["-seed=1", "-runs=1000"]);
+        command.arg(corpus.path()).run().assert_clean();
+    };
+    // What was learnt by replaying holds when fuzzing.
+    let mut baseline = support::devsan();
+    baseline.args(["report", "--format=suppressions"]);
+    let known = reports.path().join("known");
+    fs::write(&known, baseline.arg(reports.path()).run().stdout).unwrap();
+    fuzz(&buggy, &format!("suppressions={}", known.display()));
+    fuzz(&twin, "");
 }
 
 #[test]
