@@ -14,7 +14,7 @@ use crate::report::sink;
 pub struct Refused;
 
 /// Returns the buffers that the copy uses.
-#[inline]
+#[inline(always)]
 pub fn copy(call: &Call, destination: Region, source: Region) -> Result<Uses, Refused> {
     let uses = access(
         call,
@@ -37,7 +37,7 @@ pub fn fill(call: &Call, destination: Region) -> Result<Uses, Refused> {
 }
 
 /// For any call that reads or writes memory. Of several wrong sides only the first is reported.
-#[inline]
+#[inline(always)]
 pub fn access<const N: usize>(call: &Call, sides: [(Role, Region); N]) -> Result<Uses, Refused> {
     sink::count_copy();
     let mut uses = Uses::new();

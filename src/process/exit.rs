@@ -14,6 +14,9 @@ use crate::report::sink;
 use crate::{checker, runtime};
 
 unsafe extern "C" {
+    static stdout: *mut libc::FILE;
+    static stderr: *mut libc::FILE;
+    fn ftrylockfile(stream: *mut libc::FILE) -> c_int;
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     fn __cxa_at_quick_exit(handler: extern "C" fn(*mut c_void, c_int), dso: *mut c_void) -> c_int;
 }
@@ -82,6 +85,10 @@ fn finish(status: c_int, orderly: bool) -> c_int {
     }
     // A signal handler or a callback that exits may have interrupted the checker itself.
     let orderly = orderly && !reentry::is_inside();
+    // So may a crash handler have interrupted `malloc`. Its status stands, and findings are stored.
+    if !orderly && status & 0xff != 0 {
+        return status;
+    }
     guarded(|| {
         if orderly {
             runtime::ALL.iter().for_each(|runtime| (runtime.finish)());
@@ -109,10 +116,17 @@ extern "C" fn last_quick_handler(_: *mut c_void, status: c_int) {
     }
 }
 
-/// Ends the process now, with the program's output flushed but none of its handlers run.
+/// Ends the process now, with the standard streams flushed but none of its handlers run.
 pub fn die(status: c_int) -> ! {
-    // SAFETY: a null stream means all streams.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
+    // Not `fflush(NULL)`, which waits for ever for a thread that is blocked reading a stream.
+    // SAFETY: the streams are libc's own, and each is flushed under its lock.
+    unsafe {
+        for stream in [stdout, stderr] {
+            if ftrylockfile(stream) == 0 {
+                libc::fflush(stream);
+            }
+        }
+    }
     end(status)
 }
 
