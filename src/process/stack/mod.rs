@@ -40,7 +40,7 @@ mod walk;
 
 use devsan_shadow::StackId;
 
-pub(crate) use module::{Module, module_at};
+pub(crate) use module::module_at;
 pub(crate) use python::Line;
 use table::{Table, mix};
 use thread::Thread;
