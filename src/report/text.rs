@@ -126,7 +126,8 @@ pub(crate) fn headline(finding: &Finding) -> String {
 /// The line by which fuzzers tell crashes apart. The stack of the abort itself cannot: it is the
 /// same for every leak of a scope.
 pub(crate) fn dedup_token(finding: &Finding) -> String {
-    let frames = finding.blamed().into_iter().take(3);
+    // A binding's own wrappers are often three deep.
+    let frames = finding.blamed().into_iter().take(5);
     frames.fold(format!("DEDUP_TOKEN: {}", finding.kind), |token, frame| {
         let function = frame.function.as_deref().unwrap_or_default();
         let place = frame.line.map(u64::from).or(frame.offset).unwrap_or(0);
