@@ -24,7 +24,8 @@ pub(super) static CLIENTS: &[Client] = &[
         Module("libc++"), Module("libasan"), Module("libtsan"), Module("libpython"),
         Function("_start"), Header("/include/c++/"), Header("/rustc/"),
         // libFuzzer calls a harness one way when it fuzzes, and another when it replays.
-        Function("fuzzer::Fuzzer*"), Function("fuzzer::RunOneTest*"), Header("/libfuzzer-sys-"),
+        Function("fuzzer::Fuzzer*"), Function("fuzzer::RunOneTest*"),
+        Function("fuzzer::MinimizeCrashInput*"), Header("/libfuzzer-sys-"),
     ], Owns::Nothing),
 
     // Runtimes, and their own front ends. What one allocates beneath a hook is never recorded.
