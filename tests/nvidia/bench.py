@@ -89,9 +89,7 @@ class Bench:
             (stdout, stderr), code = child.communicate(), None
         line = " ".join(map(str, command))
         took = time.monotonic() - started
-        self.log.write(
-            f"$ {line}\n{stdout}{stderr}[exit code {code}, {took:.1f} s]\n\n"
-        )
+        self.log.write(f"$ {line}\n{stdout}{stderr}[exit code {code}, {took:.1f} s]\n\n")
         self.log.flush()
         return Outcome(code, stdout, stderr)
 
@@ -107,9 +105,7 @@ class Bench:
         return self.build(command, Path(source).stem + "".join(flags))
 
 
-def in_parallel(
-    function: Callable[[Case], Result], cases: Iterable[Case]
-) -> list[Result]:
+def in_parallel(function: Callable[[Case], Result], cases: Iterable[Case]) -> list[Result]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         return list(pool.map(function, cases))
 

@@ -2,19 +2,21 @@
 
 A worker is a process that reads the name of a piece of work, repeats it for a moment and answers
 with the seconds that one took. All workers of a comparison stay alive and take turns, so that the
-machine's drift reaches each alike. A figure is the median over their rounds.
+machine's drift reaches each alike. A time is the median over their rounds, and a ratio is the
+median of the ratios between neighbouring turns.
 """
 
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from statistics import median
 
 from bench import PEER, WORKLOADS, Bench, Command, print_table
 
 # Two processes of one program differ by a few percent, for as long as they live.
 PROCESSES = 4
-ROUNDS = 5
+ROUNDS = 10
 STEPS = ["resnet-18", "transformer"]
 
 
@@ -39,6 +41,12 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.1f} ms" if seconds > 1e-3 else f"{seconds * 1e6:.2f} µs"
 
 
+def cell(rounds: list[float], plain: list[float]) -> str:
+    neighbours = plain[len(plain) // len(rounds) - 1 :: len(plain) // len(rounds)]
+    ratio = median(ours / base for ours, base in zip(rounds, neighbours, strict=True))
+    return f"{duration(median(rounds))}, {ratio:.2f}×"
+
+
 def compare(
     bench: Bench, label: str, works: list[str], plain: Command, checked: Command
 ) -> list[list[str]]:
@@ -49,10 +57,7 @@ def compare(
     turns += [("peer", [*PEER, *plain])] if bench.has_peer else []
     rows = []
     with ExitStack() as stack:
-        workers = [
-            (tool, stack.enter_context(Worker(bench, command)))
-            for tool, command in turns
-        ]
+        workers = [(tool, stack.enter_context(Worker(bench, command))) for tool, command in turns]
         for _, worker in workers:
             worker.answer()
         for work in works:
@@ -61,16 +66,14 @@ def compare(
                 for tool, worker in workers:
                     times.setdefault(tool, []).append(worker.time(work))
             print(work + label, times, file=bench.log, flush=True)
-            medians = [median(rounds) for rounds in times.values()]
-            others = [f"{duration(it)}, {it / medians[0]:.2f}×" for it in medians[1:]]
-            rows.append([work + label, duration(medians[0]), *others, "not run"][:4])
+            base = times.pop("plain")
+            cells = [cell(rounds, base) for rounds in times.values()]
+            rows.append([work + label, duration(median(base)), *cells, "not run"][:4])
         for _, worker in workers:
             assert worker.stdin
             worker.stdin.close()
     for tool, worker in workers:
-        bench.expect(
-            tool == "peer" or worker.returncode == 0, f"{works}{label} under {tool}"
-        )
+        bench.expect(tool == "peer" or worker.returncode == 0, f"{works}{label} under {tool}")
     return rows
 
 
@@ -81,7 +84,8 @@ def run(bench: Bench) -> None:
     works = ["launch", "first-1000-allocations-1KB", "allocate-1KB", "allocate-8MB"]
     rows = compare(bench, "", works, [calls], [*bench.checked(), calls])
     rows += compare(bench, "", STEPS, steps, [*bench.checked(), *steps])
-    rows += compare(
-        bench, ", no cache", STEPS, uncached, [*bench.checked("pools=off"), *steps]
-    )
+    rows += compare(bench, ", no cache", STEPS, uncached, [*bench.checked("pools=off"), *steps])
+    roomy = [*bench.checked("pools=off quarantine_mb=4096"), *steps]
+    alone = replace(bench, has_peer=False)
+    rows += compare(alone, ", no cache, `quarantine_mb=4096`", STEPS, uncached, roomy)
     print_table(["work", "plain", "devsan", "Compute Sanitizer"], rows)

@@ -34,7 +34,8 @@ CASES = [
     Case("with_cupy.py 1001", "pools=off", ("buffer-overflow",), "fill_with_ones"),
     Case("with_jax.py train"),
     Case("with_jax.py train", "pools=off"),
-    Case("with_jax.py overflow", "pools=off", ("buffer-overflow",), "fill_with_ones"),
+    Case("with_jax.py stream-ordered"),
+    Case("with_jax.py overflow", "", ("buffer-overflow",), "fill_with_ones"),
     Case("with_cudart.cu correct"),
     Case(
         "with_cudart.cu overflow",
@@ -69,13 +70,9 @@ def run(bench: Bench) -> None:
         )
 
     correct = list(dict.fromkeys(case.workload for case in cases if not case.kinds))
-    commands = [
-        [*bench.checked(case.options), *command(case.workload)] for case in cases
-    ]
+    commands = [[*bench.checked(case.options), *command(case.workload)] for case in cases]
     # Python processes start slowly, so the plain runs do not wait for the checked ones.
-    outcomes = in_parallel(
-        lambda it: bench.run(it, SECONDS), [*map(command, correct), *commands]
-    )
+    outcomes = in_parallel(lambda it: bench.run(it, SECONDS), [*map(command, correct), *commands])
     plain = dict(zip(correct, outcomes, strict=False))
 
     rows = []
@@ -86,8 +83,7 @@ def run(bench: Bench) -> None:
         else:
             reference = plain[case.workload]
             is_right = (
-                outcome.code == reference.code == 0
-                and outcome.stdout == reference.stdout != ""
+                outcome.code == reference.code == 0 and outcome.stdout == reference.stdout != ""
             )
             verdict = "same output, no finding"
         is_right &= outcome.kinds == set(case.kinds)

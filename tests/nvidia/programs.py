@@ -29,16 +29,12 @@ class Program:
     def __init__(self, source: Path) -> None:
         self.source = source
         self.is_beyond = source.is_relative_to(HERE)
-        self.name = str(
-            source.relative_to(HERE if self.is_beyond else FIXTURES).with_suffix("")
-        )
+        self.name = str(source.relative_to(HERE if self.is_beyond else FIXTURES).with_suffix(""))
         self.text = source.read_text()
         self.kinds = set(" ".join(re.findall(r"//~(.*)", self.text)).split())
 
     def directive(self, key: str) -> list[str]:
-        return [
-            value.strip() for value in re.findall(rf"(?m)^//@ {key}\b:?(.*)", self.text)
-        ]
+        return [value.strip() for value in re.findall(rf"(?m)^//@ {key}\b:?(.*)", self.text)]
 
     def words(self, key: str) -> list[str]:
         return " ".join(self.directive(key)).split()
@@ -61,7 +57,7 @@ class Program:
         ]
         cc = [*cc, *binding, *self.words("cflags")]
         if self.source.parent.parent == FIXTURES:
-            cc = [*cc, "-DGPU_SHARED", bench.scratch / "libgpu.so"]
+            cc = [*cc, "-DGPU_SHARED", "-UGPU_API_CUDA", bench.scratch / "libgpu.so"]
         name, environment = self.name + "".join(flags), ["env", *self.directive("env")]
         for how in self.directive("library"):
             library = bench.build([*cc, "-DLIBRARY", "-shared", "-fPIC"], f"{name}.so")
@@ -69,9 +65,7 @@ class Program:
             cc = [*cc, library] if how == "linked" else cc
         return environment, bench.build(cc, name)
 
-    def check(
-        self, bench: Bench, built: tuple[Command, Path], kinds: set[str]
-    ) -> Outcome:
+    def check(self, bench: Bench, built: tuple[Command, Path], kinds: set[str]) -> Outcome:
         """Runs it under devsan, and records a failure unless exactly `kinds` are found."""
         environment, binary = built
         options = " ".join(self.directive("options"))
@@ -79,9 +73,7 @@ class Program:
         own_code = self.words("exit") if kinds == self.kinds else []
         code = int(own_code[0]) if own_code else 23 if kinds else 0
         excuses = self.directive("warns")
-        is_quiet = all(
-            any(text in line for text in excuses) for line in outcome.warnings
-        )
+        is_quiet = all(any(text in line for text in excuses) for line in outcome.warnings)
         is_right = outcome.kinds == kinds and outcome.code == code and is_quiet
         bench.expect(is_right, f"{binary.name}: {outcome}")
         return outcome
@@ -106,9 +98,7 @@ def peer_verdict(bench: Bench, built: list[tuple[Command, Path]]) -> str:
 def run(bench: Bench) -> None:
     def judge(program: Program) -> list[str] | None:
         built = program.build(bench)
-        outcome = program.check(
-            bench, built, set() if program.is_beyond else program.kinds
-        )
+        outcome = program.check(bench, built, set() if program.is_beyond else program.kinds)
         if not program.kinds:
             return None
         twin = program.build(bench, "-DTWIN")
@@ -126,11 +116,7 @@ def run(bench: Bench) -> None:
         "libgpu.so",
     )
     folders = [FIXTURES / name for name in ["fail", "fail/cuda", "pass", "pass/cuda"]]
-    sources = [
-        path
-        for folder in [*folders, HERE / "beyond"]
-        for path in sorted(folder.iterdir())
-    ]
+    sources = [path for folder in [*folders, HERE / "beyond"] for path in sorted(folder.iterdir())]
     programs = [Program(path) for path in sources if path.suffix in {".c", ".cpp"}]
     programs = [it for it in programs if it.suits_hardware() and bench.wants(it.name)]
     rows = [row for row in in_parallel(judge, programs) if row]

@@ -100,11 +100,9 @@ fn batch(
     let checked = copies
         .enumerate()
         .try_fold(Uses::new(), |mut all, (index, copy)| {
-            // SAFETY: the program gave this place for the index.
             let blame = |_: &Refused| {
-                unsafe { failed.as_mut() }
-                    .into_iter()
-                    .for_each(|place| *place = index)
+                // SAFETY: the program gave this place for the index.
+                *unsafe { failed.as_mut() }.unwrap_or(&mut 0) = index;
             };
             all.extend(check_copy(call, &copy).inspect_err(blame)?);
             Ok(all)

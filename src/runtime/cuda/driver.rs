@@ -95,12 +95,11 @@ pub fn get<T: Default>(call: impl FnOnce(&mut T) -> Status) -> Result<T, Status>
 ///
 /// Unless it is null, `first` points to `count` elements that outlive the call.
 pub unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller says so.
     if first.is_null() {
-        &[]
-    } else {
-        unsafe { std::slice::from_raw_parts(first, count) }
+        return &[];
     }
+    // SAFETY: the caller says so.
+    unsafe { std::slice::from_raw_parts(first, count) }
 }
 
 /// While any stream is being captured, the driver takes a call that allocates, frees or waits for

@@ -1,7 +1,8 @@
 //! Kernel launches: the kernel's name, and the words of its arguments that may be pointers.
 
 use std::ffi::{CStr, c_char};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use devsan_shadow::{KernelId, Role, Step};
 use hashbrown::HashMap;
@@ -18,17 +19,50 @@ struct Kernel {
     id: KernelId,
     stacks: StackRation,
     /// `None` if the driver is too old to tell.
-    parameters: Option<Vec<Parameter>>,
+    words: Option<Vec<Word>>,
+    /// Those that are still read once launches are routine. Structures may have hundreds.
+    pointers: OnceLock<Vec<Place>>,
 }
 
-/// The driver knows no types. One of exactly 8 bytes is taken for a pointer if it holds a buffer's
-/// address. The words of a larger one may be unused or padding, so they are never accused.
+struct Word {
+    place: Place,
+    has_held_buffer: AtomicBool,
+}
+
+/// Where 8 bytes of the arguments are.
 #[derive(Clone, Copy)]
-struct Parameter {
-    index: usize,
+struct Place {
+    argument: u16,
+    in_argument: u16,
     /// Among all the arguments, when they come as one block.
-    offset: usize,
-    size: usize,
+    in_block: u16,
+    /// The driver knows no types. An argument of exactly 8 bytes is taken for a pointer if it holds
+    /// a buffer's address. The words of a larger one may be unused, so they are never accused.
+    role: Role,
+}
+
+impl Word {
+    fn all_of(argument: usize, offset: usize, size: usize) -> impl Iterator<Item = Self> {
+        let argument = argument as u16;
+        let role = if size == 8 {
+            Role::Argument(argument)
+        } else {
+            Role::Indirect
+        };
+        (0..size as u16 / 8).map(move |word| {
+            let (in_argument, in_block) = (8 * word, offset as u16 + 8 * word);
+            let place = Place {
+                argument,
+                in_argument,
+                in_block,
+                role,
+            };
+            Self {
+                place,
+                has_held_buffer: AtomicBool::new(false),
+            }
+        })
+    }
 }
 
 const STACKS_PER_KERNEL: u32 = 32;
@@ -75,26 +109,52 @@ impl Kernel {
                 let mut offset = 0;
                 // SAFETY: the handle is of this type, and the pointers are to locals.
                 let size = get(|size| unsafe { info_of(handle, index, &mut offset, size) });
-                size.map(|size| Parameter {
-                    index,
-                    offset,
-                    size,
-                })
+                size.map(|size| Word::all_of(index, offset, size))
             };
-            let all = (0..).map_while(|index| parameter(index).ok());
+            let words = (0..).map_while(|index| parameter(index).ok()).flatten();
             let is_known = !matches!(parameter(0), Err(ERROR_NOT_SUPPORTED));
-            return Self {
-                id: checker::kernel(&name.to_string_lossy()),
-                stacks: StackRation::new(STACKS_PER_KERNEL),
-                parameters: is_known.then(|| all.filter(|it| it.size >= 8).collect()),
-            };
+            return Self::new(&name.to_string_lossy(), is_known.then(|| words.collect()));
         }
         sink::note("the name and the arguments of a kernel are unknown before CUDA 12.4");
+        Self::new("<unknown>", None)
+    }
+
+    fn new(name: &str, words: Option<Vec<Word>>) -> Self {
+        let (stacks, pointers) = (StackRation::new(STACKS_PER_KERNEL), OnceLock::new());
         Self {
-            id: checker::kernel("<unknown>"),
-            stacks: StackRation::new(STACKS_PER_KERNEL),
-            parameters: None,
+            id: checker::kernel(name),
+            stacks,
+            words,
+            pointers,
         }
+    }
+
+    /// Every word, while noting which of them hold buffers.
+    #[cold]
+    fn study(&self, read: impl Fn(&Place) -> Option<(Role, Pointer)>) -> Vec<(Role, Pointer)> {
+        let note = |word: &Word| {
+            let (role, value) = read(&word.place)?;
+            if role == Role::Indirect && checker::lookup(value).is_some() {
+                word.has_held_buffer.store(true, Relaxed);
+            }
+            Some((role, value))
+        };
+        self.words.iter().flatten().filter_map(note).collect()
+    }
+
+    #[inline]
+    fn pointers(&self) -> &[Place] {
+        let is_pointer =
+            |word: &&Word| word.place.role != Role::Indirect || word.has_held_buffer.load(Relaxed);
+        let choose = || {
+            self.words
+                .iter()
+                .flatten()
+                .filter(is_pointer)
+                .map(|word| word.place)
+                .collect()
+        };
+        self.pointers.get_or_init(choose)
     }
 }
 
@@ -130,36 +190,34 @@ unsafe fn packed<'a>(mut extra: Arguments) -> &'a [u8] {
 #[inline]
 pub fn check(call: &Call, function: Handle, arguments: Arguments, extra: Arguments) -> Step {
     let kernel = Kernel::of(function);
-    kernel.stacks.draw(call);
     // SAFETY: the driver reads the same list.
     let block = unsafe { packed(extra) };
-    let words = kernel.parameters.iter().flatten().flat_map(
-        |&Parameter {
-             index,
-             offset,
-             size,
-         }| {
-            let value = match arguments.is_null() {
-                // SAFETY: the driver reads as many bytes of each argument.
-                false => unsafe { array((*arguments.add(index)).cast::<u8>(), size) },
-                true => block.get(offset..offset + size).unwrap_or_default(),
-            };
-            let role = if size == 8 {
-                Role::Argument(index as u16)
-            } else {
-                Role::Indirect
-            };
-            let words = value
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&word| Pointer::from_ne_bytes(word));
-            words
-                .filter(|&word| could_be_buffer(word))
-                .map(move |word| (role, word))
-        },
-    );
-    checker::launch(call, kernel.id, words, kernel.parameters.is_none())
+    let read = |place: &Place| {
+        let word = if arguments.is_null() {
+            Pointer::from_ne_bytes(*block.get(place.in_block.into()..)?.first_chunk()?)
+        } else {
+            // SAFETY: the driver reads the same bytes of the same argument.
+            unsafe {
+                let argument = *arguments.add(place.argument.into());
+                argument
+                    .byte_add(place.in_argument.into())
+                    .cast::<Pointer>()
+                    .read_unaligned()
+            }
+        };
+        could_be_buffer(word).then_some((place.role, word))
+    };
+    let anywhere = kernel.words.is_none();
+    if kernel.stacks.draw(call) {
+        checker::launch(call, kernel.id, kernel.study(read), anywhere)
+    } else {
+        checker::launch(
+            call,
+            kernel.id,
+            kernel.pointers().iter().filter_map(read),
+            anywhere,
+        )
+    }
 }
 
 /// Spares the look-up for counts, strides and most floats.

@@ -26,15 +26,18 @@ impl StackRation {
         Self(AtomicU32::new(stacks))
     }
 
-    /// Whoever has set `check_at` is hunting a kernel, and gets every stack.
+    /// Returns false if the call is routine. Whoever sets `check_at` is hunting a kernel, and gets
+    /// every stack.
     #[inline]
-    pub fn draw(&self, call: &Call) {
-        let take = |left: u32| left.checked_sub(1);
-        if self.0.try_update(Relaxed, Relaxed, take).is_err()
-            && options::get().check_at == CheckAt::Free
-        {
+    pub fn draw(&self, call: &Call) -> bool {
+        let drawn = self
+            .0
+            .try_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        let granted = drawn.is_ok() || options::get().check_at != CheckAt::Free;
+        if !granted {
             call.make_routine();
         }
+        granted
     }
 }
 

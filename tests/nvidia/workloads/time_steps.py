@@ -39,7 +39,8 @@ def main() -> None:
         "resnet-18": training(torchvision.models.resnet18(), 32, 3, 224, 224),
         "transformer": training(torch.nn.TransformerEncoder(layer, 4), 16, 256, 512),
     }
-    print(sum(seconds_each(step) for step in [*steps.values()] * 2), flush=True)
+    # The warm-up.
+    print(sum(seconds_each(step) for step in [*steps.values()] * 5), flush=True)
     for line in sys.stdin:
         print(seconds_each(steps[line.strip()]), flush=True)
 

@@ -15,7 +15,7 @@ static struct Global {
 
 int main(int, char **argv) {
     std::string bug = argv[1];
-    float *values, *newer, host[100];
+    float *values, *newer = nullptr, host[100];
     cudaMalloc(&values, sizeof host);
     fill_with_ones<<<1, 128>>>(bug == "fault" ? nullptr : values, bug == "overflow" ? 101 : 100);
     if (cudaMemcpy(host, values, sizeof host, cudaMemcpyDeviceToHost) == cudaSuccess)

@@ -19,9 +19,7 @@ def train() -> None:
     weights = jax.random.normal(jax.random.key(0), (64, 32)) / 8
     step = jax.jit(jax.value_and_grad(loss))
     for seed in range(1, 6):
-        value, gradient = step(
-            weights, jax.random.normal(jax.random.key(seed), (128, 64))
-        )
+        value, gradient = step(weights, jax.random.normal(jax.random.key(seed), (128, 64)))
         weights -= gradient
         print(float(value).hex())
 
@@ -35,11 +33,13 @@ def overflow() -> None:
 
     shape = jax.ShapeDtypeStruct((1024,), jnp.float32)
     backend = triton.CompilerParams()
-    print(
-        pallas.pallas_call(
-            fill_with_ones, shape, grid=1025, compiler_params=backend
-        )().sum()
-    )
+    print(pallas.pallas_call(fill_with_ones, shape, grid=1025, compiler_params=backend)().sum())
 
 
-{"train": train, "overflow": overflow}[sys.argv[1]]()
+if sys.argv[1] != "train":
+    # The one allocator of XLA that asks the driver for each array's exact size.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
+if sys.argv[1] == "overflow":
+    overflow()
+else:
+    train()

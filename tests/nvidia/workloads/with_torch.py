@@ -14,9 +14,7 @@ ALLOCATORS = {
 }
 
 
-def graphed(
-    step: Callable[[Tensor], Tensor], example: Tensor
-) -> Callable[[Tensor], Tensor]:
+def graphed(step: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
     static, graph, side = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
