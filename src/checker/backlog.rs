@@ -15,7 +15,7 @@ use super::verify::{Occasion, arm, poison, verify};
 use crate::options;
 
 /// Up to this many frees, promptness is worth more than speed and nothing is saved up.
-const PROMPT_FREES: u64 = 1024;
+const PROMPT_FREES: u64 = 128;
 const BATCH: usize = 64;
 
 /// Spares a launch the lock when no canary is due.

@@ -47,6 +47,12 @@ enum Switch {
     Harmless(&'static str, &'static str),
     /// The same, at a cost in speed or features.
     Costly(&'static str, &'static str),
+    /// The same, with a better value where there is an NVIDIA GPU.
+    CostlyByGpu {
+        name: &'static str,
+        nvidia: &'static str,
+        other: &'static str,
+    },
     /// What the program itself has to call.
     InCode(&'static str),
 }

@@ -22,9 +22,12 @@ pub fn turn_pools_off() {
     };
     let text = |text| CString::new(text).expect("the table holds no NUL");
     for pool in CLIENTS.iter().filter_map(|client| client.pool.as_ref()) {
-        if let (&Switch::Harmless(name, off), Pools::Auto | Pools::Off)
-        | (&Switch::Costly(name, off), Pools::Off) = (&pool.switch, options::get().pools)
-        {
+        let asked = match options::get().pools {
+            Pools::Auto => matches!(pool.switch, Switch::Harmless(..)),
+            Pools::Off => true,
+            Pools::Keep => false,
+        };
+        if asked && let Ok((name, off)) = pool.variable() {
             let (name, off) = (text(name), text(off));
             // SAFETY: that is the type of `setenv`, and both arguments are C strings.
             unsafe {
@@ -54,24 +57,34 @@ pub fn pools_left_on() -> Vec<String> {
 }
 
 impl Pool {
-    pub(super) fn is_on(&self) -> bool {
+    /// The variable and the value that turn it off, or else the call that does.
+    fn variable(&self) -> Result<(&'static str, &'static str), &'static str> {
         match self.switch {
-            Switch::Harmless(name, off) | Switch::Costly(name, off) => {
-                std::env::var_os(name).is_none_or(|value| value != off)
+            Switch::Harmless(name, off) | Switch::Costly(name, off) => Ok((name, off)),
+            Switch::CostlyByGpu {
+                name,
+                nvidia,
+                other,
+            } => {
+                let has_nvidia = std::path::Path::new("/dev/nvidiactl").exists();
+                Ok((name, if has_nvidia { nvidia } else { other }))
             }
-            Switch::InCode(_) => true,
+            Switch::InCode(call) => Err(call),
         }
     }
 
+    pub(super) fn is_on(&self) -> bool {
+        let is_off = |(name, off)| std::env::var_os(name).is_some_and(|value| value == off);
+        !self.variable().is_ok_and(is_off)
+    }
+
     fn hides(&self) -> String {
-        let cure = match self.switch {
-            Switch::Harmless(name, off) | Switch::Costly(name, off) => {
-                match std::env::var_os(name) {
-                    Some(_) => format!("{name}={off} turns it off"),
-                    None => "pools=off turns it off".into(),
-                }
+        let cure = match self.variable() {
+            Ok((name, off)) if std::env::var_os(name).is_some() => {
+                format!("{name}={off} turns it off")
             }
-            Switch::InCode(call) => format!("unless the program called {call}"),
+            Ok(_) => "pools=off turns it off".into(),
+            Err(call) => format!("unless the program called {call}"),
         };
         format!(
             "{} hides leaks, overflows and stale uses of the buffers in it ({cure})",

@@ -1,7 +1,7 @@
 //! What is known of each client. `docs/support.md` has the same in words.
 
 use super::Mark::{Function, Header, Module, Package};
-use super::Switch::{Costly, Harmless, InCode};
+use super::Switch::{Costly, CostlyByGpu, Harmless, InCode};
 use super::{Client, Mark, Owns, Pool, Switch};
 
 const fn client(marks: &'static [Mark], owns: Owns) -> Client {
@@ -78,7 +78,10 @@ pub(super) static CLIENTS: &[Client] = &[
         Module("xla_cuda_plugin"), Module("xla_rocm_plugin"), Package("-packages/jax/"),
         Package("-packages/jaxlib/"),
     ], Owns::Everything)
-        .with_pool("JAX's pool", Costly("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")),
+        // With CUDA, `platform` gives each array whole 2 MiB pages.
+        .with_pool("JAX's pool", CostlyByGpu {
+            name: "XLA_PYTHON_CLIENT_ALLOCATOR", nvidia: "cuda_async", other: "platform",
+        }),
     client(&[Package("-packages/cupy/"), Package("-packages/cupy_backends/")], Owns::Everything)
         .with_pool("CuPy's pool", InCode("cupy.cuda.set_allocator(None)")),
     client(&[Package("-packages/triton/")], Owns::Nothing),

@@ -35,7 +35,7 @@ CASES = [
     Case("with_jax.py train"),
     Case("with_jax.py train", "pools=off"),
     Case("with_jax.py stream-ordered"),
-    Case("with_jax.py overflow", "", ("buffer-overflow",), "fill_with_ones"),
+    Case("with_jax.py overflow", "pools=off", ("buffer-overflow",), "fill_with_ones"),
     Case("with_cudart.cu correct"),
     Case(
         "with_cudart.cu overflow",

@@ -36,8 +36,7 @@ def overflow() -> None:
     print(pallas.pallas_call(fill_with_ones, shape, grid=1025, compiler_params=backend)().sum())
 
 
-if sys.argv[1] != "train":
-    # The one allocator of XLA that asks the driver for each array's exact size.
+if sys.argv[1] == "stream-ordered":
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
 if sys.argv[1] == "overflow":
     overflow()
