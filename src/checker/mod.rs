@@ -18,11 +18,11 @@ pub mod scope;
 mod verify;
 mod work;
 
-use std::sync::{Arc, OnceLock};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, MutexGuard, OnceLock};
 
 use devsan_shadow::{Finding, Index, Leak, Limits, Shadow, Site};
 use hashbrown::HashMap;
-use parking_lot::{MappedMutexGuard, MutexGuard};
 
 pub use self::access::{Refused, access, copy, fill};
 pub use self::allocate::{Request, allocate, retrying};
@@ -53,8 +53,29 @@ static STATE: Lock<Option<State>> = Lock::new(None);
 static INDEX: OnceLock<Arc<Index>> = OnceLock::new();
 
 #[inline]
-fn state() -> MappedMutexGuard<'static, State> {
-    MutexGuard::map(STATE.lock(), |state| state.get_or_insert_with(State::new))
+fn state() -> Locked {
+    let mut state = STATE.lock();
+    state.get_or_insert_with(State::new);
+    Locked(state)
+}
+
+/// [`STATE`], locked and not empty.
+struct Locked(MutexGuard<'static, Option<State>>);
+
+impl Deref for Locked {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        self.0.as_ref().expect("filled by `state`")
+    }
+}
+
+impl DerefMut for Locked {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        self.0.as_mut().expect("filled by `state`")
+    }
 }
 
 /// Whether there has been a call to check.

@@ -1,12 +1,14 @@
 //! A mutex that a forked child finds unlocked, with its data whole.
+//!
+//! It is the standard library's, which is one futex word. Unlocking a contended `parking_lot` mutex
+//! takes a lock in a global table, and in the child that may belong to a thread that is gone.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
-
-use parking_lot::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
 
 use super::reentry;
 
@@ -43,12 +45,12 @@ impl<T: Send> Lock<T> {
         if !self.enlisted.load(Ordering::Acquire) {
             self.enlist();
         }
-        self.mutex.lock()
+        lock(&self.mutex)
     }
 
     #[cold]
     fn enlist(&'static self) {
-        let mut enlisted = ENLISTED.lock();
+        let mut enlisted = lock(&ENLISTED);
         if !self.enlisted.swap(true, Ordering::Release) {
             enlisted.push(self);
         }
@@ -58,17 +60,30 @@ impl<T: Send> Lock<T> {
 impl<T: Send> Hold for Lock<T> {
     fn hold(&'static self) -> Guard {
         // A signal handler may fork while the thread that it interrupted holds this very lock.
-        if reentry::is_inside() {
-            Box::new(self.mutex.try_lock_for(Duration::from_secs(5)))
-        } else {
-            Box::new(self.mutex.lock())
+        if !reentry::is_inside() {
+            return Box::new(lock(&self.mutex));
+        }
+        let started = Instant::now();
+        loop {
+            match self.mutex.try_lock() {
+                Err(TryLockError::WouldBlock) if started.elapsed() < Duration::from_secs(5) => {
+                    std::thread::yield_now()
+                }
+                outcome => return Box::new(outcome),
+            }
         }
     }
 }
 
+/// A hook that panicked has said so, and checking goes on.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Before a fork.
 pub(super) fn lock_all() {
-    let enlisted = ENLISTED.lock();
+    let enlisted = lock(&ENLISTED);
     let mut guards: Vec<_> = enlisted.iter().map(|lock| lock.hold()).collect();
     guards.push(Box::new(enlisted));
     HELD.set(ManuallyDrop::new(guards));

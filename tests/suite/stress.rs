@@ -96,7 +96,7 @@ fn a_context_is_destroyed_under_its_users() {
 #[test]
 fn fork_under_contention() {
     for stack in stacks(&["ze-1.8", "rocr-6", "cuda"]) {
-        contention(stack, "fork", rounds(50, 2000))
+        contention(stack, "fork", rounds(300, 2000))
             .run()
             .assert_clean();
     }
