@@ -52,7 +52,7 @@ pub fn shut_down(call: &Call, context: u64) {
         state.devices.retain(|attached| !ids.contains(&attached.id));
         state.shadow.end_devices(&ids, site)
     };
-    report_leaks(leaks, Some(site));
+    report_leaks(leaks, Some(site), scope::current());
 }
 
 fn verify_and_drain(device: Option<DeviceId>, occasion: Occasion) {
@@ -79,7 +79,7 @@ pub fn finish() {
         EXITING.store(true, Relaxed);
         ipc::withdraw_all();
         let leaks = state().shadow.leaks();
-        report_leaks(leaks, None);
+        report_leaks(leaks, None, scope::current());
     }
 }
 

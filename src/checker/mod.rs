@@ -21,7 +21,7 @@ mod work;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, MutexGuard, OnceLock};
 
-use devsan_shadow::{Finding, Index, Leak, Limits, Shadow, Site};
+use devsan_shadow::{Finding, Index, Leak, Limits, ScopeId, Shadow, Site};
 use hashbrown::HashMap;
 
 pub use self::access::{Refused, access, copy, fill};
@@ -116,9 +116,9 @@ fn report(finding: Finding) -> usize {
     sink::finding(finding, scope::current())
 }
 
-fn report_leaks(leaks: Vec<Leak>, ended_by: Option<Site>) {
+fn report_leaks(leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) {
     // After a fault, runtimes refuse the frees that would have come.
     if !leaks.is_empty() && options::get().detect_leaks && !life::has_faulted() {
-        sink::leaks(leaks, ended_by, scope::current());
+        sink::leaks(leaks, ended_by, scope);
     }
 }

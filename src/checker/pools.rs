@@ -23,7 +23,7 @@ pub fn destroy(call: &Call, base: u64) {
     let leaks = state().shadow.destroy_pool(base);
     match leaks {
         Some(leaks) if leaks.is_empty() => {}
-        Some(leaks) => report_leaks(leaks, Some(call.site())),
+        Some(leaks) => report_leaks(leaks, Some(call.site()), scope::current()),
         None if base == 0 => {}
         None => sink::warn(format_args!(
             "{} was given an address that starts no pool; a pool also ends when its memory is freed",

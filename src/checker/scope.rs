@@ -11,8 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use devsan_shadow::ScopeId;
 
 use super::verify::{Occasion, verify};
-use super::{life, state};
-use crate::options;
+use super::{report_leaks, state};
 use crate::process::{Call, Lock, thread_id};
 use crate::report::sink;
 
@@ -103,9 +102,7 @@ pub fn end(call: &Call, scope: ScopeId) -> bool {
             scope: Some(scope),
         },
     );
-    if !leaks.is_empty() && options::get().detect_leaks && !life::has_faulted() {
-        sink::leaks(leaks, seen_at, Some(scope));
-    }
+    report_leaks(leaks, seen_at, Some(scope));
     true
 }
 
