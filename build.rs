@@ -1,12 +1,7 @@
-//! Builds `libdevsan.so` from this same crate, so that `src/embed.rs` can carry it.
+//! Builds `libdevsan.so` from the crate `devsan-preload`, so that `src/embed.rs` can carry it.
 //!
 //! Cargo installs executables only, and the checker must not be compiled with the flags of the
-//! program under test. So this script runs a second Cargo, and in that nested build it merely
-//! turns on `cfg(preload)`. To lint that configuration:
-//!
-//! ```sh
-//! DEVSAN_BUILD_PRELOAD=1 cargo clippy --lib --no-default-features
-//! ```
+//! program under test. So this script runs a second Cargo.
 
 use std::env;
 use std::fs::{self, File};
@@ -16,15 +11,14 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const NESTED: &str = "DEVSAN_BUILD_PRELOAD";
 const LIBRARY: &str = "libdevsan.so";
+/// Cargo's name for it.
+const BUILT: &str = "libdevsan_preload.so";
+/// The crates of this project that it is made of.
+const PARTS: [&str; 3] = ["devsan-preload", "devsan-common", "devsan-shadow"];
 
 fn main() -> io::Result<()> {
-    println!("cargo::rerun-if-env-changed={NESTED}");
-    if env::var_os(NESTED).is_some() {
-        println!("cargo::rustc-cfg=preload");
-        return Ok(());
-    }
+    println!("cargo::rerun-if-changed=build.rs");
     if var("CARGO_CFG_TARGET_OS") != "linux" {
         return Err(io::Error::other("devsan runs on Linux only"));
     }
@@ -51,7 +45,13 @@ fn nothing_will_run() -> bool {
 }
 
 fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
-    for input in ["src", "shadow/src", "Cargo.toml", "Cargo.lock"] {
+    for input in [
+        "src/common",
+        "src/preload",
+        "shadow/src",
+        "Cargo.toml",
+        "Cargo.lock",
+    ] {
         if Path::new(input).exists() {
             println!("cargo::rerun-if-changed={input}");
         }
@@ -66,11 +66,12 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
     // Some cluster file systems have no locks. Cargo goes on without them too.
     let _ = lock.lock();
 
-    let source = PathBuf::from(var("CARGO_MANIFEST_DIR"));
-    let workspace = if source.join("shadow").exists() {
+    let source = PathBuf::from(var("DEP_DEVSAN_PRELOAD_SOURCE"));
+    let is_checkout = source.ends_with("src/preload");
+    let workspace = if is_checkout {
         source.clone()
     } else {
-        rejoin_shadow(&source, &target_dir)?
+        rejoin(&source, &target_dir)?
     };
     let (target, profile) = (var("TARGET"), var("PROFILE"));
     let cargo = |subcommand| {
@@ -87,7 +88,7 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
         source.as_os_str().as_encoded_bytes(),
     );
     if fs::read(&stamp).is_ok_and(|last| last != origin) {
-        run(cargo("clean").args(["--package=devsan", "--package=devsan-shadow"]))?;
+        run(cargo("clean").args(PARTS.map(|part| format!("--package={part}"))))?;
     }
     fs::write(stamp, origin)?;
 
@@ -99,37 +100,41 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
     let unwinder = "-Clink-arg=-Wl,--push-state,--whole-archive,-l:libgcc_eh.a,--pop-state";
     let one_unit = (profile == "release").then_some(["-Clto=fat", "-Ccodegen-units=1"]);
     run(cargo("rustc")
-        .args(["--lib", "--crate-type=cdylib", "--no-default-features"])
+        .args(["--lib", "--crate-type=cdylib"])
         .args(["--", &link, unwinder])
         .args(one_unit.into_iter().flatten()))?;
 
     // A `build.target` in Cargo's configuration has the effect of `--target`.
-    fs::read(target_dir.join(&target).join(&profile).join(LIBRARY))
-        .or_else(|_| fs::read(target_dir.join(&profile).join(LIBRARY)))
+    fs::read(target_dir.join(&target).join(&profile).join(BUILT))
+        .or_else(|_| fs::read(target_dir.join(&profile).join(BUILT)))
 }
 
-/// A package has no `shadow` folder, and the registry may not have that crate yet. So this makes a
-/// workspace of links to `source`, which takes the crate from where the outer build found it.
-fn rejoin_shadow(source: &Path, target_dir: &Path) -> io::Result<PathBuf> {
+/// The registry may not have this version of the parts yet, as when a package is being verified.
+/// So this makes a workspace of links, which takes each part from beside `source`.
+fn rejoin(source: &Path, target_dir: &Path) -> io::Result<PathBuf> {
     let workspace = target_dir.join("workspace");
     if workspace.exists() {
         fs::remove_dir_all(&workspace)?;
     }
     fs::create_dir(&workspace)?;
-    for name in ["build.rs", "src"] {
-        symlink(source.join(name), workspace.join(name))?;
+    let mut manifest = fs::read_to_string(source.join("Cargo.toml"))?;
+    manifest += "\n[workspace]\nexclude = ['parts']\n[patch.crates-io]\n";
+    fs::create_dir(workspace.join("parts"))?;
+    let folder = source.file_name().unwrap_or_default().to_string_lossy();
+    for part in &PARTS[1..] {
+        let beside = source.with_file_name(folder.replace(PARTS[0], part));
+        symlink(beside, workspace.join("parts").join(part))?;
+        manifest += &format!("{part}.path = 'parts/{part}'\n");
     }
-    symlink(var("DEP_DEVSAN_SHADOW_SOURCE"), workspace.join("shadow"))?;
-    let patch =
-        "\n[workspace]\nexclude = ['shadow']\n[patch.crates-io]\ndevsan-shadow.path = 'shadow'\n";
-    fs::write(
-        workspace.join("Cargo.toml"),
-        fs::read_to_string(source.join("Cargo.toml"))? + patch,
-    )?;
-    fs::write(
-        workspace.join("Cargo.lock"),
-        fs::read(source.join("Cargo.lock"))?,
-    )?;
+    for entry in fs::read_dir(source)? {
+        let (from, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
+        let to = workspace.join(&name);
+        match name.to_str() {
+            Some("Cargo.toml") => fs::write(to, &manifest)?,
+            Some("Cargo.lock") => fs::write(to, fs::read(from)?)?,
+            _ => symlink(from, to)?,
+        }
+    }
     Ok(workspace)
 }
 
@@ -159,7 +164,6 @@ fn isolated_cargo(target_dir: &Path) -> Command {
         }
     }
     cargo
-        .env(NESTED, "1")
         .env("CARGO_TARGET_DIR", target_dir)
         .env("CARGO_BUILD_BUILD_DIR", target_dir)
         // Set but empty, these override Cargo's configuration files as well.

@@ -41,33 +41,15 @@
 //! any finding makes the exit code 23. The crate carries the checker, `libdevsan.so`, and unpacks
 //! it to `$DEVSAN_CACHE_DIR` or the user's cache folder. If one is preloaded, that one is used.
 
-// The crate is built twice: with `cfg(preload)` as `libdevsan.so`, and without as the launcher and
-// the Rust API. Unit tests have both halves, but nothing exported that would call the first.
 #![warn(missing_docs)]
-#![cfg_attr(test, allow(dead_code, unused_imports))]
 
 mod api;
-#[cfg(any(preload, test))]
-mod checker;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-#[cfg(any(preload, test))]
-mod clients;
-#[cfg(not(preload))]
 mod embed;
-mod options;
-#[cfg(all(test, feature = "cli"))]
-#[path = "../fixtures/fuzz/parsers/properties.rs"]
-mod parser_properties;
-#[cfg(any(preload, test))]
-mod process;
-mod report;
-#[cfg(any(preload, test))]
-mod runtime;
 
-#[cfg(not(preload))]
-pub use self::api::rust::{
+pub use self::api::{
     OptionsError, check, fail_alloc,
     finding::{Finding, Kind, Site},
     is_active, pool,

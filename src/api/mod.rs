@@ -1,20 +1,104 @@
-//! What programs call on purpose: the C functions of `devsan.h`, and the Rust API on top of them.
+//! The Rust API. The crate's root documents it, and makes it public.
 
-#[cfg(any(preload, test))]
-mod exports;
-#[cfg(not(preload))]
-pub(crate) mod rust;
-#[cfg(any(preload, test))]
-mod settings;
+pub(crate) mod finding;
+mod link;
+pub mod pool;
+pub(crate) mod scope;
 
-/// How `devsan inject` and the processes below it agree on the one allocation that fails in a run.
+use std::ffi::{CStr, CString};
+use std::fmt;
+
+/// Whether the checker is in this process.
 ///
-/// They share a folder, with a file for each site that has had its turn. The first process to
-/// reach another site and create the claim makes it fail. The launcher then takes the claim away.
-#[cfg(any(preload, feature = "cli", test))]
-pub(crate) mod sweep {
-    /// Names the folder.
-    pub const VARIABLE: &str = "DEVSAN_INJECT";
-    /// Holds the frames of the site, as JSON.
-    pub const CLAIM: &str = "claim";
+/// It is in a program that uses a [`Scope`](crate::Scope), [`assert_clean`](crate::assert_clean),
+/// [`set_options`], [`check`] or [`fail_alloc`] anywhere, unless the library could not be unpacked,
+/// and in any program under `devsan run`. Asking does not bring it in.
+///
+/// ```
+/// assert!(devsan::is_active()); // Because of the next line.
+/// devsan::assert_clean(|| ());
+/// ```
+#[must_use]
+pub fn is_active() -> bool {
+    link::present().is_some()
+}
+
+/// Sets options, written as in `DEVSAN_OPTIONS`, which still has the last word.
+///
+/// ```
+/// devsan::set_options("redzone=65536 abort_on_error=1")?;
+///
+/// let error = devsan::set_options("red_zone=1").unwrap_err();
+/// assert!(error.to_string().contains("the nearest is 'redzone'"));
+/// # Ok::<(), devsan::OptionsError>(())
+/// ```
+///
+/// # Errors
+/// If the text is wrong, or it is too late for one of its options; nothing changes then. Options
+/// that shape buffers and reports, such as `redzone` and `suppressions`, must be set before the
+/// first GPU call, scope or pool. Setting an option to the value that it has is never too late.
+///
+/// # Panics
+/// If the checker cannot be loaded.
+#[inline]
+#[track_caller]
+pub fn set_options(options: &str) -> Result<(), OptionsError> {
+    let checker = link::required();
+    let options = CString::new(options).map_err(|_| OptionsError("the text has a NUL".into()))?;
+    // SAFETY: the argument is a C string, and so is a result that is not null.
+    unsafe {
+        match (checker.set_options)(options.as_ptr()) {
+            why if why.is_null() => Ok(()),
+            why => Err(OptionsError(CStr::from_ptr(why).to_string_lossy().into())),
+        }
+    }
+}
+
+/// Why [`set_options`] changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OptionsError(String);
+
+impl fmt::Display for OptionsError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OptionsError {}
+
+/// Reads every redzone of the process now, and returns the number of new findings. They are
+/// charged to the current scope.
+///
+/// ```
+/// // ... launch a kernel and wait for it ...
+/// assert_eq!(devsan::check(), 0, "that kernel wrote outside a buffer");
+/// ```
+///
+/// # Panics
+/// If the checker cannot be loaded.
+#[inline]
+#[track_caller]
+pub fn check() -> usize {
+    (link::required().check)()
+}
+
+/// Makes the `nth` GPU allocation from now, counted from 1, fail as out of memory; 0 takes that
+/// back. Only allocations of the current scope count, and the request ends with it.
+///
+/// ```
+/// # fn load_model() {}
+/// for nth in 1..=8 {
+///     devsan::assert_clean(|| {
+///         devsan::fail_alloc(nth);
+///         load_model(); // It may fail, but must clean up.
+///     });
+/// }
+/// ```
+///
+/// # Panics
+/// If the checker cannot be loaded.
+#[inline]
+#[track_caller]
+pub fn fail_alloc(nth: u64) {
+    (link::required().fail_alloc)(nth);
 }

@@ -9,8 +9,8 @@ use clap::{ValueEnum, ValueHint};
 use super::probe::{self, Api};
 use super::{launcher, preloadable};
 use crate::embed;
-use crate::report::record::{LAUNCHERS, NO_DEVICE_EXIT};
-use crate::report::text::inert;
+use devsan_common::report::record::{LAUNCHERS, NO_DEVICE_EXIT};
+use devsan_common::report::text::inert;
 
 /// Say which runtimes and devices are here, and prove on each runtime that planted bugs are caught
 ///

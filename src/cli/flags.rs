@@ -4,7 +4,7 @@ use std::{env, io};
 
 use clap::{Arg, ArgMatches, Command, ValueHint};
 
-use crate::options::{self, DECLARED, Declared, Options};
+use devsan_common::options::{self, DECLARED, Declared, Options};
 
 /// The options that were given as flags, with their values.
 #[derive(Clone, Default)]

@@ -13,11 +13,11 @@ use clap::ValueHint;
 
 use super::flags::Flags;
 use super::{cannot, child, launcher, report, say};
-use crate::api::sweep;
 use crate::embed;
-use crate::report::merge::Merged;
-use crate::report::record::{Frame, unique_name};
-use crate::report::text::{counted, headline};
+use devsan_common::injection;
+use devsan_common::report::merge::Merged;
+use devsan_common::report::record::{Frame, unique_name};
+use devsan_common::report::text::{counted, headline};
 
 /// Giving up, even by `abort`, is a way to handle a failed allocation. These are not.
 const CRASHES: [i32; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
@@ -48,8 +48,10 @@ impl Args {
         report::load_rules(options.suppressions.as_deref(), false)?;
         let run = |folder: Option<&Folder>| {
             let mut command = Command::new(&self.command[0]);
-            command.args(&self.command[1..]).env_remove(sweep::VARIABLE);
-            command.envs(folder.map(|folder| (sweep::VARIABLE, &folder.0)));
+            command
+                .args(&self.command[1..])
+                .env_remove(injection::VARIABLE);
+            command.envs(folder.map(|folder| (injection::VARIABLE, &folder.0)));
             launcher::launch(&mut command, &text, options.report_dir.as_deref())
                 .inspect(|(_, merged)| report::name_skipped(merged))
         };
@@ -138,7 +140,7 @@ impl Folder {
 
     /// Where an allocation failed in the last run, if one did.
     fn take_claim(&self) -> io::Result<Option<String>> {
-        let claim = self.0.join(sweep::CLAIM);
+        let claim = self.0.join(injection::CLAIM);
         let json = match fs::read(&claim) {
             Err(why) if why.kind() == io::ErrorKind::NotFound => return Ok(None),
             json => json.map_err(cannot("read", &claim))?,

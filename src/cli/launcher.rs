@@ -11,8 +11,8 @@ use std::{env, io};
 
 use super::{cannot, child, say};
 use crate::embed;
-use crate::report::merge::{Merged, Merger};
-use crate::report::record::{LAUNCHERS, unique_name};
+use devsan_common::report::merge::{Merged, Merger};
+use devsan_common::report::record::{LAUNCHERS, unique_name};
 
 /// Runs `command` with `options` as its `DEVSAN_OPTIONS`. Report files stay in `report_dir`, if
 /// there is one. A program that cannot be started gives 126 or 127, as in a shell.
@@ -40,7 +40,7 @@ pub(super) fn launch(
         .env("LD_PRELOAD", preload)
         .env(LAUNCHERS, launchers)
         .env("ASAN_OPTIONS", asan)
-        .env(crate::options::VARIABLE, options);
+        .env(devsan_common::options::VARIABLE, options);
     let status = child::run(command).unwrap_or_else(|why| {
         say(format_args!(
             "cannot run {}: {why}",

@@ -19,8 +19,8 @@ use std::path::Path;
 use clap::{CommandFactory, Parser};
 
 use crate::embed;
-use crate::options::USAGE_EXIT;
-use crate::report::text::inert;
+use devsan_common::options::USAGE_EXIT;
+use devsan_common::report::text::inert;
 
 /// A sanitizer for GPU memory: Level Zero, HSA, HIP and CUDA, with no rebuild
 #[derive(Parser)]

@@ -4,9 +4,13 @@ use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, ptr};
+
+use object::elf::{FileHeader64, PT_INTERP};
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{FileKind, LittleEndian, ReadCache};
 
 /// Why `program` cannot be checked, with the cure; `None` if it can.
 pub(super) fn obstacle(program: &OsStr) -> io::Result<Option<String>> {
@@ -25,7 +29,7 @@ pub(super) fn obstacle(program: &OsStr) -> io::Result<Option<String>> {
                 "{privilege}, so the loader ignores LD_PRELOAD; check a plain copy of it, or link it with \
                  `devsan config --libs`"
             )),
-            None => loader_problem(&file, &head)?.map(String::from),
+            None => loader_problem(&file)?.map(String::from),
         };
         return Ok(reason.map(|reason| format!("{} {reason}", path.display())));
     }
@@ -86,30 +90,23 @@ fn privilege(file: &File, path: &Path) -> io::Result<Option<&'static str>> {
     )
 }
 
-fn loader_problem(file: &File, head: &[u8]) -> io::Result<Option<&'static str>> {
-    if !head.starts_with(b"\x7fELF") || head.len() < size_of::<libc::Elf64_Ehdr>() {
-        return Ok(None);
-    }
-    if head[libc::EI_CLASS] != libc::ELFCLASS64 {
-        return Ok(Some(
-            "is a 32-bit program, and libdevsan.so is a 64-bit library; rebuild it",
-        ));
-    }
-    // SAFETY: the length was checked, and any bytes are a valid header.
-    let header = unsafe { head.as_ptr().cast::<libc::Elf64_Ehdr>().read_unaligned() };
-    for index in 0..u64::from(header.e_phnum) {
-        let mut kind = [0; 4];
-        file.read_exact_at(
-            &mut kind,
-            header
-                .e_phoff
-                .saturating_add(index * u64::from(header.e_phentsize)),
-        )?;
-        if u32::from_ne_bytes(kind) == libc::PT_INTERP {
-            return Ok(None);
+fn loader_problem(file: &File) -> io::Result<Option<&'static str>> {
+    let image = &ReadCache::new(file);
+    Ok(match FileKind::parse(image) {
+        Ok(FileKind::Elf32) => {
+            Some("is a 32-bit program, and libdevsan.so is a 64-bit library; rebuild it")
         }
-    }
-    Ok(Some(
-        "is statically linked, so no loader reads LD_PRELOAD; link it dynamically",
-    ))
+        Ok(FileKind::Elf64) => {
+            let segments = FileHeader64::<LittleEndian>::parse(image)
+                .and_then(|header| header.program_headers(LittleEndian, image))
+                .map_err(io::Error::other)?;
+            let has_loader = segments
+                .iter()
+                .any(|it| it.p_type(LittleEndian) == PT_INTERP);
+            (!has_loader).then_some(
+                "is statically linked, so no loader reads LD_PRELOAD; link it dynamically",
+            )
+        }
+        _ => None,
+    })
 }

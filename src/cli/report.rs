@@ -5,12 +5,12 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use super::{cannot, say};
-use crate::options::Options;
-use crate::report::format::Format;
-use crate::report::merge::{Merged, Merger};
-use crate::report::record::{NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
-use crate::report::suppressions::Suppressions;
-use crate::report::text::Style;
+use devsan_common::options::Options;
+use devsan_common::report::format::Format;
+use devsan_common::report::merge::{Merged, Merger};
+use devsan_common::report::record::{NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
+use devsan_common::report::suppressions::Suppressions;
+use devsan_common::report::text::Style;
 
 /// Merge stored reports, so that a bug which many processes met is one finding
 #[derive(clap::Args)]

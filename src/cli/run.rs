@@ -10,9 +10,9 @@ use clap::ValueHint;
 use super::flags::Flags;
 use super::report::{self, Output};
 use super::{child, launcher, preloadable, say};
-use crate::options::USAGE_EXIT;
-use crate::report::format::{Format, summary};
-use crate::report::text::Style;
+use devsan_common::options::USAGE_EXIT;
+use devsan_common::report::format::{Format, summary};
+use devsan_common::report::text::Style;
 
 /// Run a program, and every process below it, under the checker
 ///

@@ -11,7 +11,7 @@ mod support;
 
 // What `stacks` times is private to the library, so it is compiled here too, with what it calls.
 #[allow(dead_code, unused_imports)]
-#[path = "../../src/process/stack/mod.rs"]
+#[path = "../../src/preload/process/stack/mod.rs"]
 mod stack;
 use stacks::{checker, options, report};
 

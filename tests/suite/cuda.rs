@@ -1,7 +1,7 @@
 //! CUDA beyond the programs in `fixtures/`. What needs a real GPU is in `tests/nvidia`.
 
 #[allow(dead_code)]
-#[path = "../../src/runtime/cuda/abi.rs"]
+#[path = "../../src/preload/runtime/cuda/abi.rs"]
 mod abi;
 
 use std::fmt::Write;
@@ -71,7 +71,7 @@ fn the_abi_is_that_of_the_header() {
         expect(expression, &value.to_string());
     }
     // Each constant has the header's name, less its prefix.
-    let declarations = include_str!("../../src/runtime/cuda/abi.rs").lines();
+    let declarations = include_str!("../../src/preload/runtime/cuda/abi.rs").lines();
     for constant in declarations.filter_map(|line| line.strip_prefix("pub const ")) {
         let words: Vec<_> = constant.split([':', ' ', ';']).collect();
         let prefix = if words[2] == "Status" { "CUDA" } else { "CU" };

@@ -263,3 +263,16 @@ fn scopes_leave_the_heap_as_they_found_it() {
     let bytes_a_scope = (numbers[3] - numbers[2]) / (RUNS / 2.0);
     assert!(bytes_a_scope < 4.0, "{outcome}");
 }
+
+#[path = "../../fixtures/fuzz/parsers/properties.rs"]
+mod parsers;
+
+#[test]
+fn the_properties_of_the_parsers_hold_for_their_seeds() {
+    let folder = support::repo("fixtures/fuzz/parsers/seeds");
+    let seeds: Vec<_> = fs::read_dir(folder).unwrap().collect();
+    assert!(!seeds.is_empty());
+    for seed in seeds {
+        parsers::check(&fs::read(seed.unwrap().path()).unwrap());
+    }
+}

@@ -1,7 +1,7 @@
 //! HIP beyond the programs in `fixtures/`.
 
 #[allow(dead_code)]
-#[path = "../../src/runtime/hip/abi.rs"]
+#[path = "../../src/preload/runtime/hip/abi.rs"]
 mod abi;
 
 use std::fs;
@@ -101,7 +101,7 @@ fn functions_take_what_the_headers_say() {
 
     let declaration = Regex::new(r"\bfn (hip[A-Z][\w\s|]*)\(([^;]*?)\)\s*->").unwrap();
     let (mut facts, mut functions) = (Vec::new(), 0);
-    for file in fs::read_dir(support::repo("src/runtime/hip")).unwrap() {
+    for file in fs::read_dir(support::repo("src/preload/runtime/hip")).unwrap() {
         let source = fs::read_to_string(file.unwrap().path()).unwrap();
         for found in declaration.captures_iter(&source) {
             let types = found[2].split(',').filter_map(|it| it.split_once(": "));

@@ -1,7 +1,7 @@
 //! HSA beyond the programs in `fixtures/`: its ABI, rocminfo, and the simulated GPU itself.
 
 #[allow(dead_code)]
-#[path = "../../src/runtime/hsa/abi.rs"]
+#[path = "../../src/preload/runtime/hsa/abi.rs"]
 mod abi;
 
 use std::mem::offset_of;
@@ -63,7 +63,7 @@ fn layouts() -> Vec<(String, usize)> {
 #[test]
 fn the_abi_is_that_of_the_headers() {
     const NOT_IN_5: [&str; 2] = ["AMD_AGENT_INFO_MEMORY_AVAIL", "AMD_GPU_HW_EXCEPTION_EVENT"];
-    let declarations = include_str!("../../src/runtime/hsa/abi.rs").lines();
+    let declarations = include_str!("../../src/preload/runtime/hsa/abi.rs").lines();
     let constants: Vec<_> = declarations
         .filter_map(|line| {
             let (name, rest) = line.strip_prefix("pub const ")?.split_once(':')?;

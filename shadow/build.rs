@@ -1,7 +1,0 @@
-//! Tells the build script of `devsan` where this crate is: it builds it again, for `libdevsan.so`.
-
-fn main() {
-    let source = std::env::var("CARGO_MANIFEST_DIR").expect("Cargo sets it");
-    println!("cargo::metadata=source={source}");
-    println!("cargo::rerun-if-changed=build.rs");
-}

@@ -1,0 +1,15 @@
+//! What the `devsan` command and the library in a checked process must agree on.
+
+pub mod options;
+pub mod report;
+
+/// How `devsan inject` and the processes below it agree on the one allocation that fails in a run.
+///
+/// They share a folder, with a file for each site that has failed already. The first process to
+/// reach another site and create the claim makes it fail. The launcher then takes the claim away.
+pub mod injection {
+    /// Names the folder.
+    pub const VARIABLE: &str = "DEVSAN_INJECT";
+    /// Holds the frames of the site, as JSON.
+    pub const CLAIM: &str = "claim";
+}

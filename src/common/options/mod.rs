@@ -1,0 +1,216 @@
+//! Every option, declared once. The parser, the launcher's flags and the help text all come from
+//! the list below.
+
+mod syntax;
+mod value;
+
+use std::fmt;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+pub use self::syntax::quote;
+use self::value::{Bounded, Value, choices};
+
+pub const VARIABLE: &str = "DEVSAN_OPTIONS";
+
+/// The exit code for a bad flag, option or suppression file.
+pub const USAGE_EXIT: u8 = 2;
+
+macro_rules! options {
+    ($($(#[doc = $help:literal])+ $name:ident: $type:ty $(as $range:ty)? = $default:literal;)*) => {
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct Options {
+            $($(#[doc = $help])+ pub $name: $type,)*
+        }
+
+        impl Default for Options {
+            fn default() -> Self {
+                Self { $($name: <$type>::parse($default).expect("a valid default"),)* }
+            }
+        }
+
+        pub const DECLARED: &[Declared] = &[$(Declared {
+            name: stringify!($name),
+            default: $default,
+            help: concat!($($help),+).trim_ascii(),
+            placeholder: <$type>::PLACEHOLDER,
+            set: |options, text| {
+                $(<$range>::check(text)?;)?
+                options.$name = <$type>::parse(text)?;
+                Ok(())
+            },
+        },)*];
+    };
+}
+
+options! {
+    /// Stop at the first finding.
+    halt_on_error: bool = "0";
+    /// Stop at the first finding by abort(), for debuggers and fuzzers.
+    abort_on_error: bool = "0";
+    /// The exit code of a run that had a finding.
+    exitcode: u8 = "23";
+    /// Report buffers that are live when their context, their runtime or the process ends.
+    detect_leaks: bool = "1";
+    /// The least number of guarded bytes on each side of a buffer.
+    redzone: u64 as Bounded<{ 1 << 30 }> = "4096";
+    /// Put a redzone before each buffer. Without it a buffer keeps the driver's base address, which
+    /// processes that import it unchecked need.
+    front_redzone: bool = "1";
+    /// MiB of freed memory to hold back from reuse, for each device.
+    quarantine_mb: u64 as Bounded<{ 1 << 30 }> = "256";
+    /// KiB to poison at the start of each freed buffer, so that a late write shows.
+    poison_kb: u64 as Bounded<{ 1 << 20 }> = "64";
+    /// Fill new buffers with NaNs, so that reads of unwritten memory show in results.
+    nan_fill: bool = "0";
+    /// When redzones are read: at each free, also at each wait, or also after each launch.
+    check_at: CheckAt = "free";
+    /// Also report a free when the host has not waited for the buffer's last use, even if that
+    /// work happens to have finished.
+    require_wait: bool = "0";
+    /// Which memory pools of client libraries to turn off: those where that changes nothing else,
+    /// all known ones, or none.
+    pools: Pools = "auto";
+    /// How Level Zero calls are caught: by their symbols, or by the loader's tracing layer, which
+    /// also reaches RTLD_DEEPBIND plugins.
+    ze_route: ZeRoute = "symbols";
+    /// A file of rules, one kind:pattern a line, for findings to leave out.
+    suppressions: Option<PathBuf> = "";
+    /// A folder in which each process writes its findings as JSON Lines, as they occur.
+    report_dir: Option<PathBuf> = "";
+    /// Write text reports to PATH.PID instead of standard error.
+    log_path: Option<PathBuf> = "";
+    /// Fail a run in which no device call was checked.
+    require_device: bool = "0";
+    /// Make the Nth allocation, counted from 1, fail as out of memory.
+    fail_alloc: Option<NonZeroU64> = "";
+    /// The most frames to keep of each stack.
+    stack_depth: usize as Bounded<256> = "64";
+    /// Print file names without everything up to and including this text.
+    strip_path_prefix: String = "";
+    /// When to colour reports.
+    color: Color = "auto";
+    /// From 1, also say what devsan itself is doing.
+    verbosity: u8 = "0";
+    /// List these options.
+    help: bool = "0";
+}
+
+choices! {
+    CheckAt { Free = "free", Sync = "sync", Launch = "launch" }
+    Pools { Auto = "auto", Off = "off", Keep = "keep" }
+    ZeRoute { Symbols = "symbols", Tracer = "tracer" }
+    Color { Auto = "auto", Always = "always", Never = "never" }
+}
+
+pub struct Declared {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub help: &'static str,
+    /// Stands for the value in help text: `BOOL`, `N`, `PATH`, `TEXT`, or the choices.
+    pub placeholder: &'static str,
+    set: fn(&mut Options, &str) -> Result<(), String>,
+}
+
+/// Says what is wrong and, where there is one, the nearest valid spelling.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(String);
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Options {
+    /// The defaults, with `DEVSAN_OPTIONS` applied.
+    pub fn from_environment() -> Result<Self, Error> {
+        let mut options = Self::default();
+        let text = std::env::var_os(VARIABLE).unwrap_or_default();
+        let applied = match text.to_str() {
+            Some(text) => options.apply(text),
+            None => Err(Error("the text is not UTF-8".into())),
+        };
+        applied
+            .map(|()| options)
+            .map_err(|error| Error(format!("{VARIABLE}: {error}")))
+    }
+
+    /// Applies `key=value` pairs. Of two for one key, the later wins.
+    pub fn apply(&mut self, text: &str) -> Result<(), Error> {
+        syntax::pairs(text).try_for_each(|pair| match pair.map_err(Error)? {
+            (key, Some(value)) => self.set(key, value),
+            (key, None) => {
+                let Declared {
+                    name, placeholder, ..
+                } = declared(key)?;
+                Err(Error(format!(
+                    "option '{name}' needs a value: {name}={placeholder}"
+                )))
+            }
+        })
+    }
+
+    /// As [`apply`](Self::apply), but a key that `overriding` has keeps its value.
+    pub fn apply_beneath(&mut self, text: &str, overriding: &str) -> Result<(), Error> {
+        self.clone().apply(text)?;
+        let is_overridden = |key: &str| {
+            let mut others = syntax::pairs(overriding).flatten();
+            others.any(|(other, _)| other.eq_ignore_ascii_case(key))
+        };
+        syntax::pairs(text)
+            .flatten()
+            .filter(|(key, _)| !is_overridden(key))
+            .try_for_each(|(key, value)| self.set(key, value.unwrap_or_default()))
+    }
+
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), Error> {
+        let Declared { name, set, .. } = declared(key)?;
+        set(self, value).map_err(|why| Error(format!("bad value '{value}' for '{name}': {why}")))
+    }
+}
+
+fn declared(key: &str) -> Result<&'static Declared, Error> {
+    DECLARED
+        .iter()
+        .find(|option| option.name.eq_ignore_ascii_case(key))
+        .ok_or_else(|| {
+            let nearest = nearest(key, DECLARED.iter().map(|option| option.name));
+            Error(format!(
+                "unknown option '{key}'; the nearest is '{nearest}'"
+            ))
+        })
+}
+
+/// The valid spelling that is most like `typed`.
+pub fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let typed = typed.to_lowercase();
+    let likeness = |word| strsim::jaro_winkler(&typed, word);
+    valid
+        .into_iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .unwrap_or_default()
+}
+
+/// What `help=1` prints.
+pub fn help() -> String {
+    let describe = |Declared {
+                        name,
+                        default,
+                        help,
+                        placeholder,
+                        ..
+                    }: &Declared| match *default {
+        "" => format!("  {name}={placeholder}\n      {help}\n"),
+        _ => format!("  {name}={placeholder} (default {default})\n      {help}\n"),
+    };
+    format!(
+        "Options for {VARIABLE}:\n{}",
+        DECLARED.iter().map(describe).collect::<String>()
+    )
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,77 @@
+//! Names for findings that survive address randomization, rebuilds and moved lines.
+//!
+//! Suppression files hold these names, so what goes into them must never change.
+
+use super::record::{Finding, Frame};
+
+/// Enough to get past a project's own wrappers, and few enough that `stack_depth` and the way a
+/// test was started rarely matter.
+const FRAMES: usize = 8;
+
+/// Hashes the kind with the functions and file names of the user's innermost frames.
+pub fn of(finding: &Finding) -> String {
+    let frames = finding.blamed().into_iter().take(FRAMES);
+    let names = frames.flat_map(|frame| [function(frame), container(frame)]);
+    hash([finding.kind.as_str()].into_iter().chain(names))
+}
+
+/// Tells apart the findings of one build that share a fingerprint, and sorts them in source order.
+pub type Position = Vec<(u64, u32)>;
+
+pub fn position(finding: &Finding) -> Position {
+    let place = |frame: &Frame| {
+        (
+            frame.line.map(u64::from).or(frame.offset).unwrap_or(0),
+            frame.column.unwrap_or(0),
+        )
+    };
+    finding.blamed().into_iter().map(place).collect()
+}
+
+/// 64-bit FNV-1a of the words, each ended by a zero byte. The standard library's hashes may change.
+pub fn hash<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    let bytes = words.into_iter().flat_map(|word| word.bytes().chain([0]));
+    let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    format!("{hash:016x}")
+}
+
+/// Whether `text` is spelled as a [`hash`] is.
+pub fn is_hash(text: &str) -> bool {
+    text.len() == 16
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// The function's name without what optimizers append to it.
+fn function(frame: &Frame) -> &str {
+    let name = frame.function.as_deref().unwrap_or_default();
+    let suffixes = [
+        " [clone ",
+        ".constprop.",
+        ".isra.",
+        ".part.",
+        ".cold",
+        ".llvm.",
+        ".lto_priv.",
+    ];
+    &name[..suffixes
+        .iter()
+        .filter_map(|suffix| name.find(suffix))
+        .min()
+        .unwrap_or(name.len())]
+}
+
+/// The source file or else the module, without its folder or a library's version.
+fn container(frame: &Frame) -> &str {
+    let path = frame
+        .file
+        .as_deref()
+        .or(frame.module.as_deref())
+        .unwrap_or_default();
+    let name = path.rsplit('/').next().unwrap_or(path);
+    name.find(".so.")
+        .map_or(name, |end| &name[..end + ".so".len()])
+}

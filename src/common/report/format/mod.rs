@@ -1,0 +1,76 @@
+//! The forms that merged reports can take, one file each.
+
+mod baseline;
+mod json;
+mod junit;
+mod sarif;
+pub mod summary;
+
+use std::io::{self, Write};
+
+use super::merge::{Bug, Merged};
+use super::text::{Style, counted};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// As the programs printed them, each bug once
+    Text,
+    /// One document with every bug, process and total
+    Json,
+    /// One failure per bug
+    Junit,
+    /// SARIF 2.1.0: one result per bug, at the user's source line
+    Sarif,
+    /// Rules that hide exactly these bugs
+    Suppressions,
+}
+
+impl Format {
+    pub fn write(self, merged: &Merged, style: Style, out: &mut dyn Write) -> io::Result<()> {
+        match self {
+            Self::Text => {
+                for bug in &merged.bugs {
+                    writeln!(out, "{}", bug_text(merged, bug, style))?;
+                }
+                for warning in &merged.warnings {
+                    writeln!(out, "devsan: warning: {}", super::text::inert(warning))?;
+                }
+                out.write_all(summary::closing(merged, style).as_bytes())
+            }
+            Self::Json => json::write(merged, out),
+            Self::Junit => junit::write(merged, out),
+            Self::Sarif => sarif::write(merged, out),
+            Self::Suppressions => baseline::write(merged, out),
+        }
+    }
+}
+
+/// The report of one bug, with how often and where it was seen.
+fn bug_text(merged: &Merged, bug: &Bug, style: Style) -> String {
+    let seen = format!(
+        "seen {} in {}: {}",
+        counted(bug.count, "time"),
+        counted(bug.processes.len() as u64, "process"),
+        summary::some_of(bug.processes.iter().map(|&index| &merged.processes[index])),
+    );
+    let remarks = [seen, format!("fingerprint {}", bug.finding.fingerprint)];
+    style.finding(
+        merged.processes[bug.witness].process.pid,
+        &bug.finding,
+        &remarks,
+    )
+}
+
+/// A JSON array whose items are made as they are written, so that no second copy of the bugs exists.
+struct Streamed<I>(I);
+
+impl<I: Iterator<Item: serde::Serialize> + Clone> serde::Serialize for Streamed<I> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
+}
+
+fn write_json(document: &impl serde::Serialize, out: &mut dyn Write) -> io::Result<()> {
+    serde_json::to_writer_pretty(&mut *out, document)?;
+    writeln!(out)
+}

@@ -1,0 +1,77 @@
+//! The closing line: what was found, and how much was looked at.
+
+use crate::report::merge::{Merged, Run};
+use crate::report::text::{GREEN, RED, Style, counted};
+
+/// The closing line, after one that names the processes with no leak check, if there are any.
+pub fn closing(merged: &Merged, style: Style) -> String {
+    let mut out = String::new();
+    let cut_short: Vec<_> = merged
+        .processes
+        .iter()
+        .filter(|run| !run.leak_check)
+        .collect();
+    if !cut_short.is_empty() {
+        let count = counted(cut_short.len() as u64, "process");
+        let names = some_of(cut_short.into_iter());
+        style.line(
+            &mut out,
+            "",
+            format_args!("devsan: {count} ended with no leak check: {names}"),
+        );
+    }
+    let color = match (merged.bugs.is_empty(), merged.processes.is_empty()) {
+        (false, _) => RED,
+        (true, false) => GREEN,
+        (true, true) => "",
+    };
+    style.line(&mut out, color, format_args!("devsan: {}", verdict(merged)));
+    out
+}
+
+pub(super) fn verdict(merged: &Merged) -> String {
+    let mut text = counted(merged.bugs.len() as u64, "finding");
+    let suppressed = merged
+        .suppressed
+        .values()
+        .fold(0, |sum, &count| count.saturating_add(sum));
+    if suppressed > 0 {
+        text += &format!(" ({suppressed} suppressed)");
+    }
+    let totals = merged.totals();
+    text += &format!(
+        "; checked {}{} and {} in {}",
+        if merged.processes.iter().all(|run| run.ended) {
+            ""
+        } else {
+            "at least "
+        },
+        counted(totals.allocations, "allocation"),
+        counted(totals.copies, "copy"),
+        counted(merged.processes.len() as u64, "process"),
+    );
+    merged
+        .pools
+        .iter()
+        .fold(text, |text, pool| text + "; " + pool)
+}
+
+/// Names the first few processes.
+pub(super) fn some_of<'a>(runs: impl ExactSizeIterator<Item = &'a Run>) -> String {
+    const NAMED: usize = 8;
+    let rest = runs.len().checked_sub(NAMED).filter(|&rest| rest > 0);
+    let names = runs.take(NAMED).map(|Run { process, .. }| {
+        let rank = process
+            .rank
+            .map(|rank| format!("rank {rank}, "))
+            .unwrap_or_default();
+        format!(
+            "{} ({rank}pid {} on {})",
+            process.program, process.pid, process.host
+        )
+    });
+    names
+        .chain(rest.map(|rest| format!("and {rest} more")))
+        .collect::<Vec<_>>()
+        .join(", ")
+}

@@ -1,0 +1,315 @@
+//! Reads report files, and makes one finding of a bug that many processes met.
+//!
+//! Files are read a line at a time. Memory follows the number of distinct findings.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::fingerprint::{self, Position};
+use super::record::{Event, Finding, Process, Record, Totals, VERSION};
+use super::suppressions::Suppressions;
+
+/// Far above any record. It keeps a core dump in the folder from being read as one line.
+const LONGEST_LINE: u64 = 64 << 20;
+
+/// Everything that a set of report files says.
+#[derive(Default)]
+pub struct Merged {
+    /// Errors first, then leaks from the largest down.
+    pub bugs: Vec<Bug>,
+    pub processes: Vec<Run>,
+    pub warnings: BTreeSet<String>,
+    pub pools: BTreeSet<String>,
+    /// How many findings each rule hid.
+    pub suppressed: BTreeMap<String, u64>,
+    /// What could not be read, and why.
+    pub skipped: Vec<String>,
+}
+
+pub struct Bug {
+    /// The first one read. The second bug with one fingerprint has `-2` appended to it, and so on.
+    pub finding: Finding,
+    pub count: u64,
+    /// Indices into [`Merged::processes`]; never empty.
+    pub processes: BTreeSet<usize>,
+    /// The process that `finding` is from.
+    pub witness: usize,
+    pub scopes: BTreeSet<String>,
+}
+
+/// What became of one process.
+#[derive(Default)]
+pub struct Run {
+    pub process: Process,
+    pub totals: Totals,
+    /// If not, it was killed, crashed or still runs, and `totals` is a lower bound.
+    pub ended: bool,
+    pub leak_check: bool,
+    /// By the finding's id: its index in [`Merger::sites`], and its count so far.
+    findings: HashMap<usize, (usize, u64)>,
+    suppressed: HashMap<String, u64>,
+}
+
+impl Merged {
+    /// Hides bugs after the fact.
+    pub fn suppress(&mut self, rules: &mut Suppressions) {
+        self.bugs.retain(|bug| {
+            let rule = rules.claim(&bug.finding).map(ToString::to_string);
+            let count = rule.map(|rule| self.suppressed.entry(rule).or_default());
+            count
+                .map(|count| *count = count.saturating_add(bug.processes.len() as u64))
+                .is_none()
+        });
+    }
+
+    pub fn totals(&self) -> Totals {
+        let totals = self.processes.iter().map(|run| run.totals);
+        totals.fold(Totals::default(), |sum, next| {
+            sum.combine(next, u64::saturating_add)
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Merger {
+    merged: Merged,
+    by_token: HashMap<String, usize>,
+    /// Findings that agree in fingerprint and position.
+    sites: Vec<Bug>,
+    families: HashMap<String, Family>,
+}
+
+/// The sites with one fingerprint: the same calls, made from different lines or builds.
+#[derive(Default)]
+struct Family {
+    sites: HashMap<Position, usize>,
+    builds: BTreeMap<String, BTreeSet<Position>>,
+}
+
+impl Merger {
+    /// Adds a file. What is damaged or foreign is noted and skipped; only a newer format is an error.
+    pub fn read_file(&mut self, path: &Path) -> io::Result<()> {
+        let name = path.display().to_string();
+        match File::open(path) {
+            Ok(file) => return self.read(&name, BufReader::new(file)),
+            Err(why) => self.skip(&name, why),
+        }
+        Ok(())
+    }
+
+    pub fn read(&mut self, name: &str, mut input: impl BufRead) -> io::Result<()> {
+        let mut buffer = Vec::new();
+        let mut ours = false;
+        for number in 1_u64.. {
+            buffer.clear();
+            match input
+                .by_ref()
+                .take(LONGEST_LINE)
+                .read_until(b'\n', &mut buffer)
+            {
+                // As a full disk leaves it.
+                Ok(0) if number == 1 => self.skip(name, "empty"),
+                Ok(0) => break,
+                Ok(_) => {}
+                Err(why) => {
+                    self.skip(name, why);
+                    break;
+                }
+            }
+            let line = buffer
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(&buffer)
+                .trim_ascii();
+            if line.is_empty() {
+                continue;
+            }
+            let record = serde_json::from_slice::<Record>(line).ok();
+            let version = record
+                .as_ref()
+                .map(|record| record.devsan)
+                .or_else(|| version_of(line));
+            if let Some(version) = version.filter(|&version| version > VERSION) {
+                return Err(io::Error::other(format!(
+                    "{name}:{number}: report format {version} is newer than format {VERSION}, \
+                     which this devsan reads; upgrade devsan"
+                )));
+            }
+            ours |= version.is_some() || line.starts_with(br#"{"devsan":"#);
+            match record {
+                Some(record) => self.add(record),
+                None if !ours => {
+                    self.skip(name, "not a devsan report");
+                    break;
+                }
+                None if buffer.ends_with(b"\n") => {
+                    self.skip(&format!("{name}:{number}"), "damaged line")
+                }
+                None => self.skip(&format!("{name}:{number}"), "the last line is cut off"),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn skip(&mut self, what: &str, why: impl std::fmt::Display) {
+        self.merged.skipped.push(format!("{what}: {why}"));
+    }
+
+    fn add(&mut self, Record { process, event, .. }: Record) {
+        let runs = &mut self.merged.processes;
+        let index = *self
+            .by_token
+            .entry(process.token.clone())
+            .or_insert_with(|| {
+                runs.push(Run {
+                    process,
+                    ..Run::default()
+                });
+                runs.len() - 1
+            });
+        let run = &mut runs[index];
+        match event {
+            Event::Finding { id, .. } if run.findings.contains_key(&id) => {}
+            Event::Finding { id, finding } => {
+                let site = self.add_finding(*finding, index);
+                self.merged.processes[index].findings.insert(id, (site, 1));
+            }
+            Event::Repeat { id, count, scope } => {
+                if let Some((site, known)) = run.findings.get_mut(&id) {
+                    raise(known, count, &mut self.sites[*site].count);
+                    self.sites[*site].scopes.extend(scope);
+                }
+            }
+            Event::Suppressed { rule, count } => {
+                let total = self.merged.suppressed.entry(rule.clone()).or_default();
+                raise(run.suppressed.entry(rule).or_default(), count, total);
+            }
+            Event::Warning { message } => _ = self.merged.warnings.insert(message),
+            Event::Pool { message } => _ = self.merged.pools.insert(message),
+            Event::Totals(totals) => run.totals = run.totals.combine(totals, u64::max),
+            Event::End { leak_check } => (run.ended, run.leak_check) = (true, leak_check),
+            Event::Unknown => {}
+        }
+    }
+
+    fn add_finding(&mut self, mut finding: Finding, process: usize) -> usize {
+        // A damaged one would make a suppression file that cannot be loaded.
+        if !fingerprint::is_hash(&finding.fingerprint) {
+            finding.fingerprint = fingerprint::of(&finding);
+        }
+        let position = fingerprint::position(&finding);
+        let scope = finding.scope.clone();
+        let family = self
+            .families
+            .entry(finding.fingerprint.clone())
+            .or_default();
+        family
+            .builds
+            .entry(finding.build.clone())
+            .or_default()
+            .insert(position.clone());
+        let index = *family.sites.entry(position).or_insert_with(|| {
+            let (processes, scopes) = Default::default();
+            self.sites.push(Bug {
+                finding,
+                count: 0,
+                processes,
+                witness: process,
+                scopes,
+            });
+            self.sites.len() - 1
+        });
+        let site = &mut self.sites[index];
+        site.count = site.count.saturating_add(1);
+        site.processes.insert(process);
+        site.scopes.extend(scope);
+        index
+    }
+
+    pub fn finish(self) -> Merged {
+        let mut sites: Vec<_> = self.sites.into_iter().map(Some).collect();
+        let mut bugs = Vec::new();
+        for family in self.families.values() {
+            for (ordinal, members) in family.bugs().into_iter().enumerate() {
+                let members = members.into_iter().filter_map(|index| sites[index].take());
+                bugs.extend(members.reduce(Bug::absorb).map(|mut bug| {
+                    if ordinal > 0 {
+                        bug.finding.fingerprint += &format!("-{}", ordinal + 1);
+                    }
+                    bug
+                }));
+            }
+        }
+        bugs.sort_by_cached_key(|Bug { finding, .. }| {
+            let place = finding.site().map(|frame| (frame.file.clone(), frame.line));
+            (
+                finding.leaked_bytes.map(Reverse),
+                place,
+                finding.fingerprint.clone(),
+            )
+        });
+        Merged {
+            bugs,
+            ..self.merged
+        }
+    }
+}
+
+impl Family {
+    /// Groups the sites into bugs. Two lines of one build are two bugs. A line that only another
+    /// build has is taken for one of those, moved: the first for the first, and so on.
+    fn bugs(&self) -> Vec<Vec<usize>> {
+        let mut builds: Vec<_> = self.builds.values().collect();
+        builds.sort_by_key(|positions| Reverse(positions.len()));
+        let mut bugs: Vec<Vec<usize>> = Vec::new();
+        let mut ordinals = HashMap::new();
+        for positions in builds {
+            let taken: HashSet<usize> = positions
+                .iter()
+                .filter_map(|position| ordinals.get(position).copied())
+                .collect();
+            let moved: Vec<_> = positions
+                .iter()
+                .filter(|new| !ordinals.contains_key(new))
+                .collect();
+            let free = (0..).filter(|ordinal| !taken.contains(ordinal));
+            for (position, ordinal) in moved.into_iter().zip(free) {
+                ordinals.insert(position, ordinal);
+                bugs.resize_with(bugs.len().max(ordinal + 1), Vec::new);
+                bugs[ordinal].push(self.sites[position]);
+            }
+        }
+        bugs
+    }
+}
+
+impl Bug {
+    fn absorb(mut self, other: Self) -> Self {
+        self.count = self.count.saturating_add(other.count);
+        self.processes.extend(other.processes);
+        self.scopes.extend(other.scopes);
+        self
+    }
+}
+
+/// Brings one process's running count up to `count`, and the `total` of all processes with it.
+fn raise(known: &mut u64, count: u64, total: &mut u64) {
+    *total = total.saturating_add(count.saturating_sub(*known));
+    *known = count.max(*known);
+}
+
+/// The version of a line whose other fields mean nothing to us.
+fn version_of(line: &[u8]) -> Option<u32> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        devsan: u32,
+    }
+    let object = line.starts_with(b"{").then_some(line)?;
+    serde_json::from_slice::<Versioned>(object)
+        .ok()
+        .map(|line| line.devsan)
+}

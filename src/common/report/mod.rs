@@ -1,0 +1,15 @@
+//! Findings as they are stored, suppressed and shown.
+//!
+//! A checked process prints a finding ([`text`]) and stores it ([`record`]). In the `devsan`
+//! command, [`merge`] reads the stored records of many processes, and [`format`] writes them out.
+
+pub mod fingerprint;
+#[cfg(feature = "formats")]
+pub mod format;
+#[cfg(feature = "formats")]
+pub mod merge;
+pub mod record;
+pub mod suppressions;
+#[cfg(all(test, feature = "formats"))]
+mod tests;
+pub mod text;

@@ -1,0 +1,192 @@
+//! What is stored: plain values that mean the same outside the process they came from.
+//!
+//! Each [`Record`] is one line of a report file. Readers ignore fields and events that they do
+//! not know, so only a change of meaning needs a new [`VERSION`]. Reading a record twice has the
+//! effect of reading it once: every count is a running total.
+
+use serde::{Deserialize, Serialize};
+
+/// The version of the report format.
+pub const VERSION: u32 = 1;
+
+/// The variable by which launchers ask the processes below them for reports. Each line is a path
+/// prefix, to which a process appends its own file name.
+pub const LAUNCHERS: &str = "DEVSAN_LAUNCHERS";
+
+/// The exit code, and the reason, when `require_device` fails a run.
+pub const NO_DEVICE_EXIT: u8 = 24;
+pub const NO_DEVICE_MESSAGE: &str =
+    "require_device is on, but no device call was checked; `devsan doctor PROGRAM` may say why";
+
+/// A name that no other thread, process or host will pick.
+pub fn unique_name() -> String {
+    use std::hash::{BuildHasher, RandomState};
+    // A forked child has its parent's random keys, but not its id.
+    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    /// The format's version. The key also tells our files from others.
+    pub devsan: u32,
+    #[serde(flatten)]
+    pub process: Process,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Process {
+    /// Random, because containers repeat host names and process ids alike.
+    #[serde(rename = "process")]
+    pub token: String,
+    pub host: String,
+    pub pid: u32,
+    /// Its place in an MPI or Slurm job.
+    pub rank: Option<u32>,
+    pub program: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    /// The first occurrence of a finding. `id` counts from 0 in each process.
+    Finding {
+        id: usize,
+        finding: Box<Finding>,
+    },
+    /// Finding `id` has now occurred `count` times, this time in `scope`.
+    Repeat {
+        id: usize,
+        count: u64,
+        scope: Option<String>,
+    },
+    /// This rule has now hidden `count` distinct findings.
+    Suppressed {
+        rule: String,
+        count: u64,
+    },
+    Warning {
+        message: String,
+    },
+    /// A client's pool is on, and hides what the message says.
+    Pool {
+        message: String,
+    },
+    Totals(Totals),
+    /// The process reached its exit handlers.
+    End {
+        leak_check: bool,
+    },
+    /// Written by a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// How much has been checked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub allocations: u64,
+    pub copies: u64,
+    /// Frees, launches and the like.
+    pub other_calls: u64,
+}
+
+impl Totals {
+    pub fn is_zero(self) -> bool {
+        self == Self::default()
+    }
+
+    /// Applies `operation` to each count and its like in `other`.
+    pub fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
+        Self {
+            allocations: operation(self.allocations, other.allocations),
+            copies: operation(self.copies, other.copies),
+            other_calls: operation(self.other_calls, other.other_calls),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: String,
+    pub address: u64,
+    pub message: String,
+    /// Where it happened. Empty when no call is to blame, as for a kernel's stray write.
+    pub stack: Vec<Frame>,
+    #[serde(default)]
+    pub notes: Vec<Note>,
+    /// For a leak, how much.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leaked_bytes: Option<u64>,
+    /// The test or other scope that was running.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scope: Option<String>,
+    /// See [`super::fingerprint`].
+    pub fingerprint: String,
+    /// Differs between builds of the user's code, whose line numbers cannot be compared.
+    #[serde(default)]
+    pub build: String,
+}
+
+/// A sentence about the history of a finding, and maybe the stack that goes with it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Note {
+    pub message: String,
+    #[serde(default)]
+    pub stack: Vec<Frame>,
+}
+
+impl Finding {
+    pub fn stacks(&self) -> impl Iterator<Item = &[Frame]> {
+        [&*self.stack]
+            .into_iter()
+            .chain(self.notes.iter().map(|note| &*note.stack))
+    }
+
+    /// The user's frames in the first stack that has any, or else the first stack whole.
+    pub fn blamed(&self) -> Vec<&Frame> {
+        let first = |keep: fn(&&Frame) -> bool| {
+            self.stacks()
+                .map(|stack| stack.iter().filter(keep).collect::<Vec<_>>())
+                .find(|frames| !frames.is_empty())
+        };
+        first(|frame| !frame.vendor)
+            .or_else(|| first(|_| true))
+            .unwrap_or_default()
+    }
+
+    /// The line to look at.
+    pub fn site(&self) -> Option<&Frame> {
+        self.blamed().first().copied()
+    }
+}
+
+/// One line of a stack. An inlined call is a frame of its own, at its caller's address.
+///
+/// A frame of an interpreted language has a function, a file and a line, and nothing else.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    /// The instruction's address in the process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<u64>,
+    /// The path of the executable or library.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module: Option<String>,
+    /// The address within `module`, as `addr2line` takes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
+    /// Demangled, and without the hash of a Rust symbol.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub column: Option<u32>,
+    /// In a runtime, a framework or the system, rather than in the user's code.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub vendor: bool,
+}

@@ -1,0 +1,176 @@
+//! Findings as people read them, laid out as the LLVM sanitizers do.
+
+use std::fmt::{self, Display, Write};
+
+use super::record::{Finding, Frame};
+use crate::options::Color;
+
+/// Whether to use terminal colours.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub color: bool,
+}
+
+pub const RED: &str = "1;31";
+pub const GREEN: &str = "1;32";
+const YELLOW: &str = "1;33";
+const BLUE: &str = "1;34";
+const MAGENTA: &str = "1;35";
+const BOLD: &str = "1";
+const DIM: &str = "2";
+
+impl Style {
+    pub const PLAIN: Self = Self { color: false };
+
+    /// By default there is colour on a terminal, unless the environment asks for none.
+    pub fn choose(choice: Color, stream: &impl std::io::IsTerminal) -> Self {
+        let refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+        let automatic = choice == Color::Auto && !refused && stream.is_terminal();
+        Self {
+            color: automatic || choice == Color::Always,
+        }
+    }
+
+    /// Appends one line. Whatever `text` holds, it stays one line of inert text.
+    pub fn line(self, out: &mut String, color: &str, text: impl Display) {
+        let text = inert(&text.to_string());
+        let _ = if self.color && !color.is_empty() {
+            writeln!(out, "\x1b[{color}m{text}\x1b[0m")
+        } else {
+            writeln!(out, "{text}")
+        };
+    }
+
+    /// The whole report. `remarks` are lines to put before the summary.
+    pub fn finding(self, pid: u32, finding: &Finding, remarks: &[String]) -> String {
+        let mut out = String::new();
+        let Finding { kind, address, .. } = finding;
+        let place = if *address == 0 {
+            String::new()
+        } else {
+            format!(" on {address:#x}")
+        };
+        self.line(
+            &mut out,
+            RED,
+            format_args!("=={pid}==ERROR: DevSanitizer: {kind}{place}"),
+        );
+        self.line(&mut out, BLUE, &finding.message);
+        self.stack(&mut out, &finding.stack);
+        for note in &finding.notes {
+            self.line(&mut out, MAGENTA, &note.message);
+            self.stack(&mut out, &note.stack);
+        }
+        if let Some(scope) = &finding.scope {
+            self.line(&mut out, "", format_args!("in scope {scope}"));
+        }
+        for remark in remarks {
+            self.line(&mut out, "", remark);
+        }
+        self.line(
+            &mut out,
+            BOLD,
+            format_args!("SUMMARY: DevSanitizer: {}", headline(finding)),
+        );
+        out
+    }
+
+    pub fn warning(self, pid: u32, message: &str) -> String {
+        let mut out = String::new();
+        self.line(
+            &mut out,
+            YELLOW,
+            format_args!("=={pid}==WARNING: DevSanitizer: {message}"),
+        );
+        out
+    }
+
+    pub fn note(self, pid: u32, message: &str) -> String {
+        let mut out = String::new();
+        self.line(
+            &mut out,
+            "",
+            format_args!("=={pid}==NOTE: DevSanitizer: {message}"),
+        );
+        out
+    }
+
+    fn stack(self, out: &mut String, frames: &[Frame]) {
+        for (index, frame) in frames.iter().enumerate() {
+            let address = frame.address.map(|address| format!(" {address:#x}"));
+            let function = frame.function.as_ref().map(|name| format!(" in {name}"));
+            let (address, function) = (address.unwrap_or_default(), function.unwrap_or_default());
+            let color = if frame.vendor { DIM } else { "" };
+            self.line(
+                out,
+                color,
+                format_args!("    #{index}{address}{function} {}", location(frame)),
+            );
+        }
+    }
+}
+
+/// `KIND FILE:LINE:COLUMN in FUNCTION`, as far as known.
+pub fn headline(finding: &Finding) -> String {
+    let mut text = finding.kind.clone();
+    if let Some(site) = finding.site() {
+        let _ = write!(text, " {}", location(site));
+        if let Some(function) = &site.function {
+            let _ = write!(text, " in {function}");
+        }
+    }
+    inert(&text)
+}
+
+/// The line by which fuzzers tell crashes apart. The stack of the abort itself cannot: it is the
+/// same for every leak of a scope.
+pub fn dedup_token(finding: &Finding) -> String {
+    // A binding's own wrappers are often three deep.
+    let frames = finding.blamed().into_iter().take(5);
+    frames.fold(format!("DEDUP_TOKEN: {}", finding.kind), |token, frame| {
+        let function = frame.function.as_deref().unwrap_or_default();
+        let place = frame.line.map(u64::from).or(frame.offset).unwrap_or(0);
+        format!("{token}--{function}:{place}")
+    })
+}
+
+fn location(frame: &Frame) -> impl Display {
+    fmt::from_fn(move |out| match (&frame.file, &frame.module) {
+        (Some(file), _) => {
+            out.write_str(file)?;
+            let mut numbers = [frame.line, frame.column]
+                .into_iter()
+                .map_while(|number| number);
+            numbers.try_for_each(|number| write!(out, ":{number}"))
+        }
+        (None, Some(module)) => write!(out, "({module}+{:#x})", frame.offset.unwrap_or(0)),
+        (None, None) => out.write_str("(<unknown module>)"),
+    })
+}
+
+/// Spells out the characters that would steer a terminal, reorder text or break an XML parser.
+pub fn inert(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '\0'..='\x1f'
+            | '\x7f'..='\u{9f}'
+            | '\u{2028}'..='\u{202e}'
+            | '\u{2066}'..='\u{2069}'
+            | '\u{fffe}'..='\u{ffff}' => out.extend(c.escape_default()),
+            _ => out.push(c),
+        }
+    }
+    out
+}
+
+/// `1 copy`, `2 copies`.
+pub fn counted(count: u64, noun: &str) -> String {
+    match (count, noun.strip_suffix('y')) {
+        (1, _) => format!("1 {noun}"),
+        (_, Some(stem)) => format!("{count} {stem}ies"),
+        _ if noun.ends_with('s') => format!("{count} {noun}es"),
+        _ => format!("{count} {noun}s"),
+    }
+}

@@ -1,0 +1,140 @@
+//! The functions of `devsan.h`, which says what each does.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::num::NonZeroU32;
+use std::thread::LocalKey;
+
+use devsan_shadow::{ScopeId, Span};
+
+use super::settings;
+use crate::checker::{self, faults, pools, scope};
+use crate::process::hook::guarded;
+use crate::process::{Call, rebind};
+use crate::report::sink;
+use devsan_common::report::record::Finding;
+use devsan_common::report::text::Style;
+
+/// Text that a caller may be reading.
+type Lent = RefCell<Option<CString>>;
+
+thread_local! {
+    /// The findings of the scope that this thread ended last.
+    static ENDED: RefCell<Vec<Finding>> = const { RefCell::new(Vec::new()) };
+    static REPORT: Lent = const { RefCell::new(None) };
+    static REFUSAL: Lent = const { RefCell::new(None) };
+    static RECORDS: Lent = const { RefCell::new(None) };
+}
+
+/// Exports each function. One that fails by a bug of devsan's returns its type's default.
+macro_rules! exports {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = |$call:pat_param| $body:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
+            let $call = &Call::new(stringify!($name));
+            guarded(|| $body).unwrap_or_default()
+        }
+    )*};
+}
+
+exports! {
+    fn devsan_is_active() -> c_int = |_| 1;
+
+    fn devsan_set_options(options: *const c_char) -> *const c_char = |_| {
+        // SAFETY: the header asks for a C string.
+        let set = settings::set(&unsafe { text(options) });
+        set.err().map(|why| lend(&REFUSAL, &why)).unwrap_or_default()
+    };
+
+    fn devsan_scope_begin(name: *const c_char) -> u64 = |_| {
+        rebind::refresh();
+        // SAFETY: the header asks for a C string or null.
+        scope::begin(&unsafe { text(name) }).0.get().into()
+    };
+
+    fn devsan_scope_end(scope: u64) -> usize = |call| {
+        let findings = match scope_id(scope).filter(|&scope| scope::end(call, scope)) {
+            Some(scope) => {
+                faults::fail_nth(Some(scope), 0);
+                sink::scope_end(scope)
+            }
+            None => not_open(call),
+        };
+        let count = findings.len();
+        // A thread that is ending has no storage left, and gets the count alone.
+        let _ = ENDED.try_with(|ended| ended.replace(findings));
+        count
+    };
+
+    fn devsan_scope_hand_over(scope: u64, heir: u64) = |call| match scope_id(scope) {
+        Some(scope) => scope::hand_over(scope, scope_id(heir)),
+        None => not_open(call),
+    };
+
+    fn devsan_scope_report() -> *const c_char = |_| {
+        let report = |finding| Style::PLAIN.finding(std::process::id(), finding, &[]);
+        lend(&REPORT, &ended().iter().map(report).collect::<String>())
+    };
+
+    // For the Rust API, which may be of another version: the same as a JSON array, in the form
+    // that report files have.
+    fn devsan_scope_records_() -> *const c_char = |_| {
+        lend(&RECORDS, &serde_json::to_string(&ended()).unwrap_or_default())
+    };
+
+    fn devsan_check() -> usize = |call| checker::verify_all(call);
+
+    fn devsan_fail_alloc(nth: u64) = |_| faults::fail_nth(scope::current(), nth);
+
+    fn devsan_pool_create(base: *const c_void, size: usize) = |_| {
+        pools::create(Span::new(base as u64, size as u64));
+    };
+
+    fn devsan_pool_alloc(chunk: *const c_void, size: usize) = |call| {
+        pools::allocate(call, Span::new(chunk as u64, size as u64));
+    };
+
+    fn devsan_pool_free(chunk: *const c_void) = |call| pools::free(call, chunk as u64);
+
+    fn devsan_pool_destroy(base: *const c_void) = |call| pools::destroy(call, base as u64);
+}
+
+/// # Safety
+/// `string` must be null or a C string that outlives the result.
+unsafe fn text<'a>(string: *const c_char) -> Cow<'a, str> {
+    if string.is_null() {
+        return Cow::default();
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy()
+}
+
+fn scope_id(scope: u64) -> Option<ScopeId> {
+    NonZeroU32::new(scope.try_into().ok()?).map(ScopeId)
+}
+
+fn not_open<T: Default>(call: &Call) -> T {
+    sink::warn(format_args!(
+        "{} was given a scope that is not open",
+        call.name
+    ));
+    T::default()
+}
+
+fn ended() -> Vec<Finding> {
+    ENDED
+        .try_with(|ended| ended.borrow().clone())
+        .unwrap_or_default()
+}
+
+/// A C string that lasts until this thread lends another text from `slot`.
+fn lend(slot: &'static LocalKey<Lent>, text: &str) -> *const c_char {
+    let text = CString::new(text.replace('\0', "")).unwrap_or_default();
+    let lent = slot.try_with(|slot| {
+        let mut slot = slot.borrow_mut();
+        slot.take_if(|old| *old != text);
+        slot.get_or_insert(text).as_ptr()
+    });
+    lent.unwrap_or(c"(devsan has no room for text in a thread that is ending)".as_ptr())
+}

@@ -1,0 +1,4 @@
+//! What programs call on purpose: the C functions of `devsan.h`.
+
+mod exports;
+mod settings;

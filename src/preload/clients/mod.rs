@@ -1,0 +1,150 @@
+//! The libraries between a program and its GPU runtime: which frames are theirs, which buffers
+//! are their own, and how their pools are turned off. All that is known of each is in [`table`].
+
+mod pools;
+mod table;
+
+pub use self::pools::{pools_left_on, turn_pools_off};
+use self::table::CLIENTS;
+use devsan_common::report::record::Frame;
+
+struct Client {
+    /// A frame is the client's if it has any of these. The first client that fits has the frame.
+    marks: &'static [Mark],
+    owns: Owns,
+    pool: Option<Pool>,
+}
+
+enum Mark {
+    /// How the file name of the frame's module starts.
+    Module(&'static str),
+    /// A part of the path of its module, or of its source file if it has no module.
+    Package(&'static str),
+    /// A part of the path of its source file, for code that is compiled into the program.
+    Header(&'static str),
+    /// The name of its function, for code that is linked into the program. It may end in `*`.
+    Function(&'static str),
+}
+
+/// Which of the buffers that a client allocates are its own, rather than its caller's.
+enum Owns {
+    Nothing,
+    Everything,
+    /// Those allocated beneath one of these functions.
+    Beneath(&'static [&'static str]),
+    /// Its pool's slabs, which cannot be told from other buffers while the pool is on.
+    Slabs,
+}
+
+struct Pool {
+    /// For the launcher's closing line.
+    name: &'static str,
+    switch: Switch,
+}
+
+enum Switch {
+    /// A variable, and the value of it that turns the pool off and changes nothing else.
+    Harmless(&'static str, &'static str),
+    /// The same, at a cost in speed or features.
+    Costly(&'static str, &'static str),
+    /// The same, with a better value where there is an NVIDIA GPU.
+    CostlyByGpu {
+        name: &'static str,
+        nvidia: &'static str,
+        other: &'static str,
+    },
+    /// What the program itself has to call.
+    InCode(&'static str),
+}
+
+impl Mark {
+    fn fits(&self, frame: &Frame) -> bool {
+        let (module, file) = (frame.module.as_deref(), frame.file.as_deref());
+        match *self {
+            Self::Module(start) => {
+                let name = module.and_then(|path| path.rsplit('/').next());
+                name.is_some_and(|name| name.starts_with(start))
+            }
+            Self::Package(part) => module.or(file).is_some_and(|path| path.contains(part)),
+            Self::Header(part) => file.is_some_and(|path| path.contains(part)),
+            Self::Function(name) => is_named(frame, name),
+        }
+    }
+}
+
+fn is_named(frame: &Frame, pattern: &str) -> bool {
+    let name = frame.function.as_deref().unwrap_or_default();
+    match pattern.strip_suffix('*') {
+        Some(start) => name.starts_with(start),
+        None => name == pattern,
+    }
+}
+
+fn client_of(frame: &Frame) -> Option<&'static Client> {
+    let has_frame = |client: &&Client| client.marks.iter().any(|mark| mark.fits(frame));
+    CLIENTS.iter().find(has_frame)
+}
+
+/// Whether the frame is in a runtime, a framework or the system, rather than in the user's code.
+pub fn is_vendor_frame(frame: &Frame) -> bool {
+    client_of(frame).is_some()
+}
+
+/// Whether a buffer that was allocated from `stack` belongs to a client, and so is no leak.
+///
+/// Only the frames inside the user's innermost one have a say: what a callback or a plugin
+/// allocates is the user's, whoever called it.
+pub fn runtime_owns(stack: &[Frame]) -> bool {
+    let mut clients = stack
+        .iter()
+        .map_while(|frame| Some((frame, client_of(frame)?)));
+    clients.any(|(frame, client)| match client.owns {
+        Owns::Nothing => false,
+        Owns::Everything => true,
+        Owns::Beneath(functions) => functions.iter().any(|name| is_named(frame, name)),
+        Owns::Slabs => client.pool.as_ref().is_some_and(Pool::is_on),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stack(frames: &[(&str, &str)]) -> Vec<Frame> {
+        let frame = |&(module, function): &(&str, &str)| Frame {
+            module: Some(module.into()),
+            function: Some(function.into()),
+            ..Frame::default()
+        };
+        frames.iter().map(frame).collect()
+    }
+
+    const MAIN: (&str, &str) = ("/home/me/model", "main");
+    const CUDART: (&str, &str) = ("/opt/cuda/lib/libcudart.so.13", "cudaMalloc");
+    const CUBLAS: (&str, &str) = ("/opt/cuda/lib/libcublas.so.13", "cublasCreate_v2");
+    const TORCH: (&str, &str) = ("/venv/site-packages/torch/lib/libtorch_cpu.so", "call");
+
+    #[test]
+    fn a_library_owns_what_it_allocates_but_not_what_passes_through_it() {
+        assert!(runtime_owns(&stack(&[CUDART, CUBLAS, MAIN])));
+        assert!(!runtime_owns(&stack(&[CUDART, MAIN])));
+        assert!(!runtime_owns(&[]));
+    }
+
+    #[test]
+    fn what_a_plugin_allocates_is_the_users_whoever_called_it() {
+        let plugin = ("/home/me/my_op.so", "forward");
+        assert!(runtime_owns(&stack(&[CUDART, TORCH, MAIN])));
+        assert!(!runtime_owns(&stack(&[CUDART, plugin, TORCH, MAIN])));
+    }
+
+    #[test]
+    fn a_folder_of_the_users_that_is_named_after_a_framework_is_not_that_framework() {
+        let python = |file: &str| Frame {
+            file: Some(file.into()),
+            ..Frame::default()
+        };
+        assert!(is_vendor_frame(&python("/venv/site-packages/torch/a.py")));
+        assert!(!is_vendor_frame(&python("/home/me/torch/train.py")));
+    }
+}

@@ -1,0 +1,381 @@
+//! Puts the shadow map's findings into words.
+
+use devsan_shadow::{
+    BadFree, Damage, Described, Finding, Leak, Memory, Operation, Origin, Problem, Role, Site,
+    Span, StackId, State, Zone,
+};
+
+use devsan_common::report::text::counted;
+
+/// A sentence, and the stack to print under it.
+pub(super) type Passage = (String, StackId);
+
+/// The stack that makes two findings of one kind the same bug.
+///
+/// Where a stray write was merely noticed is an accident of batching, so that is not it.
+pub(super) fn guilty_stack(finding: &Finding) -> StackId {
+    let site = guilty_site(finding).or(finding.buffer.map(|buffer| buffer.allocated));
+    site.map_or(StackId::NONE, |site| site.stack)
+}
+
+fn guilty_site(finding: &Finding) -> Option<Site> {
+    finding
+        .site
+        .filter(|_| !matches!(finding.problem, Problem::Written { certain: false, .. }))
+}
+
+pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Vec<Passage> {
+    let Leak {
+        first,
+        bytes,
+        count,
+    } = leak;
+    let text = format!("Leak of {bytes} byte(s) in {count} buffer(s) allocated from:");
+    let end = ended_by.map(|site| (format!("found{}", by(&site)), site.stack));
+    [(text, first.allocated.stack)]
+        .into_iter()
+        .chain(end)
+        .collect()
+}
+
+/// What went wrong and where, then what led up to it.
+pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
+    let stack = guilty_site(finding).map_or(StackId::NONE, |site| site.stack);
+    let mut passages = vec![(sentence(finding), stack)];
+    match &finding.problem {
+        Problem::StaleReplay { recorded, .. } => passages.push(operation("recorded", recorded)),
+        Problem::FreeInFlight { pending, .. } => passages.push(operation("pending", pending)),
+        _ => {}
+    }
+    passages.extend(finding.buffer.iter().flat_map(history));
+    match &finding.problem {
+        Problem::Written {
+            kernels, certain, ..
+        } => {
+            let earlier = kernels.iter().skip(usize::from(*certain));
+            passages
+                .extend(earlier.map(|kernel| operation("the buffer was last given to", kernel)));
+            let noticed = finding.site.filter(|_| !certain);
+            passages.extend(noticed.map(|site| (format!("found{}", by(&site)), site.stack)));
+        }
+        Problem::DeviceFault { pending, .. } => {
+            for work in pending {
+                passages.push(operation("unfinished", work));
+                passages.extend(
+                    work.buffers
+                        .iter()
+                        .map(|used| (operand(used), StackId::NONE)),
+                );
+            }
+        }
+        _ => {}
+    }
+    passages
+}
+
+fn sentence(finding: &Finding) -> String {
+    let call = finding.site.map_or("the program", |site| site.call);
+    let buffer = finding.buffer.as_ref();
+    let subject = buffer.map_or_else(|| "a buffer".into(), subject);
+    match &finding.problem {
+        Problem::StaleFree => format!("{call} frees {subject}{}", buffer.map_or("", fate)),
+        Problem::BadFree(BadFree::Interior) => {
+            format!(
+                "{call} frees an address {}",
+                whereabouts(finding.address, buffer)
+            )
+        }
+        Problem::BadFree(BadFree::Foreign { history_full }) => {
+            let doubt = if *history_full {
+                ", or that was freed too long ago to remember"
+            } else {
+                ""
+            };
+            format!("{call} frees an address that the runtime did not allocate{doubt}")
+        }
+        Problem::BadFree(BadFree::OtherContext) => {
+            format!("{call} frees {subject} that belongs to another context")
+        }
+        Problem::BadFree(BadFree::WrongFamily { expected }) => {
+            format!(
+                "{call} frees {subject} that must be freed by {}",
+                expected.0
+            )
+        }
+        Problem::OutOfBounds { role, span } => {
+            let overrun = buffer
+                .map(|buffer| overrun(*span, buffer))
+                .unwrap_or_default();
+            format!(
+                "{call} {} {subject}{overrun}",
+                transfer(*role, Some(span.len))
+            )
+        }
+        Problem::HostPoisoned { role, span } => format!(
+            "{call} {} host memory at {:#x}: AddressSanitizer has poisoned it from offset {}",
+            transfer(*role, Some(span.len)),
+            span.start,
+            finding.address.wrapping_sub(span.start),
+        ),
+        Problem::StaleUse { role, len, kernel } => {
+            let object = match buffer {
+                Some(buffer) => format!("{subject}{}", fate(buffer)),
+                None => "host memory that AddressSanitizer knows to be freed".into(),
+            };
+            format!("{call} {}", usage(*role, *len, kernel.as_deref(), &object))
+        }
+        Problem::StaleReplay { role, recorded } => {
+            let fate = buffer.map_or("", fate);
+            let usage = usage(
+                *role,
+                None,
+                recorded.kernel.as_deref(),
+                &format!("{subject}{fate}"),
+            );
+            format!("{call} runs a recorded command, which {usage}")
+        }
+        Problem::Overlap {
+            source,
+            destination,
+            shared,
+        } => format!(
+            "{call} copies {} to {}: they share {}",
+            range(*source),
+            range(*destination),
+            bytes(shared.len),
+        ),
+        Problem::Written {
+            zone,
+            damage,
+            kernels,
+            certain,
+        } => {
+            let kernel = kernels
+                .first()
+                .filter(|_| *certain)
+                .and_then(|work| work.kernel.as_ref());
+            let writer = match kernel {
+                Some(name) => kernel_named(name),
+                None if *certain => call.into(),
+                None => "something".into(),
+            };
+            stray_write(&writer, *zone, damage, buffer)
+        }
+        Problem::FreeInFlight {
+            confirmed: true, ..
+        } => {
+            format!("{call} frees {subject} while work that uses it is unfinished")
+        }
+        Problem::FreeInFlight {
+            confirmed: false, ..
+        } => {
+            format!("{call} frees {subject} with no wait for the work that last used it")
+        }
+        Problem::DeviceFault {
+            reason,
+            located: true,
+            ..
+        } => {
+            let place = whereabouts(finding.address, buffer);
+            format!("the device faulted ({reason}) at an address {place}")
+        }
+        Problem::DeviceFault {
+            reason,
+            located: false,
+            ..
+        } => format!("the device faulted: {reason}"),
+    }
+}
+
+fn stray_write(writer: &str, zone: Zone, damage: &Damage, buffer: Option<&Described>) -> String {
+    let subject = buffer.map_or_else(|| "a buffer".into(), subject);
+    let start = buffer.map_or(damage.span.start, |buffer| buffer.span.start);
+    let offset = i128::from(damage.span.start) - i128::from(start);
+    let place = match zone {
+        Zone::Front => format!("before the start of {subject}"),
+        Zone::Back => format!("past the end of {subject}"),
+        Zone::Freed => format!("to {subject} after it was freed"),
+    };
+    let mut dump: Vec<_> = damage
+        .bytes
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
+    if (dump.len() as u64) < damage.span.len {
+        dump.push("...".into());
+    }
+    let written = bytes(damage.span.len);
+    format!(
+        "{writer} wrote {written} {place}, at offset {offset}: {}",
+        dump.join(" ")
+    )
+}
+
+/// How far an access leaves its buffer.
+fn overrun(access: Span, buffer: &Described) -> String {
+    let Described { span, origin, .. } = *buffer;
+    let offset = access.start.wrapping_sub(span.start);
+    let past = u64::try_from(access.end().saturating_sub(span.end())).unwrap_or(u64::MAX);
+    if origin == Origin::Reserved {
+        format!(" at offset {offset}: nothing is mapped there")
+    } else if access.start < span.start {
+        format!(": {} before its start", bytes(span.start - access.start))
+    } else if offset == 0 {
+        format!(": {} past its end", bytes(past))
+    } else {
+        format!(" at offset {offset}: {} past its end", bytes(past))
+    }
+}
+
+fn whereabouts(address: u64, buffer: Option<&Described>) -> String {
+    let Some(buffer) = buffer else {
+        return "near no known buffer".into();
+    };
+    let Span { start, len } = buffer.span;
+    let (distance, relation) = match address.checked_sub(start) {
+        None => (start - address, "before"),
+        Some(offset) if offset < len => (offset, "inside"),
+        Some(offset) => (offset - len, "after"),
+    };
+    format!(
+        "{} {relation} {}{}",
+        bytes(distance),
+        subject(buffer),
+        fate(buffer)
+    )
+}
+
+fn usage(role: Role, len: Option<u64>, kernel: Option<&str>, object: &str) -> String {
+    let kernel = kernel.map_or_else(|| "a kernel".into(), kernel_named);
+    match role {
+        Role::Argument(index) => format!("launches {kernel} with argument {index} in {object}"),
+        Role::Indirect => format!("launches {kernel} with access to {object}"),
+        Role::Source | Role::Destination => format!("{} {object}", transfer(role, len)),
+    }
+}
+
+fn transfer(role: Role, len: Option<u64>) -> String {
+    let amount = len.map(|len| bytes(len) + " ").unwrap_or_default();
+    if role == Role::Source {
+        format!("reads {amount}from")
+    } else {
+        format!("writes {amount}to")
+    }
+}
+
+/// Where a buffer came from and, if it is gone, how it went.
+fn history(buffer: &Described) -> Vec<Passage> {
+    let (birth, death) = match buffer.origin {
+        Origin::Allocated | Origin::Chunk => ("allocated", "freed"),
+        Origin::Reserved => ("reserved", "freed"),
+        Origin::Mapped => ("mapped", "unmapped"),
+        Origin::Imported => ("imported", "closed"),
+        Origin::Registered => ("registered", "unregistered"),
+        Origin::Global => ("looked up", "unloaded"),
+    };
+    let death = if buffer.state == State::Ended {
+        "shut down"
+    } else {
+        death
+    };
+    let site = buffer.allocated;
+    let born = (
+        format!("buffer {} {birth}{}", range(buffer.span), by(&site)),
+        site.stack,
+    );
+    let died = buffer.ended.filter(|_| buffer.state != State::Live);
+    [born]
+        .into_iter()
+        .chain(died.map(|site| (format!("{death}{}", by(&site)), site.stack)))
+        .collect()
+}
+
+fn operation(lead: &str, work: &Operation) -> Passage {
+    let what = match &work.kernel {
+        Some(name) => format!("{}, launched", kernel_named(name)),
+        None => "work, submitted".into(),
+    };
+    let mut text = format!("{lead} {what}{}", by(&work.site));
+    if work.site.stack == StackId::NONE {
+        text += " no stack was kept; check_at=sync keeps them all";
+    }
+    (text, work.site.stack)
+}
+
+fn kernel_named(symbol: &str) -> String {
+    // Without the prefix a short name such as `f` would be read as a type.
+    let mangled = symbol
+        .starts_with("_Z")
+        .then(|| cpp_demangle::Symbol::new(symbol).ok());
+    let name = mangled.flatten().and_then(|symbol| symbol.demangle().ok());
+    format!("kernel {}", name.as_deref().unwrap_or(symbol))
+}
+
+fn operand((role, buffer): &(Role, Described)) -> String {
+    let role = match role {
+        Role::Source => "source".into(),
+        Role::Destination => "destination".into(),
+        Role::Argument(index) => format!("argument {index}"),
+        Role::Indirect => "reachable".into(),
+    };
+    format!(
+        "  {role}: {}, {}{}",
+        range(buffer.span),
+        subject(buffer),
+        fate(buffer)
+    )
+}
+
+/// The end of a sentence that a stack follows, with as much as was kept of the call.
+fn by(site: &Site) -> String {
+    let call = if site.call.is_empty() {
+        String::new()
+    } else {
+        format!(" by {}", site.call)
+    };
+    let thread = if site.thread == 0 {
+        String::new()
+    } else {
+        format!(" on thread {}", site.thread)
+    };
+    format!("{call}{thread}:")
+}
+
+/// `a 1000-byte device buffer`.
+fn subject(buffer: &Described) -> String {
+    let noun = match (buffer.origin, buffer.memory) {
+        (Origin::Reserved, _) => "address reservation",
+        (Origin::Mapped, _) => "mapping",
+        (Origin::Imported, _) => "imported buffer",
+        (Origin::Registered, _) => "range of registered host memory",
+        (Origin::Global, _) => "device variable",
+        (Origin::Chunk, _) => "pool chunk",
+        (Origin::Allocated, Memory::Device) => "device buffer",
+        (Origin::Allocated, Memory::Host) => "host buffer",
+        (Origin::Allocated, Memory::Shared) => "shared buffer",
+    };
+    format!("a {}-byte {noun}", buffer.span.len)
+}
+
+fn fate(buffer: &Described) -> &'static str {
+    match buffer.state {
+        State::Live => "",
+        State::Held | State::Released => " that was already freed",
+        State::Ended => " whose context or runtime has ended",
+    }
+}
+
+fn range(span: Span) -> String {
+    format!("[{:#x},{:#x})", span.start, span.end())
+}
+
+fn bytes(count: u64) -> String {
+    counted(count, "byte")
+}
+
+#[test]
+fn kernel_names_are_demangled() {
+    assert_eq!(kernel_named("_Z4fillPfi"), "kernel fill(float*, int)");
+    assert_eq!(kernel_named("f"), "kernel f");
+    assert_eq!(kernel_named("_Z!"), "kernel _Z!");
+}

@@ -1,0 +1,120 @@
+//! This process's report files: one for each launcher above it, and the one in `report_dir`.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use super::output;
+use crate::options;
+use devsan_common::report::record::{Event, LAUNCHERS, Process, Record, VERSION, unique_name};
+
+/// Where Open MPI, PMIx, MPICH and its kin, Cray's PALS, torchrun and Slurm put a process's rank.
+/// Slurm is last, as the others may run inside one of its tasks.
+const RANKS: [&str; 7] = [
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PALS_RANKID",
+    "RANK",
+    "SLURM_PROCID",
+];
+
+static PREFIXES: LazyLock<OsString> = LazyLock::new(|| env::var_os(LAUNCHERS).unwrap_or_default());
+
+/// Reads the environment before the program can clear it.
+pub(super) fn start() {
+    LazyLock::force(&PREFIXES);
+}
+
+/// Made at the first event, so a process that uses no GPU leaves no file.
+pub(super) struct Journal {
+    process: Process,
+    files: Vec<Destination>,
+}
+
+struct Destination {
+    path: PathBuf,
+    /// A write has failed, which may have left half a line.
+    failed: bool,
+}
+
+impl Journal {
+    pub fn new() -> Self {
+        let launchers = PREFIXES
+            .as_bytes()
+            .split(|&byte| byte == b'\n')
+            .filter(|line| !line.is_empty());
+        let mut prefixes: Vec<PathBuf> = launchers
+            .map(|line| OsStr::from_bytes(line).into())
+            .collect();
+        if let Some(folder) = &options::get().report_dir
+            && !prefixes
+                .iter()
+                .any(|prefix| prefix.parent() == Some(folder))
+        {
+            prefixes.push(folder.join("devsan"));
+        }
+        let process = if prefixes.is_empty() {
+            Process::default()
+        } else {
+            this_process()
+        };
+        let host = process
+            .host
+            .replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+        let name = format!("{host}.{}.{}.jsonl", process.pid, process.token);
+        let file = |prefix: PathBuf| Destination {
+            path: prefix.with_added_extension(&name),
+            failed: false,
+        };
+        Self {
+            process,
+            files: prefixes.into_iter().map(file).collect(),
+        }
+    }
+
+    pub fn write(&mut self, event: Event) {
+        if self.files.is_empty() {
+            return;
+        }
+        let record = Record {
+            devsan: VERSION,
+            process: self.process.clone(),
+            event,
+        };
+        let Ok(json) = serde_json::to_string(&record) else {
+            return;
+        };
+        for Destination { path, failed } in &mut self.files {
+            let line = format!("{}{json}\n", if *failed { "\n" } else { "" });
+            if let Err(why) = output::append(path, line.as_bytes())
+                && !std::mem::replace(failed, true)
+            {
+                let message = format!("cannot write {}: {why}", path.display());
+                output::print(|style| style.warning(record.process.pid, &message));
+            }
+        }
+    }
+}
+
+fn this_process() -> Process {
+    let program = env::args_os().next().unwrap_or_default();
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "unknown".into());
+    Process {
+        token: unique_name(),
+        host: host.trim().into(),
+        pid: std::process::id(),
+        rank: RANKS
+            .iter()
+            .find_map(|name| env::var(name).ok()?.parse().ok()),
+        program: Path::new(&program)
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
+    }
+}
