@@ -2,52 +2,12 @@
 
 use std::num::NonZeroU32;
 
-use crate::{PAGE, Span, Zone};
-
-/// A host stack, interned by whoever captured it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct StackId(pub u32);
-
-impl StackId {
-    pub const NONE: Self = Self(0);
-}
-
-/// One call that the program made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Site {
-    /// The name of the runtime's function.
-    pub call: &'static str,
-    pub stack: StackId,
-    pub thread: u32,
-}
-
-/// One device as seen through one context, from that context's start to its end. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct DeviceId(pub(crate) u32);
-
-impl DeviceId {
-    /// The device of a chunk whose pool lies in memory that no hook has seen.
-    pub const NONE: Self = Self(0);
-}
-
-/// A test, or one fuzz input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ScopeId(pub NonZeroU32);
-
-/// An interned kernel name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KernelId(pub(crate) NonZeroU32);
-
-/// Names one buffer for good: a later buffer at the same address has another `BufferRef`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct BufferRef {
-    pub(crate) slot: u32,
-    pub(crate) generation: u32,
-}
+use crate::{Described, DeviceId, KernelId, ScopeId, Site, Span, StackId, Zone};
 
 /// A family of allocation calls, named after the call that frees their buffers.
+/// The second reference keeps it to one word of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Family(pub &'static str);
+pub struct Family(pub &'static &'static str);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
@@ -94,6 +54,48 @@ pub enum State {
     Ended,
 }
 
+/// How a buffer lies in its block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// Nothing around it is devsan's.
+    Plain,
+    /// So many bytes before it and after it are redzones. Padding beyond them only serves a large
+    /// alignment, and stays untouched.
+    Padded { front: u32, back: NonZeroU32 },
+}
+
+/// Who answers for a buffer: for its leak while it lives, and for a late write once it is freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Process,
+    Scope(ScopeId),
+    /// It cannot leak: it is a runtime's or another process's, or has been reported already.
+    Nobody,
+}
+
+impl Owner {
+    pub fn of(scope: Option<ScopeId>) -> Self {
+        scope.map_or(Self::Process, Self::Scope)
+    }
+
+    pub fn scope(self) -> Option<ScopeId> {
+        match self {
+            Self::Scope(scope) => Some(scope),
+            Self::Process | Self::Nobody => None,
+        }
+    }
+}
+
+/// The state of a buffer's redzones, or of its poison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Canary {
+    Absent,
+    /// It must be written before the next launch.
+    Due,
+    Writing,
+    Armed,
+}
+
 /// A kernel launch that was given a buffer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Launch {
@@ -108,6 +110,8 @@ pub struct Buffer {
     pub user: Span,
     /// What the driver sees: `user` and the padding around it.
     pub block: Span,
+    pub placement: Placement,
+    pub owner: Owner,
     pub device: DeviceId,
     pub memory: Memory,
     pub origin: Origin,
@@ -116,26 +120,30 @@ pub struct Buffer {
     /// The free, or the end of the context.
     pub ended: Option<Site>,
     pub state: State,
-    /// The scope that answers for its leak.
-    pub scope: Option<ScopeId>,
     /// Blocks of one class are interchangeable: this one may serve another such allocation.
     pub class: Option<NonZeroU32>,
     /// Once freed, it may be poisoned and held back.
     pub holdable: bool,
-    /// The redzones hold the canary.
-    pub armed: bool,
-    /// This many bytes from the start of the freed buffer hold the canary.
-    pub(crate) poisoned: u32,
-    /// One thread is reading the block, so no other may release it.
-    pub(crate) inspected: bool,
-    /// Its leak, or a use after its free, has been reported, and one bug is one finding.
-    pub(crate) reported: bool,
+    /// It can be written by more than the kernels that are announced to the map: by the host, or
+    /// by another process. So its canaries never wait for a launch, and no read of them is skipped.
+    pub exposed: bool,
+    pub(crate) redzones: Canary,
+    pub(crate) poison: Canary,
+    /// One thread is reading or writing the block, so no other may do so, or release it.
+    pub(crate) claimed: bool,
+    /// The epoch in which its canaries were found intact with no kernel running, or 0.
+    pub(crate) intact_in: u64,
+    /// A use after its free has been reported, so what that use wrote is no second finding.
+    pub(crate) misused: bool,
+    /// A kernel has had it since its canaries were last read, the latest in `launch_scope`.
+    pub(crate) launched: bool,
+    pub(crate) launch_scope: Option<ScopeId>,
+    /// Most recent first.
+    pub(crate) launches: [Option<Launch>; 3],
     /// How many times it has been imported or registered, beyond the first.
     pub(crate) reopened: u16,
     /// How many forks lie between the first process and the one that made this record.
     pub(crate) forks: u16,
-    /// Most recent first.
-    pub(crate) launches: [Option<Launch>; 3],
 }
 
 impl Buffer {
@@ -144,6 +152,13 @@ impl Buffer {
         Self {
             user,
             block: user,
+            placement: Placement::Plain,
+            owner: match origin {
+                Origin::Allocated | Origin::Reserved | Origin::Chunk => Owner::Process,
+                Origin::Mapped | Origin::Imported | Origin::Registered | Origin::Global => {
+                    Owner::Nobody
+                }
+            },
             device,
             memory: Memory::Device,
             origin,
@@ -151,30 +166,71 @@ impl Buffer {
             allocated: site,
             ended: None,
             state: State::Live,
-            scope: None,
             class: None,
             holdable: origin == Origin::Allocated,
-            armed: false,
-            poisoned: 0,
-            inspected: false,
-            reported: false,
+            exposed: true,
+            redzones: Canary::Absent,
+            poison: Canary::Absent,
+            claimed: false,
+            intact_in: 0,
+            misused: false,
+            launched: false,
+            launch_scope: None,
+            launches: [None; 3],
             reopened: 0,
             forks: 0,
-            launches: [None; 3],
         }
     }
 
-    /// The bytes before and after the buffer that take the canary; either may be empty. Padding
-    /// that only serves a large alignment stays untouched.
-    pub fn redzones(&self, redzone: u64) -> [(Zone, Span); 2] {
-        let before = self.user.start - self.block.start;
-        let after = self.block.len - before - self.user.len;
-        let front = before.min(redzone.next_multiple_of(PAGE));
-        let back = after.min((self.user.len + redzone).next_multiple_of(PAGE) - self.user.len);
+    /// Makes `scope` the owner, if such a buffer has one.
+    pub fn in_scope(mut self, scope: Option<ScopeId>) -> Self {
+        if self.owner != Owner::Nobody {
+            self.owner = Owner::of(scope);
+        }
+        self
+    }
+
+    /// A new buffer in the block of this spare, whose redzones stay as they are.
+    pub fn reuse(&self, site: Site) -> Self {
+        Self {
+            block: self.block,
+            placement: self.placement,
+            memory: self.memory,
+            class: self.class,
+            exposed: self.exposed,
+            redzones: self.redzones,
+            intact_in: self.intact_in,
+            ..Self::new(self.user, self.device, self.origin, self.family, site)
+        }
+    }
+
+    /// Whether the driver still has the block.
+    pub fn is_allocated(&self) -> bool {
+        matches!(self.state, State::Live | State::Held)
+    }
+
+    /// In order of address. There may be none in front.
+    pub fn redzones(&self) -> impl Iterator<Item = (Zone, Span)> + use<> {
+        let (front, back) = match self.placement {
+            Placement::Plain => (0, 0),
+            Placement::Padded { front, back } => (front.into(), back.get().into()),
+        };
         let end = self.user.start.wrapping_add(self.user.len);
-        [
+        let zones = [
             (Zone::Front, Span::new(self.user.start - front, front)),
             (Zone::Back, Span::new(end, back)),
-        ]
+        ];
+        zones.into_iter().filter(|(_, span)| span.len > 0)
+    }
+
+    pub fn describe(&self) -> Described {
+        Described {
+            span: self.user,
+            memory: self.memory,
+            origin: self.origin,
+            state: self.state,
+            allocated: self.allocated,
+            ended: self.ended,
+        }
     }
 }

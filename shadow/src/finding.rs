@@ -57,8 +57,7 @@ pub struct Finding {
     pub address: u64,
     /// The guilty call. For [`Problem::Written`] it is the launch that did it where that is known,
     /// else the call at which the damage was seen. `None` at exit, for a freed buffer, and for a
-    /// fault that the
-    /// runtime announced by itself.
+    /// fault that the runtime announced by itself.
     pub site: Option<Site>,
     /// The buffer that `address` is in, or nearest to.
     pub buffer: Option<Described>,
@@ -101,6 +100,7 @@ pub enum Problem {
     Written {
         zone: Zone,
         damage: Damage,
+        reach: Reach,
         kernels: Vec<Operation>,
         certain: bool,
     },
@@ -116,6 +116,22 @@ pub enum Problem {
         reason: String,
         located: bool,
         pending: Vec<Operation>,
+    },
+}
+
+/// How far a stray write went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// It ended among the canaries of its buffer.
+    Contained,
+    /// To the far end of the redzone, beyond which nothing can be seen.
+    Beyond,
+    /// On into the next block, and then into `more` others. It may have `entered` the buffer
+    /// there, or ended in its redzone.
+    Neighbour {
+        buffer: Described,
+        entered: bool,
+        more: usize,
     },
 }
 

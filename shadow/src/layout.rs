@@ -1,5 +1,9 @@
 //! Padding arithmetic: how large a block to ask for, and where in it the user's buffer lies.
 
+use std::num::NonZeroU32;
+
+use crate::{Placement, Span};
+
 /// The least alignment of a padded buffer.
 pub const PAGE: u64 = 4096;
 
@@ -28,13 +32,29 @@ impl Padding {
         front.checked_add(align - granted)?.checked_add(rest)
     }
 
-    /// Where the buffer starts in a block at `base`.
-    pub fn user_start(self, base: u64, align: u64) -> Option<u64> {
-        match self.front {
-            0 => Some(base),
-            front => base
-                .checked_add(front)?
-                .checked_next_multiple_of(align.max(PAGE)),
-        }
+    /// Where a buffer of `size` bytes goes in `block`. It starts the block if the driver has
+    /// aligned that worse than it promised.
+    pub fn place(self, block: Span, size: u64, align: u64) -> (Span, Placement) {
+        let start = match self.front {
+            0 => Some(block.start),
+            front => (block.start.checked_add(front))
+                .and_then(|start| start.checked_next_multiple_of(align.max(PAGE))),
+        };
+        let user = start
+            .map(|start| Span::new(start, size))
+            .filter(|&user| block.covers(user))
+            .unwrap_or(Span::new(block.start, size));
+        let before = user.start - block.start;
+        let front = before.min(self.front.next_multiple_of(PAGE));
+        let back = (block.len - before).min((size + self.back).next_multiple_of(PAGE)) - size;
+        let narrow = |len: u64| u32::try_from(len).unwrap_or(u32::MAX);
+        let padded = |back| Placement::Padded {
+            front: narrow(front),
+            back,
+        };
+        (
+            user,
+            NonZeroU32::new(narrow(back)).map_or(Placement::Plain, padded),
+        )
     }
 }

@@ -13,21 +13,26 @@ mod buffer;
 mod canary;
 mod finding;
 mod gate;
+mod ids;
 mod index;
 mod layout;
 mod map;
 mod pending;
 mod quarantine;
 mod span;
+mod work;
 
-pub use buffer::{
-    Buffer, BufferRef, DeviceId, Family, KernelId, Memory, Origin, ScopeId, Site, StackId, State,
-};
+pub use buffer::{Buffer, Family, Memory, Origin, Owner, Placement, State};
 pub use canary::{Damage, Pattern, Piece};
-pub use finding::{BadFree, Described, Finding, Kind, Leak, Operation, Problem, Role, Zone};
+pub use finding::{BadFree, Described, Finding, Kind, Leak, Operation, Problem, Reach, Role, Zone};
 pub use gate::{Gate, Pass};
+pub use ids::{BufferRef, DeviceId, Heap, Id, KernelId, Place, RuntimeId, ScopeId, Site, StackId};
 pub use index::{Index, Located};
 pub use layout::{PAGE, Padding};
-pub use map::{Block, FreeCall, Inspection, Limits, Shadow, Unfinished};
-pub use pending::{Lane, Marker, Step, Use, Uses, Work};
+pub use map::{
+    Block, Breach, Claim, Clearance, FreeCall, Job, Limits, Outcome, Shadow, Stray, Unfinished,
+    Zones,
+};
+pub use pending::{Retired, Time};
 pub use span::{Region, Span};
+pub use work::{Kernel, Lane, Marker, Step, Use, Uses, Work};

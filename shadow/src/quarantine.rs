@@ -1,10 +1,12 @@
-//! Freed blocks that are held back from one GPU's driver, oldest first.
+//! Freed blocks that are held back from one heap's driver, oldest first.
 //!
 //! A block that leaves is verified and then released or, if its runtime allows, kept as a spare
 //! for the next allocation just like it. Spares come out of the same budget.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
+
+use hashbrown::HashMap;
 
 use crate::{BufferRef, DeviceId, PAGE};
 
@@ -13,118 +15,109 @@ const BATCH: usize = 64;
 /// Spares are searched in order.
 const MOST_SPARES: usize = 512;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Entry {
-    pub buffer: BufferRef,
-    pub block_len: u64,
-    pub key: Key,
-}
-
 /// What must match for a spare to serve. With the same size, its redzones are already in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     pub device: DeviceId,
-    pub class: Option<NonZeroU32>,
+    pub class: NonZeroU32,
     pub size: u64,
 }
 
-impl Entry {
-    pub fn cost(self) -> u64 {
-        self.block_len.max(PAGE)
-    }
-}
-
-#[derive(Default)]
-struct Queue {
-    entries: VecDeque<Entry>,
-    bytes: u64,
-}
-
-impl Queue {
-    fn push(&mut self, entry: Entry) {
-        self.bytes += entry.cost();
-        self.entries.push_back(entry);
-    }
-
-    fn remove(&mut self, position: usize) -> Option<BufferRef> {
-        let entry = self.entries.remove(position)?;
-        self.bytes -= entry.cost();
-        Some(entry.buffer)
-    }
-
-    fn drain(&mut self, chosen: &impl Fn(DeviceId) -> bool, into: &mut Vec<BufferRef>) {
-        for entry in std::mem::take(self).entries {
-            if chosen(entry.key.device) {
-                into.push(entry.buffer)
-            } else {
-                self.push(entry)
-            }
-        }
-    }
+/// What a block takes of the budget.
+pub(crate) fn cost(block_len: u64) -> u64 {
+    block_len.max(PAGE)
 }
 
 #[derive(Default)]
 pub(crate) struct Quarantine {
-    waiting: Queue,
-    spares: Queue,
+    /// The cost of each block that is waiting.
+    waiting: HashMap<BufferRef, u64>,
+    /// Their order. It may still name blocks that were [removed](Self::remove).
+    order: VecDeque<BufferRef>,
+    waiting_bytes: u64,
+    spares: VecDeque<(Key, BufferRef, u64)>,
+    spare_bytes: u64,
 }
 
 impl Quarantine {
     pub fn bytes(&self) -> u64 {
-        self.waiting.bytes + self.spares.bytes
+        self.waiting_bytes + self.spare_bytes
     }
 
-    /// Takes in a block and returns those that must leave. One too big for the budget leaves at
-    /// once, and displaces nothing.
-    pub fn admit(&mut self, entry: Entry, budget: u64) -> Vec<BufferRef> {
-        if entry.cost() > budget {
-            return vec![entry.buffer];
-        }
-        self.waiting.push(entry);
-        let share = if entry.key.class.is_some() {
-            budget - budget / 4
-        } else {
-            budget
-        };
+    pub fn admit(&mut self, buffer: BufferRef, cost: u64) {
+        let earlier = self.waiting.insert(buffer, cost);
+        debug_assert!(earlier.is_none(), "a block is in quarantine once");
+        self.order.push_back(buffer);
+        self.waiting_bytes += cost;
+    }
+
+    /// Takes out the blocks that must leave for the rest to fit in `budget`. The newest stays.
+    pub fn evict(&mut self, budget: u64) -> Vec<BufferRef> {
         let mut leaving = Vec::new();
-        if self.waiting.bytes > share {
-            let low_water = share - share / BATCH as u64;
-            while self.waiting.entries.len() > 1
-                && self.waiting.bytes
-                    > if leaving.len() < BATCH {
-                        low_water
-                    } else {
-                        share
-                    }
-            {
-                leaving.extend(self.waiting.remove(0));
+        if self.waiting_bytes > budget {
+            let low_water = budget - budget / BATCH as u64;
+            let level = |left: usize| if left < BATCH { low_water } else { budget };
+            while self.waiting.len() > 1 && self.waiting_bytes > level(leaving.len()) {
+                let oldest = self.order.pop_front().expect("a waiting block");
+                if let Some(cost) = self.waiting.remove(&oldest) {
+                    self.waiting_bytes -= cost;
+                    leaving.push(oldest);
+                }
             }
         }
         leaving
     }
 
-    pub fn keep_spare(&mut self, entry: Entry) {
-        self.spares.push(entry);
+    /// Takes out one block, waiting or spare. Returns whether it was here.
+    pub fn remove(&mut self, buffer: BufferRef) -> bool {
+        let Some(cost) = self.waiting.remove(&buffer) else {
+            let position = self.spares.iter().position(|spare| spare.1 == buffer);
+            return position.and_then(|at| self.remove_spare(at)).is_some();
+        };
+        self.waiting_bytes -= cost;
+        if self.order.len() > 2 * self.waiting.len() {
+            self.order
+                .retain(|buffer| self.waiting.contains_key(buffer));
+        }
+        true
     }
 
-    /// The next spare that no longer fits.
+    /// Takes out every block.
+    pub fn drain(self) -> impl Iterator<Item = BufferRef> {
+        let waiting = self
+            .order
+            .into_iter()
+            .filter(move |it| self.waiting.contains_key(it));
+        waiting.chain(self.spares.into_iter().map(|spare| spare.1))
+    }
+
+    pub fn keep_spare(&mut self, key: Key, buffer: BufferRef, cost: u64) {
+        self.spares.push_back((key, buffer, cost));
+        self.spare_bytes += cost;
+    }
+
+    /// Takes out the next spare that no longer fits.
     pub fn excess_spare(&mut self, budget: u64) -> Option<BufferRef> {
-        let over = self.bytes() > budget || self.spares.entries.len() > MOST_SPARES;
-        over.then(|| self.spares.remove(0))?
+        let over = self.bytes() > budget || self.spares.len() > MOST_SPARES;
+        over.then(|| self.remove_spare(0))?
     }
 
-    pub fn take_spare(&mut self, key: Key) -> Option<BufferRef> {
+    /// Takes out the oldest spare for `key` that `is_free`.
+    pub fn take_spare(
+        &mut self,
+        key: Key,
+        is_free: impl Fn(BufferRef) -> bool,
+    ) -> Option<BufferRef> {
         let position = self
             .spares
-            .entries
             .iter()
-            .position(|entry| entry.key == key)?;
-        self.spares.remove(position)
+            .position(|it| it.0 == key && is_free(it.1))?;
+        self.remove_spare(position)
     }
 
-    /// Takes out every block of the chosen devices.
-    pub fn drain(&mut self, chosen: &impl Fn(DeviceId) -> bool, into: &mut Vec<BufferRef>) {
-        self.waiting.drain(chosen, into);
-        self.spares.drain(chosen, into);
+    fn remove_spare(&mut self, position: usize) -> Option<BufferRef> {
+        let (_, buffer, cost) = self.spares.remove(position)?;
+        self.spare_bytes -= cost;
+        Some(buffer)
     }
 }

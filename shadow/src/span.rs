@@ -43,6 +43,12 @@ impl Span {
         (len > 0).then_some(Self::new(start, len as u64))
     }
 
+    /// The same bytes, in spans of at most `most`.
+    pub fn pieces(self, most: u64) -> impl Iterator<Item = Self> {
+        let piece = move |at| Self::new(self.start + at, most.min(self.len - at));
+        (0..self.len).step_by(most as usize).map(piece)
+    }
+
     /// How far `address` is from the nearest byte of this span.
     pub fn distance(self, address: u64) -> u64 {
         address.abs_diff(address.clamp(self.start, self.last()))

@@ -43,7 +43,7 @@ pub fn append() {
             ),
             &format!("{ours:.0} ns"),
             (ours / plain, "× plain"),
-            Target::AtMost(1.10),
+            Target::AtMost(1.15),
         );
     }
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Barrier};
 
 use devsan_shadow::{
-    Buffer, Family, Index, Limits, Located, Origin, PAGE, Shadow, Site, Span, StackId,
+    Buffer, Family, Heap, Id, Index, Limits, Located, Origin, PAGE, Place, RuntimeId, Shadow, Site,
+    Span, StackId,
 };
 use parking_lot::Mutex;
 
@@ -16,11 +17,15 @@ const CHECKS: usize = 2_000;
 /// Padded buffers of 1 byte to 64 KiB, side by side, as a driver hands them out.
 fn buffers(count: usize) -> (Arc<Index>, Vec<Span>) {
     let mut shadow = Shadow::new(Limits {
-        redzone: PAGE,
+        poison: 0,
         quarantine: 0,
         history: 0,
     });
-    let device = shadow.attach(1, 1);
+    let device = shadow.attach(Place {
+        context: None,
+        gpu: Id(RuntimeId(0), 0),
+        heap: Heap::Main,
+    });
     let site = Site {
         call: "allocate",
         stack: StackId::NONE,
@@ -31,7 +36,7 @@ fn buffers(count: usize) -> (Arc<Index>, Vec<Span>) {
         let user = Span::new(next + PAGE, 1 + random(&mut state, 1 << 16) as u64);
         let block = Span::new(next, user.len.next_multiple_of(PAGE) + 2 * PAGE);
         next += block.len;
-        let mut buffer = Buffer::new(user, device, Origin::Allocated, Family("free"), site);
+        let mut buffer = Buffer::new(user, device, Origin::Allocated, Family(&"free"), site);
         buffer.block = block;
         shadow.insert(buffer).unwrap();
         user

@@ -9,11 +9,13 @@ mod stacks;
 #[path = "../support/mod.rs"]
 mod support;
 
-// What `stacks` times is private to the library, so it is compiled here too, with what it calls.
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/preload/process/stack/mod.rs"]
+// What `stacks` times is private to the library, so its two lowest layers are compiled here too.
+#[expect(dead_code, unused_imports)]
+#[path = "../../src/preload/stack/mod.rs"]
 mod stack;
-use stacks::{checker, options, report};
+#[expect(dead_code, unused_imports, unused_macros)]
+#[path = "../../src/preload/sys/mod.rs"]
+mod sys;
 
 use std::time::Instant;
 

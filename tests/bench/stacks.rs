@@ -6,32 +6,9 @@ use crate::{Target, best_of, heap, row, stack, time};
 
 const FRAMES: usize = 20;
 
-pub mod options {
-    pub struct Options {
-        pub stack_depth: usize,
-    }
-
-    pub fn get() -> Options {
-        Options {
-            stack_depth: std::hint::black_box(64),
-        }
-    }
-}
-
-pub mod checker {
-    pub mod scope {
-        pub fn current() -> Option<()> {
-            None
-        }
-    }
-}
-
-pub mod report {
-    pub mod sink {
-        pub fn warn(message: impl std::fmt::Display) {
-            panic!("{message}");
-        }
-    }
+#[inline(always)]
+fn capture_here() -> devsan_shadow::StackId {
+    stack::capture(black_box(64), || false)
 }
 
 /// What the peer is timed on: the unwinding alone, into a buffer that is there already.
@@ -68,7 +45,7 @@ pub fn capture() {
     let mut compare = |levels| {
         beneath(levels, 0, &mut || {
             by_backtrace(&mut addresses);
-            let calls = &stack::get(stack::capture()).unwrap().calls;
+            let calls = &stack::get(capture_here()).unwrap().frames;
             ours = calls.iter().map(|call| call.address).collect();
         });
         // They differ in the unwinder's own frame, and in where this closure called it.
@@ -81,7 +58,7 @@ pub fn capture() {
     for (paths, name) in [(1, "the same each time"), (256, "one of 256")] {
         let mut distinct = std::collections::HashSet::new();
         (0..paths)
-            .for_each(|path| beneath(levels, path, &mut || _ = distinct.insert(stack::capture())));
+            .for_each(|path| beneath(levels, path, &mut || _ = distinct.insert(capture_here())));
         assert_eq!(distinct.len(), paths);
 
         let mut state = 4;
@@ -96,7 +73,7 @@ pub fn capture() {
             1 => each(&mut || by_backtrace(&mut addresses)),
             _ => {
                 round += 1;
-                let mut capture = || _ = black_box(stack::capture());
+                let mut capture = || _ = black_box(capture_here());
                 let (nanoseconds, allocations) = heap::count(|| each(&mut capture));
                 assert!(round < 100 || allocations == 0, "a warm capture allocated");
                 nanoseconds

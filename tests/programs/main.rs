@@ -1,5 +1,5 @@
 //! Runs every program of `fixtures/pass` and `fixtures/fail` on every stack that suits it, linked
-//! and by dlsym. `docs/testing.md` says how to write one.
+//! and by dlsym, and the failing ones after a warm-up too. `docs/testing.md` says how to write one.
 
 mod program;
 mod snapshot;
@@ -34,12 +34,18 @@ fn main() -> ExitCode {
         let optional = !flag("CI") || stack.is_hardware();
         let skipped = missing.is_some() && optional && support::stack(&stack.name).is_none();
         for program in programs.iter().filter(|program| program.runs_on(stack)) {
-            for binding in program.bindings_on(stack) {
-                let name = format!("{}::{}::{}", program.name, stack.name, binding.name());
+            let cold = program.bindings_on(stack).map(|binding| (binding, false));
+            let warm = program
+                .warm_binding_on(stack)
+                .map(|binding| (binding, true));
+            for (binding, warm) in cold.chain(warm) {
+                let mode = if warm { "warm" } else { binding.name() };
+                let name = format!("{}::{}::{mode}", program.name, stack.name);
                 let case = Case {
                     program: program.clone(),
                     stack,
                     binding,
+                    warm,
                 };
                 let trial = Trial::test(name, move || match missing {
                     Some(path) => Err(format!("no {path}; run fixtures/setup").into()),

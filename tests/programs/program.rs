@@ -124,6 +124,20 @@ impl Program {
             })
     }
 
+    /// How the program runs after a warm-up, if it does on this stack. That is slow, so unless the
+    /// run is long each program has only its last stack of each API.
+    pub fn warm_binding_on(&self, stack: &Stack) -> Option<Binding> {
+        let suits = |it: &&Stack| {
+            it.api == stack.api && !it.is_hardware() && it.has("execution") && self.runs_on(it)
+        };
+        let is_chosen = stacks()
+            .iter()
+            .rfind(suits)
+            .is_none_or(|it| it.name == stack.name);
+        let wanted = self.fails() && (is_chosen || stack.is_hardware() || flag("LONG"));
+        self.bindings_on(stack).next().filter(|_| wanted)
+    }
+
     /// The API whose reports the program's shared snapshot holds.
     pub fn first_api(&self) -> &str {
         &stacks()

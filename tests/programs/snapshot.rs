@@ -8,7 +8,6 @@ use std::sync::LazyLock;
 use regex_lite::Regex;
 
 use crate::program::Program;
-use crate::support::flag;
 use crate::verdict::WARNING;
 
 static FRAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\s+#\d+ (0x\w+ )?").unwrap());
@@ -57,11 +56,11 @@ fn normalize(program: &Program, stderr: &str) -> String {
     }
 }
 
-pub fn compare(program: &Program, api: &str, stderr: &str) -> Result<(), String> {
+pub fn compare(program: &Program, api: &str, stderr: &str, bless: bool) -> Result<(), String> {
     let actual = normalize(program, stderr);
     let shared = program.source.with_extension("stderr");
     let own = program.source.with_extension(format!("{api}.stderr"));
-    if flag("BLESS") {
+    if bless {
         if own.exists() {
             fs::remove_file(&own).unwrap();
         }

@@ -12,15 +12,26 @@ use crate::support::{Binding, Outcome, Run, Stack, flag, number};
 /// Starts each of devsan's warnings.
 pub const WARNING: &str = "WARNING: DevSanitizer: ";
 
+/// How many allocations, copies and launches come before a warm program.
+const WARM_UP: u64 = 2000;
+
 pub struct Case {
     pub program: Arc<Program>,
     pub stack: &'static Stack,
     pub binding: Binding,
+    pub warm: bool,
 }
 
 impl Case {
     pub fn judge(&self) -> Result<(), String> {
-        if self.program.fails() {
+        if self.warm {
+            self.repeat(&[], |case, outcome| {
+                ensure(outcome.stderr.contains("warmed up"), || {
+                    "no gpu_init".into()
+                })?;
+                case.expect_findings(outcome)
+            })
+        } else if self.program.fails() {
             self.repeat(&[], Self::expect_findings)?;
             self.repeat(&["-DTWIN"], Self::expect_none)
                 .map_err(|why| format!("the twin: {why}"))
@@ -67,6 +78,7 @@ impl Case {
             program,
             stack,
             binding,
+            warm,
         } = self;
         let library_flags = [flags, &["-DLIBRARY", "-shared", "-fPIC"]].concat();
         let library = program.library.map(|_| self.compile(&library_flags));
@@ -108,6 +120,19 @@ impl Case {
         command
             .checked("require_device=1")
             .checked(&program.options.join(" "));
+        if *warm {
+            command.env("GPU_WARM_UP", WARM_UP.to_string());
+            for nth in program
+                .options
+                .iter()
+                .filter_map(|it| it.strip_prefix("fail_alloc="))
+            {
+                command.checked(&format!(
+                    "fail_alloc={}",
+                    WARM_UP + nth.parse::<u64>().unwrap()
+                ));
+            }
+        }
         command
     }
 
@@ -148,7 +173,12 @@ impl Case {
         ensure(outcome.code == code, || {
             format!("expected exit code {code}")
         })?;
-        snapshot::compare(program, &self.stack.api, &outcome.stderr)
+        snapshot::compare(
+            program,
+            &self.stack.api,
+            &outcome.stderr,
+            flag("BLESS") && !self.warm,
+        )
     }
 
     fn expect_warnings(&self, outcome: &Outcome) -> Result<(), String> {

@@ -55,6 +55,7 @@ fn types_and_constants_are_those_of_the_headers() {
             "HIP_LAUNCH_PARAM_BUFFER_SIZE",
             LAUNCH_PARAM_BUFFER_SIZE as u32,
         ),
+        ("hipMemcpyDeviceToHost", MEMCPY_DEVICE_TO_HOST),
         ("hipMemoryTypeHost", MEMORY_TYPES_5.host),
         ("hipMemoryTypeArray", MEMORY_TYPES_5.array),
     ];

@@ -6,12 +6,13 @@
 mod arena;
 mod trie;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use self::arena::Arena;
-use self::trie::{Ledger, Link, Nodes, Range};
+use self::trie::{Editor, Link, Nodes, Range};
 use crate::{BufferRef, Origin, Span};
 
 /// Buffers of one tier never overlap. One of an earlier tier lies inside one of a later tier.
@@ -96,12 +97,21 @@ impl Slot {
 #[derive(Default)]
 pub struct Index {
     version: AtomicU64,
+    /// Every block there has ever been lies between these. The lowest address is inverted, so that
+    /// both start at zero and only grow.
+    bounds: [AtomicU64; 2],
     roots: [Link; 3],
     nodes: Nodes,
     slots: Arena<Slot>,
 }
 
 impl Index {
+    /// No buffer is outside this range, which rules out most numbers that are not addresses.
+    #[inline]
+    pub fn bounds(&self) -> RangeInclusive<u64> {
+        !self.bounds[0].load(Relaxed)..=self.bounds[1].load(Relaxed)
+    }
+
     #[inline]
     pub fn locate(&self, span: Span) -> Located {
         if span.len == 0 {
@@ -154,7 +164,7 @@ fn range(span: Span) -> Range {
 #[derive(Default)]
 pub(crate) struct Writer {
     pub index: Arc<Index>,
-    ledger: Ledger,
+    editor: Editor,
     slots_made: u32,
     unused_slots: Vec<u32>,
 }
@@ -167,7 +177,7 @@ impl Writer {
     /// In order of address.
     pub fn overlapping(&self, tier: Tier, span: Span) -> Vec<BufferRef> {
         let (index, mut found) = (&*self.index, Vec::new());
-        self.ledger.visit(
+        self.editor.visit(
             &index.nodes,
             &index.roots[tier as usize],
             range(span),
@@ -192,7 +202,7 @@ impl Writer {
 
     pub fn has_room(&self) -> bool {
         (self.slots_made < arena::CAPACITY || !self.unused_slots.is_empty())
-            && self.ledger.has_room()
+            && self.editor.has_room()
     }
 
     /// There must be room, and `block` must be neither empty nor overlap another of its tier.
@@ -202,10 +212,13 @@ impl Writer {
             self.slots_made - 1
         });
         let index = &*self.index;
+        for (bound, new) in index.bounds.iter().zip([!block.start, block.last()]) {
+            bound.store(bound.load(Relaxed).max(new), Relaxed);
+        }
         index.write(|| {
             index.slots.at(slot).set(block, open);
             let root = &index.roots[tier as usize];
-            self.ledger
+            self.editor
                 .insert(&index.nodes, root, slot, &|slot| index.range(slot));
         });
         self.current(slot)
@@ -220,7 +233,7 @@ impl Writer {
     pub fn remove(&mut self, tier: Tier, BufferRef { slot, generation }: BufferRef) {
         let index = &*self.index;
         index.write(|| {
-            self.ledger.remove(
+            self.editor.remove(
                 &index.nodes,
                 &index.roots[tier as usize],
                 slot,

@@ -110,13 +110,13 @@ impl Nodes {
 
 /// What only the writer needs to know.
 #[derive(Default)]
-pub struct Ledger {
+pub struct Editor {
     /// The first address of each node.
     bases: Vec<u64>,
     unused: Vec<u32>,
 }
 
-impl Ledger {
+impl Editor {
     /// An insertion adds at most a node a level at each end of its range.
     pub fn has_room(&self) -> bool {
         self.bases.len() - self.unused.len() + 2 * LEVELS as usize <= arena::CAPACITY as usize

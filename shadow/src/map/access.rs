@@ -114,11 +114,11 @@ impl Shadow {
 
     /// Notes that a use of the freed buffer at `address` has been reported, so that what the same
     /// work then writes there is not reported again.
-    pub fn excuse_late_writes(&mut self, address: u64) {
+    pub fn note_misuse(&mut self, address: u64) {
         if let Some(buffer) = self.block_at(address)
             && self[buffer].state == State::Held
         {
-            self[buffer].reported = true;
+            self[buffer].misused = true;
         }
     }
 }

@@ -3,10 +3,10 @@
 use std::num::NonZeroU32;
 
 use crate::index::Tier;
-use crate::quarantine::{Entry, Key, Quarantine};
+use crate::quarantine::{self, Key, Quarantine};
 use crate::{
-    BadFree, Buffer, BufferRef, DeviceId, Family, Finding, Memory, Origin, Problem, ScopeId,
-    Shadow, Site, Span, State,
+    BadFree, Buffer, BufferRef, DeviceId, Family, Finding, Id, Memory, Origin, Owner, Problem,
+    ScopeId, Shadow, Site, Span, State,
 };
 
 /// One free, as the program asked for it.
@@ -16,7 +16,7 @@ pub struct FreeCall<'a> {
     /// The families that this call may free.
     pub accepts: &'a [Family],
     /// The context that the call names, if the buffer must be of that context.
-    pub context: Option<u64>,
+    pub context: Option<Id>,
     pub site: Site,
     pub scope: Option<ScopeId>,
 }
@@ -39,26 +39,13 @@ impl Buffer {
             family: self.family,
         }
     }
-
-    fn entry(&self, buffer: BufferRef) -> Entry {
-        let key = Key {
-            device: self.device,
-            class: self.class,
-            size: self.user.len,
-        };
-        Entry {
-            buffer,
-            block_len: self.block.len,
-            key,
-        }
-    }
 }
 
 impl Shadow {
     /// Marks a buffer as freed, or says why it cannot be. It is then [`State::Held`] and the
     /// caller's to [`admit`](Self::admit) or [`release`](Self::release); only an import that is
-    /// open more than once stays live.
-    pub fn free(&mut self, call: FreeCall) -> Result<BufferRef, Box<Finding>> {
+    /// open more than once stays live. Also returns the record as it was before.
+    pub fn free(&mut self, call: FreeCall) -> Result<(BufferRef, Buffer), Box<Finding>> {
         self.free_in(Tier::Block, call)
     }
 
@@ -66,7 +53,7 @@ impl Shadow {
         &mut self,
         tier: Tier,
         call: FreeCall,
-    ) -> Result<BufferRef, Box<Finding>> {
+    ) -> Result<(BufferRef, Buffer), Box<Finding>> {
         let refuse = |problem, buffer| {
             Err(Box::new(Finding {
                 problem,
@@ -79,21 +66,25 @@ impl Shadow {
             let history_full = self.history_full;
             return refuse(Problem::BadFree(BadFree::Foreign { history_full }), None);
         };
-        let record = &self[buffer];
-        if let Some(problem) = self.objection(record, call) {
+        let record = self[buffer].clone();
+        if let Some(problem) = self.objection(&record, call) {
             return refuse(problem, Some(record.describe()));
         }
         if record.reopened > 0 {
             self[buffer].reopened -= 1;
         } else {
             self.end(buffer, call.site);
+            self[buffer].owner = Owner::of(call.scope);
             self.note(call.scope, buffer);
         }
-        Ok(buffer)
+        Ok((buffer, record))
     }
 
     fn objection(&self, record: &Buffer, call: FreeCall) -> Option<Problem> {
-        let context = self.devices.get(&record.device).map(|place| place.context);
+        let context = self
+            .devices
+            .get(&record.device)
+            .and_then(|it| it.place.context);
         Some(Problem::BadFree(if call.address != record.user.start {
             BadFree::Interior
         } else if record.state != State::Live {
@@ -117,7 +108,8 @@ impl Shadow {
     pub(super) fn end(&mut self, buffer: BufferRef, site: Site) {
         self.index.close(buffer);
         let record = &mut self[buffer];
-        (record.state, record.ended, record.reported) = (State::Held, Some(site), false);
+        debug_assert_eq!(record.state, State::Live);
+        (record.state, record.ended) = (State::Held, Some(site));
         let (origin, user) = (record.origin, record.user);
         match Tier::of(origin) {
             Tier::Chunk => return,
@@ -127,85 +119,112 @@ impl Shadow {
         self.drop_pools_in(user);
     }
 
-    /// Takes a free back, because the runtime refused it.
-    pub fn revive(&mut self, record: &Buffer) {
-        let (state, ended, poisoned, inspected) = (State::Live, None, 0, false);
-        self.insert(Buffer {
-            state,
-            ended,
-            poisoned,
-            inspected,
-            ..record.clone()
-        });
-    }
-
-    /// The live mappings that lie wholly in `span`.
-    pub fn mappings_in(&self, span: Span) -> Vec<(BufferRef, Buffer)> {
-        let mappings = self.index.overlapping(Tier::Mapping, span).into_iter();
-        mappings
-            .map(|mapping| (mapping, self[mapping].clone()))
-            .filter(|(_, record)| record.state == State::Live && span.covers(record.user))
-            .collect()
-    }
-
-    /// Ends the mappings in `span`. One that is only partly in it is forgotten with its reservation,
-    /// as what is left of either is no longer known.
-    pub fn unmap(&mut self, span: Span, site: Site) {
-        for mapping in self.index.overlapping(Tier::Mapping, span) {
-            let Buffer { user, state, .. } = self[mapping];
-            if state == State::Live && span.covers(user) {
-                self.end(mapping, site);
-                self.remember(mapping, State::Released);
-            } else if state == State::Live {
-                self.forget(mapping);
-                self.disown(Origin::Reserved, user);
-            }
+    /// Takes a free back, because the runtime refused it. `record` is the buffer as it was before.
+    pub fn revive(&mut self, record: Buffer) {
+        debug_assert_eq!(record.state, State::Live);
+        let (claimed, launched) = (false, false);
+        if let Some(buffer) = self.insert(Buffer {
+            claimed,
+            launched,
+            ..record
+        }) {
+            self.resume_arming(buffer);
         }
     }
 
-    /// Whether the quarantine would take the buffer.
-    pub fn can_hold(&self, buffer: BufferRef) -> bool {
-        let record = &self[buffer];
-        let fits = record.entry(buffer).cost() <= self.limits.quarantine;
-        fits && record.holdable && !self.is_inherited(record)
+    /// The live mappings that reach into `span`.
+    pub fn mappings_in(&self, span: Span) -> Vec<BufferRef> {
+        let mut mappings = self.index.overlapping(Tier::Mapping, span);
+        mappings.retain(|&mapping| self[mapping].state == State::Live);
+        mappings
+    }
+
+    /// Ends a mapping that reaches into the unmapped `span`, unless it has been replaced already.
+    /// One that is only partly in it is forgotten with its reservation, as what is left of either
+    /// is no longer known.
+    pub fn unmap(&mut self, mapping: BufferRef, span: Span, site: Site) {
+        match self.get(mapping).filter(|it| it.state == State::Live) {
+            Some(record) if span.covers(record.user) => {
+                self.end(mapping, site);
+                self.remember(mapping, State::Released);
+            }
+            Some(&Buffer { user, .. }) => {
+                self.forget(mapping);
+                self.disown(Origin::Reserved, user);
+            }
+            None => {}
+        }
+    }
+
+    /// Whether the quarantine has room for such a buffer at all.
+    pub fn fits_quarantine(&self, record: &Buffer) -> bool {
+        quarantine::cost(record.block.len) <= self.limits.quarantine
     }
 
     fn quarantine(&mut self, device: DeviceId) -> Option<&mut Quarantine> {
-        Some(
-            self.quarantines
-                .entry(self.devices.get(&device)?.gpu)
-                .or_default(),
-        )
+        let place = self.devices.get(&device)?.place;
+        Some(self.quarantines.entry((place.gpu, place.heap)).or_default())
     }
 
-    /// Puts a freed buffer in quarantine. Returns the buffers that
-    /// must leave: the caller verifies each, then keeps it as a spare or releases it.
+    /// Puts a freed buffer in quarantine. Returns the buffers that must leave: the caller verifies
+    /// each, then keeps it as a spare or releases it. One that can never fit leaves at once, and
+    /// displaces nothing.
     pub fn admit(&mut self, buffer: BufferRef) -> Vec<BufferRef> {
-        let budget = self.limits.quarantine;
         let Some(record) = self.get(buffer) else {
             return Vec::new();
         };
-        let entry = record.entry(buffer);
-        self.quarantine(entry.key.device)
-            .map(|q| q.admit(entry, budget))
+        if !self.fits_quarantine(record) {
+            return vec![buffer];
+        }
+        let (budget, device) = (self.limits.quarantine, record.device);
+        let for_spares = if record.class.is_some() {
+            budget / 4
+        } else {
+            0
+        };
+        self.readmit(buffer);
+        self.quarantine(device)
+            .map(|it| it.evict(budget - for_spares))
             .unwrap_or_default()
+    }
+
+    /// Puts back a buffer that cannot leave yet, whatever the budget.
+    pub fn readmit(&mut self, buffer: BufferRef) {
+        if let Some(&Buffer {
+            device,
+            block,
+            state: State::Held,
+            ..
+        }) = self.get(buffer)
+            && let Some(quarantine) = self.quarantine(device)
+        {
+            quarantine.admit(buffer, quarantine::cost(block.len));
+        }
     }
 
     /// Keeps a buffer that has left the quarantine for reuse, if it is fit for that. The caller
     /// must then release the [`excess_spare`](Self::excess_spare)s.
     pub fn keep_spare(&mut self, buffer: BufferRef) -> bool {
-        let fit = |record: &&Buffer| {
-            record.class.is_some() && record.state == State::Held && !record.inspected
-        };
-        let Some(record) = self.get(buffer).filter(fit) else {
+        let fit = |it: &&Buffer| it.state == State::Held && self.fits_quarantine(it);
+        let Some(&Buffer {
+            device,
+            class: Some(class),
+            user,
+            block,
+            ..
+        }) = self.get(buffer).filter(fit)
+        else {
             return false;
         };
-        let entry = record.entry(buffer);
-        self.can_hold(buffer)
-            && self
-                .quarantine(entry.key.device)
-                .map(|q| q.keep_spare(entry))
-                .is_some()
+        let key = Key {
+            device,
+            class,
+            size: user.len,
+        };
+        let cost = quarantine::cost(block.len);
+        self.quarantine(device)
+            .map(|it| it.keep_spare(key, buffer, cost))
+            .is_some()
     }
 
     pub fn excess_spare(&mut self, device: DeviceId) -> Option<BufferRef> {
@@ -213,50 +232,55 @@ impl Shadow {
         self.quarantine(device)?.excess_spare(budget)
     }
 
-    /// Hands over a spare's record, for the caller to make a new buffer of its block.
+    /// Hands over a spare's record, for the caller to [reuse](Buffer::reuse).
     pub fn take_spare(&mut self, device: DeviceId, class: NonZeroU32, size: u64) -> Option<Buffer> {
-        let quarantine = self.quarantine(device)?;
-        let spare = quarantine.take_spare(Key {
-            device,
-            class: Some(class),
-            size,
-        })?;
-        let record = self.get(spare)?.clone();
-        if record.inspected {
-            self.quarantine(device)?.keep_spare(record.entry(spare));
-            return None;
-        }
-        self.forget(spare);
-        Some(record)
+        let place = self.devices.get(&device)?.place;
+        let quarantine = self.quarantines.get_mut(&(place.gpu, place.heap))?;
+        let is_free = |spare: BufferRef| {
+            self.buffers[spare.slot as usize]
+                .as_ref()
+                .is_some_and(|it| !it.claimed)
+        };
+        let spare = quarantine.take_spare(
+            Key {
+                device,
+                class,
+                size,
+            },
+            is_free,
+        )?;
+        self.forget(spare)
     }
 
     /// Empties the quarantine of one device, or of all. The caller releases what comes out.
     pub fn drain(&mut self, device: Option<DeviceId>) -> Vec<BufferRef> {
-        let mut drained = Vec::new();
-        let chosen = |of| device.is_none_or(|device| device == of);
-        self.quarantines
-            .values_mut()
-            .for_each(|q| q.drain(&chosen, &mut drained));
-        drained
+        let Some(device) = device else {
+            return self
+                .quarantines
+                .drain()
+                .flat_map(|(_, it)| it.drain())
+                .collect();
+        };
+        let mut held = self.own(Some(device));
+        held.retain(|&buffer| {
+            self[buffer].state == State::Held
+                && self.quarantine(device).is_some_and(|it| it.remove(buffer))
+        });
+        held
     }
 
-    /// The bytes held back from the GPU of `device`.
+    /// The bytes held back from the heap of `device`.
     pub fn held_bytes(&self, device: DeviceId) -> u64 {
-        let place = self.devices.get(&device);
+        let place = self.devices.get(&device).map(|it| it.place);
         place
-            .and_then(|place| self.quarantines.get(&place.gpu))
+            .and_then(|place| self.quarantines.get(&(place.gpu, place.heap)))
             .map_or(0, Quarantine::bytes)
     }
 
-    /// Whether another thread is still reading the block, so that it may not be released yet.
-    pub fn is_inspected(&self, buffer: BufferRef) -> bool {
-        self.get(buffer)
-            .is_some_and(|record| record.inspected && !self.is_inherited(record))
-    }
-
     /// Records that a held block goes back to the driver. This comes before the real free: after
-    /// it, another thread may be given the address at any moment.
+    /// it, another thread may be given the address at any moment. It must not be claimed.
     pub fn release(&mut self, buffer: BufferRef) -> Option<Block> {
+        debug_assert!(!self.is_claimed(buffer));
         let block = self
             .get(buffer)
             .filter(|record| record.state == State::Held)?

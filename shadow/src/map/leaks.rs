@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 
 use hashbrown::HashMap;
 
-use crate::{Buffer, BufferRef, DeviceId, Leak, Marker, Origin, ScopeId, Shadow, Site, State};
+use crate::{
+    Buffer, BufferRef, DeviceId, Leak, Origin, Owner, Retired, ScopeId, Shadow, Site, State,
+};
 
 impl Shadow {
     pub fn begin_scope(&mut self, scope: ScopeId) {
@@ -14,8 +16,11 @@ impl Shadow {
     /// Makes `heir`, or else the process, answer for the buffers that `scope` answers for now.
     pub fn hand_over(&mut self, scope: ScopeId, heir: Option<ScopeId>) {
         for buffer in self.members(scope) {
-            if let Some(record) = self.get_mut(buffer).filter(|it| it.scope == Some(scope)) {
-                record.scope = heir;
+            if let Some(record) = self
+                .get_mut(buffer)
+                .filter(|it| it.owner == Owner::Scope(scope))
+            {
+                record.owner = Owner::of(heir);
                 self.note(heir, buffer);
             }
         }
@@ -34,7 +39,10 @@ impl Shadow {
     pub fn end_scope(&mut self, scope: ScopeId) -> (Vec<BufferRef>, Vec<Leak>) {
         let members = self.members(scope);
         self.scopes.remove(&scope);
-        let own = |buffer: &BufferRef| self.get(*buffer).is_some_and(|b| b.scope == Some(scope));
+        let own = |buffer: &BufferRef| {
+            self.get(*buffer)
+                .is_some_and(|b| b.owner == Owner::Scope(scope))
+        };
         let leaks = self.leaks_among(members.iter().copied().filter(own).collect());
         (members, leaks)
     }
@@ -42,12 +50,10 @@ impl Shadow {
     /// The devices of a context end together. Their live buffers are the leaks returned, and
     /// pointers to them are stale from now on.
     pub fn end_devices(&mut self, devices: &[DeviceId], site: Site) -> Vec<Leak> {
-        let of_these = |(_, record): &(BufferRef, &Buffer)| devices.contains(&record.device);
-        let buffers: Vec<_> = self
-            .own()
-            .filter(of_these)
-            .map(|(buffer, _)| buffer)
-            .collect();
+        let buffers: Vec<_> = devices.iter().flat_map(|&it| self.own(Some(it))).collect();
+        for &device in devices {
+            self.drain(Some(device));
+        }
         let leaks = self.leaks_among(buffers.clone());
         for buffer in buffers {
             match self.get(buffer).map(|record| (record.state, record.origin)) {
@@ -59,24 +65,21 @@ impl Shadow {
                     self.end(buffer, site);
                     self.remember(buffer, State::Ended);
                 }
-                _ => drop(self.release(buffer)),
+                Some((State::Held, _)) => self.remember(buffer, State::Released),
+                _ => {}
             }
         }
-        for &device in devices {
-            self.drain(Some(device));
-            for lane in self.pending.lanes_of(device) {
-                self.pending.forget(Marker::Idle(lane), &mut |_| ());
-            }
-            self.devices.remove(&device);
+        for device in devices {
+            self.pending
+                .idle(*device, self.pending.now(), &mut Retired::default());
+            self.devices.remove(device);
         }
-        self.quarantines
-            .retain(|_, quarantine| quarantine.bytes() > 0);
         leaks
     }
 
     /// All the leaks that have not been reported yet.
     pub fn leaks(&mut self) -> Vec<Leak> {
-        self.leaks_among(self.own().map(|(buffer, _)| buffer).collect())
+        self.leaks_among(self.own(None))
     }
 
     /// Grouped by stack, largest first. No buffer is returned twice in its life.
@@ -94,7 +97,7 @@ impl Shadow {
                 let group = groups.entry(first.allocated.stack).or_insert(none_yet);
                 group.bytes = group.bytes.saturating_add(first.span.len);
                 group.count += 1;
-                self[buffer].reported = true;
+                self[buffer].owner = Owner::Nobody;
             }
         }
         let mut leaks: Vec<_> = groups.into_values().collect();
@@ -103,12 +106,11 @@ impl Shadow {
     }
 
     fn is_leak(&self, record: &Buffer) -> bool {
-        let owned = match record.origin {
-            Origin::Chunk => true,
-            // A pool cannot be freed while a chunk is out: that chunk is the leak.
-            Origin::Allocated | Origin::Reserved => !self.has_live_chunks(record.user),
-            Origin::Mapped | Origin::Imported | Origin::Registered | Origin::Global => false,
-        };
-        owned && record.state == State::Live && !record.reported && !self.is_inherited(record)
+        // A pool cannot be freed while a chunk is out: that chunk is the leak.
+        let is_busy_pool = || record.origin != Origin::Chunk && self.has_live_chunks(record.user);
+        record.state == State::Live
+            && record.owner != Owner::Nobody
+            && !self.is_inherited(record)
+            && !is_busy_pool()
     }
 }

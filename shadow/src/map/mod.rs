@@ -1,39 +1,44 @@
 //! The shadow map proper. This file keeps the records; its neighbours each add one topic.
 
 mod access;
+mod canaries;
+mod damage;
 mod free;
-mod inspect;
 mod leaks;
 mod pools;
+mod replay;
 mod work;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
+pub use self::canaries::{Claim, Clearance, Job, Outcome, Zones};
+pub use self::damage::{Breach, Stray};
 pub use self::free::{Block, FreeCall};
-pub use self::inspect::Inspection;
 pub use self::work::Unfinished;
 use crate::index::{Tier, Writer};
 use crate::pending::Pending;
 use crate::quarantine::Quarantine;
-use crate::{Buffer, BufferRef, Described, DeviceId, Index, Origin, ScopeId, Span, State, Step};
+use crate::{
+    Buffer, BufferRef, Described, DeviceId, Heap, Id, Index, Origin, Place, ScopeId, Span, State,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// The least size of a redzone.
-    pub redzone: u64,
-    /// Bytes held back, for each GPU.
+    /// Bytes held back, for each heap of each GPU.
     pub quarantine: u64,
+    /// Bytes that are poisoned at the start of a freed buffer.
+    pub poison: u64,
     /// How many buffers are remembered after they went back to the driver.
     pub history: usize,
 }
 
-#[derive(Clone, Copy)]
-struct Place {
-    context: u64,
-    gpu: u64,
+struct Device {
+    place: Place,
+    /// Of its buffers, so that the end of one context need not look at those of the others.
+    slots: HashSet<u32>,
 }
 
 pub struct Shadow {
@@ -41,10 +46,10 @@ pub struct Shadow {
     index: Writer,
     /// By slot of the index.
     buffers: Vec<Option<Buffer>>,
-    devices: HashMap<DeviceId, Place>,
+    devices: HashMap<DeviceId, Device>,
     devices_made: u32,
     /// By GPU, so that its contexts share one budget.
-    quarantines: HashMap<u64, Quarantine>,
+    quarantines: HashMap<(Id, Heap), Quarantine>,
     /// Records that only remain to explain stale pointers, oldest first.
     history: VecDeque<BufferRef>,
     history_full: bool,
@@ -53,9 +58,12 @@ pub struct Shadow {
     /// The buffers that each open scope allocated, freed or gave to a kernel, as slot and
     /// generation. With one entry a slot, even an endless scope stays bounded.
     scopes: HashMap<ScopeId, HashMap<u32, u32>>,
+    launches: canaries::Launches,
     pending: Pending,
-    recordings: HashMap<u64, Vec<Step>>,
+    recordings: replay::Recordings,
     kernels: work::Names,
+    /// The scope that submitted work last.
+    last_scope: Option<ScopeId>,
     forks: u16,
 }
 
@@ -72,9 +80,11 @@ impl Shadow {
             history_full: false,
             pools: BTreeMap::new(),
             scopes: HashMap::new(),
+            launches: canaries::Launches::default(),
             pending: Pending::default(),
-            recordings: HashMap::new(),
+            recordings: replay::Recordings::default(),
             kernels: work::Names::default(),
+            last_scope: None,
             forks: 0,
         }
     }
@@ -83,11 +93,10 @@ impl Shadow {
         self.index.index.clone()
     }
 
-    /// Both numbers are the runtime's own names: of a context, and of a physical device.
-    pub fn attach(&mut self, context: u64, gpu: u64) -> DeviceId {
+    pub fn attach(&mut self, place: Place) -> DeviceId {
         self.devices_made += 1;
-        let device = DeviceId(self.devices_made);
-        self.devices.insert(device, Place { context, gpu });
+        let (device, slots) = (DeviceId(self.devices_made), HashSet::new());
+        self.devices.insert(device, Device { place, slots });
         device
     }
 
@@ -107,11 +116,15 @@ impl Shadow {
         if buffer.user.len == 0 || !self.has_room() {
             return None;
         }
+        debug_assert!(buffer.block.covers(buffer.user) && !buffer.claimed);
         let tier = Tier::of(buffer.origin);
         self.clear(tier, buffer.block);
         let open = (buffer.origin != Origin::Reserved).then_some(buffer.user);
         let inserted = self.index.insert(tier, buffer.block, open);
-        self.note(buffer.scope, inserted);
+        self.note(buffer.owner.scope(), inserted);
+        if let Some(device) = self.devices.get_mut(&buffer.device) {
+            device.slots.insert(inserted.slot);
+        }
         buffer.forks = self.forks;
         let slot = inserted.slot as usize;
         if slot >= self.buffers.capacity() {
@@ -126,11 +139,10 @@ impl Shadow {
 
     /// Records memory that devsan did not allocate, and that may well be known already.
     pub fn adopt(&mut self, buffer: Buffer) {
-        let owner = |old: &BufferRef| matches!(self[*old].state, State::Live | State::Held);
         let mut owners = self
             .index
             .overlapping(Tier::of(buffer.origin), buffer.block);
-        owners.retain(owner);
+        owners.retain(|&old| self[old].is_allocated());
         match (buffer.origin, &owners[..]) {
             (Origin::Reserved | Origin::Mapped, _) | (_, []) => drop(self.insert(buffer)),
             (origin, &[old]) if (self[old].origin, self[old].user) == (origin, buffer.user) => {
@@ -139,7 +151,9 @@ impl Shadow {
             // Registrations that overlap have no one bound, so none is enforced.
             (_, _) => {
                 owners.retain(|&old| self[old].origin == Origin::Registered);
-                owners.into_iter().for_each(|old| self.forget(old));
+                for old in owners {
+                    self.forget(old);
+                }
             }
         }
     }
@@ -150,7 +164,7 @@ impl Shadow {
             match &mut self[buffer] {
                 record if record.origin != origin => {}
                 record if record.reopened > 0 => record.reopened -= 1,
-                _ => self.forget(buffer),
+                _ => drop(self.forget(buffer)),
             }
         }
     }
@@ -204,44 +218,53 @@ impl Shadow {
     pub fn forked(&mut self) {
         self.forks = self.forks.wrapping_add(1);
         self.quarantines.clear();
+        self.launches = canaries::Launches::default();
         self.pending = Pending::default();
     }
 
-    /// This process's own buffers.
-    fn own(&self) -> impl Iterator<Item = (BufferRef, &Buffer)> {
-        (0..).zip(&self.buffers).filter_map(|(slot, record)| {
-            let record = record
+    /// This process's own buffers, of one device or of all.
+    pub fn own(&self, device: Option<DeviceId>) -> Vec<BufferRef> {
+        let mut slots: Vec<_> = match device.map(|device| self.devices.get(&device)) {
+            Some(device) => device.iter().flat_map(|it| &it.slots).copied().collect(),
+            None => (0..self.buffers.len() as u32).collect(),
+        };
+        slots.retain(|&slot| {
+            self.buffers[slot as usize]
                 .as_ref()
-                .filter(|record| !self.is_inherited(record))?;
-            Some((self.index.current(slot), record))
-        })
+                .is_some_and(|it| !self.is_inherited(it))
+        });
+        slots.sort_unstable();
+        slots
+            .into_iter()
+            .map(|slot| self.index.current(slot))
+            .collect()
     }
 
     /// Drops a record that is history, because its address has a new owner.
     pub fn forget_history(&mut self, buffer: BufferRef) {
-        if self
-            .get(buffer)
-            .is_some_and(|it| matches!(it.state, State::Released | State::Ended))
-        {
+        if self.get(buffer).is_some_and(|it| !it.is_allocated()) {
             self.forget(buffer);
         }
     }
 
     /// Drops a record, if it is still there.
-    fn forget(&mut self, buffer: BufferRef) {
-        if let Some(record) = self.get(buffer) {
-            self.index.remove(Tier::of(record.origin), buffer);
-            self.buffers[buffer.slot as usize] = None;
+    fn forget(&mut self, buffer: BufferRef) -> Option<Buffer> {
+        self.get(buffer)?;
+        let record = self.buffers[buffer.slot as usize].take()?;
+        self.index.remove(Tier::of(record.origin), buffer);
+        if let Some(device) = self.devices.get_mut(&record.device) {
+            device.slots.remove(&buffer.slot);
         }
+        self.recordings.outlive(buffer, &record);
+        Some(record)
     }
 
     /// Drops the records of `tier`, and of the tiers inside it, that reach into `span`.
     fn clear(&mut self, tier: Tier, span: Span) {
         for &tier in &Tier::INNERMOST_FIRST[..=tier as usize] {
-            self.index
-                .overlapping(tier, span)
-                .into_iter()
-                .for_each(|old| self.forget(old));
+            for old in self.index.overlapping(tier, span) {
+                self.forget(old);
+            }
         }
     }
 
@@ -276,27 +299,5 @@ impl std::ops::Index<BufferRef> for Shadow {
 impl std::ops::IndexMut<BufferRef> for Shadow {
     fn index_mut(&mut self, buffer: BufferRef) -> &mut Buffer {
         self.get_mut(buffer).expect("a buffer just looked up")
-    }
-}
-
-impl Buffer {
-    pub fn describe(&self) -> Described {
-        let Self {
-            user: span,
-            memory,
-            origin,
-            state,
-            allocated,
-            ended,
-            ..
-        } = *self;
-        Described {
-            span,
-            memory,
-            origin,
-            state,
-            allocated,
-            ended,
-        }
     }
 }

@@ -2,10 +2,11 @@
 
 use crate::index::Tier;
 use crate::{
-    Buffer, DeviceId, Family, Finding, FreeCall, Leak, Origin, ScopeId, Shadow, Site, Span, State,
+    Buffer, DeviceId, Family, Finding, FreeCall, Leak, Origin, Owner, ScopeId, Shadow, Site, Span,
+    State,
 };
 
-const CHUNKS: Family = Family("devsan_pool_free");
+const CHUNKS: Family = Family(&"devsan_pool_free");
 
 pub(super) struct Pool {
     span: Span,
@@ -24,8 +25,10 @@ impl Shadow {
         let chunk = chunk.filter(|chunk| chunk.state == State::Live && chunk.user.covers(span));
         self.clear(Tier::Chunk, span);
         // A pool outlives the test that happened to make it grow.
-        if let Some(buffer) = self.block_at(span.start) {
-            self[buffer].scope = None;
+        if let Some(buffer) = self.block_at(span.start)
+            && let Owner::Scope(_) = self[buffer].owner
+        {
+            self[buffer].owner = Owner::Process;
         }
         let outer = self
             .pools
@@ -55,8 +58,8 @@ impl Shadow {
         {
             return false;
         }
-        let mut chunk = Buffer::new(span, DeviceId::NONE, Origin::Chunk, CHUNKS, site);
-        chunk.scope = scope;
+        let mut chunk =
+            Buffer::new(span, DeviceId::NONE, Origin::Chunk, CHUNKS, site).in_scope(scope);
         if let Some(parent) = self.block_at(span.start) {
             (chunk.device, chunk.memory) = (self[parent].device, self[parent].memory);
         }
@@ -77,7 +80,7 @@ impl Shadow {
             site,
             scope,
         };
-        let chunk = self.free_in(Tier::Chunk, call)?;
+        let (chunk, _) = self.free_in(Tier::Chunk, call)?;
         self.release(chunk);
         Ok(())
     }

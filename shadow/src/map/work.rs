@@ -1,4 +1,4 @@
-//! Work and the buffers it uses: submitted, recorded, replayed, waited for.
+//! Work and the buffers it uses: submitted, waited for, and asked about at a free.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -7,9 +7,10 @@ use hashbrown::HashMap;
 
 use crate::buffer::Launch;
 use crate::index::Tier;
+use crate::pending::LastWork;
 use crate::{
-    BufferRef, DeviceId, Finding, KernelId, Lane, Marker, Operation, Origin, Problem, Role,
-    ScopeId, Shadow, Site, State, Step, Use, Work,
+    BufferRef, DeviceId, KernelId, Lane, Marker, Operation, Origin, Retired, Role, ScopeId, Shadow,
+    Step, Time, Use, Work,
 };
 
 /// Names past this many are all one last name.
@@ -28,24 +29,28 @@ pub struct Unfinished {
     pub operation: Operation,
     /// If any of these has not been reached, the work is certainly unfinished.
     pub proofs: Vec<Marker>,
+    /// The host cannot have waited for it unseen.
+    pub unwaited: bool,
 }
 
 impl Shadow {
-    pub fn kernel(&mut self, name: &str) -> KernelId {
+    /// The error is the last name, which stands for all that there is no room for.
+    pub fn kernel(&mut self, name: &str) -> Result<KernelId, KernelId> {
         let Names { ids, names } = &mut self.kernels;
-        let known = names.len() < MOST_NAMES || ids.contains_key(name);
-        let name = if known {
+        let fits = names.len() < MOST_NAMES || ids.contains_key(name);
+        let name = if fits {
             name
         } else {
             "<one of too many kernels to name>"
         };
-        ids.get(name).copied().unwrap_or_else(|| {
+        let id = ids.get(name).copied().unwrap_or_else(|| {
             let id = KernelId(NonZeroU32::MIN.saturating_add(names.len() as u32));
             let name = Arc::<str>::from(name);
             names.push(name.clone());
             ids.insert(name, id);
             id
-        })
+        });
+        if fits { Ok(id) } else { Err(id) }
     }
 
     pub fn kernel_name(&self, kernel: KernelId) -> String {
@@ -56,38 +61,59 @@ impl Shadow {
         let described = |used: &Use| Some((used.role, self.get(used.buffer)?.describe()));
         Operation {
             site: work.site,
-            kernel: work.kernel.map(|kernel| self.kernel_name(kernel)),
+            kernel: work.kernel.map(|kernel| self.kernel_name(kernel.name)),
             buffers: work.uses.iter().filter_map(described).collect(),
         }
     }
 
+    /// The time of the last step that was submitted.
+    pub fn now(&self) -> Time {
+        self.pending.now()
+    }
+
+    /// Adds steps to a lane of `device` or, with none, steps that only markers order.
     pub fn submit(
         &mut self,
-        device: DeviceId,
-        lane: Lane,
+        (device, lane): (DeviceId, Option<Lane>),
         steps: impl IntoIterator<Item = Step>,
         scope: Option<ScopeId>,
     ) {
-        let mut pending = std::mem::take(&mut self.pending);
-        let steps = steps.into_iter().map(|step| self.note_launch(step, scope));
-        pending.submit(device, lane, steps);
-        self.pending = pending;
+        let mut log = None;
+        self.last_scope = scope;
+        for mut step in steps {
+            if let Step::Work(work) = &mut step {
+                self.note_launch(work, scope);
+            }
+            let log = *log.get_or_insert_with(|| self.pending.open(device, lane));
+            self.pending.push(log, step);
+        }
+        self.compact();
+    }
+
+    /// The scope that submitted work last, which is the likeliest cause of a fault.
+    pub fn last_scope(&self) -> Option<ScopeId> {
+        self.last_scope
+    }
+
+    fn compact(&mut self) {
+        let matters = |buffer: BufferRef| {
+            let record = self.buffers[buffer.slot as usize].as_ref();
+            record.is_some_and(|it| it.is_allocated()) && self.index.current(buffer.slot) == buffer
+        };
+        self.pending.compact(matters);
+    }
+
+    /// Whether there has been too much pending work to keep, since this was last asked.
+    pub fn take_overflow(&mut self) -> bool {
+        std::mem::take(&mut self.pending.overflowed)
     }
 
     /// Tells each buffer of a launch that the kernel had it. A kernel that is given a chunk can
     /// reach the redzones of the pool, so that buffer joins its uses.
-    fn note_launch(&mut self, mut step: Step, scope: Option<ScopeId>) -> Step {
-        let Step::Work(Work {
-            site,
-            kernel: Some(kernel),
-            uses,
-            ..
-        }) = &mut step
-        else {
-            return step;
-        };
+    fn note_launch(&mut self, Work { site, kernel, uses }: &mut Work, scope: Option<ScopeId>) {
+        let Some(kernel) = kernel else { return };
         let launch = Launch {
-            kernel: *kernel,
+            kernel: kernel.name,
             stack: site.stack,
         };
         let mut next = 0;
@@ -98,9 +124,11 @@ impl Shadow {
                 continue;
             };
             let [first, second, _] = record.launches;
-            record.launches = [Some(launch), first, second];
-            if record.origin == Origin::Chunk {
-                let start = record.user.start;
+            (record.launches, record.launch_scope) = ([Some(launch), first, second], scope);
+            let (origin, start) = (record.origin, record.user.start);
+            if origin == Origin::Allocated && !std::mem::replace(&mut record.launched, true) {
+                self.note_launched(buffer);
+            } else if origin == Origin::Chunk {
                 let pool = self.index.find(Tier::Block, start);
                 uses.extend(pool.map(|buffer| Use {
                     buffer,
@@ -109,96 +137,76 @@ impl Shadow {
             }
             self.note(scope, buffer);
         }
-        step
     }
 
-    /// Adds steps to a list that runs later, any number of times.
-    #[inline]
-    pub fn record(&mut self, list: u64, steps: impl IntoIterator<Item = Step>) {
-        self.recordings.entry(list).or_default().extend(steps);
+    /// The host has seen `marker` reached, by a call that began at `began`.
+    pub fn reached(&mut self, marker: Marker, began: Time, retired: &mut Retired) {
+        self.pending.reached(marker, began, retired);
+        self.poison_retired(retired);
     }
 
-    pub fn recording(&self, list: u64) -> &[Step] {
-        self.recordings.get(&list).map_or(&[], Vec::as_slice)
+    /// The host has waited for all that a device was given up to `began`.
+    pub fn idle(&mut self, device: DeviceId, began: Time, retired: &mut Retired) {
+        self.pending.idle(device, began, retired);
+        self.poison_retired(retired);
     }
 
-    /// Empties a list, and keeps its room for the next recording if it will have one.
-    pub fn discard_recording(&mut self, list: u64, reused: bool) {
-        match self.recordings.get_mut(&list) {
-            Some(steps) if reused => steps.clear(),
-            _ => drop(self.recordings.remove(&list)),
-        }
-    }
-
-    /// The recorded commands of `list` whose buffers have ended since.
-    pub fn check_replay(&self, list: u64, site: Site) -> Vec<Finding> {
-        let stale = |work: &Work| {
-            work.uses.iter().find_map(|&Use { buffer, role }| {
-                // With no record, the buffer may have been a mapping that has been made again.
-                let record = self
-                    .get(buffer)
-                    .filter(|record| record.state != State::Live)?;
-                (role != Role::Indirect).then(|| Finding {
-                    problem: Problem::StaleReplay {
-                        role,
-                        recorded: self.operation(work),
-                    },
-                    address: record.user.start,
-                    site: Some(site),
-                    buffer: Some(record.describe()),
-                })
-            })
-        };
-        self.recording(list)
-            .iter()
-            .filter_map(Step::work)
-            .filter_map(stale)
-            .collect()
-    }
-
-    /// The host has seen `marker` reached. `done` gets the work that this proves finished.
-    pub fn reached(&mut self, marker: Marker, mut done: impl FnMut(Work)) {
-        self.pending.reached(marker, &mut done);
-    }
-
-    /// The host has waited for all of a device's work.
-    pub fn idle(&mut self, device: DeviceId, mut done: impl FnMut(Work)) {
-        for lane in self.pending.lanes_of(device) {
-            self.pending.reached(Marker::Idle(lane), &mut done);
+    fn poison_retired(&mut self, retired: &Retired) {
+        for &buffer in &retired.frees {
+            self.poison_before_any_launch(buffer);
         }
     }
 
     /// `marker` is being reset, reused or destroyed.
     pub fn forget_marker(&mut self, marker: Marker) {
-        self.pending.forget(marker, &mut |_| ());
+        self.pending.forget(marker);
+        self.compact();
     }
 
-    /// Whether a device has work that nobody has seen finish.
-    pub fn is_busy(&self, device: DeviceId) -> bool {
-        self.pending.is_busy(device)
+    /// The host will learn unseen when `marker` is reached.
+    pub fn lose_sight_of(&mut self, marker: Marker) {
+        self.pending.lose_sight_of(marker);
     }
 
-    /// The markers that a lane may be waiting for.
-    pub fn gates(&self, lane: Lane) -> Vec<Marker> {
+    /// The markers that a lane may be waiting for, or `None` if it may be waiting for another thing.
+    pub fn gates(&self, lane: Lane) -> Option<Vec<Marker>> {
         self.pending.gates(lane)
     }
 
-    pub fn unfinished(&self, buffer: BufferRef) -> Vec<Unfinished> {
-        let using = self.pending.using(buffer);
-        using
-            .map(|(device, work, proofs)| Unfinished {
-                device,
-                operation: self.operation(work),
-                proofs,
-            })
-            .collect()
+    /// For each lane, the last work that certainly uses `buffer`.
+    pub fn unfinished(&mut self, buffer: BufferRef) -> Vec<Unfinished> {
+        self.pending.index();
+        let describe = |last: LastWork| Unfinished {
+            device: last.device,
+            operation: self.operation(last.work),
+            proofs: last.proofs,
+            unwaited: last.unwaited,
+        };
+        self.pending.last_work(buffer).map(describe).collect()
+    }
+
+    /// None of the proofs of [`unfinished`](Self::unfinished) held.
+    pub fn acquit(&mut self, buffer: BufferRef) {
+        self.pending.pass_gates(buffer);
+    }
+
+    /// Has a freed buffer [retired](Retired::frees) with the work that may use it. Returns the
+    /// lanes of that work, with `None` for one that cannot be asked about.
+    pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Option<Lane>> {
+        self.pending.await_uses(buffer)
+    }
+
+    /// Has a freed buffer retired with the step that was just submitted to `lane`.
+    pub fn await_lane(&mut self, buffer: BufferRef, lane: Lane) {
+        self.pending.await_lane(buffer, lane);
     }
 
     /// The last work given to a device that nobody has seen finish, most recent first. If it has none,
     /// then that of all others: a fault in a layered runtime's work is announced by the one beneath.
     pub fn pending(&self, device: DeviceId, most: usize) -> Vec<Operation> {
+        let is_busy = self.pending.work_of(Some(device)).next().is_some();
         self.pending
-            .work_of(self.is_busy(device).then_some(device))
+            .work_of(is_busy.then_some(device))
             .take(most)
             .map(|work| self.operation(work))
             .collect()

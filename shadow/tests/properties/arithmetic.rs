@@ -47,12 +47,14 @@ proptest! {
         let padding = Padding { front: redzone, back: redzone };
         let base = place / granted * granted;
         let block = Span::new(base, padding.block_size(size, align, granted).unwrap());
-        let user = Span::new(padding.user_start(base, align).unwrap(), size);
+        let (user, placement) = padding.place(block, size, align);
         prop_assert_eq!(user.start % align.max(PAGE), 0);
 
         let mut buffer = crate::buffer(user, DeviceId::NONE, Origin::Allocated);
-        buffer.block = block;
-        let [(_, front), (_, back)] = buffer.redzones(redzone);
+        (buffer.block, buffer.placement) = (block, placement);
+        let [(_, front), (_, back)] = buffer.redzones().collect::<Vec<_>>()[..] else {
+            panic!("two redzones")
+        };
         prop_assert!(block.covers(front) && block.covers(back));
         prop_assert!(front.len >= redzone && back.len >= redzone);
         prop_assert_eq!((front.end(), user.end()), (user.start.into(), back.start.into()));

@@ -134,12 +134,15 @@ impl Pair {
             _ => Err(Kind::BadFree),
         };
         assert_eq!(
-            self.shadow.free(free_call(address)).map_err(|it| it.kind()),
+            self.shadow
+                .free(free_call(address))
+                .map(|it| it.0)
+                .map_err(|it| it.kind()),
             expected
         );
         let Ok(freed) = expected else { return };
         self.set_state(freed, State::Held);
-        let fits = self.shadow.can_hold(freed);
+        let fits = self.shadow.fits_quarantine(&self.shadow[freed]);
         let leaving = self.shadow.admit(freed);
         assert!(if fits {
             !leaving.contains(&freed)
@@ -226,7 +229,7 @@ impl Pair {
             };
         }
         assert_eq!(self.shadow.leaks(), []);
-        self.device = self.shadow.attach(1, 1);
+        self.device = self.shadow.attach(crate::PLACE);
     }
 }
 
@@ -264,7 +267,7 @@ fn history_is_bounded_and_says_so() {
     for start in [0x1000, 0x2000, 0x3000] {
         assert!(!shadow.history_full());
         shadow.insert(buffer(Span::new(start, 8), device, Origin::Allocated));
-        let freed = shadow.free(free_call(start)).unwrap();
+        let (freed, _) = shadow.free(free_call(start)).unwrap();
         shadow.release(freed);
     }
     assert!(shadow.history_full());
@@ -289,7 +292,7 @@ fn spares_stay_within_the_budget_and_come_back_oldest_first() {
         let mut new = buffer(Span::new(page * PAGE, 8), device, Origin::Allocated);
         new.class = Some(class);
         shadow.insert(new);
-        let freed = shadow.free(free_call(page * PAGE)).unwrap();
+        let (freed, _) = shadow.free(free_call(page * PAGE)).unwrap();
         for leaving in shadow.admit(freed) {
             assert!(shadow.keep_spare(leaving));
         }

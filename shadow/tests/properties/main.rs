@@ -8,16 +8,27 @@ mod pools;
 mod readers;
 
 use devsan_shadow::{
-    Buffer, DeviceId, Family, FreeCall, Limits, Origin, Shadow, Site, Span, StackId,
+    Buffer, DeviceId, Family, FreeCall, Heap, Id, Limits, Origin, Place, RuntimeId, Shadow, Site,
+    Span, StackId,
 };
 use proptest::test_runner::{Config, RngSeed};
 
-const FAMILY: Family = Family("free");
+const FAMILY: Family = Family(&"free");
 const LIMITS: Limits = Limits {
-    redzone: 4096,
+    poison: 4096,
     quarantine: 1 << 20,
     history: 1 << 20,
 };
+
+const PLACE: Place = Place {
+    context: Some(id(1)),
+    gpu: id(1),
+    heap: Heap::Main,
+};
+
+const fn id(number: u64) -> Id {
+    Id(RuntimeId(0), number)
+}
 
 fn seeded() -> Config {
     let config = Config {
@@ -43,7 +54,7 @@ fn site(stack: u32) -> Site {
 
 fn shadow_with_device(limits: Limits) -> (Shadow, DeviceId) {
     let mut shadow = Shadow::new(limits);
-    let device = shadow.attach(1, 1);
+    let device = shadow.attach(PLACE);
     (shadow, device)
 }
 

@@ -29,7 +29,7 @@ fn a_reader_is_right_or_unsure_while_the_tree_is_rebuilt_around_it() {
         for round in 0..30_000 {
             let neighbour = Span::new(steady.start ^ 1 << (4 + round % 60), 16);
             shadow.insert(buffer(neighbour, device, Origin::Allocated));
-            let freed = shadow.free(free_call(neighbour.start)).unwrap();
+            let (freed, _) = shadow.free(free_call(neighbour.start)).unwrap();
             shadow.release(freed);
         }
         done.store(true, Relaxed);

@@ -1,20 +1,20 @@
 //! The functions of `devsan.h`, which says what each does.
 
-use std::borrow::Cow;
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::num::NonZeroU32;
 use std::thread::LocalKey;
 
+use devsan_common::report::record::Finding;
+use devsan_common::report::text::Style;
 use devsan_shadow::{ScopeId, Span};
 
 use super::settings;
-use crate::checker::{self, faults, pools, scope};
-use crate::process::hook::guarded;
-use crate::process::{Call, rebind};
+use crate::checker::Call;
+use crate::interpose::rebind;
+use crate::process::{self, checker, guarded, injection, scope};
 use crate::report::sink;
-use devsan_common::report::record::Finding;
-use devsan_common::report::text::Style;
+use crate::sys::Text;
 
 /// Text that a caller may be reading.
 type Lent = RefCell<Option<CString>>;
@@ -32,7 +32,7 @@ macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = |$call:pat_param| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
-            let $call = &Call::new(stringify!($name));
+            let $call = &process::call(stringify!($name));
             guarded(|| $body).unwrap_or_default()
         }
     )*};
@@ -41,22 +41,20 @@ macro_rules! exports {
 exports! {
     fn devsan_is_active() -> c_int = |_| 1;
 
-    fn devsan_set_options(options: *const c_char) -> *const c_char = |_| {
-        // SAFETY: the header asks for a C string.
-        let set = settings::set(&unsafe { text(options) });
+    fn devsan_set_options(options: Text) -> *const c_char = |_| {
+        let set = settings::set(&options.to_string_lossy());
         set.err().map(|why| lend(&REFUSAL, &why)).unwrap_or_default()
     };
 
-    fn devsan_scope_begin(name: *const c_char) -> u64 = |_| {
+    fn devsan_scope_begin(name: Text) -> u64 = |_| {
         rebind::refresh();
-        // SAFETY: the header asks for a C string or null.
-        scope::begin(&unsafe { text(name) }).0.get().into()
+        scope::begin(&name.to_string_lossy()).0.get().into()
     };
 
     fn devsan_scope_end(scope: u64) -> usize = |call| {
         let findings = match scope_id(scope).filter(|&scope| scope::end(call, scope)) {
             Some(scope) => {
-                faults::fail_nth(Some(scope), 0);
+                injection::fail_nth(Some(scope), 0);
                 sink::scope_end(scope)
             }
             None => not_open(call),
@@ -68,7 +66,7 @@ exports! {
     };
 
     fn devsan_scope_hand_over(scope: u64, heir: u64) = |call| match scope_id(scope) {
-        Some(scope) => scope::hand_over(scope, scope_id(heir)),
+        Some(scope) => checker().hand_over(scope, scope_id(heir)),
         None => not_open(call),
     };
 
@@ -83,31 +81,21 @@ exports! {
         lend(&RECORDS, &serde_json::to_string(&ended()).unwrap_or_default())
     };
 
-    fn devsan_check() -> usize = |call| checker::verify_all(call);
+    fn devsan_check() -> usize = |call| checker().verify_all(call);
 
-    fn devsan_fail_alloc(nth: u64) = |_| faults::fail_nth(scope::current(), nth);
+    fn devsan_fail_alloc(nth: u64) = |_| injection::fail_nth(scope::current(), nth);
 
     fn devsan_pool_create(base: *const c_void, size: usize) = |_| {
-        pools::create(Span::new(base as u64, size as u64));
+        checker().create_pool(Span::new(base as u64, size as u64));
     };
 
     fn devsan_pool_alloc(chunk: *const c_void, size: usize) = |call| {
-        pools::allocate(call, Span::new(chunk as u64, size as u64));
+        checker().allocate_chunk(call, Span::new(chunk as u64, size as u64));
     };
 
-    fn devsan_pool_free(chunk: *const c_void) = |call| pools::free(call, chunk as u64);
+    fn devsan_pool_free(chunk: *const c_void) = |call| checker().free_chunk(call, chunk as u64);
 
-    fn devsan_pool_destroy(base: *const c_void) = |call| pools::destroy(call, base as u64);
-}
-
-/// # Safety
-/// `string` must be null or a C string that outlives the result.
-unsafe fn text<'a>(string: *const c_char) -> Cow<'a, str> {
-    if string.is_null() {
-        return Cow::default();
-    }
-    // SAFETY: the caller vouches for it.
-    unsafe { CStr::from_ptr(string) }.to_string_lossy()
+    fn devsan_pool_destroy(base: *const c_void) = |call| checker().destroy_pool(call, base as u64);
 }
 
 fn scope_id(scope: u64) -> Option<ScopeId> {

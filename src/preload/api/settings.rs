@@ -1,8 +1,9 @@
 //! Options that a program sets in its code.
 
+use crate::checker::Config;
 use crate::options::{self, Options};
+use crate::process::started_checker;
 use crate::report::sink;
-use crate::{checker, process};
 use devsan_common::report::suppressions::Suppressions;
 
 /// The first of the named options in which `$old` and `$new` differ.
@@ -16,7 +17,7 @@ macro_rules! changed {
 pub fn set(text: &str) -> Result<(), String> {
     let environment = std::env::var(options::VARIABLE).unwrap_or_default();
     let mut rules = None;
-    process::change_options(|old| {
+    options::change(|old| {
         let mut new = old.clone();
         new.apply_beneath(text, &environment)
             .map_err(|error| error.to_string())?;
@@ -27,7 +28,12 @@ pub fn set(text: &str) -> Result<(), String> {
         }
         Ok::<_, String>(new)
     })?;
-    rules.into_iter().for_each(sink::set_suppressions);
+    if let Some(rules) = rules {
+        sink::set_suppressions(rules);
+    }
+    if let Some(checker) = started_checker() {
+        checker.reconfigure(&Config::from(options::get()));
+    }
     Ok(())
 }
 
@@ -40,7 +46,7 @@ fn check_in_time(old: &Options, new: &Options) -> Result<(), String> {
     }
     let early = changed!(old, new: redzone, front_redzone, quarantine_mb, poison_kb, check_at,
         stack_depth, suppressions, report_dir, fail_alloc);
-    match early.filter(|_| checker::has_started()) {
+    match early.filter(|_| started_checker().is_some()) {
         Some(name) => Err(format!(
             "option '{name}' must be set before the first GPU call, scope or pool"
         )),

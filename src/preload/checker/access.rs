@@ -1,164 +1,213 @@
 //! Copies and fills.
 
-use devsan_shadow::{BufferRef, Finding, Located, Problem, Region, Role, Span, State, Use, Uses};
+use devsan_shadow::{
+    BufferRef, Finding, Located, Problem, Region, Role, Span, State, Step, Use, Uses, Work,
+};
 
-use super::device::allocation_at;
-use super::{INDEX, report, state};
-use crate::process::sanitizers::{self, Poisoned};
-use crate::process::{self, Call};
-use crate::report::sink;
+use super::{Call, Checker, Counter};
+use crate::sys::{self, sanitizers};
 
 /// The call has been reported and must not be made. The hook returns the runtime's code for an
 /// invalid argument, and sees to it that the call's completion event still fires.
 #[derive(Clone, Copy, Debug)]
 pub struct Refused;
 
-/// Returns the buffers that the copy uses.
-#[inline(always)]
-pub fn copy(call: &Call, destination: Region, source: Region) -> Result<Uses, Refused> {
-    let uses = access(
-        call,
-        [(Role::Destination, destination), (Role::Source, source)],
-    )?;
-    match destination.overlap(source) {
-        None => Ok(uses),
-        Some(shared) => Err(refuse_overlap(
-            call,
-            destination.hull(),
-            source.hull(),
-            shared,
-        )),
+/// What a call writes and reads. A side that has no address, such as an image, is `None`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sides {
+    pub to: Option<Region>,
+    pub from: Option<Region>,
+}
+
+impl Sides {
+    #[inline(always)]
+    pub fn copy(to: Region, from: Region) -> Self {
+        Self {
+            to: Some(to),
+            from: Some(from),
+        }
+    }
+
+    #[inline(always)]
+    pub fn linear(to: u64, from: u64, size: u64) -> Self {
+        Self::copy(Region::linear(to, size), Region::linear(from, size))
+    }
+
+    #[inline(always)]
+    pub fn writing(to: Region) -> Self {
+        Self {
+            to: Some(to),
+            from: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn reading(from: Region) -> Self {
+        Self {
+            to: None,
+            from: Some(from),
+        }
     }
 }
 
-#[inline]
-pub fn fill(call: &Call, destination: Region) -> Result<Uses, Refused> {
-    access(call, [(Role::Destination, destination)])
+impl Call<'_> {
+    /// This call's copy or fill, as a step.
+    #[inline(always)]
+    pub fn work(&self, uses: Uses) -> Step {
+        Step::Work(Work {
+            site: self.site(),
+            kernel: None,
+            uses,
+        })
+    }
 }
 
-/// For any call that reads or writes memory. Of several wrong sides only the first is reported.
-#[inline(always)]
-pub fn access<const N: usize>(call: &Call, sides: [(Role, Region); N]) -> Result<Uses, Refused> {
-    sink::count_copy();
-    let mut uses = Uses::new();
-    for (role, region) in sides {
+impl Checker {
+    /// Checks a call that reads or writes memory, and returns the buffers that it uses. Of two wrong
+    /// sides only the destination is reported.
+    #[inline(always)]
+    pub fn transfer(&self, call: &Call, Sides { to, from }: Sides) -> Result<Uses, Refused> {
+        self.sink.count(Counter::Copies);
+        let mut uses = Uses::new();
+        if let Some(to) = to {
+            self.check_side(call, to, Role::Destination, &mut uses)?;
+        }
+        if let Some(from) = from {
+            self.check_side(call, from, Role::Source, &mut uses)?;
+        }
+        if let (Some(to), Some(from)) = (to, from)
+            && let Some(shared) = to.overlap(from)
+        {
+            return Err(self.refuse_overlap(call, to.hull(), from.hull(), shared));
+        }
+        Ok(uses)
+    }
+
+    #[inline(always)]
+    fn check_side(
+        &self,
+        call: &Call,
+        region: Region,
+        role: Role,
+        uses: &mut Uses,
+    ) -> Result<(), Refused> {
         let span = region.hull();
-        let buffer = match locate(span) {
+        let buffer = match self.index.locate(span) {
             Located::Inside(buffer) => Some(buffer),
             Located::Outside => None,
-            Located::Unsure => check_fully(call, span, role)?,
+            Located::Unsure => self.check_fully(call, span, role)?,
         };
         match buffer {
             Some(buffer) => uses.push(Use { buffer, role }),
-            None if sanitizers::has_asan() => check_host(call, region, role)?,
+            None if sanitizers::has_asan() => self.check_host(call, region, role)?,
             None => {}
         }
+        Ok(())
     }
-    Ok(uses)
-}
 
-#[inline]
-pub(super) fn locate(span: Span) -> Located {
-    INDEX
-        .get()
-        .map_or(Located::Outside, |index| index.locate(span))
-}
-
-#[cold]
-fn check_fully(call: &Call, span: Span, role: Role) -> Result<Option<BufferRef>, Refused> {
-    let checked = state().shadow.check(span, role);
-    match checked {
-        Ok(buffer) => Ok(buffer),
-        Err(finding) if has_new_owner(&finding, true) => Ok(None),
-        Err(finding) => Err(refuse(call, *finding)),
-    }
-}
-
-/// Whether the finding is about a buffer that is history, and its address has since gone to an
-/// allocation that no hook saw or, where the call takes `host_memory`, to `malloc` or `mmap`.
-pub(super) fn has_new_owner(finding: &Finding, host_memory: bool) -> bool {
-    let Some(old) = finding.buffer else {
-        return false;
-    };
-    if matches!(old.state, State::Live | State::Held) {
-        return false;
-    }
-    let (buffer, block) = {
-        let shadow = &state().shadow;
-        let Some(buffer) = shadow.innermost(finding.address) else {
-            return true;
-        };
-        match &shadow[buffer] {
-            // Chunks and mappings lie in something live, so nothing else can have come there.
-            record if record.origin.is_inner() => return false,
-            record => (buffer, record.block),
+    #[cold]
+    fn check_fully(
+        &self,
+        call: &Call,
+        span: Span,
+        role: Role,
+    ) -> Result<Option<BufferRef>, Refused> {
+        let checked = self.state().shadow.check(span, role);
+        match checked {
+            Ok(buffer) => Ok(buffer),
+            Err(finding) if self.has_new_owner(&finding, true) => Ok(None),
+            Err(finding) => Err(self.refuse(call, *finding)),
         }
-    };
-    let replaced = match allocation_at(finding.address) {
-        // A driver may keep the buffers of a dead context, or put off a free.
-        Some(now) => now != block || (block == old.span && old.state == State::Released),
-        None => host_memory && process::is_readable(finding.address),
-    };
-    if replaced {
-        state().shadow.forget_history(buffer);
     }
-    replaced
-}
 
-#[cold]
-fn check_host(call: &Call, region: Region, role: Role) -> Result<(), Refused> {
-    let Some(Poisoned { address, freed }) = region.each_row().find_map(sanitizers::first_poisoned)
-    else {
-        return Ok(());
-    };
-    let span = region.hull();
-    let problem = match freed {
-        true => Problem::StaleUse {
-            role,
-            len: Some(span.len),
-            kernel: None,
-        },
-        false => Problem::HostPoisoned { role, span },
-    };
-    Err(refuse(
-        call,
-        Finding {
-            problem,
-            address,
-            site: None,
-            buffer: None,
-        },
-    ))
-}
+    /// Whether the finding is about a buffer that is history, and its address has since gone to an
+    /// allocation that no hook saw or, where the call takes `host_memory`, to `malloc` or `mmap`.
+    pub(super) fn has_new_owner(&self, finding: &Finding, host_memory: bool) -> bool {
+        let Some(old) = finding
+            .buffer
+            .filter(|it| !matches!(it.state, State::Live | State::Held))
+        else {
+            return false;
+        };
+        let (buffer, block) = {
+            let shadow = &self.state().shadow;
+            let Some(buffer) = shadow.innermost(finding.address) else {
+                return true;
+            };
+            match &shadow[buffer] {
+                // Chunks and mappings lie in something live, so nothing else can have come there.
+                record if record.origin.is_inner() => return false,
+                record => (buffer, record.block),
+            }
+        };
+        let replaced = match self.allocation_at(finding.address) {
+            // A driver may keep the buffers of a dead context, or put off a free.
+            Some(now) => now != block || (block == old.span && old.state == State::Released),
+            None => host_memory && sys::is_readable(finding.address),
+        };
+        if replaced {
+            self.state().shadow.forget_history(buffer);
+        }
+        replaced
+    }
 
-#[cold]
-fn refuse_overlap(call: &Call, destination: Span, source: Span, shared: Span) -> Refused {
-    let buffer = {
-        let shadow = &state().shadow;
-        shadow
-            .innermost(shared.start)
-            .map(|buffer| shadow[buffer].describe())
-    };
-    let problem = Problem::Overlap {
-        source,
-        destination,
-        shared,
-    };
-    refuse(
-        call,
-        Finding {
-            problem,
-            address: shared.start,
-            site: None,
-            buffer,
-        },
-    )
-}
+    #[cold]
+    fn check_host(&self, call: &Call, region: Region, role: Role) -> Result<(), Refused> {
+        let Some(poisoned) = region.each_row().find_map(sanitizers::first_poisoned) else {
+            return Ok(());
+        };
+        let span = region.hull();
+        let problem = match poisoned.freed {
+            true => Problem::StaleUse {
+                role,
+                len: Some(span.len),
+                kernel: None,
+            },
+            false => Problem::HostPoisoned { role, span },
+        };
+        Err(self.refuse(
+            call,
+            Finding {
+                problem,
+                address: poisoned.address,
+                site: None,
+                buffer: None,
+            },
+        ))
+    }
 
-fn refuse(call: &Call, finding: Finding) -> Refused {
-    report(Finding {
-        site: Some(call.site()),
-        ..finding
-    });
-    Refused
+    #[cold]
+    fn refuse_overlap(
+        &self,
+        call: &Call,
+        destination: Span,
+        source: Span,
+        shared: Span,
+    ) -> Refused {
+        let buffer = {
+            let shadow = &self.state().shadow;
+            shadow
+                .innermost(shared.start)
+                .map(|buffer| shadow[buffer].describe())
+        };
+        let problem = Problem::Overlap {
+            source,
+            destination,
+            shared,
+        };
+        self.refuse(
+            call,
+            Finding {
+                problem,
+                address: shared.start,
+                site: None,
+                buffer,
+            },
+        )
+    }
+
+    fn refuse(&self, call: &Call, finding: Finding) -> Refused {
+        self.report(call, finding);
+        Refused
+    }
 }

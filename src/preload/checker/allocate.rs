@@ -1,18 +1,15 @@
-//! Allocation: pad, arm, record.
+//! Allocation: pad, record, arm.
 
 use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{Buffer, DeviceId, Family, Memory, Origin, PAGE, Padding, Pattern, Span};
+use devsan_shadow::{
+    Buffer, DeviceId, Family, Memory, Origin, PAGE, Pattern, Placement, Site, Span,
+};
 
-use super::backlog::{arm_later, may_arm_later};
-use super::device::{Attached, attached};
-use super::{Code, Trouble, drain, faults, is_exiting, scope, state};
-use crate::options;
-use crate::process::Call;
-use crate::report::sink;
-
-/// Fills in the order of the stream that an allocation was made on.
-pub type OrderedFill<'a> = &'a dyn Fn(&[Span], Pattern) -> Result<(), Trouble>;
+use super::device::Attached;
+use super::{Call, Checker, Code, Counter, Stream};
+use crate::options::CheckAt;
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -29,14 +26,85 @@ pub struct Request<'a> {
     /// Set if a freed block of the same device, class and size may serve in place of a new one.
     /// The class must stand for every other argument of the call.
     pub class: Option<NonZeroU32>,
-    /// For memory that does not exist until a stream gets there. See also `Device::can_touch`.
-    pub ordered_fill: Option<OrderedFill<'a>>,
+    /// For memory that does not exist until this stream gets to the allocation.
+    pub stream: Option<&'a dyn Stream>,
 }
 
 impl Request<'_> {
     pub fn new(device: DeviceId, memory: Memory, family: Family, size: u64) -> Self {
-        let (align, granted, pad, class, ordered_fill) = (0, PAGE, true, None, None);
         Self {
+            device,
+            memory,
+            family,
+            size,
+            align: 0,
+            granted: PAGE,
+            pad: true,
+            class: None,
+            stream: None,
+        }
+    }
+}
+
+impl Checker {
+    /// Returns the address for the program. `real` allocates so many bytes; it may be called several
+    /// times, last with the size that the program asked for, so its errors are the program's own.
+    pub fn allocate<E: Code>(
+        &self,
+        call: &Call,
+        request: Request,
+        mut real: impl FnMut(u64) -> Result<u64, E>,
+    ) -> Result<u64, E> {
+        self.sink.count(Counter::Allocations);
+        if request.size == 0 {
+            return real(0).inspect(|&address| self.state().empty_buffers.add(address));
+        }
+        if call.caller.fails_allocation(call.site()) {
+            return Err(E::OUT_OF_MEMORY);
+        }
+        self.allocate_buffer(call, request, &mut real)
+    }
+
+    fn allocate_buffer<E: Code>(
+        &self,
+        call: &Call,
+        mut request: Request,
+        real: &mut dyn FnMut(u64) -> Result<u64, E>,
+    ) -> Result<u64, E> {
+        let (site, device, size) = (call.site(), request.device, request.size);
+        let mut state = self.state();
+        let (attached, has_room) = (state.devices.get(&device).cloned(), state.shadow.has_room());
+        let Some(attached) = attached.filter(|_| has_room) else {
+            drop(state);
+            if !has_room {
+                self.warn("there are too many buffers to track; further ones are not checked");
+            }
+            return real(size);
+        };
+        request.pad &= !(request.stream.is_some() && state.ordered.has_exportable_pool);
+        let spare = (request.class).and_then(|class| state.shadow.take_spare(device, class, size));
+        drop(state);
+
+        let mut buffer = match spare {
+            Some(spare) => spare.reuse(site),
+            None => self.obtain(&request, site, real)?,
+        };
+        let is_announced = request.memory == Memory::Device && attached.device.announces_launches();
+        // Whoever sets `check_at` is hunting a writer, which may be one that no hook sees.
+        buffer.exposed = !is_announced || self.check_at != CheckAt::Free;
+        let address = buffer.user.start;
+        let buffer = buffer.in_scope(call.scope());
+        match request.stream {
+            Some(stream) => self.adopt_in_order(call, &attached, buffer, request.pad, stream),
+            None => self.adopt_at_once(&attached, buffer, request.pad),
+        }
+        Ok(address)
+    }
+
+    /// A new buffer and its block. This is where its placement is chosen: padded if at all possible.
+    fn obtain<E: Code>(
+        &self,
+        &Request {
             device,
             memory,
             family,
@@ -45,147 +113,64 @@ impl Request<'_> {
             granted,
             pad,
             class,
-            ordered_fill,
+            ..
+        }: &Request,
+        site: Site,
+        real: &mut dyn FnMut(u64) -> Result<u64, E>,
+    ) -> Result<Buffer, E> {
+        let wanted = pad && self.padding.back > 0 && (align == 0 || align.is_power_of_two());
+        let len = self
+            .padding
+            .block_size(size, align, granted)
+            .filter(|_| wanted);
+        let padded = len.and_then(|len| Some(Span::new(self.retrying(|| real(len)).ok()?, len)));
+        let (block, (user, placement)) = match padded {
+            Some(block) => (block, self.padding.place(block, size, align)),
+            None => {
+                let block = Span::new(self.retrying(|| real(size))?, size);
+                if wanted {
+                    self.warn("a buffer did not fit with its redzones, so writes around it are not checked");
+                }
+                (block, (block, Placement::Plain))
+            }
+        };
+        let mut buffer = Buffer::new(user, device, Origin::Allocated, family, site);
+        (buffer.block, buffer.placement, buffer.memory, buffer.class) =
+            (block, placement, memory, class);
+        Ok(buffer)
+    }
+
+    fn adopt_at_once(&self, attached: &Attached, record: Buffer, may_fill: bool) {
+        let (memory, user) = (record.memory, record.user);
+        let back = record
+            .redzones()
+            .last()
+            .filter(|_| self.can_arm(attached, &record));
+        let can_arm = back.is_some_and(|(_, back)| {
+            // SAFETY: the block is allocated, and the program has yet to be given it.
+            memory == Memory::Host || unsafe { self.passes_round_trip(attached, back) }
+        });
+        if may_fill && self.nan_fill.load(Relaxed) && self.can_guard(attached, memory) {
+            // SAFETY: as above.
+            attached.enter(|| unsafe { self.fill_on(attached, memory, &[user], Pattern::NAN) });
+        }
+        let mut state = self.state();
+        // The context may have ended meanwhile, and the block with it.
+        if state.devices.contains_key(&attached.id)
+            && let Some(buffer) = state.shadow.insert(record)
+            && can_arm
+            && state.shadow.arm(buffer)
+        {
+            drop(state);
+            self.write_canaries(&[buffer]);
         }
     }
-}
 
-/// Returns the address for the program. `real` allocates so many bytes; it may be called several
-/// times, last with the size that the program asked for, so its errors are the program's own.
-pub fn allocate<E: Code>(
-    call: &Call,
-    request: Request,
-    mut real: impl FnMut(u64) -> Result<u64, E>,
-) -> Result<u64, E> {
-    sink::count_allocation();
-    if request.size == 0 {
-        let note = |&address: &u64| *state().empties.entry(address).or_default() += 1;
-        return real(0).inspect(note);
-    }
-    let site = call.site();
-    if faults::should_fail(site) {
-        return Err(E::OUT_OF_MEMORY);
-    }
-    let attached = attached(request.device);
-    let open = attached
-        .as_deref()
-        .and_then(|it| Some((it, it.gate.enter()?)));
-    let Some((attached, _pass)) = open else {
-        return real(request.size);
-    };
-    if !state().shadow.has_room() {
-        sink::warn("there are too many buffers to track; further ones are not checked");
-        return real(request.size);
-    }
-
-    let Request {
-        device,
-        memory,
-        family,
-        size,
-        class,
-        ..
-    } = request;
-    let spare = class.and_then(|class| state().shadow.take_spare(device, class, size));
-    let (user, block, armed) = match spare {
-        Some(spare) => (spare.user, spare.block, spare.armed),
-        None => obtain(&request, &mut real).map(|(user, block)| (user, block, false))?,
-    };
-    let mut buffer = Buffer::new(user, device, Origin::Allocated, family, site);
-    (buffer.block, buffer.memory, buffer.class) = (block, memory, class);
-    buffer.scope = scope::current();
-    let due = !armed && can_arm(attached, &request, &buffer);
-    let later = due && request.ordered_fill.is_none() && may_arm_later(attached, memory);
-    buffer.armed = armed || (due && !later && arm(attached, &request, &buffer));
-    if options::get().nan_fill && request.pad && attached.can_guard(memory) {
-        fill(attached, &request, &[user], Pattern::NAN);
-    }
-    let inserted = state().shadow.insert(buffer);
-    inserted.filter(|_| later).into_iter().for_each(arm_later);
-    Ok(user.start)
-}
-
-/// A new buffer and its block: padded if at all possible.
-fn obtain<E: Code>(
-    &Request {
-        size,
-        align,
-        granted,
-        pad,
-        ..
-    }: &Request,
-    real: &mut impl FnMut(u64) -> Result<u64, E>,
-) -> Result<(Span, Span), E> {
-    let options = options::get();
-    let front = if options.front_redzone {
-        options.redzone
-    } else {
-        0
-    };
-    let padding = Padding {
-        front,
-        back: options.redzone,
-    };
-    let wanted = pad && options.redzone > 0 && (align == 0 || align.is_power_of_two());
-
-    if let Some(len) = padding.block_size(size, align, granted).filter(|_| wanted)
-        && let Ok(base) = retrying(|| real(len))
-    {
-        let block = Span::new(base, len);
-        let user = padding
-            .user_start(base, align)
-            .map(|start| Span::new(start, size));
-        return Ok((
-            user.filter(|&user| block.covers(user))
-                .unwrap_or(Span::new(base, size)),
-            block,
-        ));
-    }
-    let user = Span::new(retrying(|| real(size))?, size);
-    if wanted {
-        sink::warn("a buffer did not fit with its redzones, so writes around it are not checked");
-    }
-    Ok((user, user))
-}
-
-/// Makes a call that needs device memory, and again with the quarantine empty if there was none.
-pub fn retrying<T, E: Code>(mut real: impl FnMut() -> Result<T, E>) -> Result<T, E> {
-    match real() {
-        Err(error) if error.is_out_of_memory() && drain() => real(),
-        result => result,
-    }
-}
-
-fn can_arm(attached: &Attached, request: &Request, buffer: &Buffer) -> bool {
-    let [_, (_, back)] = buffer.redzones(options::get().redzone);
-    if back.len == 0 || is_exiting() {
-        return false;
-    }
-    if attached.inherited {
-        sink::warn("redzones are not checked in a context that a forked process inherited");
-    }
-    match request.ordered_fill {
-        Some(_) => attached.can_guard(request.memory),
-        None => {
-            attached.can_guard(request.memory) && attached.passes_round_trip(request.memory, back)
+    pub(super) fn can_arm(&self, attached: &Attached, record: &Buffer) -> bool {
+        let is_padded = record.placement != Placement::Plain;
+        if is_padded && attached.inherited && !self.is_exiting() {
+            self.warn("redzones are not checked in a context that a forked process inherited");
         }
-    }
-}
-
-fn arm(attached: &Attached, request: &Request, buffer: &Buffer) -> bool {
-    let [(_, front), (_, back)] = buffer.redzones(options::get().redzone);
-    let zones = [front, back];
-    fill(
-        attached,
-        request,
-        &zones[usize::from(front.len == 0)..],
-        Pattern::CANARY,
-    )
-}
-
-fn fill(attached: &Attached, request: &Request, spans: &[Span], pattern: Pattern) -> bool {
-    match request.ordered_fill {
-        Some(fill) => attached.succeeded(fill(spans, pattern)),
-        None => attached.fill(request.memory, spans, pattern),
+        is_padded && self.can_guard(attached, record.memory)
     }
 }

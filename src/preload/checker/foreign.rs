@@ -1,130 +1,77 @@
-//! Memory that devsan did not allocate, and what hooks need to know of any buffer.
+//! Memory that devsan did not allocate. It has bounds, and never redzones of this process's.
 
-use devsan_shadow::{Buffer, DeviceId, Family, Located, Memory, Origin, Span, State};
+use devsan_shadow::{Buffer, DeviceId, Family, Id, Memory, Origin, Span};
 
-use super::access::locate;
-use super::free::report_if_in_flight;
-use super::{scope, state};
-use crate::process::Call;
-use crate::report::sink;
+use super::{Call, Checker, Code, Counter};
 
-/// Memory whose bounds are certain. It is never padded.
-#[derive(Clone, Copy, Debug)]
-pub struct Foreign {
-    pub device: DeviceId,
-    pub memory: Memory,
-    pub origin: Origin,
-    /// Reservations and imports end by [`free`](super::free), with a call that accepts this.
-    pub family: Family,
-    pub user: Span,
-    /// Differs from `user` only for a buffer that another checked process padded.
-    pub block: Span,
-}
+impl Checker {
+    /// Records memory whose bounds are certain. `family` names the call that ends it. A copy inside
+    /// a reservation must lie in mappings, so hooks that adopt the one adopt the other.
+    pub fn adopt(
+        &self,
+        call: &Call,
+        device: DeviceId,
+        (origin, family): (Origin, Family),
+        span: Span,
+    ) {
+        self.adopt_record(call, Buffer::new(span, device, origin, family, call.site()));
+    }
 
-impl Foreign {
-    pub fn new(device: DeviceId, memory: Memory, origin: Origin, span: Span) -> Self {
-        Self {
-            device,
-            memory,
-            origin,
-            family: Family("its runtime"),
-            user: span,
-            block: span,
+    pub(super) fn adopt_record(&self, call: &Call, mut record: Buffer) {
+        self.sink.count(match record.origin {
+            Origin::Reserved => Counter::Allocations,
+            _ => Counter::OtherCalls,
+        });
+        if record.origin == Origin::Registered {
+            record.memory = Memory::Host;
+        }
+        let record = record.in_scope(call.scope());
+        if record.user.len > 0 {
+            self.state().shadow.adopt(record);
         }
     }
-}
 
-/// A copy inside a reservation must lie in mappings, so hooks that adopt the one adopt the other.
-pub fn adopt(
-    call: &Call,
-    Foreign {
-        device,
-        memory,
-        origin,
-        family,
-        user,
-        block,
-    }: Foreign,
-) {
-    if origin == Origin::Reserved {
-        sink::count_allocation()
-    } else {
-        sink::count_call()
+    /// Forgets the registered memory in `span`. The addresses stay valid.
+    pub fn unregister(&self, span: Span) {
+        self.state().shadow.disown(Origin::Registered, span);
     }
-    let mut buffer = Buffer::new(user, device, origin, family, call.site());
-    (buffer.block, buffer.memory, buffer.scope) = (block, memory, scope::current());
-    state().shadow.adopt(buffer);
-}
 
-/// Forgets registered memory or globals in `span`. The addresses stay valid, or may be so again.
-pub fn disown(origin: Origin, span: Span) {
-    state().shadow.disown(origin, span);
-}
-
-/// No runtime's unmap waits for the work that uses a mapping.
-pub fn unmap(call: &Call, span: Span) {
-    let site = call.site();
-    let mappings = state().shadow.mappings_in(span);
-    for (mapping, record) in mappings {
-        report_if_in_flight(call, mapping, &record);
+    /// Records a variable of `module`, unless it is known already. `family` names the unloading.
+    pub fn adopt_global(
+        &self,
+        call: &Call,
+        device: DeviceId,
+        (module, family): (Id, Family),
+        span: Span,
+    ) {
+        if self.lookup(span.start).is_none() {
+            self.state().globals.entry(module).or_default().push(span);
+            self.adopt(call, device, (Origin::Global, family), span);
+        }
     }
-    state().shadow.unmap(span, site);
-}
 
-/// A block that the driver still has.
-#[derive(Clone, Copy, Debug)]
-pub struct Known {
-    pub user: Span,
-    pub block: Span,
-    pub device: DeviceId,
-    pub memory: Memory,
-    pub origin: Origin,
-    pub family: Family,
-    /// `false` in quarantine, where queries should answer as for freed memory.
-    pub live: bool,
-}
-
-/// The buffer whose block holds `address`, for translating between the two.
-pub fn lookup(address: u64) -> Option<Known> {
-    if locate(Span::new(address, 1)) == Located::Outside {
-        return None;
+    /// Forgets the variables of a module, whose addresses may be given out again.
+    pub fn unload(&self, module: Id) {
+        let state = &mut *self.state();
+        for span in state.globals.remove(&module).into_iter().flatten() {
+            state.shadow.disown(Origin::Global, span);
+        }
     }
-    let shadow = &state().shadow;
-    let Buffer {
-        user,
-        block,
-        device,
-        memory,
-        origin,
-        family,
-        state,
-        ..
-    } = shadow[shadow.block_at(address)?];
-    let known = Known {
-        user,
-        block,
-        device,
-        memory,
-        origin,
-        family,
-        live: state == State::Live,
-    };
-    matches!(state, State::Live | State::Held).then_some(known)
-}
 
-/// The program has changed the block in a way that a later buffer must not inherit.
-pub fn never_reuse(address: u64) {
-    change(address, |buffer| buffer.class = None);
-}
-
-/// Others see the block or its end, so its free must go straight to the driver, with no poison.
-pub fn never_hold(address: u64) {
-    change(address, |buffer| buffer.holdable = false);
-}
-
-fn change(address: u64, change: impl FnOnce(&mut Buffer)) {
-    let shadow = &mut state().shadow;
-    if let Some(buffer) = shadow.block_at(address) {
-        change(&mut shadow[buffer]);
+    /// Makes a call that unmaps `span`. It ends the mappings that were there before it: once it has
+    /// returned, another thread may map the range again. One that fails changes nothing.
+    pub fn unmap<E: Code>(&self, call: &Call, span: Span, real: impl FnOnce() -> E) -> E {
+        let site = call.site();
+        let mappings = self.state().shadow.mappings_in(span);
+        real().on_success(|| {
+            for mapping in mappings {
+                let record = self.state().shadow.get(mapping).cloned();
+                // An unmap need not wait for the work that uses the mapping.
+                if let Some(record) = record.filter(|it| span.covers(it.user)) {
+                    self.report_if_in_flight(call, mapping, &record);
+                }
+                self.state().shadow.unmap(mapping, span, site);
+            }
+        })
     }
 }

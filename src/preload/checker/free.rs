@@ -1,38 +1,33 @@
-//! Freeing: validate, verify, poison, hold, and in the end release.
+//! Freeing: validate, verify, and then hold the block or give it back.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{
-    Block, Buffer, BufferRef, Described, DeviceId, Family, Finding, FreeCall, Problem, State,
-};
+use devsan_shadow::{Buffer, BufferRef, Family, Finding, FreeCall, Id, Problem};
 
-use super::access::has_new_owner;
-use super::device::{Attached, allocation_at, attached, with_device};
-use super::verify::{Occasion, verify};
-use super::{Code, backlog, ipc, is_exiting, never_reuse, report, scope, state};
-use crate::options;
-use crate::process::Call;
-use crate::report::sink;
+use super::canaries::Reason;
+use super::{Call, Checker, Code, Counter, Progress, Stream};
 
 /// How a free stands to work that still uses the buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Timing {
+#[derive(Clone, Copy)]
+pub enum Timing<'a> {
     /// It takes effect at once, so unfinished work is a bug.
     Eager,
     /// It waits by definition, and the hook has done that waiting.
     Waited,
     /// The runtime puts it off until the work is done, and `Device::release` must do likewise.
     Deferred,
+    /// It takes effect when this stream gets to it.
+    InOrder(&'a dyn Stream),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Free<'a> {
     pub address: u64,
     /// The families that this call may free.
     pub accepts: &'a [Family],
     /// The context that the call names, if the buffer must be of that context.
-    pub context: Option<u64>,
-    pub timing: Timing,
+    pub context: Option<Id>,
+    pub timing: Timing<'a>,
     /// `false` if the driver must have the block back before the call returns.
     pub hold: bool,
 }
@@ -49,173 +44,146 @@ impl<'a> Free<'a> {
     }
 }
 
-/// `real` is the program's own free call, for another address. It is not made if the free is
-/// refused, nor if the block goes into quarantine.
-pub fn free<E: Code>(
-    call: &Call,
-    request: Free,
-    real: impl FnOnce(u64) -> Result<(), E>,
-) -> Result<(), E> {
-    sink::count_call();
-    let Free {
-        address,
-        accepts,
-        context,
-        timing,
-        hold,
-    } = request;
-    if address == 0 || state().take_empty(address) {
-        return real(address);
-    }
-    let (site, scope) = (call.site(), scope::current());
-    let freed = {
-        let shadow = &mut state().shadow;
-        let freed = shadow.free(FreeCall {
+impl Checker {
+    /// `real` is the program's own free call, for another address. It is not made if the free is
+    /// refused, nor if the block goes into quarantine.
+    ///
+    /// Unless the runtime puts the free off, the buffer has been verified when this returns. Else
+    /// it has when the wait returns that covers the free.
+    pub fn free<E: Code>(&self, call: &Call, request: Free, real: impl FnOnce(u64) -> E) -> E {
+        self.sink.count(Counter::OtherCalls);
+        let Free {
+            address,
+            accepts,
+            context,
+            timing,
+            hold,
+        } = request;
+        if address == 0 {
+            return real(address);
+        }
+        let (site, scope) = (call.site(), call.scope());
+        let mut state = self.state();
+        if state.empty_buffers.take(address) {
+            drop(state);
+            return real(address);
+        }
+        let freed = state.shadow.free(FreeCall {
             address,
             accepts,
             context,
             site,
             scope,
         });
-        freed.map(|buffer| (buffer, shadow[buffer].clone(), shadow.can_hold(buffer)))
-    };
-    let (buffer, record, can_hold) = match freed {
-        Ok(freed) => freed,
-        Err(finding) if is_someone_elses(&finding) => return real(address),
-        Err(finding) => {
-            report(*finding);
-            return Err(E::INVALID_ARGUMENT);
+        let (buffer, record) = match freed {
+            Ok(freed) => freed,
+            Err(finding) => {
+                drop(state);
+                if self.is_someone_elses(&finding) {
+                    return real(address);
+                }
+                self.report(call, *finding);
+                return E::INVALID_ARGUMENT;
+            }
+        };
+        if state.shadow[buffer].ended.is_none() {
+            drop(state);
+            return real(record.block.start);
         }
-    };
-    if record.state == State::Live {
-        return real(record.block.start);
-    }
-    ipc::withdraw(address);
-    let idle = match timing {
-        Timing::Eager => !report_if_in_flight(call, buffer, &record),
-        Timing::Waited => true,
-        Timing::Deferred => false,
-    };
+        let is_usable = state
+            .devices
+            .get(&record.device)
+            .is_some_and(|it| self.is_usable(it));
+        let may_hold = hold && record.holdable && is_usable && !state.shadow.is_inherited(&record);
+        let may_quarantine =
+            may_hold && state.shadow.fits_quarantine(&record) && !state.traffic.is_short();
+        let exports = state.exports.withdraw(address);
+        drop(state);
+        drop(exports);
 
-    let attached = attached(record.device);
-    let open = attached
-        .as_deref()
-        .and_then(|it| Some((it, it.gate.enter()?)));
-    if let Some((attached, _)) = open
-        && hold
-        && can_hold
-        && !(attached.inherited || attached.lost.load(Relaxed) || is_exiting())
-    {
-        if !idle {
-            never_reuse(address);
+        let reason = Reason {
+            asker: scope,
+            ..Reason::default()
+        };
+        let held = match timing {
+            Timing::InOrder(stream) => {
+                self.free_in_order(call, buffer, &record, may_quarantine, stream)
+            }
+            Timing::Deferred if may_hold && self.defer(buffer) => true,
+            _ => {
+                let in_flight = matches!(timing, Timing::Eager)
+                    && self.report_if_in_flight(call, buffer, &record);
+                self.verify(&[buffer], reason);
+                // Work that is known to be running gets to finish in memory that nothing else has.
+                (in_flight && may_hold && self.defer(buffer))
+                    || (may_quarantine && self.hold(buffer))
+            }
+        };
+        if held {
+            return E::SUCCESS;
         }
-        backlog::freed(attached, (buffer, record.memory), idle, scope);
-        quarantine(attached, buffer);
-        return Ok(());
-    }
-    verify(&[buffer], Occasion::default());
-    relinquish(buffer);
-    // At exit a driver may be gone and say so. The program has done its part.
-    real(record.block.start).inspect_err(|_| {
-        if !is_exiting() {
-            state().shadow.revive(&record);
+        self.relinquish(buffer);
+        let status = real(record.block.start);
+        // At exit a driver may be gone and say so. The program has done its part.
+        if !status.is_ok() && !self.is_exiting() {
+            self.state().shadow.revive(record);
         }
-    })
-}
-
-/// Memory may come from a call that no hook saw, so the driver has the last word on an address
-/// that devsan does not hold.
-fn is_someone_elses(finding: &Finding) -> bool {
-    match finding.buffer {
-        None => allocation_at(finding.address).is_some(),
-        Some(_) => has_new_owner(finding, false),
+        status
     }
-}
 
-/// Returns whether the buffer is in use.
-pub(super) fn report_if_in_flight(call: &Call, buffer: BufferRef, record: &Buffer) -> bool {
-    let mut unfinished = state().shadow.unfinished(buffer);
-    let confirmed = unfinished.iter().position(|work| {
-        let ahead = |it: &Attached| {
+    /// Memory may come from a call that no hook saw, so the driver has the last word on an address
+    /// that devsan does not hold.
+    fn is_someone_elses(&self, finding: &Finding) -> bool {
+        match finding.buffer {
+            None => self.allocation_at(finding.address).is_some(),
+            Some(_) => self.has_new_owner(finding, false),
+        }
+    }
+
+    /// Returns whether the buffer, which was live as `record`, is in use.
+    pub(super) fn report_if_in_flight(
+        &self,
+        call: &Call,
+        buffer: BufferRef,
+        record: &Buffer,
+    ) -> bool {
+        let mut unfinished = self.state().shadow.unfinished(buffer);
+        if unfinished.is_empty() {
+            return false;
+        }
+        let confirmed = unfinished.iter().position(|work| {
             work.proofs
                 .iter()
-                .any(|&m| it.device.reached(m) == Some(false))
+                .any(|&proof| self.progress(work.device, proof) == Progress::Ahead)
+        });
+        let is_required = self.require_wait.load(Relaxed);
+        let unwaited = || {
+            unfinished
+                .iter()
+                .position(|work| is_required && work.unwaited)
         };
-        !is_exiting() && with_device(work.device, ahead) == Some(true)
-    });
-    let unwaited = (options::get().require_wait && !unfinished.is_empty()).then_some(0);
-    let Some(guilty) = confirmed.or(unwaited) else {
-        return false;
-    };
-    let pending = unfinished.swap_remove(guilty).operation;
-    report(Finding {
-        problem: Problem::FreeInFlight {
-            pending,
-            confirmed: confirmed.is_some(),
-        },
-        address: record.user.start,
-        site: Some(call.site()),
-        buffer: Some(Described {
-            state: State::Live,
-            ended: None,
-            ..record.describe()
-        }),
-    });
-    true
-}
-
-fn quarantine(attached: &Attached, buffer: BufferRef) {
-    let leaving = state().shadow.admit(buffer);
-    verify(&leaving, Occasion::default());
-    for buffer in leaving {
-        if !state().shadow.keep_spare(buffer) {
-            release(buffer);
+        let Some(guilty) = confirmed.or_else(unwaited) else {
+            self.state().shadow.acquit(buffer);
+            return false;
+        };
+        // A handler for Ctrl-C that cleans up and exits has no way to finish the wait.
+        if call.caller.is_interrupting_a_wait() {
+            return true;
         }
+        let (pending, confirmed) = (
+            unfinished.swap_remove(guilty).operation,
+            confirmed.is_some(),
+        );
+        let problem = Problem::FreeInFlight { pending, confirmed };
+        self.report(
+            call,
+            Finding {
+                problem,
+                address: record.user.start,
+                site: None,
+                buffer: Some(record.describe()),
+            },
+        );
+        true
     }
-    let excess = || state().shadow.excess_spare(attached.id);
-    std::iter::from_fn(excess).for_each(release);
-}
-
-/// Marks a held block as released, as soon as no other thread is reading it.
-pub(super) fn relinquish(buffer: BufferRef) -> Option<Block> {
-    loop {
-        let mut state = state();
-        if !state.shadow.is_inspected(buffer) {
-            let (block, forgetful) = (state.shadow.release(buffer), state.shadow.history_full());
-            drop(state);
-            if forgetful && options::get().verbosity > 0 {
-                sink::note("the history is full: the buffers freed longest ago are forgotten");
-            }
-            return block;
-        }
-        drop(state);
-        std::thread::yield_now();
-    }
-}
-
-fn release(buffer: BufferRef) {
-    let Some(device) = state().shadow.get(buffer).map(|record| record.device) else {
-        return;
-    };
-    with_device(device, |attached| {
-        relinquish(buffer).map(|block| attached.device.release(block))
-    });
-}
-
-/// Verifies and releases all that is in quarantine. Returns whether there was anything.
-pub fn drain() -> bool {
-    drain_device(None)
-}
-
-/// The same for one device, or with `None` for all.
-pub fn drain_device(device: Option<DeviceId>) -> bool {
-    let drained = state().shadow.drain(device);
-    verify(&drained, Occasion::default());
-    drained.iter().copied().for_each(release);
-    !drained.is_empty()
-}
-
-/// The device memory in quarantine, which a query for free memory should count as free.
-pub fn held_bytes(device: DeviceId) -> u64 {
-    state().shadow.held_bytes(device)
 }

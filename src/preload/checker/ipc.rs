@@ -8,103 +8,143 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::Span;
+use devsan_shadow::{Buffer, DeviceId, Family, Origin, Span};
+use hashbrown::HashMap;
 
-use super::{Known, never_hold};
-use crate::process::Lock;
-use crate::report::sink;
+use super::{Call, Checker, Known};
 
-/// The files of this process, each with the address of its buffer.
-static PUBLISHED: Lock<Vec<(u64, PathBuf)>> = Lock::new(Vec::new());
-static EVER_PUBLISHED: AtomicBool = AtomicBool::new(false);
+/// The file of one export, which goes when this is dropped.
+pub(super) struct Note(PathBuf);
 
-/// The program has been given a handle to the block of `buffer`.
-pub fn export(buffer: &Known, key: &[u8]) {
-    let Known { user, block, .. } = *buffer;
-    // Some runtimes keep exported memory alive for its importers, so it must not be poisoned.
-    never_hold(user.start);
-    // Their kernels are not announced here.
-    super::before_unknown_launch();
-    if user == block {
-        return;
+impl Drop for Note {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
     }
-    if user.start != block.start {
-        sink::warn(
-            "a buffer with a front redzone was exported; if a process that imports it does not run \
-             under devsan, this one needs front_redzone=0",
-        );
-    }
-    static SWEPT: Once = Once::new();
-    SWEPT.call_once(sweep);
+}
 
-    let path = path_of(key);
-    let entry = (user.start, path.clone());
-    if PUBLISHED.lock().contains(&entry) {
-        return;
+#[derive(Default)]
+pub(super) struct Exports {
+    /// By the address of the buffer.
+    notes: HashMap<u64, Vec<Note>>,
+    has_tidied: bool,
+}
+
+impl Exports {
+    /// The caller drops them, once it holds no lock.
+    pub fn withdraw(&mut self, address: u64) -> Option<Vec<Note>> {
+        self.notes.remove(&address)
     }
-    let numbers = [
-        std::process::id().into(),
-        user.start - block.start,
-        user.len,
-        block.len,
-    ];
-    let _ = fs::remove_file(&path);
-    let file = File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(&path);
-    match file.and_then(|mut file| file.write_all(numbers.map(u64::to_le_bytes).as_flattened())) {
-        Ok(()) => {
-            EVER_PUBLISHED.store(true, Relaxed);
-            PUBLISHED.lock().push(entry);
+}
+
+/// How an exporter has placed a buffer in its block.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    offset: u64,
+    size: u64,
+    pub block_len: u64,
+}
+
+impl Layout {
+    /// `None` unless the exporter runs under devsan, and has padded the buffer.
+    pub fn of(key: &[u8]) -> Option<Self> {
+        let [exporter, offset, size, block_len] = read(&path_of(key)).ok()?;
+        let fits = Span::new(0, block_len).covers(Span::new(offset, size));
+        (fits && is_running(exporter)).then_some(Self {
+            offset,
+            size,
+            block_len,
+        })
+    }
+
+    pub fn unpadded(size: u64) -> Self {
+        Self {
+            offset: 0,
+            size,
+            block_len: size,
         }
-        Err(error) => sink::warn(format_args!(
-            "importers cannot be told where an exported buffer starts ({}: {error}); use \
-             front_redzone=0",
-            folder().display()
-        )),
     }
 }
 
-/// The buffer and the block of an import that the driver put at `base`, if its exporter padded it.
-pub fn import(base: u64, key: &[u8]) -> Option<(Span, Span)> {
-    let [exporter, front, size, block] = read(&path_of(key)).ok()?;
-    let (user, block) = (
-        Span::new(base.checked_add(front)?, size),
-        Span::new(base, block),
-    );
-    (is_running(exporter) && block.covers(user)).then_some((user, block))
-}
+impl Checker {
+    /// The program has been given a handle to the block of `buffer`.
+    pub fn export(&self, buffer: &Known, key: &[u8]) {
+        let Known { user, block, .. } = *buffer;
+        // Some runtimes keep exported memory alive for its importers, so it must not be poisoned.
+        self.share(user.start);
+        if !buffer.is_padded() {
+            return;
+        }
+        if buffer.offset() > 0 {
+            self.warn(
+                "a buffer with a front redzone was exported; if a process that imports it does not run \
+                 under devsan, this one needs front_redzone=0",
+            );
+        }
+        let path = path_of(key);
+        let mut state = self.state();
+        if state
+            .exports
+            .notes
+            .get(&user.start)
+            .is_some_and(|it| it.iter().any(|note| note.0 == path))
+        {
+            return;
+        }
+        let is_first = !std::mem::replace(&mut state.exports.has_tidied, true);
+        drop(state);
+        if is_first {
+            remove_stale_notes();
+        }
 
-pub(super) fn withdraw(address: u64) {
-    withdraw_if(|of| of == address);
-}
-
-pub(super) fn withdraw_all() {
-    withdraw_if(|_| true);
-}
-
-fn withdraw_if(chosen: impl Fn(u64) -> bool) {
-    if EVER_PUBLISHED.load(Relaxed) {
-        let gone: Vec<_> = PUBLISHED
-            .lock()
-            .extract_if(.., |entry| chosen(entry.0))
-            .collect();
-        gone.iter()
-            .for_each(|(_, path)| drop(fs::remove_file(path)));
+        let numbers = [
+            std::process::id().into(),
+            buffer.offset(),
+            user.len,
+            block.len,
+        ];
+        let _ = fs::remove_file(&path);
+        let file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path);
+        match file.and_then(|mut file| file.write_all(numbers.map(u64::to_le_bytes).as_flattened()))
+        {
+            Ok(()) => self
+                .state()
+                .exports
+                .notes
+                .entry(user.start)
+                .or_default()
+                .push(Note(path)),
+            Err(error) => self.warn(format_args!(
+                "importers cannot be told where an exported buffer starts ({}: {error}); use \
+                 front_redzone=0",
+                folder().display()
+            )),
+        }
     }
-}
 
-pub(super) fn forked() {
-    PUBLISHED.lock().clear();
+    /// Records a block that the driver has imported at `base`. Returns how much further on the
+    /// program's address is than the driver's.
+    pub fn import(
+        &self,
+        call: &Call,
+        (device, family): (DeviceId, Family),
+        base: u64,
+        layout: Layout,
+    ) -> u64 {
+        let user = Span::new(base + layout.offset, layout.size);
+        let mut record = Buffer::new(user, device, Origin::Imported, family, call.site());
+        record.block = Span::new(base, layout.block_len);
+        self.adopt_record(call, record);
+        layout.offset
+    }
 }
 
 /// Removes what killed processes have left.
-fn sweep() {
+fn remove_stale_notes() {
     let prefix = prefix();
     for entry in fs::read_dir(folder()).into_iter().flatten().flatten() {
         let ours = entry

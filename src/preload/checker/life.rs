@@ -3,127 +3,187 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::{DeviceId, Finding, Problem};
+use devsan_shadow::{DeviceId, Finding, Heap, Id, Leak, Place, Problem, RuntimeId, ScopeId, Site};
 
-use super::backlog::Backlog;
-use super::device::attached;
-use super::free::{drain_device, relinquish};
-use super::verify::{Occasion, verify};
-use super::{has_started, ipc, report, report_leaks, scope, state};
-use crate::process::Call;
-use crate::report::sink;
+use super::canaries::Reason;
+use super::device::Attached;
+use super::{Call, Checker, Counter};
 
 /// How much pending work the report of a fault lists.
 const PENDING_SHOWN: usize = 8;
 
-static EXITING: AtomicBool = AtomicBool::new(false);
-static FAULTED: AtomicBool = AtomicBool::new(false);
-
-/// Ends a context, or a runtime that has just one, before the real call. What is live in it has
-/// leaked. From here on its devices are not called, and [`attach`](super::attach) makes new ones.
-pub fn shut_down(call: &Call, context: u64) {
-    sink::count_call();
-    let mut devices = state().devices.clone();
-    devices.retain(|attached| attached.context == context);
-    if devices.is_empty() {
-        return;
-    }
-    let site = call.site();
-    for attached in &devices {
-        verify_and_drain(
-            Some(attached.id),
-            Occasion {
-                seen_at: Some(site),
-                ..Occasion::default()
-            },
-        );
-    }
-    devices.retain(|attached| attached.gate.close());
-    for attached in &devices {
-        // Other threads may have freed more before the gate closed.
-        let late = state().shadow.drain(Some(attached.id));
-        late.into_iter()
-            .filter_map(relinquish)
-            .for_each(|block| attached.device.release(block));
-    }
-    let ids: Vec<_> = devices.iter().map(|attached| attached.id).collect();
-    let leaks = {
-        let mut state = state();
-        state.devices.retain(|attached| !ids.contains(&attached.id));
-        state.shadow.end_devices(&ids, site)
-    };
-    report_leaks(leaks, Some(site), scope::current());
+#[derive(Default)]
+pub(super) struct Life {
+    /// The process has begun to exit.
+    ending: AtomicBool,
+    /// Its last device work is done.
+    exiting: AtomicBool,
+    faulted: AtomicBool,
 }
 
-fn verify_and_drain(device: Option<DeviceId>, occasion: Occasion) {
-    drain_device(device);
-    let rest = state().shadow.guarded(device);
-    verify(&rest, occasion);
-}
+impl Checker {
+    /// Ends a context, or a runtime that has just one, before the real call. What is live in it has
+    /// leaked. From here on its devices are not called, and [`attach`](Self::attach) makes new ones.
+    pub fn shut_down(&self, call: &Call, context: Id) {
+        self.sink.count(Counter::OtherCalls);
+        let mut devices = self.devices_of(context);
+        if devices.is_empty() {
+            return;
+        }
+        for attached in &devices {
+            self.verify_and_drain(Some(attached.id), Reason::asked_by(call));
+        }
+        devices.retain(|attached| attached.gate.close());
+        for attached in &devices {
+            // Other threads may have freed more before the gate closed.
+            let late = self.state().shadow.drain(Some(attached.id));
+            let blocks = late
+                .into_iter()
+                .filter_map(|buffer| self.relinquish(buffer));
+            blocks.for_each(|block| attached.device.release(block));
+        }
 
-/// The last moment at which every driver works. After it, devsan does no device work of its own.
-pub fn exiting() {
-    if !is_exiting() {
-        verify_and_drain(None, Occasion::default());
-        EXITING.store(true, Relaxed);
+        let (site, ids): (_, Vec<_>) = (call.site(), devices.iter().map(|it| it.id).collect());
+        let mut state = self.state();
+        let (mut frees, mut fences) = (Vec::new(), Vec::new());
+        for attached in &devices {
+            state.devices.remove(&attached.id);
+            state.places.remove(&attached.place);
+            state.ordered.end(attached.id);
+            frees.extend(state.deferred.end(attached.id));
+            for buffer in state.shadow.own(Some(attached.id)) {
+                fences.extend(state.ordered.fences.remove(&buffer));
+            }
+        }
+        let leaks = state.shadow.end_devices(&ids, site);
+        drop(state);
+        drop((frees, fences));
+        self.report_leaks(leaks, Some(site), call.scope());
     }
-}
 
-pub fn is_exiting() -> bool {
-    EXITING.load(Relaxed)
-}
-
-/// The last moment of all.
-pub fn finish() {
-    if has_started() {
-        EXITING.store(true, Relaxed);
-        ipc::withdraw_all();
-        let leaks = state().shadow.leaks();
-        report_leaks(leaks, None, scope::current());
+    fn devices_of(&self, context: Id) -> Vec<Arc<Attached>> {
+        let first = Place {
+            context: Some(context),
+            gpu: Id(RuntimeId(0), 0),
+            heap: Heap::Main,
+        };
+        let state = self.state();
+        let places = state
+            .places
+            .range(first..)
+            .take_while(|it| it.0.context == first.context);
+        places.map(|(_, id)| state.devices[id].clone()).collect()
     }
-}
 
-pub fn forked() {
-    scope::forked();
-    if has_started() {
-        ipc::forked();
-        let state = &mut *state();
+    /// Reads the canaries of a device that may be about to end.
+    pub fn verify_device(&self, call: &Call, device: DeviceId) {
+        self.settle_all(Some(device));
+        let buffers = self.state().shadow.own(Some(device));
+        self.verify(&buffers, Reason::asked_by(call));
+    }
+
+    fn verify_and_drain(&self, device: Option<DeviceId>, reason: Reason) {
+        self.drain(device);
+        let rest = self.state().shadow.own(device);
+        self.verify(&rest, reason);
+    }
+
+    /// The last moment at which every driver works, unless the caller has interrupted one and so
+    /// cannot call it. After this, devsan does no device work of its own.
+    pub fn exiting(&self, can_call_drivers: bool) {
+        if !self.life.ending.swap(true, Relaxed) && can_call_drivers {
+            self.verify_and_drain(None, Reason::default());
+        }
+        self.life.exiting.store(true, Relaxed);
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        self.life.ending.load(Relaxed)
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        self.life.exiting.load(Relaxed)
+    }
+
+    /// The last moment of all.
+    pub fn finish(&self, call: &Call) {
+        self.exiting(false);
+        let (exports, leaks) = {
+            let state = &mut *self.state();
+            (std::mem::take(&mut state.exports), state.shadow.leaks())
+        };
+        drop(exports);
+        self.report_leaks(leaks, None, call.scope());
+    }
+
+    /// In a new child, which has only the thread that forked.
+    pub fn forked(&self) {
+        use std::mem::{forget, replace, take};
+        let state = &mut *self.state();
         state.shadow.forked();
-        state.backlog = Backlog::default();
-        for attached in &mut state.devices {
-            // Never dropped: a device's destructor would call the parent's driver.
-            std::mem::forget(std::mem::replace(attached, Arc::new(attached.for_child())));
+        self.publish_time(state);
+        state.traffic = Default::default();
+        state.suspects.clear();
+        // None of these is dropped: that would remove the parent's files, or call its driver.
+        forget((
+            take(&mut state.exports),
+            take(&mut state.deferred),
+            take(&mut state.ordered.fences),
+        ));
+        for attached in state.devices.values_mut() {
+            // With a new gate: threads that were inside the old one do not exist here.
+            let copy = Attached::new(attached.id, attached.place, attached.device.clone(), true);
+            forget(replace(attached, Arc::new(copy)));
         }
     }
-}
 
-/// The GPU faulted or was lost. Only the first call for a device reports; after it, devsan leaves
-/// that device alone. `call` is the one that brought the news, if any did.
-pub fn device_fault(call: Option<&Call>, device: DeviceId, address: Option<u64>, reason: &str) {
-    if attached(device).is_some_and(|attached| attached.lost.swap(true, Relaxed)) {
-        return;
+    /// The GPU faulted or was lost. Only the first call for a device reports; after it, devsan leaves
+    /// that device alone. `call` is the one that brought the news, if any did.
+    pub fn device_fault(
+        &self,
+        call: Option<&Call>,
+        device: DeviceId,
+        address: Option<u64>,
+        reason: &str,
+    ) {
+        if self
+            .attached(device)
+            .is_some_and(|attached| attached.lost.swap(true, Relaxed))
+        {
+            return;
+        }
+        self.life.faulted.store(true, Relaxed);
+        let (buffer, pending, scope) = {
+            let shadow = &self.state().shadow;
+            (
+                address.and_then(|at| shadow.nearest(at)),
+                shadow.pending(device, PENDING_SHOWN),
+                shadow.last_scope(),
+            )
+        };
+        let problem = Problem::DeviceFault {
+            reason: reason.into(),
+            located: address.is_some(),
+            pending,
+        };
+        let finding = Finding {
+            problem,
+            address: address.unwrap_or(0),
+            site: call.map(Call::site),
+            buffer,
+        };
+        self.sink.finding(finding, call.map_or(scope, Call::scope));
     }
-    FAULTED.store(true, Relaxed);
-    let (buffer, pending) = {
-        let shadow = &state().shadow;
-        (
-            address.and_then(|at| shadow.nearest(at)),
-            shadow.pending(device, PENDING_SHOWN),
-        )
-    };
-    let problem = Problem::DeviceFault {
-        reason: reason.into(),
-        located: address.is_some(),
-        pending,
-    };
-    report(Finding {
-        problem,
-        address: address.unwrap_or(0),
-        site: call.map(Call::site),
-        buffer,
-    });
-}
 
-pub(super) fn has_faulted() -> bool {
-    FAULTED.load(Relaxed)
+    pub(super) fn report_leaks(
+        &self,
+        leaks: Vec<Leak>,
+        ended_by: Option<Site>,
+        scope: Option<ScopeId>,
+    ) {
+        // After a fault, runtimes refuse the frees that would have come.
+        if !leaks.is_empty() && !self.life.faulted.load(Relaxed) {
+            self.sink.leaks(leaks, ended_by, scope);
+        }
+    }
 }

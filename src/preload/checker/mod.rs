@@ -1,124 +1,212 @@
-//! The one place that joins the shadow map to a device. Every check is written here, once for all
-//! vendors: a hook decodes its arguments, makes one call to this module and translates the result.
+//! The one place that joins the shadow map to a device. Every rule is written here, once for all
+//! vendors: a hook decodes its arguments, makes one call to a [`Checker`] and translates the result.
 //!
-//! All of it runs inside the re-entry guard. The lock on the map is never held while a driver is
-//! called, a stack is captured or a finding is reported.
+//! A checker has no statics. It knows the world through three traits: [`Device`] for a GPU,
+//! [`Caller`] for the program, and [`Sink`] for its findings. Its lock is never held while it calls
+//! any of them.
 
 mod access;
 mod allocate;
-mod backlog;
+mod call;
+mod canaries;
+mod deferred;
 mod device;
-pub mod faults;
 mod foreign;
 mod free;
 pub mod ipc;
+mod launch;
 mod life;
-pub mod pools;
-pub mod scope;
-mod verify;
+mod ordered;
+mod pools;
+mod quarantine;
+mod query;
+mod scope;
+#[cfg(test)]
+mod tests;
+mod wait;
 mod work;
 
-use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, MutexGuard, OnceLock};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use devsan_shadow::{Finding, Index, Leak, Limits, ScopeId, Shadow, Site};
+use devsan_shadow::{
+    DeviceId, Finding, Id, Index, Leak, Limits, Padding, Place, ScopeId, Shadow, Site, Span, Work,
+};
 use hashbrown::HashMap;
 
-pub use self::access::{Refused, access, copy, fill};
-pub use self::allocate::{Request, allocate, retrying};
-pub use self::device::{Code, Device, Trouble, attach, fill_host, read_host};
-pub use self::foreign::{Foreign, Known, adopt, disown, lookup, never_hold, never_reuse, unmap};
-pub use self::free::{Free, Timing, drain, drain_device, free, held_bytes};
-pub use self::life::{device_fault, exiting, finish, forked, is_exiting, shut_down};
-pub use self::verify::verify_all;
-pub use self::work::*;
-use crate::options;
-use crate::process::Lock;
-use crate::report::sink;
+pub use self::access::{Refused, Sides};
+pub use self::allocate::Request;
+pub use self::call::{Call, Caller, Code, output};
+pub use self::device::{Device, DeviceError, Progress, read_host, split_for, write_host};
+pub use self::free::{Free, Timing};
+pub use self::launch::{Param, ParamKind, Signature};
+pub use self::ordered::{Fence, Stream};
+pub use self::query::{Known, NOWHERE, View};
+pub use self::work::Steps;
+use crate::options::{CheckAt, Options};
+use crate::report::sink::Counter;
+use crate::sys::Lock;
+use crate::sys::lock::{Guard, assert_none_held};
 
-/// How many buffers are remembered after they went back to their driver.
-const HISTORY: usize = 1 << 14;
+/// The options that decide what is checked.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub padding: Padding,
+    pub limits: Limits,
+    pub check_at: CheckAt,
+    pub nan_fill: bool,
+    pub require_wait: bool,
+}
+
+impl From<&Options> for Config {
+    fn from(options: &Options) -> Self {
+        let back = options.redzone;
+        Self {
+            padding: Padding {
+                front: if options.front_redzone { back } else { 0 },
+                back,
+            },
+            limits: Limits {
+                quarantine: options.quarantine_mb << 20,
+                poison: options.poison_kb << 10,
+                history: 1 << 14,
+            },
+            check_at: options.check_at,
+            nan_fill: options.nan_fill,
+            require_wait: options.require_wait,
+        }
+    }
+}
+
+/// Where a checker's results go.
+pub trait Sink: Send + Sync {
+    /// Returns 1, or 0 if the finding is suppressed.
+    fn finding(&self, finding: Finding, scope: Option<ScopeId>) -> usize;
+
+    fn leaks(&self, leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>);
+
+    /// A check cannot run. Each message is shown once, however often it is given.
+    fn warn(&self, message: &str);
+
+    /// For those who ask what devsan itself is doing.
+    fn note(&self, message: &str);
+
+    fn count(&self, counter: Counter);
+}
+
+pub struct Checker {
+    padding: Padding,
+    check_at: CheckAt,
+    nan_fill: AtomicBool,
+    require_wait: AtomicBool,
+    sink: Box<dyn Sink>,
+    /// The part of the map that needs no lock.
+    index: Arc<Index>,
+    /// The map's time, likewise.
+    now: AtomicU64,
+    life: life::Life,
+    state: Lock<State>,
+}
 
 struct State {
     shadow: Shadow,
-    devices: Vec<Arc<device::Attached>>,
-    backlog: backlog::Backlog,
-    /// What drivers gave for allocations of no bytes, and how often. There is nothing to check in
-    /// one, but its free must be no finding.
-    empties: HashMap<u64, usize>,
+    devices: HashMap<DeviceId, Arc<device::Attached>>,
+    places: BTreeMap<Place, DeviceId>,
+    /// What drivers gave for allocations of no bytes. There is nothing to check in one, but its
+    /// free must be no finding.
+    empty_buffers: Tally,
+    /// The same for chunks. An allocator may give them any address, that of a real chunk too, and
+    /// need not take them back.
+    empty_chunks: Tally,
+    /// The variables that have been adopted, by module.
+    globals: HashMap<Id, Vec<Span>>,
+    exports: ipc::Exports,
+    traffic: quarantine::Traffic,
+    deferred: deferred::Frees,
+    ordered: ordered::Blocks,
+    /// Under `check_at`, the kernels that waits have retired and whose buffers are being read.
+    suspects: Vec<Arc<[Work]>>,
 }
 
-/// Empty until the first GPU call, so that other processes pay nothing.
-static STATE: Lock<Option<State>> = Lock::new(None);
-static INDEX: OnceLock<Arc<Index>> = OnceLock::new();
-
-#[inline]
-fn state() -> Locked {
-    let mut state = STATE.lock();
-    state.get_or_insert_with(State::new);
-    Locked(state)
-}
-
-/// [`STATE`], locked and not empty.
-struct Locked(MutexGuard<'static, Option<State>>);
-
-impl Deref for Locked {
-    type Target = State;
-
-    #[inline]
-    fn deref(&self) -> &State {
-        self.0.as_ref().expect("filled by `state`")
-    }
-}
-
-impl DerefMut for Locked {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut State {
-        self.0.as_mut().expect("filled by `state`")
-    }
-}
-
-/// Whether there has been a call to check.
-pub fn has_started() -> bool {
-    INDEX.get().is_some()
-}
-
-impl State {
-    #[cold]
-    fn new() -> Self {
-        let options = options::get();
-        let quarantine = options.quarantine_mb << 20;
-        let shadow = Shadow::new(Limits {
-            redzone: options.redzone,
-            quarantine,
-            history: HISTORY,
-        });
-        INDEX.get_or_init(|| shadow.index());
+impl Checker {
+    pub fn new(config: Config, sink: Box<dyn Sink>) -> Self {
+        let shadow = Shadow::new(config.limits);
         Self {
-            shadow,
-            devices: Vec::new(),
-            backlog: backlog::Backlog::default(),
-            empties: HashMap::new(),
+            padding: config.padding,
+            check_at: config.check_at,
+            nan_fill: config.nan_fill.into(),
+            require_wait: config.require_wait.into(),
+            sink,
+            index: shadow.index(),
+            now: AtomicU64::new(0),
+            life: life::Life::default(),
+            state: Lock::new(State {
+                shadow,
+                devices: HashMap::new(),
+                places: BTreeMap::new(),
+                empty_buffers: Tally::default(),
+                empty_chunks: Tally::default(),
+                globals: HashMap::new(),
+                exports: ipc::Exports::default(),
+                traffic: quarantine::Traffic::default(),
+                deferred: deferred::Frees::default(),
+                ordered: ordered::Blocks::default(),
+                suspects: Vec::new(),
+            }),
         }
     }
 
-    fn take_empty(&mut self, address: u64) -> bool {
-        match self.empties.get_mut(&address) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => return self.empties.remove(&address).is_some(),
+    /// Takes those parts of `config` that may change while buffers exist.
+    pub fn reconfigure(&self, config: &Config) {
+        self.nan_fill.store(config.nan_fill, Relaxed);
+        self.require_wait.store(config.require_wait, Relaxed);
+    }
+
+    /// Has every fork wait for the checker's lock. The child must call [`forked`](Self::forked).
+    pub fn survive_forks(&'static self) {
+        self.state.enlist();
+    }
+
+    #[inline]
+    #[track_caller]
+    fn state(&self) -> Guard<'_, State> {
+        self.state.lock_as_it_is()
+    }
+
+    /// Reports a finding in a call, and charges it to the caller's scope.
+    fn report(&self, call: &Call, finding: Finding) {
+        let site = Some(call.site());
+        self.sink.finding(Finding { site, ..finding }, call.scope());
+    }
+
+    fn warn(&self, message: impl Display) {
+        assert_none_held();
+        self.sink.warn(&message.to_string());
+    }
+}
+
+/// How many times each address has been handed out.
+#[derive(Default)]
+struct Tally(HashMap<u64, usize>);
+
+impl Tally {
+    fn add(&mut self, address: u64) {
+        *self.0.entry(address).or_default() += 1;
+    }
+
+    fn has(&self, address: u64) -> bool {
+        self.0.contains_key(&address)
+    }
+
+    /// Returns whether there was one to take.
+    fn take(&mut self, address: u64) -> bool {
+        match self.0.get_mut(&address) {
+            None => return false,
+            Some(1) => drop(self.0.remove(&address)),
+            Some(count) => *count -= 1,
         }
         true
-    }
-}
-
-/// Charges a finding to the current scope. Returns 1, or 0 if it is suppressed.
-fn report(finding: Finding) -> usize {
-    sink::finding(finding, scope::current())
-}
-
-fn report_leaks(leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) {
-    // After a fault, runtimes refuse the frees that would have come.
-    if !leaks.is_empty() && options::get().detect_leaks && !life::has_faulted() {
-        sink::leaks(leaks, ended_by, scope);
     }
 }

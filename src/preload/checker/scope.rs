@@ -1,117 +1,38 @@
-//! Scopes: whom a buffer or a finding is charged to.
-//!
-//! A thread works for the scope that it opened last. One that has opened none works for the main
-//! thread's, as a test's workers do. Runners that give each test a thread of its own thus keep
-//! their tests apart.
-
-use std::cell::Cell;
-use std::num::NonZeroU32;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+//! Scopes: tests and fuzz inputs, each of which is charged for its own findings and no other's.
 
 use devsan_shadow::ScopeId;
 
-use super::verify::{Occasion, verify};
-use super::{report_leaks, state};
-use crate::process::{Call, Lock, thread_id};
-use crate::report::sink;
+use super::canaries::Reason;
+use super::deferred::Evidence;
+use super::{Call, Checker};
 
-struct Open {
-    last: u32,
-    /// Each with the thread that opened it, oldest first.
-    scopes: Vec<(ScopeId, u32)>,
-}
+impl Checker {
+    /// What earlier kernels did must be known before the new scope gives their buffers to its own.
+    pub fn before_scope(&self) {
+        let launched = self.state().shadow.launched();
+        self.verify(&launched, Reason::default());
+    }
 
-static OPEN: Lock<Open> = Lock::new(Open {
-    last: 0,
-    scopes: Vec::new(),
-});
-static MAIN_THREAD: AtomicU32 = AtomicU32::new(0);
-static MAIN_THREADS_SCOPE: AtomicU32 = AtomicU32::new(0);
+    pub fn begin_scope(&self, scope: ScopeId) {
+        self.state().shadow.begin_scope(scope);
+    }
 
-thread_local! {
-    static OWN: Cell<Option<ScopeId>> = const { Cell::new(None) };
-}
+    /// Makes `heir`, or else the process, answer for the buffers of `scope` that are live now.
+    pub fn hand_over(&self, scope: ScopeId, heir: Option<ScopeId>) {
+        self.state().shadow.hand_over(scope, heir);
+    }
 
-#[inline]
-pub fn current() -> Option<ScopeId> {
-    OWN.get()
-        .or_else(|| NonZeroU32::new(MAIN_THREADS_SCOPE.load(Relaxed)).map(ScopeId))
-}
-
-impl Open {
-    fn publish(&self) {
-        if MAIN_THREAD.load(Relaxed) == 0 {
-            MAIN_THREAD.store(std::process::id(), Relaxed);
+    /// Verifies the scope's buffers and reports its leaks.
+    pub fn end_scope(&self, call: &Call, scope: ScopeId) {
+        let (buffers, leaks) = self.state().shadow.end_scope(scope);
+        if !buffers.is_empty() {
+            let reason = Reason {
+                asker: Some(scope),
+                ..Reason::asked_by(call)
+            };
+            self.settle(&buffers, Evidence::AskAll);
+            self.verify(&buffers, reason);
+            self.report_leaks(leaks, reason.seen_at, Some(scope));
         }
-        let last_of = |thread| {
-            self.scopes
-                .iter()
-                .rfind(|open| open.1 == thread)
-                .map(|open| open.0)
-        };
-        let main = MAIN_THREAD.load(Relaxed);
-        OWN.set(last_of(thread_id()).filter(|_| thread_id() != main));
-        MAIN_THREADS_SCOPE.store(last_of(main).map_or(0, |scope| scope.0.get()), Relaxed);
-    }
-}
-
-pub fn begin(name: &str) -> ScopeId {
-    let scope = {
-        let mut open = OPEN.lock();
-        let scope = ScopeId(NonZeroU32::new(open.last.wrapping_add(1)).unwrap_or(NonZeroU32::MIN));
-        open.last = scope.0.get();
-        open.scopes.push((scope, thread_id()));
-        open.publish();
-        scope
-    };
-    state().shadow.begin_scope(scope);
-    sink::scope_begin(scope, name);
-    scope
-}
-
-/// Makes `heir`, or else the process, answer for the buffers of `scope` that are live now.
-pub fn hand_over(scope: ScopeId, heir: Option<ScopeId>) {
-    state().shadow.hand_over(scope, heir);
-}
-
-/// Verifies the scope's buffers and reports its leaks; `sink::scope_end` then has its findings.
-/// `false` if the scope is not open.
-pub fn end(call: &Call, scope: ScopeId) -> bool {
-    {
-        let mut open = OPEN.lock();
-        let Some(at) = open.scopes.iter().rposition(|open| open.0 == scope) else {
-            return false;
-        };
-        open.scopes.remove(at);
-        open.publish();
-    }
-    let (buffers, leaks) = {
-        let mut state = state();
-        state.backlog.end_scope(scope);
-        state.shadow.end_scope(scope)
-    };
-    if buffers.is_empty() {
-        return true;
-    }
-    let seen_at = Some(call.site());
-    verify(
-        &buffers,
-        Occasion {
-            seen_at,
-            suspects: &[],
-            scope: Some(scope),
-        },
-    );
-    report_leaks(leaks, seen_at, Some(scope));
-    true
-}
-
-/// The forking thread is the child's main thread, and its scope the only one that goes on.
-pub(super) fn forked() {
-    MAIN_THREAD.store(0, Relaxed);
-    if let Some(scope) = current() {
-        let mut open = OPEN.lock();
-        open.scopes = vec![(scope, thread_id())];
-        open.publish();
     }
 }

@@ -1,38 +1,28 @@
 //! The `pools` option. A pool hands out parts of its slabs, and devsan sees only the slabs.
 
-use std::ffi::{CString, c_char, c_int};
-
 use devsan_shadow::StackId;
 use hashbrown::HashSet;
 
 use super::table::CLIENTS;
 use super::{Pool, Switch, client_of};
 use crate::options::{self, Pools};
-use crate::process::dlsym::{self, Address};
-use crate::process::stack;
+use crate::{stack, sys};
 use devsan_common::report::record::Frame;
 
 /// Sets the variables that `pools` asks for, but for those that the user has set. Clients read
 /// them when they start, so this comes before any GPU call.
 pub fn turn_pools_off() {
-    type Setenv = unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> c_int;
-    // The C library's: a shell has a `setenv` of its own, which does not work before its `main`.
-    let Some(setenv) = dlsym::find(libc::RTLD_NEXT, c"setenv") else {
-        return;
-    };
-    let text = |text| CString::new(text).expect("the table holds no NUL");
     for pool in CLIENTS.iter().filter_map(|client| client.pool.as_ref()) {
         let asked = match options::get().pools {
             Pools::Auto => matches!(pool.switch, Switch::Harmless(..)),
             Pools::Off => true,
             Pools::Keep => false,
         };
-        if asked && let Ok((name, off)) = pool.variable() {
-            let (name, off) = (text(name), text(off));
-            // SAFETY: that is the type of `setenv`, and both arguments are C strings.
-            unsafe {
-                std::mem::transmute::<Address, Setenv>(setenv)(name.as_ptr(), off.as_ptr(), 0)
-            };
+        if asked
+            && let Ok((name, off)) = pool.variable()
+            && std::env::var_os(name).is_none()
+        {
+            sys::set_variable(name, off);
         }
     }
 }
@@ -41,7 +31,7 @@ pub fn turn_pools_off() {
 pub fn pools_left_on() -> Vec<String> {
     // By the stacks, as clients unload their plugins and many are loaded but never used.
     let stacks = (1..).map_while(|number| stack::get(StackId(number)));
-    let modules = stacks.flat_map(|stack| stack.calls.iter().filter_map(|call| call.module));
+    let modules = stacks.flat_map(|stack| stack.frames.iter().filter_map(|call| call.module));
     let mut seen = HashSet::new();
     let frames = modules
         .filter(|&module| seen.insert(std::ptr::from_ref(module)))

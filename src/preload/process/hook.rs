@@ -1,27 +1,9 @@
 //! Hooks: what stands in for a runtime's function, by whichever route the program reaches it.
 
 use std::ffi::{CStr, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
-use super::dlsym::{self, Address};
-use super::library::{Cached, Symbol};
-use super::{reentry, sanitizers};
-use crate::report::sink;
-
-/// What a function returns when it is absent from the runtime, or devsan failed inside it.
-pub trait Fallback {
-    const FALLBACK: Self;
-}
-
-macro_rules! fallbacks {
-    ($($type:ty = $value:expr),*) => {$(
-        impl Fallback for $type {
-            const FALLBACK: Self = $value;
-        }
-    )*};
-}
-fallbacks!(() = (), u32 = 0, u64 = 0, i64 = 0, *mut c_void = std::ptr::null_mut());
+use crate::sys::library::{self, Address, Cached, Symbol};
 
 pub struct Hook {
     /// The runtime's own function.
@@ -69,7 +51,7 @@ impl Hook {
         self.next.get(|| {
             // This also pins the runtime.
             let own = self.symbol.address();
-            let next = dlsym::find(libc::RTLD_NEXT, self.name());
+            let next = library::next(self.name());
             if next.is_some() && next != self.symbol.exported() {
                 next
             } else {
@@ -79,40 +61,24 @@ impl Hook {
     }
 }
 
-/// Runs devsan's own code on behalf of the program: started, inside the re-entry guard, and with
-/// no panic getting out.
-#[inline(always)]
-pub fn guarded<T>(body: impl FnOnce() -> T) -> Option<T> {
-    super::start();
-    sanitizers::unobserved(|| {
-        reentry::inside(|| {
-            catch_unwind(AssertUnwindSafe(body))
-                .map_err(|_| apologize())
-                .ok()
-        })
-    })
-}
-
-#[cold]
-fn apologize() {
-    let _ =
-        catch_unwind(|| sink::warn("a call failed by a bug in devsan itself; please report it"));
-}
-
 /// Declares a list of hooks.
 ///
 /// ```text
 /// hooks! { pub static HOOKS in LOADER, exported = true;
 ///     fn zeMemFree(context: Handle, address: u64) -> Status =
 ///         |call, pass, next| free(call, context, address, |base| next(context, base));
+///     @Wait fn zeEventHostSynchronize(event: Handle, timeout: u64) -> Status = |call, pass, _| ...;
 ///     fn cuMemcpy | cuMemcpy_ptds(to: u64, from: u64, size: u64) -> Status = |call, pass, _| ...;
 /// }
 /// ```
 ///
-/// The body sees the arguments, the [`Call`](super::Call), a closure that passes the call on as
-/// it is, and one that passes it on with other arguments. It runs once for each call of the
+/// The body sees the arguments, the [`Call`](crate::checker::Call), a closure that passes the call
+/// on as it is, and one that passes it on with other arguments. It runs once for each call of the
 /// program: a hook that is reached from beneath another goes straight to the runtime, so devsan's
 /// own code calls a hooked function by its plain name.
+///
+/// A `@Wait` is made before its body runs, where `pass` gives its result. Nothing of devsan's is in
+/// the way meanwhile, so the thread can be cancelled in it.
 ///
 /// Hooks that are not `exported` are only reached by `dlsym` and [`Hook::adopt`]. Those of
 /// a list with `nested = true` also run beneath other hooks, as one that counts references must.
@@ -122,20 +88,22 @@ macro_rules! hooks {
         $(, nested = $nested:tt)?;
         $(
             $(#[doc = $doc:literal])*
-            fn $($name:ident)|+ ($($argument:tt)*) -> $result:ty =
+            $(@$kind:ident)? fn $($name:ident)|+ ($($argument:tt)*) -> $result:ty =
                 |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr;
         )*
     ) => {
         $crate::process::hook::hooks! { @list $visibility $list $library, ($exported $($nested)?);
-            $([$($name)+] { ($($argument)*) -> $result = |$call, $pass, $next| $body })*
+            $([$($name)+] { [$($kind)?] ($($argument)*) -> $result = |$call, $pass, $next| $body })*
         }
     };
     (@list $visibility:vis $list:ident $library:path, $flags:tt; $([$($name:ident)+] $rest:tt)*) => {
         $visibility static $list: &[&$crate::process::hook::Hook] = &[$($(&$name::HOOK,)+)*];
         $($($crate::process::hook::hooks! { @one $library, $flags, $name $rest })+)*
     };
+    (@waits Wait) => { true };
+    (@waits $($other:ident)?) => { false };
     (@one $library:path, ($exported:tt $($nested:tt)?), $name:ident {
-        ($($argument:ident: $type:ty),* $(,)?) -> $result:ty =
+        [$($kind:ident)?] ($($argument:ident: $type:ty),* $(,)?) -> $result:ty =
             |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
     }) => {
         #[allow(non_snake_case)]
@@ -143,34 +111,44 @@ macro_rules! hooks {
             use super::*;
 
             pub static HOOK: $crate::process::hook::Hook = $crate::process::hook::Hook::new(
-                $crate::process::library::Symbol::new(&$library, concat!(stringify!($name), "\0")),
+                $crate::sys::library::Symbol::new(&$library, concat!(stringify!($name), "\0")),
                 || super::$name as *mut std::ffi::c_void,
             );
         }
 
         #[cfg_attr($exported, unsafe(no_mangle))]
+        // It is by its own frame that it tells where it was called from.
+        #[inline(never)]
         #[allow(non_snake_case, clippy::too_many_arguments)]
-        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            use $crate::process::{Call, dlsym::Address, hook, reentry};
-            type Function = unsafe extern "C" fn($($type),*) -> $result;
-            let fallback = <$result as hook::Fallback>::FALLBACK;
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+            use $crate::process::{self, reentry};
+            use $crate::sys::library::{Address, Fallback};
+            type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
+            let fallback = <$result as Fallback>::FALLBACK;
             let call_at = |address, $($argument: $type),*| {
                 // SAFETY: the type is the one in the runtime's header, and the arguments are the
                 // program's own or stand for them.
                 unsafe { std::mem::transmute::<Address, Function>(address)($($argument),*) }
             };
-            if reentry::is_inside() $(&& !$nested)? {
+            if $(!$nested &&)? reentry::is_nested() {
                 let own = $name::HOOK.symbol.address().or_else(|| $name::HOOK.next());
                 return own.map_or(fallback, |own| call_at(own, $($argument),*));
             }
-            let checked = hook::guarded(|| {
+            let call = process::call(stringify!($name));
+            let mut waited = None;
+            if $crate::process::hook::hooks!(@waits $($kind)?) {
+                let Some(Some(target)) = process::guarded(|| $name::HOOK.next()) else { return fallback };
+                waited = Some(reentry::waiting(|| call_at(target, $($argument),*)));
+            }
+            let checked = process::guarded(|| $crate::sys::with_room_for_a_hook(|| {
                 let Some(target) = $name::HOOK.next() else { return fallback };
-                let $call = &Call::new(stringify!($name));
-                let $pass = || call_at(target, $($argument),*);
-                let $next = |$($argument: $type),*| call_at(target, $($argument),*);
+                let next = |$($argument: $type),*| reentry::in_runtime(|| call_at(target, $($argument),*));
+                let $call = &call;
+                let $pass = || waited.unwrap_or_else(|| next($($argument),*));
+                let $next = next;
                 $body
-            });
-            checked.unwrap_or(fallback)
+            }));
+            checked.or(waited).unwrap_or(fallback)
         }
     };
 }

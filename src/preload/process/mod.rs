@@ -1,47 +1,103 @@
-//! Living in someone else's process: start, exit, fork, symbols, re-entry and stacks.
+//! The one checker of this process, from start to exit, and the way into it for every hook.
 
-#[macro_use]
-pub mod stack;
-
-mod call;
-pub mod dlsym;
-mod exit;
+mod caller;
+pub mod exit;
 pub mod hook;
-pub mod library;
-mod lock;
-pub mod rebind;
+pub mod injection;
 pub mod reentry;
-pub mod sanitizers;
+pub mod scope;
 mod start;
 
-pub use self::call::{Call, thread_id};
-pub use self::exit::{at_exit_before_driver, die};
-pub use self::lock::Lock;
-pub use self::start::{change_options, options, start};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-/// Whether the host can read the byte at `address`. If the kernel will not say, it can.
-pub fn is_readable(address: u64) -> bool {
-    let mut byte = 0u8;
-    let into = libc::iovec {
-        iov_base: (&raw mut byte).cast(),
-        iov_len: 1,
+use devsan_shadow::{Finding, Leak, ScopeId, Site};
+
+pub use self::caller::{call, now};
+pub use self::start::start;
+use crate::checker::{Checker, Config, Sink};
+use crate::options;
+use crate::report::sink::{self, Counter};
+use crate::sys::{self, sanitizers};
+
+/// Null until the first GPU call, so that other processes pay nothing. It is no `OnceLock`, which
+/// a fork could catch half-way.
+static CHECKER: AtomicPtr<Checker> = AtomicPtr::new(std::ptr::null_mut());
+
+#[inline]
+pub fn checker() -> &'static Checker {
+    #[cold]
+    fn make() -> &'static Checker {
+        let made = sys::with_room(|| {
+            Box::new(Checker::new(
+                Config::from(options::get()),
+                Box::new(Reports),
+            ))
+        });
+        let made: &'static Checker = Box::leak(made);
+        made.survive_forks();
+        // If another thread was quicker, this one is never used.
+        let _ = CHECKER.compare_exchange(
+            std::ptr::null_mut(),
+            std::ptr::from_ref(made).cast_mut(),
+            AcqRel,
+            Acquire,
+        );
+        checker()
+    }
+    started_checker().unwrap_or_else(make)
+}
+
+/// The checker, if there has been a call to check.
+#[inline]
+pub fn started_checker() -> Option<&'static Checker> {
+    // SAFETY: it is null, or a box that is never freed.
+    unsafe { CHECKER.load(Acquire).as_ref() }
+}
+
+/// Runs devsan's own code on behalf of the program: started, inside the re-entry guard, safe from
+/// cancellation, and with no panic getting out.
+#[inline(always)]
+pub fn guarded<T>(body: impl FnOnce() -> T) -> Option<T> {
+    #[cold]
+    fn report_panic() {
+        let _ = catch_unwind(|| {
+            sink::warn("a call failed by a bug in devsan itself; please report it")
+        });
+    }
+    let caught = || {
+        start(false);
+        catch_unwind(AssertUnwindSafe(body))
+            .map_err(|_| report_panic())
+            .ok()
     };
-    let from = libc::iovec {
-        iov_base: address as *mut _,
-        iov_len: 1,
-    };
-    // The raw call, as sanitizers would check `from` in the wrapper.
-    // SAFETY: the kernel validates `from`, and writes at most one byte, to `byte`.
-    let read = unsafe {
-        libc::syscall(
-            libc::SYS_process_vm_readv,
-            libc::getpid(),
-            &into,
-            1usize,
-            &from,
-            1usize,
-            0usize,
-        )
-    };
-    read == 1 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+    sys::without_cancellation(|| sanitizers::unobserved(|| reentry::in_devsan(caught)))
+}
+
+struct Reports;
+
+impl Sink for Reports {
+    fn finding(&self, finding: Finding, scope: Option<ScopeId>) -> usize {
+        sink::finding(finding, scope)
+    }
+
+    fn leaks(&self, leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) {
+        if options::get().detect_leaks {
+            sink::leaks(leaks, ended_by, scope);
+        }
+    }
+
+    fn warn(&self, message: &str) {
+        sink::warn(message);
+    }
+
+    fn note(&self, message: &str) {
+        sink::note(message);
+    }
+
+    #[inline]
+    fn count(&self, counter: Counter) {
+        sink::count(counter);
+    }
 }

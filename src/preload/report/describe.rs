@@ -1,8 +1,8 @@
 //! Puts the shadow map's findings into words.
 
 use devsan_shadow::{
-    BadFree, Damage, Described, Finding, Leak, Memory, Operation, Origin, Problem, Role, Site,
-    Span, StackId, State, Zone,
+    BadFree, Damage, Described, Finding, Leak, Memory, Operation, Origin, Problem, Reach, Role,
+    Site, Span, StackId, State, Zone,
 };
 
 use devsan_common::report::text::counted;
@@ -50,8 +50,12 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
     passages.extend(finding.buffer.iter().flat_map(history));
     match &finding.problem {
         Problem::Written {
-            kernels, certain, ..
+            reach,
+            kernels,
+            certain,
+            ..
         } => {
+            passages.extend(neighbour(reach));
             let earlier = kernels.iter().skip(usize::from(*certain));
             passages
                 .extend(earlier.map(|kernel| operation("the buffer was last given to", kernel)));
@@ -147,6 +151,7 @@ fn sentence(finding: &Finding) -> String {
         Problem::Written {
             zone,
             damage,
+            reach,
             kernels,
             certain,
         } => {
@@ -159,7 +164,7 @@ fn sentence(finding: &Finding) -> String {
                 None if *certain => call.into(),
                 None => "something".into(),
             };
-            stray_write(&writer, *zone, damage, buffer)
+            stray_write(&writer, *zone, (damage, reach), buffer)
         }
         Problem::FreeInFlight {
             confirmed: true, ..
@@ -187,7 +192,12 @@ fn sentence(finding: &Finding) -> String {
     }
 }
 
-fn stray_write(writer: &str, zone: Zone, damage: &Damage, buffer: Option<&Described>) -> String {
+fn stray_write(
+    writer: &str,
+    zone: Zone,
+    (damage, reach): (&Damage, &Reach),
+    buffer: Option<&Described>,
+) -> String {
     let subject = buffer.map_or_else(|| "a buffer".into(), subject);
     let start = buffer.map_or(damage.span.start, |buffer| buffer.span.start);
     let offset = i128::from(damage.span.start) - i128::from(start);
@@ -204,11 +214,41 @@ fn stray_write(writer: &str, zone: Zone, damage: &Damage, buffer: Option<&Descri
     if (dump.len() as u64) < damage.span.len {
         dump.push("...".into());
     }
+    let least = if *reach == Reach::Contained {
+        ""
+    } else {
+        "at least "
+    };
     let written = bytes(damage.span.len);
     format!(
-        "{writer} wrote {written} {place}, at offset {offset}: {}",
+        "{writer} wrote {least}{written} {place}, at offset {offset}: {}",
         dump.join(" ")
     )
+}
+
+/// The buffer that a long write ran on into.
+fn neighbour(reach: &Reach) -> Option<Passage> {
+    let Reach::Neighbour {
+        buffer,
+        entered,
+        more,
+    } = reach
+    else {
+        return None;
+    };
+    let part = if *entered { "" } else { "the redzone of " };
+    let others = match more {
+        0 => String::new(),
+        more => format!(" and {} beyond it", counted(*more as u64, "buffer")),
+    };
+    let text = format!(
+        "the write reached {part}its neighbour{others}: {}{}, {}, allocated{}",
+        subject(buffer),
+        fate(buffer),
+        range(buffer.span),
+        by(&buffer.allocated)
+    );
+    Some((text, buffer.allocated.stack))
 }
 
 /// How far an access leaves its buffer.
@@ -295,11 +335,7 @@ fn operation(lead: &str, work: &Operation) -> Passage {
         Some(name) => format!("{}, launched", kernel_named(name)),
         None => "work, submitted".into(),
     };
-    let mut text = format!("{lead} {what}{}", by(&work.site));
-    if work.site.stack == StackId::NONE {
-        text += " no stack was kept; check_at=sync keeps them all";
-    }
-    (text, work.site.stack)
+    (format!("{lead} {what}{}", by(&work.site)), work.site.stack)
 }
 
 fn kernel_named(symbol: &str) -> String {

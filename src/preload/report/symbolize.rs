@@ -9,8 +9,8 @@ use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 use devsan_shadow::StackId;
 use hashbrown::HashMap;
 
-use crate::process::Lock;
-use crate::process::stack::{self, Call, Line};
+use crate::stack::{self, Line};
+use crate::sys::Lock;
 use devsan_common::report::record::Frame;
 
 /// The stack in full, innermost first, with a frame for each inlined call.
@@ -34,7 +34,7 @@ enum Detail {
 struct Cache {
     /// Holds each file that it has opened, mapped and indexed.
     symbolizer: Symbolizer,
-    /// By the address of the interned [`Call`].
+    /// By the address of the interned [`stack::Frame`].
     frames: HashMap<(usize, Detail), Vec<Frame>>,
 }
 
@@ -48,7 +48,7 @@ fn describe(id: StackId, detail: Detail) -> Vec<Frame> {
         return Vec::new();
     };
     let mut frames = Vec::new();
-    for &call in &stack.calls {
+    for &call in &stack.frames {
         let mut cache = CACHE.lock();
         let Cache {
             symbolizer,
@@ -61,7 +61,7 @@ fn describe(id: StackId, detail: Detail) -> Vec<Frame> {
     frames
 }
 
-fn native(symbolizer: &Symbolizer, call: &Call, detail: Detail) -> Vec<Frame> {
+fn native(symbolizer: &Symbolizer, call: &stack::Frame, detail: Detail) -> Vec<Frame> {
     let mut bare = Frame {
         address: Some(call.address as u64),
         ..Frame::default()
@@ -134,7 +134,7 @@ mod tests {
 
     #[inline(always)]
     fn inner() -> (StackId, u32) {
-        (stack::capture(), line!())
+        (stack::capture(64, || false), line!())
     }
 
     #[test]

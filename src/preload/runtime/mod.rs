@@ -1,12 +1,38 @@
-//! One folder for each vendor's runtime: its ABI, its hooks, and its side of
-//! [`Device`](crate::checker::Device).
+//! One folder for each vendor's runtime. They decide nothing: a hook decodes its arguments, makes
+//! one call to the checker and translates the result. A file has the same name in each folder that
+//! needs it:
+//!
+//! | file | job |
+//! |---|---|
+//! | `abi` | types and constants, which a test compares with the headers |
+//! | `status` | the status code, as the checker uses it |
+//! | `driver` | the functions that devsan calls but does not hook |
+//! | `device` | the runtime's side of [`Device`] |
+//! | `channel` | devsan's own fills and reads |
+//! | `context` | the start and the end of the runtime and its contexts |
+//! | `memory`, `ordered` | allocating and freeing: at once, and in a stream's order |
+//! | `query` | hiding the padding from questions about an address |
+//! | `sharing`, `virtual_memory` | memory that is imported, registered or mapped |
+//! | `copy` | copies and fills |
+//! | `module`, `launch` | loaded code and its variables; kernels |
+//! | `stream`, `event`, `graph` | lanes, markers and recordings |
 
+mod arguments;
+mod code_object;
 mod cuda;
 mod hip;
 mod hsa;
 mod ze;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use devsan_shadow::{DeviceId, Heap, Id, Place, RuntimeId};
+
+use crate::checker::Device;
 use crate::process::hook::Hook;
+use crate::process::{checker, exit};
+use crate::report::sink;
 
 pub static ALL: [&Runtime; 4] = [&ze::RUNTIME, &hsa::RUNTIME, &hip::RUNTIME, &cuda::RUNTIME];
 
@@ -16,12 +42,52 @@ pub struct Runtime {
     pub hooks: &'static [&'static [&'static Hook]],
     /// Runs before `main` in every process, with or without a GPU.
     pub start: fn(),
-    /// Runs at the very end of every process, when no driver may be called.
-    pub finish: fn(),
+    /// Warns if the program has used the runtime by a route that devsan was not on.
+    pub warn_if_unchecked: fn(),
 }
 
 impl Runtime {
     pub fn hooks(&self) -> impl Iterator<Item = &'static Hook> + use<> {
         self.hooks.iter().copied().flatten().copied()
+    }
+}
+
+/// Keeps the handles of one runtime apart from those of the others.
+#[derive(Clone, Copy)]
+enum Api {
+    Ze,
+    Hsa,
+    Hip,
+    Cuda,
+}
+
+impl Api {
+    #[inline]
+    const fn id(self, handle: u64) -> Id {
+        Id(RuntimeId(self as u8), handle)
+    }
+
+    /// The checker's device for one heap of a GPU. Memory with no context outlives them all.
+    fn attach(
+        self,
+        context: Option<u64>,
+        gpu: u64,
+        heap: Heap,
+        make: impl FnOnce() -> Arc<dyn Device>,
+    ) -> DeviceId {
+        static STARTED: [AtomicBool; 4] = [const { AtomicBool::new(false) }; _];
+        let place = Place {
+            context: context.map(|it| self.id(it)),
+            gpu: self.id(gpu),
+            heap,
+        };
+        checker().attach(place, || {
+            let device = make();
+            if !STARTED[self as usize].swap(true, Relaxed) {
+                exit::before_driver_ends();
+                sink::note(format_args!("checking {}", device.runtime()));
+            }
+            device
+        })
     }
 }

@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use devsan_common::report::record::Totals;
 
 #[derive(Clone, Copy)]
-pub(super) enum Counter {
+pub enum Counter {
     Allocations,
     Copies,
+    /// Frees, launches and the like.
     OtherCalls,
 }
 

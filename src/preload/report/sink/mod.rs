@@ -10,59 +10,47 @@ mod output;
 mod required;
 mod resolve;
 
-use std::cell::Cell;
 use std::fmt::Display;
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use devsan_shadow::{self as shadow, Kind, Leak, ScopeId, Site, StackId};
-
-use self::counters::Counter;
-use self::ledger::{Ledger, Occurrence};
-use super::{describe, symbolize};
-use crate::process::{self, Lock};
-use crate::{clients, options};
 use devsan_common::report::record::{Event, Finding, NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
 use devsan_common::report::suppressions::Suppressions;
+use devsan_shadow::{self as shadow, Kind, Leak, ScopeId, Site, StackId};
+
+pub use self::counters::Counter;
+use self::ledger::{Ledger, Occurrence};
+pub use self::output::follow_stderr;
+use super::{describe, symbolize};
+use crate::sys::{self, Lock, with_room};
+use crate::{clients, options};
 
 static LEDGER: Lock<Option<Ledger>> = Lock::new(None);
-
-thread_local! {
-    /// This thread holds the lock, and a signal handler that calls `_exit` must not wait for it.
-    static BUSY: Cell<bool> = const { Cell::new(false) };
-}
+/// What the ledger knows too, for an exit that cannot wait for its lock.
+static FOUND: AtomicBool = AtomicBool::new(false);
 
 fn with_ledger<T>(action: impl FnOnce(&mut Ledger) -> T) -> T {
-    // A linked library's constructor may have a finding before ours has run.
-    start();
-    BUSY.set(true);
-    let result = action(LEDGER.lock().get_or_insert_default());
-    BUSY.set(false);
-    result
+    with_room(|| action(LEDGER.lock().get_or_insert_default()))
 }
 
 /// Takes what it needs from the environment, and ends the process if its suppressions are bad.
 pub fn start() {
-    static STARTED: Once = Once::new();
-    let mut error = None;
-    STARTED.call_once(|| {
-        output::start();
-        journal::start();
-        if options::get().require_device {
-            required::start();
+    follow_stderr();
+    journal::start();
+    if options::get().require_device {
+        required::start();
+    }
+    match options::get()
+        .suppressions
+        .as_deref()
+        .map(Suppressions::load)
+    {
+        Some(Ok(rules)) => set_suppressions(rules),
+        Some(Err(why)) => {
+            output::print(|_| format!("devsan: {why}\n"));
+            sys::die(options::USAGE_EXIT.into());
         }
-        match options::get()
-            .suppressions
-            .as_deref()
-            .map(Suppressions::load)
-        {
-            Some(Ok(rules)) => LEDGER.lock().get_or_insert_default().suppressions = rules,
-            Some(Err(why)) => error = Some(why),
-            None => {}
-        }
-    });
-    if let Some(why) = error {
-        output::print(|_| format!("devsan: {why}\n"));
-        process::die(options::USAGE_EXIT.into());
+        None => {}
     }
 }
 
@@ -109,14 +97,16 @@ fn submit(
     scope: Option<ScopeId>,
     resolve: impl FnOnce() -> Option<Finding>,
 ) -> bool {
-    match with_ledger(|ledger| ledger.repeat(key, scope)) {
+    let counts = match with_ledger(|ledger| ledger.repeat(key, scope)) {
         Occurrence::Hidden => false,
         Occurrence::Counted => true,
         Occurrence::News => {
-            let finding = resolve();
+            let finding = with_room(resolve);
             with_ledger(|ledger| ledger.enter(key, scope, finding))
         }
-    }
+    };
+    FOUND.fetch_or(counts, Relaxed);
+    counts
 }
 
 fn halt_if_asked(findings: usize) -> usize {
@@ -126,7 +116,7 @@ fn halt_if_asked(findings: usize) -> usize {
         if options.abort_on_error {
             std::process::abort();
         }
-        process::die(options.exitcode.into());
+        sys::die(options.exitcode.into());
     }
     findings
 }
@@ -145,25 +135,9 @@ pub fn note(message: impl Display) {
     }
 }
 
-#[inline]
-pub fn count_allocation() {
-    count(Counter::Allocations);
-}
-
-#[inline]
-pub fn count_copy() {
-    count(Counter::Copies);
-}
-
-/// Any other checked call.
-#[inline]
-pub fn count_call() {
-    count(Counter::OtherCalls);
-}
-
 /// Totals are stored each time that one doubles, so a killed process accounts for half its work.
 #[inline]
-fn count(counter: Counter) {
+pub fn count(counter: Counter) {
     #[cold]
     fn store_totals() {
         with_ledger(Ledger::store_totals);
@@ -185,31 +159,44 @@ pub fn scope_end(scope: ScopeId) -> Vec<Finding> {
 /// A forked child answers for nothing that its parent did.
 pub fn forked() {
     counters::reset();
+    FOUND.store(false, Relaxed);
     if let Some(ledger) = LEDGER.lock().as_mut() {
         ledger.forked();
     }
 }
 
+/// How a process is ending.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// Its leaks have been reported.
+    Orderly,
+    /// No destructor has run. This may be a signal handler.
+    Abrupt,
+    /// In the middle of devsan's own code, so that none of its locks can be counted on.
+    Interrupted,
+}
+
 /// Closes the report, and returns the status with which the process should exit.
-pub fn exit_status(status: i32, leaks_checked: bool) -> i32 {
-    if BUSY.get() {
-        return status;
-    }
+pub fn exit_status(status: i32, ending: Ending) -> i32 {
     let idle = counters::totals().is_zero();
-    let mut found = false;
-    if !idle || LEDGER.lock().is_some() {
-        let pools = if idle {
-            Vec::new()
-        } else {
-            clients::pools_left_on()
-        };
-        found = with_ledger(|ledger| {
-            pools
-                .into_iter()
-                .for_each(|message| ledger.store(Event::Pool { message }));
-            ledger.close(leaks_checked)
+    // The thread that holds the ledger may be waiting for a lock of the interrupted `malloc`.
+    let ledger = match ending {
+        Ending::Orderly => Some(LEDGER.lock()),
+        Ending::Abrupt => LEDGER.lock_within(Duration::from_secs(1)),
+        Ending::Interrupted => None,
+    };
+    let closed = ledger
+        .filter(|ledger| !idle || ledger.is_some())
+        .map(|mut ledger| {
+            with_room(|| {
+                let ledger = ledger.get_or_insert_default();
+                for message in clients::pools_left_on().into_iter().filter(|_| !idle) {
+                    ledger.store(Event::Pool { message });
+                }
+                ledger.close(ending == Ending::Orderly)
+            })
         });
-    }
+    let found = closed.unwrap_or(FOUND.load(Relaxed));
     let unchecked = required::is_unmet_below() && idle;
     if status & 0xff != 0 {
         status

@@ -3,23 +3,32 @@
 //! No descriptor is kept: a program may close any of them, and reuse its number for its own data.
 
 use std::fs::{self, OpenOptions};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::options::{self, Color};
 use devsan_common::report::text::Style;
 
-static STARTED_WITHOUT_STDERR: AtomicBool = AtomicBool::new(false);
+/// The identity of the file that the program means by its standard error, or 0 if it has none.
+static STDERR: AtomicU64 = AtomicU64::new(0);
 
-/// If standard error is closed now, whatever gets its number later is not meant for reports.
-pub(super) fn start() {
-    // SAFETY: `F_GETFD` only reads the descriptor's flags.
-    let closed = unsafe { libc::fcntl(libc::STDERR_FILENO, libc::F_GETFD) } < 0;
-    STARTED_WITHOUT_STDERR.store(closed, Relaxed);
+/// Takes what is open as descriptor 2 now for the program's standard error. This is safe in a
+/// signal handler.
+pub fn follow_stderr() {
+    STDERR.store(identity(libc::STDERR_FILENO).unwrap_or(0), Relaxed);
+}
+
+fn identity(fd: RawFd) -> Option<u64> {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: `fstat` takes any number, and fills `status` if it succeeds.
+    let status =
+        unsafe { (libc::fstat(fd, status.as_mut_ptr()) == 0).then(|| status.assume_init()) }?;
+    Some(BuildHasherDefault::<DefaultHasher>::new().hash_one((status.st_dev, status.st_ino)))
 }
 
 /// Shows the user what `render` makes: in the log if there is one, else on standard error.
@@ -39,7 +48,8 @@ pub(super) fn print(render: impl Fn(Style) -> String) {
             &format!("cannot write {}: {why}", log.display()),
         );
     }
-    if !STARTED_WITHOUT_STDERR.load(Relaxed) {
+    // Once standard error is closed, any file that the program opens may get its number.
+    if identity(libc::STDERR_FILENO) == Some(STDERR.load(Relaxed)) {
         text += &render(Style::choose(options.color, &io::stderr()));
         // There is nowhere left to say that this failed.
         let _ = write_all(libc::STDERR_FILENO, text.as_bytes());

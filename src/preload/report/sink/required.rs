@@ -25,8 +25,7 @@ pub(super) fn start() {
             std::process::id(),
             env::temp_dir().join(format!("devsan-{}", unique_name())),
         );
-        // SAFETY: this runs in the library's constructor, before the program has threads.
-        unsafe { env::set_var(VARIABLE, format!("{pid}:{}", sign.display())) };
+        crate::sys::set_variable(VARIABLE, format!("{pid}:{}", sign.display()));
         (pid, sign)
     }));
 }

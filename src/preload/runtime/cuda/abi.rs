@@ -29,6 +29,8 @@ pub const STREAM_CAPTURE_MODE_RELAXED: u32 = 2;
 pub const EVENT_DISABLE_TIMING: u32 = 2;
 pub const MEMHOSTALLOC_DEVICEMAP: u32 = 2;
 pub const MEM_ATTACH_GLOBAL: u32 = 1;
+pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
+pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
 
 pub const MEMORYTYPE_HOST: u32 = 1;
 pub const MEMORYTYPE_DEVICE: u32 = 2;
@@ -44,10 +46,7 @@ pub const GRAPH_NODE_TYPE_KERNEL: u32 = 0;
 pub const GRAPH_NODE_TYPE_MEMCPY: u32 = 1;
 pub const GRAPH_NODE_TYPE_MEMSET: u32 = 2;
 pub const GRAPH_NODE_TYPE_GRAPH: u32 = 4;
-
-pub const LAUNCH_PARAM_END: usize = 0;
-pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
-pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
+pub const GRAPH_NODE_TYPE_EMPTY: u32 = 5;
 
 /// `CUipcMemHandle`.
 #[repr(C)]
@@ -56,6 +55,7 @@ pub struct IpcHandle(pub [u8; 64]);
 
 /// The start of `CUmemPoolProps`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct PoolProperties {
     pub allocation_type: u32,
     /// The ways in which the pool can be exported.
@@ -155,6 +155,7 @@ pub type Arguments = *const *const c_void;
 
 /// `CUlaunchConfig`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct LaunchConfig {
     pub grid: [u32; 3],
     pub block: [u32; 3],
@@ -217,8 +218,8 @@ impl Copy3d {
     }
 }
 
-impl From<&Copy2d> for Copy3d {
-    fn from(copy: &Copy2d) -> Self {
+impl From<Copy2d> for Copy3d {
+    fn from(copy: Copy2d) -> Self {
         let side = |Side2d {
                         x,
                         y,
@@ -242,7 +243,7 @@ impl From<&Copy2d> for Copy3d {
             dst,
             width,
             height,
-        } = *copy;
+        } = copy;
         Self {
             src: side(src),
             dst: side(dst),
@@ -250,12 +251,6 @@ impl From<&Copy2d> for Copy3d {
             height,
             depth: 1,
         }
-    }
-}
-
-impl From<&Copy3d> for Copy3d {
-    fn from(copy: &Copy3d) -> Self {
-        *copy
     }
 }
 

@@ -1,60 +1,69 @@
 //! Copies and memsets. Each is first put in the driver's own most general form.
 
-use devsan_shadow::{Memory, Region, Role, Uses};
+use devsan_shadow::{Memory, Region, Uses};
 
+use super::DRIVER;
 use super::abi::*;
-use super::driver::*;
-use super::stream::Stream;
-use crate::checker::{self, Refused};
-use crate::process::Call;
+use super::stream::{Stream, enqueue};
+use crate::checker::{Call, Sides};
+use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::sys::{In, Out};
 
 /// The stream of a call that takes none.
 const BLOCKING: Option<Handle> = None;
 
-/// `None` for an array, which has no address.
-#[inline]
-fn region(copy: &Copy3d, side: &Side3d) -> Option<Region> {
-    let plane = Region::planar(side.pointer()?, copy.width, copy.height, side.pitch);
-    let volume = Region {
-        slices: copy.depth,
-        slice_pitch: side.pitch.wrapping_mul(side.height),
-        ..plane
-    };
-    Some(volume.at(side.x, side.y, side.z))
-}
-
-#[inline]
-pub fn check_copy(call: &Call, copy: &Copy3d) -> Result<Uses, Refused> {
-    match (region(copy, &copy.dst), region(copy, &copy.src)) {
-        (Some(dst), Some(src)) => checker::copy(call, dst, src),
-        (Some(dst), None) => checker::access(call, [(Role::Destination, dst)]),
-        (None, Some(src)) => checker::access(call, [(Role::Source, src)]),
-        (None, None) => Ok(Uses::new()),
+impl Copy3d {
+    #[inline]
+    pub fn sides(&self) -> Sides {
+        let region = |side: &Side3d| {
+            let plane = Region::planar(side.pointer()?, self.width, self.height, side.pitch);
+            let slice_pitch = side.pitch.wrapping_mul(side.height);
+            Some(
+                Region {
+                    slices: self.depth,
+                    slice_pitch,
+                    ..plane
+                }
+                .at(side.x, side.y, side.z),
+            )
+        };
+        Sides {
+            to: region(&self.dst),
+            from: region(&self.src),
+        }
     }
 }
 
-#[inline]
-pub fn check_memset(call: &Call, memset: &Memset) -> Result<Uses, Refused> {
-    let width = memset.width.saturating_mul(memset.element_size.into());
-    checker::fill(
-        call,
-        Region::planar(memset.dst, width, memset.height, memset.pitch),
-    )
+impl Memset {
+    #[inline]
+    pub fn sides(&self) -> Sides {
+        let width = self.width.saturating_mul(self.element_size.into());
+        Sides::writing(Region::planar(self.dst, width, self.height, self.pitch))
+    }
 }
 
-/// Makes the call unless it was refused. No call has a completion event that would have to fire.
+/// Makes the call unless it is refused. No call has a completion event that would have to fire.
 #[inline]
-fn enqueue(
+fn transfer(
     call: &Call,
-    checked: Result<Uses, Refused>,
-    stream: Handle,
+    sides: Sides,
+    stream: Option<Handle>,
     real: impl FnOnce() -> Status,
 ) -> Status {
-    let Ok(uses) = checked else {
+    let Ok(uses) = checker().transfer(call, sides) else {
         return ERROR_INVALID_VALUE;
     };
-    Stream::named(call, stream).enqueued(call, real(), Some(uses))
+    // Of the calls without a stream, only a copy to the host has finished when it returns.
+    let is_host = |to: Region| {
+        checker()
+            .lookup(to.start)
+            .is_none_or(|it| it.memory == Memory::Host)
+    };
+    if stream == BLOCKING && sides.to.is_some_and(is_host) {
+        return Stream::named(call, 0).waited(call, real());
+    }
+    enqueue(call, stream.unwrap_or(0), call.work(uses), real)
 }
 
 #[inline]
@@ -64,66 +73,59 @@ fn copy(
     stream: Option<Handle>,
     real: impl FnOnce() -> Status,
 ) -> Status {
-    let checked = check_copy(call, &copy);
-    // Of the calls without a stream, only a copy to the host has finished when it returns.
-    let is_host = |dst| checker::lookup(dst).is_none_or(|buffer| buffer.memory == Memory::Host);
-    if stream == BLOCKING && checked.is_ok() && copy.dst.pointer().is_some_and(is_host) {
-        return Stream::named(call, 0).waited(call, real());
-    }
-    enqueue(call, checked, stream.unwrap_or(0), real)
+    transfer(call, copy.sides(), stream, real)
+}
+
+#[inline]
+fn memset(call: &Call, memset: Memset, stream: Handle, real: impl FnOnce() -> Status) -> Status {
+    transfer(call, memset.sides(), Some(stream), real)
 }
 
 /// A copy that the program describes in a structure.
-fn described<T>(
+fn described(
     call: &Call,
-    structure: *const T,
+    structure: In<impl Copy + Into<Copy3d>>,
     stream: Option<Handle>,
     real: impl FnOnce() -> Status,
-) -> Status
-where
-    for<'a> &'a T: Into<Copy3d>,
-{
-    // SAFETY: the driver reads the same structure.
-    match unsafe { structure.as_ref() } {
+) -> Status {
+    match structure.get() {
         Some(structure) => copy(call, structure.into(), stream, real),
         None => real(),
     }
 }
 
-/// One bad copy refuses the batch. Its index goes to `failed`, unless that is null.
+/// One bad copy refuses the batch. Its index goes to `failed`.
 fn batch(
     call: &Call,
     copies: impl Iterator<Item = Copy3d>,
-    (failed, stream): (*mut usize, Handle),
+    (failed, stream): (Out<usize>, Handle),
     real: impl FnOnce() -> Status,
 ) -> Status {
-    let checked = copies
-        .enumerate()
-        .try_fold(Uses::new(), |mut all, (index, copy)| {
-            let blame = |_: &Refused| {
-                // SAFETY: the program gave this place for the index.
-                *unsafe { failed.as_mut() }.unwrap_or(&mut 0) = index;
-            };
-            all.extend(check_copy(call, &copy).inspect_err(blame)?);
-            Ok(all)
-        });
-    enqueue(call, checked, stream, real)
+    let mut all = Uses::new();
+    for (index, copy) in copies.enumerate() {
+        let Ok(uses) = checker().transfer(call, copy.sides()) else {
+            failed.set(index);
+            return ERROR_INVALID_VALUE;
+        };
+        all.extend(uses);
+    }
+    enqueue(call, stream, call.work(all), real)
 }
 
-type List = *const u64;
+type List<'call> = In<'call, u64>;
 
-fn linear_batch(dsts: List, srcs: List, sizes: List, count: usize) -> impl Iterator<Item = Copy3d> {
-    // SAFETY: the driver reads `count` of each.
-    let [dsts, srcs, sizes] = [dsts, srcs, sizes].map(|list| unsafe { array(list, count) });
+/// # Safety
+/// Each list must have `count` elements.
+unsafe fn linear_batch<'call>(
+    lists: [List<'call>; 3],
+    count: usize,
+) -> impl Iterator<Item = Copy3d> + 'call {
+    // SAFETY: the caller's promise.
+    let [dsts, srcs, sizes] = lists.map(|list| unsafe { list.array(count) });
     dsts.iter()
         .zip(srcs)
         .zip(sizes)
         .map(|((&dst, &src), &size)| Copy3d::linear(dst, src, size))
-}
-
-fn volume_batch(copies: *const BatchCopy3d, count: usize) -> impl Iterator<Item = Copy3d> {
-    // SAFETY: the driver reads `count` of them.
-    unsafe { array(copies, count) }.iter().map(Copy3d::from)
 }
 
 fn to_array(src: Pointer, size: u64) -> Copy3d {
@@ -138,11 +140,6 @@ fn from_array(dst: Pointer, size: u64) -> Copy3d {
         src: Side3d::array(),
         ..Copy3d::linear(dst, 0, size)
     }
-}
-
-#[inline]
-fn memset(call: &Call, memset: Memset, stream: Handle, real: impl FnOnce() -> Status) -> Status {
-    enqueue(call, check_memset(call, &memset), stream, real)
 }
 
 /// The hooks for copies, followed by the four memsets of each element type.
@@ -202,39 +199,45 @@ with_memsets! {{
     ) -> Status = |call, pass, _| copy(call, from_array(dst, size), Some(stream), pass);
 
     fn cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds | cuMemcpy2DUnaligned_v2 | cuMemcpy2DUnaligned_v2_ptds(
-        plane: *const Copy2d,
+        plane: In<Copy2d>,
     ) -> Status = |call, pass, _| described(call, plane, BLOCKING, pass);
 
-    fn cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(plane: *const Copy2d, stream: Handle) -> Status =
+    fn cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(plane: In<Copy2d>, stream: Handle) -> Status =
         |call, pass, _| described(call, plane, Some(stream), pass);
 
     fn cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds | cuMemcpy3DPeer | cuMemcpy3DPeer_ptds(
-        volume: *const Copy3d,
+        volume: In<Copy3d>,
     ) -> Status = |call, pass, _| described(call, volume, BLOCKING, pass);
 
     fn cuMemcpy3DAsync_v2 | cuMemcpy3DAsync_v2_ptsz | cuMemcpy3DPeerAsync | cuMemcpy3DPeerAsync_ptsz(
-        volume: *const Copy3d, stream: Handle,
+        volume: In<Copy3d>, stream: Handle,
     ) -> Status = |call, pass, _| described(call, volume, Some(stream), pass);
 
     fn cuMemcpyBatchAsync | cuMemcpyBatchAsync_ptsz(
         dsts: List, srcs: List, sizes: List, count: usize, attributes: Pointer, indices: Pointer,
-        attribute_count: usize, failed: *mut usize, stream: Handle,
+        attribute_count: usize, failed: Out<usize>, stream: Handle,
     ) -> Status =
-        |call, pass, _| batch(call, linear_batch(dsts, srcs, sizes, count), (failed, stream), pass);
+        // SAFETY: the driver reads `count` of each.
+        |call, pass, _| batch(call, unsafe { linear_batch([dsts, srcs, sizes], count) }, (failed, stream), pass);
 
     fn cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(
         dsts: List, srcs: List, sizes: List, count: usize, attributes: Pointer, indices: Pointer,
         attribute_count: usize, stream: Handle,
     ) -> Status =
-        |call, pass, _| batch(call, linear_batch(dsts, srcs, sizes, count), (&mut 0, stream), pass);
+        // SAFETY: the driver reads `count` of each.
+        |call, pass, _| batch(call, unsafe { linear_batch([dsts, srcs, sizes], count) }, (Out::NULL, stream), pass);
 
     fn cuMemcpy3DBatchAsync | cuMemcpy3DBatchAsync_ptsz(
-        count: usize, copies: *const BatchCopy3d, failed: *mut usize, flags: u64, stream: Handle,
-    ) -> Status = |call, pass, _| batch(call, volume_batch(copies, count), (failed, stream), pass);
+        count: usize, copies: In<BatchCopy3d>, failed: Out<usize>, flags: u64, stream: Handle,
+    ) -> Status =
+        // SAFETY: the driver reads `count` of them.
+        |call, pass, _| batch(call, unsafe { copies.array(count) }.iter().map(Copy3d::from), (failed, stream), pass);
 
     fn cuMemcpy3DBatchAsync_v2 | cuMemcpy3DBatchAsync_v2_ptsz(
-        count: usize, copies: *const BatchCopy3d, flags: u64, stream: Handle,
-    ) -> Status = |call, pass, _| batch(call, volume_batch(copies, count), (&mut 0, stream), pass);
+        count: usize, copies: In<BatchCopy3d>, flags: u64, stream: Handle,
+    ) -> Status =
+        // SAFETY: the driver reads `count` of them.
+        |call, pass, _| batch(call, unsafe { copies.array(count) }.iter().map(Copy3d::from), (Out::NULL, stream), pass);
 }
     u8: cuMemsetD8_v2 cuMemsetD8_v2_ptds, cuMemsetD8Async cuMemsetD8Async_ptsz,
         cuMemsetD2D8_v2 cuMemsetD2D8_v2_ptds, cuMemsetD2D8Async cuMemsetD2D8Async_ptsz;

@@ -2,17 +2,13 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{Block, DeviceId, Marker, Pattern, Span};
+use devsan_shadow::{Block, DeviceId, Heap, Marker, Pattern, Span};
 
 use super::abi::*;
+use super::channel::Channel;
 use super::context::{Context, Shared};
-use super::driver::*;
-use super::sweeper::Sweeper;
-use super::{memory, ordered, query, stream};
-use crate::checker::{self, Device, Trouble};
-
-/// Sets the numbers that stand for GPUs apart from other runtimes' handles.
-const NAMESPACE: u64 = 0xc0da << 48;
+use super::{API, event, memory, query, stream};
+use crate::checker::{Device, DeviceError, Progress, split_for};
 
 pub enum Gpu {
     /// The memory of one context.
@@ -25,31 +21,38 @@ pub enum Gpu {
 impl Gpu {
     pub fn attach_context(context: &Arc<Shared>, ordinal: i32) -> DeviceId {
         let make = || Arc::new(Self::InContext(context.clone())) as _;
-        checker::attach(context.handle() as u64, NAMESPACE | ordinal as u64, make)
+        API.attach(
+            Some(context.handle as u64),
+            ordinal as u64,
+            Heap::Main,
+            make,
+        )
     }
 
-    /// It has a quarantine of its own: a stream-ordered free must not evict a block whose release
-    /// waits for the device.
     pub fn attach_itself(ordinal: i32) -> DeviceId {
-        let name = NAMESPACE | 1 << 32 | ordinal as u64;
-        checker::attach(name, name, || Arc::new(Self::Itself(ordinal)))
+        API.attach(None, ordinal as u64, Heap::Ordered, || {
+            Arc::new(Self::Itself(ordinal))
+        })
     }
 
-    /// Runs `work` in a context that can reach this memory, and apart from any capture.
-    fn enter<T>(&self, work: impl FnOnce(&Shared) -> T) -> Result<T, Trouble> {
-        let enter = |context: &Shared| context.enter(|| apart_from_captures(|| work(context)));
+    /// Runs `work` in a context that can reach this memory.
+    fn enter<T>(&self, work: impl FnOnce(&Shared) -> T) -> Result<T, DeviceError> {
+        let enter = |context: &Shared| context.enter(|| work(context));
         match *self {
             Self::InContext(ref context) => enter(context),
             Self::Itself(ordinal) => enter(
                 &Context::find(|it| it.ordinal == ordinal)
-                    .ok_or(Trouble::Gone)?
+                    .ok_or(DeviceError::Gone)?
                     .shared,
             ),
         }
     }
 
-    fn sweep<T>(&self, work: impl FnOnce(&Sweeper) -> Result<T, Trouble>) -> Result<T, Trouble> {
-        self.enter(|context| work(context.sweeper.as_ref().map_err(Trouble::clone)?))?
+    fn with_channel<T>(
+        &self,
+        work: impl FnOnce(&Channel) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        self.enter(|context| work(context.channel.as_ref().map_err(DeviceError::clone)?))?
     }
 }
 
@@ -58,49 +61,43 @@ impl Device for Gpu {
         "CUDA"
     }
 
-    fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), Trouble> {
-        self.sweep(|sweeper| sweeper.fill(spans, pattern))
+    unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
+        self.with_channel(|channel| channel.fill(spans, pattern))
     }
 
-    fn read(&self, spans: &[Span], mut bytes: &mut [u8]) -> Result<(), Trouble> {
-        self.sweep(|sweeper| {
-            spans.iter().try_for_each(|&span| {
-                sweeper.read(
-                    span,
-                    bytes.split_off_mut(..span.len as usize).unwrap_or_default(),
-                )
-            })
-        })
+    unsafe fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError> {
+        let mut parts = split_for(spans.iter().copied(), bytes);
+        self.with_channel(|channel| parts.try_for_each(|(span, into)| channel.read(span, into)))
     }
 
-    fn surely_intact(&self, spans: &[Span]) -> bool {
-        self.sweep(|sweeper| sweeper.all_hold(spans, Pattern::CANARY))
+    unsafe fn surely_intact(&self, spans: &[Span]) -> bool {
+        self.with_channel(|channel| channel.all_hold(spans, Pattern::CANARY))
             .unwrap_or(false)
     }
 
     fn release(&self, block: Block) {
         // If there is no context to do it in, the block has most likely ended with its own.
-        let _ = self.enter(|_| match self {
-            Self::InContext(_) => memory::release(block.family, block.span.start),
-            Self::Itself(_) => ordered::release(block.span.start),
-        });
-    }
-
-    fn can_touch(&self, block: Block) -> bool {
-        match self {
-            // Pinned memory is gone once its context is.
-            Self::InContext(context) => context.is_alive(),
-            Self::Itself(_) => ordered::is_settled(block.span.start),
-        }
+        let _ = self.enter(|_| memory::release(block.family, block.span.start));
     }
 
     fn allocation_at(&self, address: Pointer) -> Option<Span> {
         self.enter(|_| query::allocation_at(address)).ok()?
     }
 
-    fn reached(&self, marker: Marker) -> Option<bool> {
-        self.enter(|context| stream::reached(context.handle(), marker))
-            .ok()?
+    fn progress(&self, marker: Marker) -> Progress {
+        let progress = self.enter(|_| match marker {
+            Marker::Event(event) => event::progress(event.1 as Handle),
+            Marker::Idle(lane) => stream::progress(lane),
+            Marker::Fence(_) => Progress::Unknown,
+        });
+        progress.unwrap_or(Progress::Unknown)
+    }
+
+    fn is_alive(&self) -> bool {
+        match self {
+            Self::InContext(context) => context.is_alive(),
+            Self::Itself(_) => true,
+        }
     }
 
     fn announces_launches(&self) -> bool {

@@ -4,16 +4,16 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use devsan_shadow::Step;
+use devsan_shadow::{Step, Uses};
 
 use super::abi::*;
-use super::copy::{check_copy, check_memset};
 use super::driver::*;
-use super::launch;
 use super::stream::Stream;
-use crate::checker;
-use crate::process::Call;
+use super::{API, DRIVER, launch};
+use crate::checker::{Call, Code, output};
+use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::sys::{In, Out};
 
 /// Never cleared: a capture can end in more ways than there are hooks.
 static MAY_BE_CAPTURING: AtomicBool = AtomicBool::new(false);
@@ -43,78 +43,74 @@ fn begin_capture(real: impl FnOnce() -> Status) -> Status {
     real()
 }
 
-/// Adds a step for each node that is understood. The bodies of conditional nodes may never run.
-fn add_steps(call: &Call, graph: Handle, steps: &mut Vec<Step>) -> Result<(), Status> {
+/// Adds a step for each node that is understood. Returns whether they all are: the bodies of
+/// conditional nodes, for one, may never run.
+fn add_steps(call: &Call, graph: Handle, steps: &mut Vec<Step>) -> Result<bool, Status> {
     // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
     let nodes = unsafe {
-        let mut count = get(|count| cuGraphGetNodes(graph, std::ptr::null_mut(), count))?;
+        let mut count = output(|count| cuGraphGetNodes(graph, Out::NULL, count))?;
         let mut nodes = vec![0; count];
-        cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count).result()?;
+        cuGraphGetNodes(graph, Out::to_all(&mut nodes), Out::to(&mut count)).result()?;
         nodes
     };
+    let transfer = |sides| checker().transfer(call, sides).map(|uses| call.work(uses));
+    let mut is_understood = true;
     for node in nodes {
-        // SAFETY: the node is the graph's, and each query is the one for its type.
-        let uses = unsafe {
-            match get(|kind| cuGraphNodeGetType(node, kind))? {
-                GRAPH_NODE_TYPE_MEMCPY => {
-                    check_copy(call, &get(|it| cuGraphMemcpyNodeGetParams(node, it))?)
-                }
-                GRAPH_NODE_TYPE_MEMSET => {
-                    check_memset(call, &get(|it| cuGraphMemsetNodeGetParams(node, it))?)
-                }
+        // SAFETY: the node is the graph's, each query is the one for its type, and the driver gives
+        // the arguments of a kernel as a launch takes them.
+        unsafe {
+            match output(|kind| cuGraphNodeGetType(node, kind))? {
+                GRAPH_NODE_TYPE_MEMCPY => steps.extend(transfer(
+                    output(|it| cuGraphMemcpyNodeGetParams(node, it))?.sides(),
+                )),
+                GRAPH_NODE_TYPE_MEMSET => steps.extend(transfer(
+                    output(|it| cuGraphMemsetNodeGetParams(node, it))?.sides(),
+                )),
                 GRAPH_NODE_TYPE_KERNEL => {
-                    let node = get(|it| cuGraphKernelNodeGetParams_v2(node, it))?;
+                    let node = output(|it| cuGraphKernelNodeGetParams_v2(node, it))?;
                     let function = if node.function == 0 {
                         node.kernel
                     } else {
                         node.function
                     };
-                    steps.push(launch::check(call, function, node.arguments, node.extra));
-                    continue;
+                    let (each, extra) = (
+                        In::from_raw(node.arguments.cast()),
+                        In::from_raw(node.extra.cast()),
+                    );
+                    steps.push(launch::check(call, function, each, extra));
                 }
                 GRAPH_NODE_TYPE_GRAPH => {
-                    add_steps(
+                    is_understood &= add_steps(
                         call,
-                        get(|child| cuGraphChildGraphNodeGetGraph(node, child))?,
+                        output(|child| cuGraphChildGraphNodeGetGraph(node, child))?,
                         steps,
                     )?;
-                    continue;
                 }
-                _ => continue,
+                kind => is_understood &= kind == GRAPH_NODE_TYPE_EMPTY,
             }
-        };
-        steps.extend(uses.map(|uses| checker::work(call, uses)));
+        }
     }
-    Ok(())
+    Ok(is_understood)
 }
 
-/// Once the driver has agreed, notes that `executable` does what `graph` does now.
-fn record(
-    call: &Call,
-    status: Status,
-    executable: impl FnOnce() -> Handle,
-    graph: Handle,
-) -> Status {
-    if status == SUCCESS {
-        let (executable, mut steps) = (executable() as u64, Vec::new());
-        // Captured now, one stack serves every node, however routine its kernel is.
-        call.site();
-        // The steps before a node that cannot be read still hold.
-        let _ = apart_from_captures(|| add_steps(call, graph, &mut steps));
-        checker::discard_recording(executable, false);
-        checker::record(executable, steps);
-    }
-    status
+/// Stands for nodes that may launch any kernel, or tell the host of their progress.
+fn unknown_nodes(call: &Call) -> [Step; 2] {
+    [checker().launch_unknown(call, "(a graph)"), Step::Notify]
 }
 
-fn instantiated(call: &Call, status: Status, place: *mut Handle, graph: Handle) -> Status {
-    // SAFETY: the driver has just stored the executable graph there.
-    record(call, status, || unsafe { *place }, graph)
+/// Notes that `executable` does what `graph` does now.
+fn record(call: &Call, executable: Handle, graph: Handle) {
+    let mut steps = Vec::new();
+    if apart_from_captures(|| add_steps(call, graph, &mut steps)) != Ok(true) {
+        steps.extend(unknown_nodes(call));
+    }
+    checker().discard_recording(API.id(executable as u64), false);
+    checker().record(API.id(executable as u64), steps);
 }
 
 /// Makes a call after which `executable` no longer does what was recorded.
 fn discard(executable: Handle, real: impl FnOnce() -> Status) -> Status {
-    checker::discard_recording(executable as u64, false);
+    checker().discard_recording(API.id(executable as u64), false);
     real()
 }
 
@@ -127,16 +123,16 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     ) -> Status = |_, pass, _| begin_capture(pass);
 
     fn cuGraphInstantiate | cuGraphInstantiate_v2(
-        place: *mut Handle, graph: Handle, failed: Pointer, log: Pointer, log_size: usize,
-    ) -> Status = |call, pass, _| instantiated(call, pass(), place, graph);
+        out: Out<Handle>, graph: Handle, failed: Pointer, log: Pointer, log_size: usize,
+    ) -> Status = |call, pass, _| pass().on_success(|| record(call, out.value(), graph));
     fn cuGraphInstantiateWithFlags | cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(
-        place: *mut Handle, graph: Handle, how: u64,
-    ) -> Status = |call, pass, _| instantiated(call, pass(), place, graph);
+        out: Out<Handle>, graph: Handle, how: u64,
+    ) -> Status = |call, pass, _| pass().on_success(|| record(call, out.value(), graph));
 
     fn cuGraphExecUpdate(executable: Handle, graph: Handle, failed: Pointer, outcome: Pointer) -> Status =
-        |call, pass, _| record(call, pass(), || executable, graph);
+        |call, pass, _| pass().on_success(|| record(call, executable, graph));
     fn cuGraphExecUpdate_v2(executable: Handle, graph: Handle, outcome: Pointer) -> Status =
-        |call, pass, _| record(call, pass(), || executable, graph);
+        |call, pass, _| pass().on_success(|| record(call, executable, graph));
 
     fn cuGraphExecKernelNodeSetParams | cuGraphExecKernelNodeSetParams_v2 | cuGraphExecNodeSetParams
     | cuGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, parameters: Pointer) -> Status =
@@ -149,13 +145,16 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuGraphExecDestroy(executable: Handle) -> Status = |_, pass, _| discard(executable, pass);
 
     fn cuGraphLaunch | cuGraphLaunch_ptsz(executable: Handle, stream: Handle) -> Status = |call, pass, _| {
-        if checker::check_replay(call, executable as u64).is_err() {
+        let executable = API.id(executable as u64);
+        if checker().check_replay(call, executable).is_err() {
             return ERROR_INVALID_VALUE;
         }
-        checker::before_unknown_launch();
-        let (stream, status) = (Stream::named(call, stream), pass());
-        stream.submitted(call, status, checker::recording(executable as u64));
-        // Nodes run in any order, and some are not recorded: a last step stands for the rest.
-        stream.enqueued(call, status, None)
+        let mut steps = checker().recording(executable);
+        if steps.is_empty() {
+            steps.extend(unknown_nodes(call));
+        }
+        // Nodes run in any order, so a busy stream must not be blamed on the last of them.
+        steps.push(call.work(Uses::new()));
+        Stream::named(call, stream).submit(call, steps, pass)
     };
 }

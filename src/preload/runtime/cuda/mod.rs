@@ -3,37 +3,49 @@
 //! What this folder assumes about the driver beyond `cuda.h` was seen on hardware, and is pinned
 //! by the programs in `fixtures/{pass,fail}/cuda`, which run there too.
 
-mod abi;
+pub(super) mod abi;
+mod channel;
 mod context;
 mod copy;
 mod device;
 mod driver;
-mod foreign;
+mod event;
 mod graph;
 mod launch;
 mod memory;
+mod module;
 mod ordered;
 mod proc_address;
 mod query;
+mod sharing;
+mod status;
 mod stream;
-mod sweeper;
+mod virtual_memory;
 
-use super::Runtime;
+use super::{Api, Runtime};
+use crate::sys::library::Library;
+
+const API: Api = Api::Cuda;
+
+static DRIVER: Library = Library::new("libcuda");
 
 pub static RUNTIME: Runtime = Runtime {
     prefix: "cu",
     hooks: &[
         context::HOOKS,
         copy::HOOKS,
-        foreign::HOOKS,
+        event::HOOKS,
         graph::HOOKS,
         launch::HOOKS,
         memory::HOOKS,
+        module::HOOKS,
         ordered::HOOKS,
         proc_address::HOOKS,
         query::HOOKS,
+        sharing::HOOKS,
         stream::HOOKS,
+        virtual_memory::HOOKS,
     ],
     start: || (),
-    finish: || (),
+    warn_if_unchecked: || (),
 };

@@ -4,20 +4,18 @@
 //! the address tells which variant it chose, and a version of the future is never mistaken for one
 //! with other parameters.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 
-use super::RUNTIME;
 use super::abi::*;
-use super::driver::DRIVER;
+use super::{DRIVER, RUNTIME};
 use crate::process::hook::{Hook, hooks};
 use crate::report::sink;
+use crate::sys::{Out, Text};
 
-fn intercept(status: Status, name: *const c_char, place: *mut *mut c_void) -> Status {
-    if status != SUCCESS {
+fn intercept(status: Status, name: Text, out: Out<*mut c_void>) -> Status {
+    let (SUCCESS, Some(name), Some(function)) = (status, name.get(), out.get()) else {
         return status;
-    }
-    // SAFETY: the driver has just read the name, and stored its answer there.
-    let (name, function) = unsafe { (CStr::from_ptr(name), &mut *place) };
+    };
     let is_variant = |hook: &&Hook| {
         matches!(
             hook.name().to_bytes().strip_prefix(name.to_bytes()),
@@ -28,10 +26,10 @@ fn intercept(status: Status, name: *const c_char, place: *mut *mut c_void) -> St
     let is_answer = |hook: &&Hook| {
         hook.symbol
             .address()
-            .is_some_and(|own| own.as_ptr() == *function)
+            .is_some_and(|own| own.as_ptr() == function)
     };
     if let Some(hook) = variants().find(is_answer) {
-        *function = hook.adopt(*function);
+        out.set(hook.adopt(function));
     } else if !function.is_null() && variants().next().is_some() {
         let name = name.to_string_lossy();
         sink::warn(format_args!(
@@ -42,9 +40,9 @@ fn intercept(status: Status, name: *const c_char, place: *mut *mut c_void) -> St
 }
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
-    fn cuGetProcAddress(name: *const c_char, place: *mut *mut c_void, version: i32, flags: u64) -> Status =
-        |_, pass, _| intercept(pass(), name, place);
+    fn cuGetProcAddress(name: Text, out: Out<*mut c_void>, version: i32, flags: u64) -> Status =
+        |_, pass, _| intercept(pass(), name, out);
     fn cuGetProcAddress_v2(
-        name: *const c_char, place: *mut *mut c_void, version: i32, flags: u64, outcome: Pointer,
-    ) -> Status = |_, pass, _| intercept(pass(), name, place);
+        name: Text, out: Out<*mut c_void>, version: i32, flags: u64, outcome: Pointer,
+    ) -> Status = |_, pass, _| intercept(pass(), name, out);
 }

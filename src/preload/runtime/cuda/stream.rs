@@ -1,45 +1,22 @@
-//! Streams as lanes, events as markers, and the calls that wait for either.
+//! Streams as lanes, and the calls that wait for them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::{Lane, Marker, Step, Uses};
+use devsan_shadow::{Lane, Marker, Step};
+use smallvec::smallvec;
 
 use super::abi::*;
 use super::context::{Context, watched};
 use super::driver::*;
-use super::graph;
-use crate::checker;
-use crate::options::{self, CheckAt};
+use super::{DRIVER, graph};
+use crate::checker::{Call, Code, Progress, Steps, output};
+use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::process::{Call, thread_id};
+use crate::sys::{Out, thread_id};
 
 /// Whether the legacy stream may be busy only because it waits for another.
 static HAS_BLOCKING_STREAMS: AtomicBool = AtomicBool::new(false);
-
-/// How many more times a piece of work is kept with its stack. A framework's stacks are deep and
-/// varied, and one for each launch would make a training step a quarter slower.
-pub struct StackRation(AtomicU32);
-
-impl StackRation {
-    pub const fn new(stacks: u32) -> Self {
-        Self(AtomicU32::new(stacks))
-    }
-
-    /// Returns false if the call is routine. Whoever sets `check_at` is hunting a kernel, and gets
-    /// every stack.
-    #[inline]
-    pub fn draw(&self, call: &Call) -> bool {
-        let drawn = self
-            .0
-            .try_update(Relaxed, Relaxed, |left| left.checked_sub(1));
-        let granted = drawn.is_ok() || options::get().check_at != CheckAt::Free;
-        if !granted {
-            call.make_routine();
-        }
-        granted
-    }
-}
 
 /// A stream, by a handle that means the same to every variant of a call.
 #[derive(Clone, Copy)]
@@ -65,7 +42,7 @@ impl Stream {
     #[inline]
     pub fn is_capturing(self) -> bool {
         // SAFETY: the program passes this stream to the driver too.
-        let status = || get(|status| unsafe { cuStreamIsCapturing(self.0, status) });
+        let status = || output(|status| unsafe { cuStreamIsCapturing(self.0, status) });
         graph::may_be_capturing()
             && status().is_ok_and(|status| status != STREAM_CAPTURE_STATUS_NONE)
     }
@@ -76,7 +53,7 @@ impl Stream {
             return Context::current();
         }
         // SAFETY: the program passes this stream to the driver too.
-        Context::named(get(|context| unsafe { cuStreamGetCtx(self.0, context) }).ok()?)
+        Context::named(output(|context| unsafe { cuStreamGetCtx(self.0, context) }).ok()?)
     }
 
     /// Its context, unless it is being captured.
@@ -89,90 +66,55 @@ impl Stream {
         }
     }
 
-    /// Handles are aligned addresses, which leaves the low bits to the two default streams.
     #[inline]
-    fn lane(self, context: Handle) -> Lane {
-        Lane(match self.0 {
-            STREAM_LEGACY => (context | STREAM_LEGACY) as u64,
-            STREAM_PER_THREAD => {
-                allow_for_blocking_stream(0);
-                (context | STREAM_PER_THREAD) as u64 ^ u64::from(thread_id()) << 42
-            }
-            handle => handle as u64,
-        })
-    }
-
-    /// Notes the steps that a call has put on the stream, if its `status` says that it has.
-    #[inline]
-    pub fn submitted(
-        self,
-        call: &Call,
-        status: Status,
-        steps: impl IntoIterator<Item = Step>,
-    ) -> Status {
-        if status == SUCCESS
-            && let Some(context) = self.running_context()
-        {
-            checker::submit(call, context.device, self.lane(context.handle), steps);
+    pub fn lane_in(self, context: &Context) -> Lane {
+        let mut lane = Lane::new(context.device, self.0 as u64);
+        if self.0 == STREAM_PER_THREAD {
+            allow_for_blocking_stream(0);
+            lane.thread = thread_id();
         }
-        watched(call, status)
+        lane
     }
 
-    /// The same for one piece of work. Even if it uses no buffer, it keeps the stream busy.
     #[inline]
-    pub fn enqueued(self, call: &Call, status: Status, uses: Option<Uses>) -> Status {
-        static STACKS: StackRation = StackRation::new(1024);
-        STACKS.draw(call);
-        self.submitted(
-            call,
-            status,
-            [checker::work(call, uses.unwrap_or_default())],
-        )
+    fn lane(self) -> Option<Lane> {
+        Some(self.lane_in(&*self.running_context()?))
+    }
+
+    /// Makes a call that puts steps on the stream.
+    #[inline]
+    pub fn submit(self, call: &Call, steps: Steps, real: impl FnOnce() -> Status) -> Status {
+        watched(call, checker().submit(call, self.lane(), steps, real))
     }
 
     /// Notes that the stream is idle, if `status` says so.
     pub fn waited(self, call: &Call, status: Status) -> Status {
-        if let Some(end) = (status == SUCCESS).then(|| self.end()).flatten() {
-            checker::waited(call, end);
+        if let Some(lane) = status.is_ok().then(|| self.lane()).flatten() {
+            checker().waited(call, Marker::Idle(lane));
         }
         watched(call, status)
     }
-
-    /// Makes a call after which the stream's state proves nothing about its earlier work: the
-    /// host may learn of its progress unseen, or the stream is no more.
-    fn forget(self, real: impl FnOnce() -> Status) -> Status {
-        self.end().into_iter().for_each(checker::forget);
-        real()
-    }
-
-    fn end(self) -> Option<Marker> {
-        Some(Marker::Idle(self.lane(self.running_context()?.handle)))
-    }
 }
 
-/// Asks the driver, in `context`.
-pub fn reached(context: Handle, marker: Marker) -> Option<bool> {
-    let lane = match marker {
-        // SAFETY: an event is forgotten before it is destroyed.
-        Marker::Event(event) => return unsafe { cuEventQuery(event as Handle) }.readiness(),
-        Marker::Fence(_) => return None,
-        Marker::Idle(lane) => lane,
-    };
-    let default = lane.0 as Handle & (STREAM_LEGACY | STREAM_PER_THREAD);
-    let stream = Stream(if default == 0 {
-        lane.0 as Handle
-    } else {
-        default
-    });
-    // Under `check_at=launch` this is a poll for a kernel that was just launched, not a proof.
-    let is_ambiguous = default == STREAM_LEGACY
-        && HAS_BLOCKING_STREAMS.load(Relaxed)
-        && options::get().check_at != CheckAt::Launch;
-    if stream.lane(context) != lane || is_ambiguous || stream.is_capturing() {
-        return None;
+/// Makes a call that puts one step on the stream that it names.
+#[inline]
+pub fn enqueue(call: &Call, stream: Handle, step: Step, real: impl FnOnce() -> Status) -> Status {
+    Stream::named(call, stream).submit(call, smallvec![step], real)
+}
+
+/// Asks the driver. The lane's context must be current.
+pub fn progress(lane: Lane) -> Progress {
+    let stream = Stream(lane.handle as Handle);
+    if ![0, thread_id()].contains(&lane.thread) || stream.is_capturing() {
+        return Progress::Unknown;
     }
     // SAFETY: a stream is forgotten before it is destroyed.
-    unsafe { cuStreamQuery(stream.0) }.readiness()
+    match unsafe { cuStreamQuery(stream.0) }.progress() {
+        Progress::Ahead if stream.0 == STREAM_LEGACY && HAS_BLOCKING_STREAMS.load(Relaxed) => {
+            Progress::Delayed
+        }
+        progress => progress,
+    }
 }
 
 #[inline]
@@ -182,75 +124,60 @@ fn allow_for_blocking_stream(flags: u32) {
     }
 }
 
-fn record(call: &Call, event: Handle, stream: Handle, real: impl FnOnce() -> Status) -> Status {
-    let marker = Marker::Event(event as u64);
-    checker::forget(marker);
-    Stream::named(call, stream).submitted(call, real(), [Step::Signal(marker)])
-}
-
-fn synchronized(
-    call: &Call,
-    status: Status,
-    context: impl FnOnce() -> Option<Arc<Context>>,
-) -> Status {
-    if let Some(context) = (status == SUCCESS).then(context).flatten() {
-        checker::waited_for_device(call, context.device);
+/// `handle` is the context that has been waited for, or null for the current one.
+fn synchronized(call: &Call, status: Status, handle: Handle) -> Status {
+    let context = || {
+        if handle == 0 {
+            Context::current()
+        } else {
+            Context::named(handle)
+        }
+    };
+    if let Some(context) = status.is_ok().then(context).flatten() {
+        checker().waited_for_device(call, context.device);
     }
     watched(call, status)
 }
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
-    fn cuStreamCreate(place: *mut Handle, flags: u32) -> Status = |_, pass, _| {
+    fn cuStreamCreate(out: Out<Handle>, flags: u32) -> Status = |_, pass, _| {
         allow_for_blocking_stream(flags);
         pass()
     };
-    fn cuStreamCreateWithPriority(place: *mut Handle, flags: u32, priority: i32) -> Status = |_, pass, _| {
+    fn cuStreamCreateWithPriority(out: Out<Handle>, flags: u32, priority: i32) -> Status = |_, pass, _| {
         allow_for_blocking_stream(flags);
         pass()
     };
-    fn cuStreamDestroy | cuStreamDestroy_v2(stream: Handle) -> Status = |_, pass, _| {
-        checker::forget(Marker::Idle(Lane(stream as u64)));
+    fn cuStreamDestroy | cuStreamDestroy_v2(handle: Handle) -> Status = |call, pass, _| {
+        let stream = Stream::named(call, handle);
+        if let Some(context) = stream.context() {
+            checker().forget(Marker::Idle(stream.lane_in(&context)));
+        }
         pass()
     };
 
-    fn cuCtxSynchronize() -> Status = |call, pass, _| synchronized(call, pass(), Context::current);
-    fn cuCtxSynchronize_v2(context: Handle) -> Status = |call, pass, _| {
-        synchronized(call, pass(), || if context == 0 { Context::current() } else { Context::named(context) })
-    };
-    fn cuStreamSynchronize | cuStreamSynchronize_ptsz | cuStreamQuery | cuStreamQuery_ptsz(stream: Handle) -> Status =
+    @Wait fn cuCtxSynchronize() -> Status = |call, pass, _| synchronized(call, pass(), 0);
+    @Wait fn cuCtxSynchronize_v2(context: Handle) -> Status = |call, pass, _| synchronized(call, pass(), context);
+    @Wait fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: Handle) -> Status =
+        |call, pass, _| Stream::named(call, stream).waited(call, pass());
+    fn cuStreamQuery | cuStreamQuery_ptsz(stream: Handle) -> Status =
         |call, pass, _| Stream::named(call, stream).waited(call, pass());
 
-    fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle) -> Status =
-        |call, pass, _| record(call, event, stream, pass);
-    fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Handle, stream: Handle, flags: u32) -> Status =
-        |call, pass, _| record(call, event, stream, pass);
-    fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) -> Status =
-    |call, pass, _| {
-        Stream::named(call, stream).submitted(call, pass(), [Step::Wait(Marker::Event(event as u64))])
-    };
-    fn cuEventSynchronize | cuEventQuery(event: Handle) -> Status = |call, pass, _| {
-        let status = pass();
-        if status == SUCCESS {
-            checker::waited(call, Marker::Event(event as u64));
-        }
-        watched(call, status)
-    };
-    fn cuEventDestroy | cuEventDestroy_v2(event: Handle) -> Status = |_, pass, _| {
-        checker::forget(Marker::Event(event as u64));
-        pass()
-    };
-
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, function: Pointer, data: Pointer) -> Status =
-        |call, pass, _| Stream::named(call, stream).forget(pass);
+        |call, pass, _| enqueue(call, stream, Step::Notify, pass);
     fn cuStreamAddCallback | cuStreamAddCallback_ptsz(
         stream: Handle, function: Pointer, data: Pointer, flags: u32,
-    ) -> Status = |call, pass, _| Stream::named(call, stream).forget(pass);
-    fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWriteValue32 | cuStreamWriteValue32_ptsz
-    | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(
+    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
+    fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(
         stream: Handle, address: Pointer, value: u32, flags: u32,
-    ) -> Status = |call, pass, _| Stream::named(call, stream).enqueued(call, pass(), None);
-    fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWriteValue64 | cuStreamWriteValue64_ptsz
-    | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(
+    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Hold, pass);
+    fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz(
         stream: Handle, address: Pointer, value: u64, flags: u32,
-    ) -> Status = |call, pass, _| Stream::named(call, stream).enqueued(call, pass(), None);
+    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Hold, pass);
+    fn cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(
+        stream: Handle, address: Pointer, value: u32, flags: u32,
+    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
+    fn cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(
+        stream: Handle, address: Pointer, value: u64, flags: u32,
+    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
 }

@@ -27,8 +27,9 @@ pub const EVENT_DISABLE_TIMING: u32 = 2;
 pub const MALLOC_SIGNAL_MEMORY: u32 = 2;
 pub const ATTRIBUTE_RANGE_START: u32 = 11;
 pub const ATTRIBUTE_RANGE_SIZE: u32 = 12;
-pub const LAUNCH_PARAM_BUFFER_POINTER: u64 = 1;
-pub const LAUNCH_PARAM_BUFFER_SIZE: u64 = 2;
+pub const MEMCPY_DEVICE_TO_HOST: u32 = 2;
+pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
+pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
 
 /// The values of `hipMemoryType` that say which field of a copy's side counts.
 pub struct MemoryTypes {
@@ -78,6 +79,7 @@ pub struct PitchedSide {
 
 /// `hipMemcpy3DParms`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct PitchedCopy {
     pub src: PitchedSide,
     pub dst: PitchedSide,
@@ -107,6 +109,7 @@ pub struct Side2d {
 
 /// `hip_Memcpy2D`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Copy2d {
     pub src: Side2d,
     pub dst: Side2d,
@@ -127,6 +130,7 @@ pub struct Side3d<N> {
 
 /// `HIP_MEMCPY3D`, whose numbers are `u32` in HIP 5 and `u64` since.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Copy3d<N> {
     pub src: Side3d<N>,
     pub dst: Side3d<N>,
@@ -135,6 +139,7 @@ pub struct Copy3d<N> {
 
 /// The start of `hipMemPoolProps`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct PoolProperties {
     pub allocation_type: u32,
     pub handle_types: u32,

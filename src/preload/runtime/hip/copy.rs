@@ -1,106 +1,104 @@
 //! The `hipMemcpy` and `hipMemset` families.
 
-use devsan_shadow::{Region, Role};
+use devsan_shadow::Region;
 
 use super::abi::*;
-use super::shape::{Sides, sides_3d};
+use super::shape::{AnyCopy3d, sides_3d};
 use super::status::answer;
-use super::stream::{self, Stream};
-use super::{HIP, foreign};
-use crate::checker::{self, Refused};
-use crate::process::Call;
+use super::{HIP, module, stream};
+use crate::checker::{Call, Code, Sides};
+use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::sys::In;
 
 hooks! { pub static HOOKS in HIP, exported = true;
     fn hipMemcpy | hipMemcpy_spt(dst: Pointer, src: Pointer, size: u64, kind: u32) -> Status =
-        |call, pass, _| run(call, linear(dst, src, size), None, pass);
+        |call, pass, _| run(call, Sides::linear(dst, src, size), None, pass);
     fn hipMemcpyAsync | hipMemcpyAsync_spt | hipMemcpyWithStream(
         dst: Pointer, src: Pointer, size: u64, kind: u32, stream: Handle,
-    ) -> Status = |call, pass, _| run(call, linear(dst, src, size), Some(stream), pass);
+    ) -> Status = |call, pass, _| run(call, Sides::linear(dst, src, size), Some(stream), pass);
     fn hipMemcpyHtoD | hipMemcpyDtoH | hipMemcpyDtoD(dst: Pointer, src: Pointer, size: u64) -> Status =
-        |call, pass, _| run(call, linear(dst, src, size), None, pass);
+        |call, pass, _| run(call, Sides::linear(dst, src, size), None, pass);
     fn hipMemcpyHtoDAsync | hipMemcpyDtoHAsync | hipMemcpyDtoDAsync(
         dst: Pointer, src: Pointer, size: u64, stream: Handle,
-    ) -> Status = |call, pass, _| run(call, linear(dst, src, size), Some(stream), pass);
+    ) -> Status = |call, pass, _| run(call, Sides::linear(dst, src, size), Some(stream), pass);
     fn hipMemcpyPeer(dst: Pointer, to: Ordinal, src: Pointer, from: Ordinal, size: u64) -> Status =
-        |call, pass, _| run(call, linear(dst, src, size), None, pass);
+        |call, pass, _| run(call, Sides::linear(dst, src, size), None, pass);
     fn hipMemcpyPeerAsync(
         dst: Pointer, to: Ordinal, src: Pointer, from: Ordinal, size: u64, stream: Handle,
-    ) -> Status = |call, pass, _| run(call, linear(dst, src, size), Some(stream), pass);
+    ) -> Status = |call, pass, _| run(call, Sides::linear(dst, src, size), Some(stream), pass);
 
     fn hipMemcpyToSymbol | hipMemcpyToSymbol_spt(
         symbol: Pointer, src: Pointer, size: u64, offset: u64, kind: u32,
     ) -> Status = |call, pass, _|
-        run(call, [variable(call, symbol, offset, size), line(src, size)], None, pass);
+        run(call, Sides { to: variable(call, symbol, offset, size), from: Some(line(src, size)) }, None, pass);
     fn hipMemcpyToSymbolAsync | hipMemcpyToSymbolAsync_spt(
         symbol: Pointer, src: Pointer, size: u64, offset: u64, kind: u32, stream: Handle,
     ) -> Status = |call, pass, _|
-        run(call, [variable(call, symbol, offset, size), line(src, size)], Some(stream), pass);
+        run(call, Sides { to: variable(call, symbol, offset, size), from: Some(line(src, size)) }, Some(stream), pass);
     fn hipMemcpyFromSymbol | hipMemcpyFromSymbol_spt(
         dst: Pointer, symbol: Pointer, size: u64, offset: u64, kind: u32,
     ) -> Status = |call, pass, _|
-        run(call, [line(dst, size), variable(call, symbol, offset, size)], None, pass);
+        run(call, Sides { to: Some(line(dst, size)), from: variable(call, symbol, offset, size) }, None, pass);
     fn hipMemcpyFromSymbolAsync | hipMemcpyFromSymbolAsync_spt(
         dst: Pointer, symbol: Pointer, size: u64, offset: u64, kind: u32, stream: Handle,
     ) -> Status = |call, pass, _|
-        run(call, [line(dst, size), variable(call, symbol, offset, size)], Some(stream), pass);
+        run(call, Sides { to: Some(line(dst, size)), from: variable(call, symbol, offset, size) }, Some(stream), pass);
 
     fn hipMemcpy2D | hipMemcpy2D_spt(
         dst: Pointer, dst_pitch: u64, src: Pointer, src_pitch: u64, width: u64, rows: u64, kind: u32,
     ) -> Status = |call, pass, _| {
-        let sides = [plane(dst, dst_pitch, width, rows), plane(src, src_pitch, width, rows)];
+        let sides = Sides::copy(plane(dst, dst_pitch, width, rows), plane(src, src_pitch, width, rows));
         run(call, sides, None, pass)
     };
     fn hipMemcpy2DAsync | hipMemcpy2DAsync_spt(
         dst: Pointer, dst_pitch: u64, src: Pointer, src_pitch: u64, width: u64, rows: u64, kind: u32,
         stream: Handle,
     ) -> Status = |call, pass, _| {
-        let sides = [plane(dst, dst_pitch, width, rows), plane(src, src_pitch, width, rows)];
+        let sides = Sides::copy(plane(dst, dst_pitch, width, rows), plane(src, src_pitch, width, rows));
         run(call, sides, Some(stream), pass)
     };
-    fn hipMemcpyParam2D | hipDrvMemcpy2DUnaligned(copy: Option<&Copy2d>) -> Status =
-        |call, pass, _| run(call, copy.map(Copy2d::sides).unwrap_or_default(), None, pass);
-    fn hipMemcpyParam2DAsync(copy: Option<&Copy2d>, stream: Handle) -> Status =
-        |call, pass, _| run(call, copy.map(Copy2d::sides).unwrap_or_default(), Some(stream), pass);
-    fn hipMemcpy3D | hipMemcpy3D_spt(copy: Option<&PitchedCopy>) -> Status =
-        |call, pass, _| run(call, copy.map(PitchedCopy::sides).unwrap_or_default(), None, pass);
-    fn hipMemcpy3DAsync | hipMemcpy3DAsync_spt(copy: Option<&PitchedCopy>, stream: Handle) -> Status =
-        |call, pass, _| run(call, copy.map(PitchedCopy::sides).unwrap_or_default(), Some(stream), pass);
-    fn hipDrvMemcpy3D(copy: *const ()) -> Status =
-        // SAFETY: it is the program's argument.
-        |call, pass, _| run(call, unsafe { sides_3d(copy) }.unwrap_or_default(), None, pass);
-    fn hipDrvMemcpy3DAsync(copy: *const (), stream: Handle) -> Status =
-        // SAFETY: it is the program's argument.
-        |call, pass, _| run(call, unsafe { sides_3d(copy) }.unwrap_or_default(), Some(stream), pass);
+    fn hipMemcpyParam2D | hipDrvMemcpy2DUnaligned(copy: In<Copy2d>) -> Status =
+        |call, pass, _| run(call, copy.get().map(Copy2d::sides).unwrap_or_default(), None, pass);
+    fn hipMemcpyParam2DAsync(copy: In<Copy2d>, stream: Handle) -> Status =
+        |call, pass, _| run(call, copy.get().map(Copy2d::sides).unwrap_or_default(), Some(stream), pass);
+    fn hipMemcpy3D | hipMemcpy3D_spt(copy: In<PitchedCopy>) -> Status =
+        |call, pass, _| run(call, copy.get().map(PitchedCopy::sides).unwrap_or_default(), None, pass);
+    fn hipMemcpy3DAsync | hipMemcpy3DAsync_spt(copy: In<PitchedCopy>, stream: Handle) -> Status =
+        |call, pass, _| run(call, copy.get().map(PitchedCopy::sides).unwrap_or_default(), Some(stream), pass);
+    fn hipDrvMemcpy3D(copy: In<AnyCopy3d>) -> Status =
+        |call, pass, _| run(call, sides_3d(copy).unwrap_or_default(), None, pass);
+    fn hipDrvMemcpy3DAsync(copy: In<AnyCopy3d>, stream: Handle) -> Status =
+        |call, pass, _| run(call, sides_3d(copy).unwrap_or_default(), Some(stream), pass);
 
     // Of a copy to or from an array, the other side is checked.
     fn hipMemcpyHtoA | hipMemcpyDtoA(array: Handle, offset: u64, src: Pointer, size: u64) -> Status =
-        |call, pass, _| run(call, [None, line(src, size)], None, pass);
+        |call, pass, _| run(call, Sides::reading(line(src, size)), None, pass);
     fn hipMemcpyAtoH | hipMemcpyAtoD(dst: Pointer, array: Handle, offset: u64, size: u64) -> Status =
-        |call, pass, _| run(call, [line(dst, size), None], None, pass);
+        |call, pass, _| run(call, Sides::writing(line(dst, size)), None, pass);
     fn hipMemcpyHtoAAsync(array: Handle, offset: u64, src: Pointer, size: u64, stream: Handle)
-        -> Status = |call, pass, _| run(call, [None, line(src, size)], Some(stream), pass);
+        -> Status = |call, pass, _| run(call, Sides::reading(line(src, size)), Some(stream), pass);
     fn hipMemcpyAtoHAsync(dst: Pointer, array: Handle, offset: u64, size: u64, stream: Handle)
-        -> Status = |call, pass, _| run(call, [line(dst, size), None], Some(stream), pass);
+        -> Status = |call, pass, _| run(call, Sides::writing(line(dst, size)), Some(stream), pass);
     fn hipMemcpyToArray(array: Handle, x: u64, y: u64, src: Pointer, size: u64, kind: u32) -> Status =
-        |call, pass, _| run(call, [None, line(src, size)], None, pass);
+        |call, pass, _| run(call, Sides::reading(line(src, size)), None, pass);
     fn hipMemcpyFromArray | hipMemcpyFromArray_spt(
         dst: Pointer, array: Handle, x: u64, y: u64, size: u64, kind: u32,
-    ) -> Status = |call, pass, _| run(call, [line(dst, size), None], None, pass);
+    ) -> Status = |call, pass, _| run(call, Sides::writing(line(dst, size)), None, pass);
     fn hipMemcpy2DToArray | hipMemcpy2DToArray_spt(
         array: Handle, x: u64, y: u64, src: Pointer, pitch: u64, width: u64, rows: u64, kind: u32,
-    ) -> Status = |call, pass, _| run(call, [None, plane(src, pitch, width, rows)], None, pass);
+    ) -> Status = |call, pass, _| run(call, Sides::reading(plane(src, pitch, width, rows)), None, pass);
     fn hipMemcpy2DToArrayAsync | hipMemcpy2DToArrayAsync_spt(
         array: Handle, x: u64, y: u64, src: Pointer, pitch: u64, width: u64, rows: u64, kind: u32,
         stream: Handle,
-    ) -> Status = |call, pass, _| run(call, [None, plane(src, pitch, width, rows)], Some(stream), pass);
+    ) -> Status = |call, pass, _| run(call, Sides::reading(plane(src, pitch, width, rows)), Some(stream), pass);
     fn hipMemcpy2DFromArray | hipMemcpy2DFromArray_spt(
         dst: Pointer, pitch: u64, array: Handle, x: u64, y: u64, width: u64, rows: u64, kind: u32,
-    ) -> Status = |call, pass, _| run(call, [plane(dst, pitch, width, rows), None], None, pass);
+    ) -> Status = |call, pass, _| run(call, Sides::writing(plane(dst, pitch, width, rows)), None, pass);
     fn hipMemcpy2DFromArrayAsync | hipMemcpy2DFromArrayAsync_spt(
         dst: Pointer, pitch: u64, array: Handle, x: u64, y: u64, width: u64, rows: u64, kind: u32,
         stream: Handle,
-    ) -> Status = |call, pass, _| run(call, [plane(dst, pitch, width, rows), None], Some(stream), pass);
+    ) -> Status = |call, pass, _| run(call, Sides::writing(plane(dst, pitch, width, rows)), Some(stream), pass);
 
     fn hipMemset | hipMemset_spt | hipMemsetD8(dst: Pointer, value: u32, size: u64) -> Status =
         |call, pass, _| run(call, elements(dst, size, 1), None, pass);
@@ -116,14 +114,14 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipMemsetD32Async(dst: Pointer, value: u32, count: u64, stream: Handle) -> Status =
         |call, pass, _| run(call, elements(dst, count, 4), Some(stream), pass);
     fn hipMemset2D | hipMemset2D_spt(dst: Pointer, pitch: u64, value: u32, width: u64, rows: u64)
-        -> Status = |call, pass, _| run(call, [plane(dst, pitch, width, rows), None], None, pass);
+        -> Status = |call, pass, _| run(call, Sides::writing(plane(dst, pitch, width, rows)), None, pass);
     fn hipMemset2DAsync | hipMemset2DAsync_spt(
         dst: Pointer, pitch: u64, value: u32, width: u64, rows: u64, stream: Handle,
-    ) -> Status = |call, pass, _| run(call, [plane(dst, pitch, width, rows), None], Some(stream), pass);
+    ) -> Status = |call, pass, _| run(call, Sides::writing(plane(dst, pitch, width, rows)), Some(stream), pass);
     fn hipMemset3D | hipMemset3D_spt(dst: Pitched, value: u32, extent: Triple) -> Status =
-        |call, pass, _| run(call, [Some(dst.region(extent)), None], None, pass);
+        |call, pass, _| run(call, Sides::writing(dst.region(extent)), None, pass);
     fn hipMemset3DAsync | hipMemset3DAsync_spt(dst: Pitched, value: u32, extent: Triple, stream: Handle)
-        -> Status = |call, pass, _| run(call, [Some(dst.region(extent)), None], Some(stream), pass);
+        -> Status = |call, pass, _| run(call, Sides::writing(dst.region(extent)), Some(stream), pass);
 
     fn hipStreamWriteValue32(stream: Handle, dst: Pointer, value: u32, flags: u32) -> Status =
         |call, pass, _| run(call, elements(dst, 1, 4), Some(stream), pass);
@@ -131,42 +129,33 @@ hooks! { pub static HOOKS in HIP, exported = true;
         |call, pass, _| run(call, elements(dst, 1, 8), Some(stream), pass);
 }
 
-fn line(start: Pointer, size: u64) -> Option<Region> {
-    Some(Region::linear(start, size))
+fn line(start: Pointer, size: u64) -> Region {
+    Region::linear(start, size)
 }
 
-fn linear(dst: Pointer, src: Pointer, size: u64) -> Sides {
-    [line(dst, size), line(src, size)]
+fn plane(start: Pointer, pitch: u64, width: u64, rows: u64) -> Region {
+    Region::planar(start, width, rows, pitch)
 }
 
 fn elements(dst: Pointer, count: u64, size: u64) -> Sides {
-    [line(dst, count.saturating_mul(size)), None]
-}
-
-fn plane(start: Pointer, pitch: u64, width: u64, rows: u64) -> Option<Region> {
-    Some(Region::planar(start, width, rows, pitch))
+    Sides::writing(line(dst, count.saturating_mul(size)))
 }
 
 fn variable(call: &Call, symbol: Pointer, offset: u64, size: u64) -> Option<Region> {
-    line(foreign::variable(call, symbol)?.wrapping_add(offset), size)
+    Some(line(
+        module::variable(call, symbol)?.wrapping_add(offset),
+        size,
+    ))
 }
 
 /// Checks a copy or a fill, and makes it. `stream` is `None` for the forms that take none.
 fn run(call: &Call, sides: Sides, stream: Option<Handle>, real: impl FnOnce() -> Status) -> Status {
-    let checked = match sides {
-        [Some(dst), Some(src)] => checker::copy(call, dst, src),
-        [Some(dst), None] => checker::fill(call, dst),
-        [None, Some(src)] => checker::access(call, [(Role::Source, src)]),
-        [None, None] => return real(),
-    };
-    let uses = match checked {
-        Ok(uses) => uses,
-        Err(Refused) => return answer(Err(INVALID_VALUE)),
+    let Ok(uses) = checker().transfer(call, sides) else {
+        return answer(INVALID_VALUE);
     };
     // Between a buffer and plain host memory, such a copy is how many programs wait for a kernel.
-    if stream.is_none() && sides.iter().all(Option::is_some) && uses.len() == 1 {
-        let stream = Stream::running(call, 0);
-        return real().then(|| stream.into_iter().for_each(|it| it.waited(call)));
+    if stream.is_none() && sides.to.and(sides.from).is_some() && uses.len() == 1 {
+        return real().on_success(|| stream::waited(call, 0));
     }
-    stream::enqueue(call, stream.unwrap_or(0), checker::work(call, uses), real)
+    stream::enqueue(call, stream.unwrap_or(0), call.work(uses), real)
 }

@@ -3,136 +3,72 @@
 //! Canaries are written and read through ROCr, beneath HIP. A stream of devsan's own would share
 //! a hardware queue with the program's, and wait behind whatever blocks those.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
-use devsan_shadow::{Block, DeviceId, Marker, Pattern, Span};
+use devsan_shadow::{Block, DeviceId, Heap, Marker, Pattern, Span};
 
 use super::abi::*;
-use super::status::{output, quietly};
-use super::{HIP, memory, ordered, query, stream};
-use crate::checker::{self, Device, Trouble};
-use crate::process::library::imports;
-use crate::process::{self, Call, Lock};
+use super::status::{hipGetDeviceCount, quietly};
+use super::{API, context, memory, query, stream};
+use crate::checker::{Device, DeviceError, Progress, output, read_host, split_for, write_host};
 use crate::runtime::hsa;
-
-imports! { in HIP;
-    fn hipGetDevice(ordinal: *mut Ordinal) -> Status;
-    fn hipGetDeviceCount(count: *mut i32) -> Status;
-    fn hipSetDevice(ordinal: Ordinal) -> Status;
-}
+use crate::sys;
 
 /// The kinds of memory that end, or are given back, in different ways. For each GPU, each is a
 /// device to the checker.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Heap {
+pub enum Kind {
     Device,
-    /// Stream-ordered memory. Freeing it must not wait, as pushing other memory out of the
-    /// quarantine does.
-    Pool,
+    Ordered,
     /// Pinned, registered and managed memory, which outlives a reset if there are other GPUs.
     Host,
     /// Module variables, virtual mappings and imports.
     Lasting,
 }
 
-static ATTACHED: Lock<Vec<(DeviceId, Ordinal)>> = Lock::new(Vec::new());
-static LEAVING: AtomicBool = AtomicBool::new(false);
-
-/// A number that no other runtime uses: an address of ours, above which nothing is mapped.
-pub fn context(ordinal: Ordinal) -> u64 {
-    (&raw const ATTACHED).addr() as u64 ^ ((ordinal as u64 + 1) << 48)
-}
-
-pub fn current() -> Result<Ordinal, Status> {
-    // SAFETY: the pointer is to a local.
-    output(|ordinal| unsafe { hipGetDevice(ordinal) })
-}
-
-pub fn attach(ordinal: Ordinal, heap: Heap) -> DeviceId {
-    // SAFETY: the pointer is to a local.
-    let alone = || output(|count| unsafe { hipGetDeviceCount(count) }) == Ok(1);
-    let context = match heap {
-        Heap::Device | Heap::Pool => context(ordinal),
-        Heap::Host if alone() => context(ordinal),
-        Heap::Host | Heap::Lasting => (&raw const ATTACHED).addr() as u64,
+pub fn attach(ordinal: Ordinal, kind: Kind) -> DeviceId {
+    // SAFETY: it only fills in an integer.
+    let is_alone = || output(|count| unsafe { hipGetDeviceCount(count) }) == Ok(1);
+    let (ends_at_reset, heap) = match kind {
+        Kind::Device => (true, Heap::Main),
+        Kind::Ordered => (true, Heap::Ordered),
+        Kind::Host => (is_alone(), Heap::Host),
+        Kind::Lasting => (false, Heap::Main),
     };
-    let gpu = (heap as u64) << 32 | ordinal as u64;
-    let id = checker::attach(context, gpu, || Arc::new(Gpu(heap)));
-
-    static HANDLER: Once = Once::new();
-    extern "C" fn leave() {
-        LEAVING.store(true, Relaxed);
-    }
-    // SAFETY: the handler is a function of this library, which is never unloaded. Being newer, it
-    // runs before the checker's.
-    HANDLER.call_once(|| _ = unsafe { libc::atexit(leave) });
-    let mut attached = ATTACHED.lock();
-    if !attached.contains(&(id, ordinal)) {
-        attached.push((id, ordinal));
-    }
-    id
+    let gpu = ordinal as u64;
+    API.attach(ends_at_reset.then_some(gpu), gpu, heap, || {
+        Arc::new(Gpu { ordinal, kind })
+    })
 }
 
-pub fn attach_current(heap: Heap) -> Result<DeviceId, Status> {
-    Ok(attach(current()?, heap))
+pub fn attach_current(kind: Kind) -> Result<DeviceId, Status> {
+    Ok(attach(context::current()?, kind))
 }
 
-pub fn ordinal_of(device: DeviceId) -> Option<Ordinal> {
-    let attached = ATTACHED.lock();
-    attached.iter().find(|it| it.0 == device).map(|it| it.1)
+/// The GPU that holds this span, as ROCr drives it.
+fn beneath(span: Span) -> Result<Arc<dyn Device>, DeviceError> {
+    hsa::device_at(span.start)
+        .ok_or_else(|| DeviceError::Failed("ROCr does not know their memory".into()))
 }
 
-/// Runs `calls` with another GPU as this thread's current one.
-pub fn on<T>(ordinal: Ordinal, calls: impl FnOnce() -> Result<T, Status>) -> Result<T, Status> {
-    let before = current()?;
-    if before == ordinal {
-        return calls();
-    }
-    // SAFETY: HIP checks the number.
-    let select = |ordinal| unsafe { hipSetDevice(ordinal) };
-    select(ordinal).result()?;
-    let result = calls();
-    select(before);
-    result
+struct Gpu {
+    ordinal: Ordinal,
+    kind: Kind,
 }
-
-/// To be called before the real reset.
-pub fn reset(call: &Call, ordinal: Ordinal) {
-    // A reset waits for all streams as it destroys them, so their last writes count.
-    let _ = memory::wait_as_a_free_does(call, ordinal);
-    checker::shut_down(call, context(ordinal));
-    // Some device has to say what becomes of the addresses.
-    attach(ordinal, Heap::Lasting);
-    ordered::give_back_now();
-    memory::forget_pitch();
-}
-
-/// The GPU that holds these spans, as ROCr drives it.
-fn beneath(spans: &[Span]) -> Result<Arc<dyn Device>, Trouble> {
-    let gpu = spans.first().and_then(|span| hsa::device_at(span.start));
-    gpu.ok_or_else(|| Trouble::Failed("ROCr does not know their memory".into()))
-}
-
-/// For spans of one block.
-pub fn fill(spans: &[Span], pattern: Pattern) -> Result<(), Trouble> {
-    beneath(spans)?.fill(spans, pattern)
-}
-
-struct Gpu(Heap);
 
 impl Gpu {
     /// The spans in groups that are surely in one place. A pool may be on any GPU.
-    fn groups<'a>(&self, spans: &'a [Span]) -> impl Iterator<Item = &'a [Span]> {
-        spans.chunks(if self.0 == Heap::Device {
+    fn groups<'a>(&self, spans: &'a [Span]) -> impl Iterator<Item = &'a [Span]> + Clone + use<'a> {
+        spans.chunks(if self.kind == Kind::Device {
             usize::MAX
         } else {
             1
         })
     }
 
+    /// Managed memory may be.
     fn is_on_host(&self, spans: &[Span]) -> bool {
-        self.0 == Heap::Host && spans.iter().all(|span| process::is_readable(span.start))
+        self.kind == Kind::Host && spans.iter().all(|span| sys::is_readable(span.start))
     }
 }
 
@@ -141,38 +77,39 @@ impl Device for Gpu {
         "HIP"
     }
 
-    fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), Trouble> {
-        if self.is_on_host(spans) {
-            // SAFETY: it is managed memory, which the checker keeps allocated for this call.
-            unsafe { checker::fill_host(spans, pattern) };
-            return Ok(());
+    unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_on_host(spans) {
+                return write_host(spans, pattern);
+            }
+            self.groups(spans)
+                .try_for_each(|group| beneath(group[0])?.fill(group, pattern))
         }
-        self.groups(spans)
-            .try_for_each(|group| fill(group, pattern))
     }
 
-    fn read(&self, spans: &[Span], mut bytes: &mut [u8]) -> Result<(), Trouble> {
-        if self.is_on_host(spans) {
-            // SAFETY: as in `fill`.
-            unsafe { checker::read_host(spans, bytes) };
-            return Ok(());
+    unsafe fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError> {
+        let groups = self.groups(spans);
+        let totals = groups
+            .clone()
+            .map(|group| Span::new(0, group.iter().map(|span| span.len).sum()));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_on_host(spans) {
+                return read_host(spans, bytes);
+            }
+            groups
+                .zip(split_for(totals, bytes))
+                .try_for_each(|(group, (_, into))| beneath(group[0])?.read(group, into))
         }
-        self.groups(spans).try_for_each(|group| {
-            let len = group.iter().map(|span| span.len as usize).sum();
-            let into = bytes.split_off_mut(..len).expect("room for every span");
-            beneath(group)?.read(group, into)
-        })
     }
 
     fn release(&self, block: Block) {
-        // A free waits for every stream, which a program that exits need not have done.
-        if LEAVING.load(Relaxed) {
-            return;
-        }
-        match block.family {
-            ordered::FAMILY => ordered::park(block.span),
-            _ => quietly(|| memory::free_block(block.span.start)),
-        }
+        memory::release(block);
+    }
+
+    fn release_waits(&self) -> bool {
+        true
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
@@ -180,11 +117,12 @@ impl Device for Gpu {
         query::allocation_at(address).or_else(|| hsa::device_at(address)?.allocation_at(address))
     }
 
-    fn reached(&self, marker: Marker) -> Option<bool> {
-        stream::reached(marker)
-    }
-
-    fn can_touch(&self, block: Block) -> bool {
-        block.family != ordered::FAMILY || !ordered::is_busy(block.span.start)
+    /// Only streams are asked: the program may destroy an event at any time, and HIP does not check.
+    fn progress(&self, marker: Marker) -> Progress {
+        let Marker::Idle(lane) = marker else {
+            return Progress::Unknown;
+        };
+        quietly(|| context::on(self.ordinal, || Ok(stream::progress(lane))))
+            .unwrap_or(Progress::Unknown)
     }
 }

@@ -2,63 +2,63 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use devsan_shadow::{Family, Memory, Origin};
+use devsan_shadow::{Block, Family, Memory, Origin};
 
 use super::abi::*;
-use super::device::{self, Heap};
-use super::status::{answer, output};
-use super::{HIP, ordered};
-use crate::checker::{self, Free, Request, Timing};
-use crate::process::Call;
+use super::device::{self, Kind};
+use super::status::{answer, quietly};
+use super::{HIP, context, ordered};
+use crate::checker::{Call, Code, Free, Request, Timing, output};
 use crate::process::hook::hooks;
-use crate::process::library::imports;
+use crate::process::{checker, reentry};
+use crate::sys::Out;
+use crate::sys::library::imports;
 
-pub const DEVICE: Family = Family("hipFree");
-const HOST: Family = Family("hipHostFree");
+pub const DEVICE: Family = Family(&"hipFree");
+const HOST: Family = Family(&"hipHostFree");
 
 imports! { in HIP;
-    fn hipThreadExchangeStreamCaptureMode(mode: *mut u32) -> Status;
+    fn hipThreadExchangeStreamCaptureMode(mode: &mut u32) -> Status;
 }
 
 hooks! { pub static HOOKS in HIP, exported = true;
-    fn hipMalloc(out: *mut Pointer, size: u64) -> Status =
-        |call, pass, next| allocate(call, Kind::DEVICE, out, size, pass, next);
-    fn hipExtMallocWithFlags(out: *mut Pointer, size: u64, flags: u32) -> Status = |call, pass, next| {
+    fn hipMalloc(out: Out<Pointer>, size: u64) -> Status =
+        |call, _, next| allocate(call, ON_DEVICE, (out, size), next);
+    fn hipExtMallocWithFlags(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, pass, next| {
         // That is a signal's value, not memory.
         if flags == MALLOC_SIGNAL_MEMORY {
             return pass();
         }
-        allocate(call, Kind::DEVICE, out, size, pass, |out, size| next(out, size, flags))
+        allocate(call, ON_DEVICE, (out, size), |out, size| next(out, size, flags))
     };
-    fn hipMallocManaged(out: *mut Pointer, size: u64, flags: u32) -> Status = |call, pass, next|
-        allocate(call, Kind::MANAGED, out, size, pass, |out, size| next(out, size, flags));
-    fn hipHostMalloc(out: *mut Pointer, size: u64, flags: u32) -> Status = |call, pass, next|
-        allocate(call, Kind::PINNED, out, size, pass, |out, size| next(out, size, flags));
-    fn hipMallocHost | hipMemAllocHost(out: *mut Pointer, size: u64) -> Status =
-        |call, pass, next| allocate(call, Kind::PINNED, out, size, pass, next);
-    fn hipHostAlloc(out: *mut Pointer, size: u64, flags: u32) -> Status = |call, pass, next| {
+    fn hipMallocManaged(out: Out<Pointer>, size: u64, flags: u32) -> Status =
+        |call, _, next| allocate(call, MANAGED, (out, size), |out, size| next(out, size, flags));
+    fn hipHostMalloc(out: Out<Pointer>, size: u64, flags: u32) -> Status =
+        |call, _, next| allocate(call, PINNED, (out, size), |out, size| next(out, size, flags));
+    fn hipMallocHost | hipMemAllocHost(out: Out<Pointer>, size: u64) -> Status =
+        |call, _, next| allocate(call, PINNED, (out, size), next);
+    fn hipHostAlloc(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
         // Some versions give device memory here, so the host must not count on reaching it.
-        let kind = Kind { memory: Memory::Shared, ..Kind::PINNED };
-        allocate(call, kind, out, size, pass, |out, size| next(out, size, flags))
+        allocate(call, Sort(Kind::Host, Memory::Shared, HOST), (out, size), |out, size| next(out, size, flags))
     };
 
-    fn hipMallocPitch(out: *mut Pointer, pitch: *mut u64, width: u64, height: u64) -> Status =
+    fn hipMallocPitch(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64) -> Status =
         |call, pass, _| allocate_pitched(call, out, pitch, [width, height, 1], pass);
-    fn hipMemAllocPitch(out: *mut Pointer, pitch: *mut u64, width: u64, height: u64, element: u32)
+    fn hipMemAllocPitch(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64, element: u32)
         -> Status = |call, pass, _| match element {
             4 | 8 | 16 => allocate_pitched(call, out, pitch, [width, height, 1], pass),
             _ => pass(),
         };
-    fn hipMalloc3D(out: *mut Pitched, extent: Triple) -> Status = |call, pass, _| {
+    fn hipMalloc3D(out: Out<Pitched>, extent: Triple) -> Status = |call, pass, _| {
+        let (mut address, mut pitch, [width, height, _]) = (0, 0, extent.0);
         if out.is_null() {
             return pass();
         }
-        // SAFETY: the program passed a structure to be filled in.
-        let (address, pitch) = unsafe { (&raw mut (*out).address, &raw mut (*out).pitch) };
-        allocate_pitched(call, address, pitch, extent.0, pass).then(|| {
-            // SAFETY: as above.
-            unsafe { ((*out).width, (*out).height) = (extent.0[0], extent.0[1]) };
-        })
+        let status = allocate_pitched(call, Out::to(&mut address), Out::to(&mut pitch), extent.0, pass);
+        if pitch != 0 {
+            out.set(Pitched { address, pitch, width, height });
+        }
+        status
     };
 
     fn hipFree(address: Pointer) -> Status =
@@ -66,97 +66,53 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipHostFree | hipFreeHost(address: Pointer) -> Status =
         |call, _, next| free(call, address, &[HOST], next);
 
-    fn hipDeviceReset() -> Status = |call, pass, _| {
-        if let Ok(ordinal) = device::current() {
-            device::reset(call, ordinal);
-        }
-        pass()
-    };
-
     // These need memory that the quarantine may hold.
-    fn hipMallocArray(out: *mut Handle, format: Pointer, width: u64, height: u64, flags: u32)
-        -> Status = |_, pass, _| retrying(pass);
-    fn hipMalloc3DArray(out: *mut Handle, format: Pointer, extent: Triple, flags: u32) -> Status =
-        |_, pass, _| retrying(pass);
-    fn hipArrayCreate | hipArray3DCreate(out: *mut Handle, description: Pointer) -> Status =
-        |_, pass, _| retrying(pass);
-    fn hipMemCreate(out: *mut Handle, size: u64, properties: Pointer, flags: u64) -> Status =
-        |_, pass, _| retrying(pass);
+    fn hipMallocArray(out: Pointer, format: Pointer, width: u64, height: u64, flags: u32)
+        -> Status = |_, pass, _| answer(checker().with_memory(pass));
+    fn hipMalloc3DArray(out: Pointer, format: Pointer, extent: Triple, flags: u32) -> Status =
+        |_, pass, _| answer(checker().with_memory(pass));
+    fn hipArrayCreate | hipArray3DCreate(out: Pointer, description: Pointer) -> Status =
+        |_, pass, _| answer(checker().with_memory(pass));
+    fn hipMemCreate(out: Pointer, size: u64, properties: Pointer, flags: u64) -> Status =
+        |_, pass, _| answer(checker().with_memory(pass));
 }
 
-struct Kind {
-    heap: Heap,
-    memory: Memory,
-    family: Family,
-}
+/// Which call made a buffer, and so what it is.
+#[derive(Clone, Copy)]
+struct Sort(Kind, Memory, Family);
 
-impl Kind {
-    const DEVICE: Self = Self {
-        heap: Heap::Device,
-        memory: Memory::Device,
-        family: DEVICE,
-    };
-    const MANAGED: Self = Self {
-        heap: Heap::Host,
-        memory: Memory::Shared,
-        family: DEVICE,
-    };
-    const PINNED: Self = Self {
-        heap: Heap::Host,
-        memory: Memory::Host,
-        family: HOST,
-    };
-}
+const ON_DEVICE: Sort = Sort(Kind::Device, Memory::Device, DEVICE);
+const MANAGED: Sort = Sort(Kind::Host, Memory::Shared, DEVICE);
+const PINNED: Sort = Sort(Kind::Host, Memory::Host, HOST);
 
 fn allocate(
     call: &Call,
-    kind: Kind,
-    out: *mut Pointer,
-    size: u64,
-    pass: impl Fn() -> Status,
-    next: impl Fn(*mut Pointer, u64) -> Status,
+    Sort(kind, memory, family): Sort,
+    (out, size): (Out<Pointer>, u64),
+    real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
-    match device::attach_current(kind.heap) {
-        Ok(device) if !out.is_null() => serve(
-            call,
-            Request::new(device, kind.memory, kind.family, size),
-            out,
-            next,
-        ),
-        _ => pass(),
+    match device::attach_current(kind) {
+        Ok(device) => serve(call, Request::new(device, memory, family, size), out, real),
+        Err(_) => real(out, size),
     }
 }
 
-/// `out` is the program's pointer for the result, and not null.
 pub fn serve(
     call: &Call,
     request: Request,
-    out: *mut Pointer,
-    next: impl Fn(*mut Pointer, u64) -> Status,
+    out: Out<Pointer>,
+    real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
-    let real = |size| {
-        with_parked_memory(|| next(out, size))?;
-        // SAFETY: HIP has just written there.
-        Ok(unsafe { out.read_unaligned() })
-    };
-    // SAFETY: the program passed it for the result.
-    let store = |address| unsafe { out.write_unaligned(address) };
-    let result = checker::allocate(call, request, real);
+    if out.is_null() {
+        return real(out, request.size);
+    }
+    let result = checker().allocate(call, request, |size| {
+        real(out, size).result().map(|()| out.value())
+    });
     if result == Err(OUT_OF_MEMORY) {
-        store(0);
+        out.set(0);
     }
-    answer(result.map(store))
-}
-
-fn retrying(real: impl Fn() -> Status) -> Status {
-    answer(checker::retrying(|| with_parked_memory(&real)))
-}
-
-fn with_parked_memory(real: impl Fn() -> Status) -> Result<(), Status> {
-    match real() {
-        OUT_OF_MEMORY if ordered::give_back_now() => real().result(),
-        status => status.result(),
-    }
+    answer(Status::of(result.map(|address| out.set(address))))
 }
 
 /// What HIP rounds rows up to, or 0 until it has been asked.
@@ -170,8 +126,8 @@ pub fn forget_pitch() {
 /// one byte to see the rule, and keeps that, as freeing it would wait for every stream.
 fn pitch_for(width: u64) -> Option<u64> {
     if PITCH_UNIT.load(Relaxed) == 0 {
-        // SAFETY: both pointers are to locals.
-        let unit = output(|pitch| unsafe { hipMallocPitch(&mut 0, pitch, 1, 1) });
+        // SAFETY: it only allocates.
+        let unit = output(|pitch| unsafe { hipMallocPitch(Out::to(&mut 0), pitch, 1, 1) });
         PITCH_UNIT.store(unit.ok()?, Relaxed);
     }
     width.checked_next_multiple_of(PITCH_UNIT.load(Relaxed))
@@ -179,24 +135,21 @@ fn pitch_for(width: u64) -> Option<u64> {
 
 fn allocate_pitched(
     call: &Call,
-    out: *mut Pointer,
-    pitch_out: *mut u64,
+    out: Out<Pointer>,
+    pitch_out: Out<u64>,
     [width, height, depth]: [u64; 3],
     pass: impl Fn() -> Status,
 ) -> Status {
     let shape = pitch_for(width).and_then(|pitch| {
         let size = pitch.checked_mul(height)?.checked_mul(depth)?;
-        (size > 0 && !pitch_out.is_null()).then_some((pitch, size))
+        (size > 0 && !out.is_null() && !pitch_out.is_null()).then_some((pitch, size))
     });
     let Some((pitch, size)) = shape else {
         return pass();
     };
-    // SAFETY: `out` is the program's pointer for the result.
-    let linear = |out, size| unsafe { hipMalloc(out, size) };
-    allocate(call, Kind::DEVICE, out, size, pass, linear).then(|| {
-        // SAFETY: the program passed it for the pitch.
-        unsafe { pitch_out.write_unaligned(pitch) };
-    })
+    // SAFETY: it only allocates.
+    let linear = |out: Out<Pointer>, size| unsafe { hipMalloc(out, size) };
+    allocate(call, ON_DEVICE, (out, size), linear).on_success(|| pitch_out.set(pitch))
 }
 
 /// A free that waits for all the streams of the buffer's GPU.
@@ -206,12 +159,14 @@ pub fn free(
     accepts: &[Family],
     real: impl FnOnce(Pointer) -> Status,
 ) -> Status {
-    let buffer = checker::lookup(address).filter(|it| it.live && it.origin == Origin::Allocated);
-    let waited = match buffer.and_then(|it| device::ordinal_of(it.device)) {
-        Some(_) if checker::is_exiting() => false,
-        Some(ordinal) => wait_as_a_free_does(call, ordinal).is_ok(),
+    let buffer = checker()
+        .lookup(address)
+        .filter(|it| it.live && it.origin == Origin::Allocated);
+    let waited = match buffer.and_then(|it| checker().place_of(it.device)) {
+        Some(_) if checker().is_exiting() => false,
+        Some(place) => wait_as_a_free_would(call, place.gpu.1 as Ordinal).is_ok(),
         // HIP has the last word on a pointer that devsan does not know.
-        None => address != 0 && device::attach_current(Heap::Device).is_ok(),
+        None => address != 0 && device::attach_current(Kind::Device).is_ok(),
     };
     // Failing that, the real free will wait, or say why it cannot.
     let request = Free {
@@ -219,35 +174,62 @@ pub fn free(
         hold: waited,
         ..Free::new(address, accepts)
     };
-    let result = checker::free(call, request, |base| real(base).result());
-    if result.is_ok() && buffer.is_some_and(|it| it.family == ordered::FAMILY) {
-        ordered::give_back_now();
-    }
-    answer(result)
+    answer(checker().free(call, request, real))
+}
+
+/// Ends an import or a reservation. HIP does not say whether that waits.
+pub fn end_foreign(
+    call: &Call,
+    address: Pointer,
+    family: Family,
+    real: impl FnOnce(Pointer) -> Status,
+) -> Status {
+    // With a device attached, the checker can ask HIP about a pointer that it does not know.
+    let _ = device::attach_current(Kind::Lasting);
+    answer(checker().free(
+        call,
+        Free {
+            timing: Timing::Deferred,
+            ..Free::new(address, &[family])
+        },
+        real,
+    ))
 }
 
 /// Frees a decoy, since a buffer that goes into quarantine is not really freed. Unlike
 /// `hipDeviceSynchronize`, this spoils a stream capture only where the program's free would have.
-pub fn wait_as_a_free_does(call: &Call, ordinal: Ordinal) -> Result<(), Status> {
-    free_decoy(ordinal)?;
-    checker::waited_for_device(call, device::attach(ordinal, Heap::Device));
+pub fn wait_as_a_free_would(call: &Call, ordinal: Ordinal) -> Result<(), Status> {
+    context::on(ordinal, || reentry::waiting(free_decoy))?;
+    checker().waited_for_device(call, device::attach(ordinal, Kind::Device));
     Ok(())
 }
 
-pub fn free_decoy(ordinal: Ordinal) -> Result<(), Status> {
+fn free_decoy() -> Result<(), Status> {
     // SAFETY: what is freed was allocated here.
-    device::on(ordinal, || unsafe {
-        hipFree(output(|out| hipMalloc(out, 1))?).result()
-    })
+    unsafe { hipFree(output(|out| hipMalloc(out, 1))?) }.result()
 }
 
-/// Frees a block of any kind that devsan holds, whatever captures are going on.
-pub fn free_block(base: Pointer) {
+/// Frees a block of any kind that devsan holds. It waits for every stream.
+pub fn release(block: Block) {
+    apart_from_captures(|| {
+        // SAFETY: the block is devsan's to free.
+        unsafe { hipFree(block.span.start) };
+        // A pool lets go of its memory at the next wait.
+        if block.family == ordered::FAMILY {
+            let _ = free_decoy();
+        }
+    });
+}
+
+/// For calls of devsan's own that would spoil another stream's capture, or change the last error.
+pub fn apart_from_captures<T>(calls: impl FnOnce() -> T) -> T {
     let mut mode = CAPTURE_MODE_RELAXED;
-    // SAFETY: the block is devsan's to free, and the mode is a local.
-    unsafe {
-        hipThreadExchangeStreamCaptureMode(&mut mode);
-        hipFree(base);
-        hipThreadExchangeStreamCaptureMode(&mut mode);
-    }
+    // SAFETY: it only swaps a setting of this thread.
+    let mut exchange = || unsafe { hipThreadExchangeStreamCaptureMode(&mut mode) };
+    quietly(|| {
+        exchange();
+        let result = calls();
+        exchange();
+        result
+    })
 }

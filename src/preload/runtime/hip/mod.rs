@@ -2,36 +2,45 @@
 //!
 //! Buffers are padded and tracked here alone: the HSA hooks let HIP's calls pass.
 
-mod abi;
+pub(super) mod abi;
+mod context;
 mod copy;
 mod device;
-mod foreign;
+mod event;
 mod launch;
 mod memory;
-mod metadata;
+mod module;
 mod ordered;
 mod query;
 mod shape;
+mod sharing;
 mod status;
 mod stream;
+mod virtual_memory;
 
-use super::Runtime;
-use crate::process::library::Library;
+use super::{Api, Runtime};
+use crate::sys::library::Library;
+
+const API: Api = Api::Hip;
 
 static HIP: Library = Library::new("libamdhip64");
 
 pub static RUNTIME: Runtime = Runtime {
     prefix: "hip",
     hooks: &[
+        context::HOOKS,
         copy::HOOKS,
-        foreign::HOOKS,
+        event::HOOKS,
         launch::HOOKS,
         memory::HOOKS,
-        metadata::HOOKS,
+        module::HOOKS,
+        module::ROCR_HOOKS,
         ordered::HOOKS,
         query::HOOKS,
+        sharing::HOOKS,
         stream::HOOKS,
+        virtual_memory::HOOKS,
     ],
     start: || (),
-    finish: || (),
+    warn_if_unchecked: || (),
 };

@@ -4,18 +4,24 @@ use devsan_shadow::Region;
 
 use super::HIP;
 use super::abi::*;
-use super::status::output;
-use crate::process::library::imports;
+use crate::checker::{Sides, output};
+use crate::sys::library::imports;
+use crate::sys::{In, Out};
 
 imports! { in HIP;
-    fn hipRuntimeGetVersion(version: *mut u32) -> Status;
+    fn hipRuntimeGetVersion(version: Out<u32>) -> Status;
 }
 
-/// The destination and the source. A side that is an array has no address, and is `None`.
-pub type Sides = [Option<Region>; 2];
+/// `region` gives `None` for a side that is an array, which has no address.
+fn sides<S>(dst: S, src: S, region: impl Fn(S) -> Option<Region>) -> Sides {
+    Sides {
+        to: region(dst),
+        from: region(src),
+    }
+}
 
 fn is_hip_5() -> bool {
-    // SAFETY: the pointer is to a local.
+    // SAFETY: it only fills in an integer.
     output(|version| unsafe { hipRuntimeGetVersion(version) }).is_ok_and(|it| it < 60_000_000)
 }
 
@@ -41,8 +47,8 @@ impl Pitched {
 
 impl PitchedCopy {
     /// With an array on one side the extent counts its elements, so this is the least that is copied.
-    pub fn sides(&self) -> Sides {
-        [self.dst, self.src].map(|side| {
+    pub fn sides(self) -> Sides {
+        sides(self.dst, self.src, |side| {
             let [x, y, z] = side.position.0;
             (side.pitched.address != 0).then(|| side.pitched.region(self.extent).at(x, y, z))
         })
@@ -62,8 +68,8 @@ impl Place {
 }
 
 impl Copy2d {
-    pub fn sides(&self) -> Sides {
-        [self.dst, self.src].map(|side| {
+    pub fn sides(self) -> Sides {
+        sides(self.dst, self.src, |side| {
             let extent = [self.width, self.height, 1];
             Some(volume(side.place.address()?, side.pitch, 0, extent).at(side.x, side.y, 0))
         })
@@ -71,8 +77,8 @@ impl Copy2d {
 }
 
 impl<N: Copy + Into<u64>> Copy3d<N> {
-    fn sides(&self) -> Sides {
-        [self.dst, self.src].map(|side| {
+    fn sides(self) -> Sides {
+        sides(self.dst, self.src, |side| {
             let (pitch, height) = (side.pitch.into(), side.height.into());
             let [x, y, z] = side.position.map(N::into);
             Some(
@@ -88,14 +94,15 @@ impl<N: Copy + Into<u64>> Copy3d<N> {
     }
 }
 
-/// # Safety
-/// `copy` is null, or the `HIP_MEMCPY3D` of the version that is loaded.
-pub unsafe fn sides_3d(copy: *const ()) -> Option<Sides> {
-    // SAFETY: the caller's promise.
+/// A `HIP_MEMCPY3D`, of the version that is loaded.
+pub enum AnyCopy3d {}
+
+pub fn sides_3d(copy: In<AnyCopy3d>) -> Option<Sides> {
+    // SAFETY: that is what the type stands for.
     unsafe {
         match is_hip_5() {
-            true => copy.cast::<Copy3d<u32>>().as_ref().map(Copy3d::sides),
-            false => copy.cast::<Copy3d<u64>>().as_ref().map(Copy3d::sides),
+            true => copy.cast::<Copy3d<u32>>().get().map(Copy3d::sides),
+            false => copy.cast::<Copy3d<u64>>().get().map(Copy3d::sides),
         }
     }
 }

@@ -5,15 +5,15 @@
 
 use super::HIP;
 use super::abi::*;
-use crate::checker::Code;
-use crate::process::hook::Fallback;
-use crate::process::library::imports;
+use crate::checker::{Code, DeviceError};
+use crate::sys::Out;
+use crate::sys::library::{Fallback, imports};
 
 imports! { in HIP;
     fn hipGetLastError() -> Status;
     fn hipPeekAtLastError() -> Status;
-    fn hipGetDeviceCount(count: *mut i32) -> Status;
-    fn hipMalloc(address: *mut Pointer, size: u64) -> Status;
+    fn hipGetDeviceCount(count: Out<i32>) -> Status;
+    fn hipMalloc(address: Out<Pointer>, size: u64) -> Status;
 }
 
 impl Fallback for Status {
@@ -21,40 +21,23 @@ impl Fallback for Status {
 }
 
 impl Code for Status {
+    const SUCCESS: Self = SUCCESS;
     const INVALID_ARGUMENT: Self = INVALID_VALUE;
     const OUT_OF_MEMORY: Self = OUT_OF_MEMORY;
-
-    fn is_out_of_memory(self) -> bool {
-        self == OUT_OF_MEMORY
-    }
 }
 
-impl Status {
-    pub fn result(self) -> Result<(), Self> {
-        if self == SUCCESS { Ok(()) } else { Err(self) }
+impl From<Status> for DeviceError {
+    fn from(Status(code): Status) -> Self {
+        Self::Failed(format!("HIP answered devsan's own work with error {code}"))
     }
-
-    /// Runs `then` if the call succeeded.
-    pub fn then(self, then: impl FnOnce()) -> Self {
-        if self == SUCCESS {
-            then();
-        }
-        self
-    }
-}
-
-/// The value that `call` writes through its pointer.
-pub fn output<T: Default>(call: impl FnOnce(*mut T) -> Status) -> Result<T, Status> {
-    let mut value = T::default();
-    call(&raw mut value).result().map(|()| value)
 }
 
 /// What a hook returns, when an error may be devsan's and so unknown to HIP.
-pub fn answer(result: Result<(), Status>) -> Status {
-    result
-        .inspect_err(|&error| set_last_error(error))
-        .err()
-        .unwrap_or(SUCCESS)
+pub fn answer(status: Status) -> Status {
+    if status != SUCCESS {
+        set_last_error(status);
+    }
+    status
 }
 
 /// For calls of devsan's own that may fail, or that no call of the program's follows.
@@ -78,8 +61,8 @@ fn set_last_error(status: Status) {
         unsafe {
             match status {
                 SUCCESS => hipGetLastError(),
-                OUT_OF_MEMORY => hipMalloc(&mut 0, 1 << 60),
-                _ => hipGetDeviceCount(std::ptr::null_mut()),
+                OUT_OF_MEMORY => hipMalloc(Out::to(&mut 0), 1 << 60),
+                _ => hipGetDeviceCount(Out::NULL),
             }
         };
     }

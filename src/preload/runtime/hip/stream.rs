@@ -1,20 +1,23 @@
-//! Streams, events and waits. Work that is captured into a graph is not pending, and is left alone.
+//! Streams as lanes, and the calls that wait for them. Work that is captured into a graph is not
+//! pending, and is left alone.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use devsan_shadow::{Lane, Marker, Step};
+use smallvec::smallvec;
 
-use super::HIP;
 use super::abi::*;
-use super::device::{self, Heap};
-use super::status::{output, quietly};
-use crate::checker;
+use super::device::{self, Kind};
+use super::status::quietly;
+use super::{HIP, context};
+use crate::checker::{Call, Code, Progress, output};
+use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::process::library::imports;
-use crate::process::{self, Call};
+use crate::sys::library::imports;
+use crate::sys::{Out, thread_id};
 
 imports! { in HIP;
-    fn hipStreamIsCapturing(stream: Handle, status: *mut u32) -> Status;
+    fn hipStreamIsCapturing(stream: Handle, status: Out<u32>) -> Status;
     /// -1 for a stream that does not exist.
     fn hipGetStreamDeviceId(stream: Handle) -> u32;
 }
@@ -25,7 +28,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipStreamBeginCaptureToGraph(
         stream: Handle, graph: Handle, nodes: Pointer, edges: Pointer, count: u64, mode: u32,
     ) -> Status = |_, pass, _| begin_capture(pass);
-    fn hipStreamEndCapture | hipStreamEndCapture_spt(stream: Handle, graph: *mut Handle) -> Status =
+    fn hipStreamEndCapture | hipStreamEndCapture_spt(stream: Handle, graph: Pointer) -> Status =
         |call, pass, _| {
             let handle = resolve(call, stream);
             let was_capturing = is_capturing(handle);
@@ -36,38 +39,31 @@ hooks! { pub static HOOKS in HIP, exported = true;
             status
         };
 
-    fn hipStreamSynchronize | hipStreamSynchronize_spt | hipStreamQuery | hipStreamQuery_spt(
-        stream: Handle,
-    ) -> Status = |call, pass, _| {
-        let stream = Stream::running(call, stream);
-        pass().then(|| stream.into_iter().for_each(|it| it.waited(call)))
-    };
-    fn hipStreamDestroy(stream: Handle) -> Status =
-        |_, pass, _| pass().then(|| checker::forget(Marker::Idle(Lane(stream))));
-    fn hipDeviceSynchronize | hipCtxSynchronize() -> Status = |call, pass, _| {
-        let device = device::attach_current(Heap::Device);
-        pass().then(|| device.into_iter().for_each(|it| checker::waited_for_device(call, it)))
-    };
-
-    fn hipStreamWaitValue32(stream: Handle, word: Pointer, value: u32, test: u32, mask: u32)
-        -> Status = |call, pass, _| wait_for_value(call, stream, pass);
-    fn hipStreamWaitValue64(stream: Handle, word: Pointer, value: u64, test: u32, mask: u64)
-        -> Status = |call, pass, _| wait_for_value(call, stream, pass);
-
-    fn hipEventRecord | hipEventRecord_spt(event: Handle, stream: Handle) -> Status =
-        |call, pass, _| {
-            let marker = Marker::Event(event);
-            checker::forget(marker);
-            enqueue(call, stream, Step::Signal(marker), pass)
-        };
-    fn hipStreamWaitEvent | hipStreamWaitEvent_spt(stream: Handle, event: Handle, flags: u32)
-        -> Status = |call, pass, _| enqueue(call, stream, Step::Wait(Marker::Event(event)), pass);
-    fn hipEventSynchronize | hipEventQuery(event: Handle) -> Status =
-        |call, pass, _| pass().then(|| checker::waited(call, Marker::Event(event)));
-    fn hipEventDestroy(event: Handle) -> Status = |_, pass, _| {
-        checker::forget(Marker::Event(event));
+    @Wait fn hipStreamSynchronize | hipStreamSynchronize_spt(stream: Handle) -> Status =
+        |call, pass, _| pass().on_success(|| waited(call, stream));
+    fn hipStreamQuery | hipStreamQuery_spt(stream: Handle) -> Status =
+        |call, pass, _| pass().on_success(|| waited(call, stream));
+    @Wait fn hipDeviceSynchronize | hipCtxSynchronize() -> Status = |call, pass, _| pass().on_success(|| {
+        if let Ok(device) = device::attach_current(Kind::Device) {
+            checker().waited_for_device(call, device);
+        }
+    });
+    fn hipStreamDestroy(stream: Handle) -> Status = |call, pass, _| {
+        if let Some(stream) = Stream::named(call, stream) {
+            checker().forget(Marker::Idle(stream.lane));
+        }
         pass()
     };
+
+    fn hipStreamWaitValue32(stream: Handle, word: Pointer, value: u32, test: u32, mask: u32) -> Status =
+        |call, pass, _| enqueue(call, stream, Step::Hold, pass);
+    fn hipStreamWaitValue64(stream: Handle, word: Pointer, value: u64, test: u32, mask: u64) -> Status =
+        |call, pass, _| enqueue(call, stream, Step::Hold, pass);
+    fn hipLaunchHostFunc | hipLaunchHostFunc_spt(stream: Handle, function: Pointer, data: Pointer) -> Status =
+        |call, pass, _| enqueue(call, stream, Step::Notify, pass);
+    fn hipStreamAddCallback | hipStreamAddCallback_spt(
+        stream: Handle, function: Pointer, data: Pointer, flags: u32,
+    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
 }
 
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
@@ -86,7 +82,7 @@ fn begin_capture(real: impl FnOnce() -> Status) -> Status {
 }
 
 fn is_capturing(handle: Handle) -> bool {
-    // SAFETY: HIP checks the stream, and the pointer is to a local.
+    // SAFETY: HIP checks the stream.
     let ask = || output(|status| unsafe { hipStreamIsCapturing(handle, status) });
     handle != 0 && any_capture() && quietly(ask).is_ok_and(|it| it != CAPTURE_STATUS_NONE)
 }
@@ -103,83 +99,59 @@ fn resolve(call: &Call, handle: Handle) -> Handle {
 #[derive(Clone, Copy)]
 pub struct Stream {
     pub ordinal: Ordinal,
-    lane: Lane,
+    pub lane: Lane,
 }
 
 impl Stream {
-    /// `None` unless the stream exists and runs what it is given.
-    pub fn running(call: &Call, handle: Handle) -> Option<Self> {
+    /// `None` unless the stream exists.
+    fn named(call: &Call, handle: Handle) -> Option<Self> {
         let handle = resolve(call, handle);
         let ordinal = match handle {
-            0 | STREAM_PER_THREAD => device::current().ok()?,
+            0 | STREAM_PER_THREAD => context::current().ok()?,
             // SAFETY: HIP checks the stream.
             _ => Ordinal::try_from(unsafe { hipGetStreamDeviceId(handle) }).ok()?,
         };
-        let lane = Lane(lane_of(ordinal, handle));
-        (!is_capturing(handle)).then_some(Self { ordinal, lane })
+        let thread = if handle == STREAM_PER_THREAD {
+            thread_id()
+        } else {
+            0
+        };
+        let lane = Lane {
+            device: device::attach(ordinal, Kind::Device),
+            handle,
+            thread,
+        };
+        Some(Self { ordinal, lane })
     }
 
-    pub fn submit(self, call: &Call, step: Step) {
-        checker::submit(
-            call,
-            device::attach(self.ordinal, Heap::Device),
-            self.lane,
-            [step],
-        );
-    }
-
-    pub fn waited(self, call: &Call) {
-        checker::waited(call, Marker::Idle(self.lane));
-    }
-}
-
-/// The default streams have no address to be named by.
-fn lane_of(ordinal: Ordinal, handle: Handle) -> u64 {
-    match handle {
-        0 => device::context(ordinal),
-        STREAM_PER_THREAD => device::context(ordinal) + u64::from(process::thread_id()),
-        _ => handle,
+    /// `None` unless it also runs what it is given.
+    pub fn running(call: &Call, handle: Handle) -> Option<Self> {
+        Self::named(call, handle).filter(|it| !is_capturing(it.lane.handle))
     }
 }
 
 /// Makes a call that adds `step` to a stream.
 pub fn enqueue(call: &Call, handle: Handle, step: Step, real: impl FnOnce() -> Status) -> Status {
-    let stream = Stream::running(call, handle);
-    real().then(|| {
-        stream
-            .into_iter()
-            .for_each(|it| it.submit(call, step.clone()))
-    })
+    let lane = Stream::running(call, handle).map(|stream| stream.lane);
+    checker().submit(call, lane, smallvec![step], real)
 }
 
-/// The host may be the one to write the value. Nothing short of an idle stream shows that it has.
-fn wait_for_value(call: &Call, handle: Handle, real: impl FnOnce() -> Status) -> Status {
-    match Stream::running(call, handle) {
-        Some(it) => real().then(|| it.submit(call, Step::Wait(Marker::Idle(it.lane)))),
-        None => real(),
+/// The call has found a stream idle.
+pub fn waited(call: &Call, handle: Handle) {
+    if let Some(stream) = Stream::running(call, handle) {
+        checker().waited(call, Marker::Idle(stream.lane));
     }
 }
 
-/// Only streams are asked: the program may destroy an event at any time, and HIP does not check.
-pub fn reached(marker: Marker) -> Option<bool> {
-    let Marker::Idle(Lane(lane)) = marker else {
-        return None;
-    };
-    if any_capture() {
-        return None;
+/// The lane's GPU must be current.
+pub fn progress(lane: Lane) -> Progress {
+    if any_capture() || ![0, thread_id()].contains(&lane.thread) {
+        return Progress::Unknown;
     }
-    let status = quietly(|| {
-        let ordinal = device::current().ok()?;
-        let mut defaults = [0, STREAM_PER_THREAD].into_iter();
-        let handle = defaults
-            .find(|&it| lane_of(ordinal, it) == lane)
-            .unwrap_or(lane);
-        // SAFETY: HIP checks the stream.
-        Some(unsafe { hipStreamQuery(handle) })
-    });
-    match status? {
-        SUCCESS => Some(true),
-        NOT_READY => Some(false),
-        _ => None,
+    // SAFETY: a stream is forgotten before it is destroyed.
+    match unsafe { hipStreamQuery(lane.handle) } {
+        SUCCESS => Progress::Reached,
+        NOT_READY => Progress::Ahead,
+        _ => Progress::Unknown,
     }
 }

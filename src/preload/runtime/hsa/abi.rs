@@ -65,6 +65,7 @@ pub struct PointerInfo {
 }
 
 /// `hsa_pitched_ptr_t`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Pitched {
     pub base: Pointer,
@@ -95,6 +96,7 @@ pub struct Signal {
 }
 
 /// The start of `hsa_queue_t`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Queue {
     pub kind: u32,

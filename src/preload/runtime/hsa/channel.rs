@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::abi::*;
-use super::{copies, memory, queries, rocr, signals};
-use crate::checker::Trouble;
+use super::{copy, driver, event, memory, query};
+use crate::checker::{Code, DeviceError, output};
+use crate::sys::{In, Out};
 
 /// The pinned memory that copies go through, for each GPU.
 pub const STAGING: u64 = 256 << 10;
@@ -27,11 +28,13 @@ pub struct HostMemory {
 impl HostMemory {
     pub fn allocate(self, size: u64, for_gpu: Option<Handle>) -> Result<Pointer, Status> {
         let mut address = 0;
-        // SAFETY: both pointers are to locals.
+        // SAFETY: the pool and the agent are this session's.
         unsafe {
-            memory::hsa_amd_memory_pool_allocate(self.pool, size, 0, &mut address).ok()?;
+            memory::hsa_amd_memory_pool_allocate(self.pool, size, 0, Out::to(&mut address))
+                .result()?;
             if let Some(gpu) = for_gpu {
-                let allowed = queries::hsa_amd_agents_allow_access(1, &gpu, 0, address).ok();
+                let allowed =
+                    query::hsa_amd_agents_allow_access(1, In::to(&gpu), 0, address).result();
                 allowed.inspect_err(|_| memory::release(address))?;
             }
         }
@@ -39,8 +42,8 @@ impl HostMemory {
     }
 }
 
-pub fn blocked() -> Trouble {
-    Trouble::Failed("every copy queue of a GPU was waiting for a signal".into())
+pub fn blocked() -> DeviceError {
+    DeviceError::Failed("every copy queue of a GPU was waiting for a signal".into())
 }
 
 /// The agents that a copy names choose its queue, wherever the memory is.
@@ -78,28 +81,21 @@ pub struct Channel {
 }
 
 fn new_signal() -> Result<Handle, Status> {
-    let mut signal = 0;
     // SAFETY: with no consumers, the list of them is not read.
-    unsafe { rocr::hsa_signal_create(1, 0, 0, &mut signal) }.ok()?;
-    Ok(signal)
+    output(|out| unsafe { driver::hsa_signal_create(1, 0, 0, out) })
 }
 
 fn destroy_signal(signal: Handle) {
     // SAFETY: it is devsan's own, and no copy names it any more.
-    unsafe { signals::hsa_signal_destroy(signal) };
+    unsafe { event::hsa_signal_destroy(signal) };
 }
 
 /// Waits for so many ticks of ROCr's clock at most.
 fn has_fired(signal: Handle, ticks: u64) -> bool {
     // SAFETY: the signal is devsan's own.
     unsafe {
-        signals::hsa_signal_wait_scacquire(
-            signal,
-            SIGNAL_CONDITION_LT,
-            1,
-            ticks,
-            WAIT_STATE_BLOCKED,
-        ) < 1
+        event::hsa_signal_wait_scacquire(signal, SIGNAL_CONDITION_LT, 1, ticks, WAIT_STATE_BLOCKED)
+            < 1
     }
 }
 
@@ -114,14 +110,14 @@ fn compute_threshold() -> u64 {
 impl Channel {
     pub fn open(host: HostMemory, gpu: Handle) -> Result<Self, Status> {
         let staging = host.allocate(STAGING, Some(gpu))?;
-        let (signals, surveys, scratch) = Default::default();
+        let surveys = std::array::from_fn(|_| Survey::default());
         Ok(Self {
             host,
             gpu,
             staging,
-            signals,
+            signals: Vec::new(),
             surveys,
-            scratch,
+            scratch: None,
         })
     }
 
@@ -134,8 +130,10 @@ impl Channel {
             .filter_map(|survey| Some(survey.probe?.signal));
         let (finished, held_up): (Vec<_>, Vec<_>) = probes.partition(|&it| has_fired(it, 0));
         finished.into_iter().for_each(destroy_signal);
-        if held_up.is_empty() {
-            self.scratch.into_iter().for_each(memory::release);
+        if held_up.is_empty()
+            && let Some(scratch) = self.scratch
+        {
+            memory::release(scratch);
         }
     }
 
@@ -150,10 +148,10 @@ impl Channel {
         route: Route,
         mut copies: impl Iterator<Item = (Pointer, Pointer, u64)>,
         faulted: &AtomicBool,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DeviceError> {
         if route == Route::Compute {
             // SAFETY: each side is the staging area, or a block that the checker keeps allocated.
-            let copy = |(dst, src, size)| unsafe { copies::hsa_memory_copy(dst, src, size) }.ok();
+            let copy = |(dst, src, size)| unsafe { copy::hsa_memory_copy(dst, src, size) }.result();
             return Ok(copies.try_for_each(copy)?);
         }
         let mut started = 0;
@@ -168,7 +166,7 @@ impl Channel {
         for &signal in &self.signals[..started] {
             while !has_fired(signal, 10_000_000) {
                 if faulted.load(Relaxed) {
-                    return Err(Trouble::Gone);
+                    return Err(DeviceError::Gone);
                 }
             }
         }
@@ -188,13 +186,13 @@ impl Channel {
         };
         // SAFETY: the signal is devsan's own and idle, and the GPU can reach both sides.
         unsafe {
-            signals::hsa_signal_store_relaxed(done, 1);
-            rocr::hsa_amd_memory_async_copy(dst, to, src, from, size, 0, 0, done).ok()
+            event::hsa_signal_store_relaxed(done, 1);
+            driver::hsa_amd_memory_async_copy(dst, to, src, from, size, 0, 0, done).result()
         }
     }
 
     /// A queue that holds none of the program's first `gated` gated copies.
-    pub fn clear_route(&mut self, gated: u64) -> Result<Route, Trouble> {
+    pub fn clear_route(&mut self, gated: u64) -> Result<Route, DeviceError> {
         const ROUTES: [Route; 3] = [Route::Upload, Route::Download, Route::Compute];
         let started = Instant::now();
         loop {

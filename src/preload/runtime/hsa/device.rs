@@ -6,8 +6,8 @@ use devsan_shadow::{Block, Marker, Pattern, Span};
 
 use super::abi::Handle;
 use super::transfer::Transfers;
-use super::{memory, queues, rocr, signals};
-use crate::checker::{Device, Trouble};
+use super::{driver, event, launch, memory};
+use crate::checker::{Device, DeviceError, Progress};
 
 pub struct Agent {
     pub handle: Handle,
@@ -19,11 +19,11 @@ impl Device for Agent {
         "HSA"
     }
 
-    fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), Trouble> {
+    unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
         self.transfers.fill(self.handle, spans, pattern)
     }
 
-    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), Trouble> {
+    unsafe fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError> {
         self.transfers.read(self.handle, spans, bytes)
     }
 
@@ -32,14 +32,15 @@ impl Device for Agent {
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
-        rocr::allocation_at(address)
+        driver::allocation_at(address)
     }
 
-    fn reached(&self, marker: Marker) -> Option<bool> {
-        match marker {
-            Marker::Event(signal) => signals::reached(signal),
-            Marker::Idle(lane) => signals::reached(queues::last_signal(lane)?),
+    fn progress(&self, marker: Marker) -> Progress {
+        let signal = match marker {
+            Marker::Event(signal) => Some(signal.1),
+            Marker::Idle(lane) => launch::last_signal(lane),
             Marker::Fence(_) => None,
-        }
+        };
+        Progress::of(signal.and_then(event::has_moved))
     }
 }

@@ -3,15 +3,16 @@
 use std::num::NonZeroU32;
 use std::sync::{Arc, OnceLock};
 
-use devsan_shadow::{DeviceId, Memory};
+use devsan_shadow::{DeviceId, Heap, Memory};
 
 use super::abi::*;
 use super::channel::HostMemory;
 use super::device::Agent;
 use super::transfer::Transfers;
-use super::{executables, memory, queues, rocr, signals};
-use crate::checker::{self, Device};
-use crate::process::{Call, Lock};
+use super::{API, driver, event, launch, memory, module, sharing};
+use crate::checker::{Call, Device};
+use crate::process::checker;
+use crate::sys::Lock;
 
 static CURRENT: Lock<Option<Arc<Session>>> = Lock::new(None);
 
@@ -35,9 +36,7 @@ pub struct Session {
 }
 
 /// HSA has no contexts, so all of it is one.
-fn context() -> u64 {
-    (&raw const CURRENT).addr() as u64
-}
+const CONTEXT: u64 = 0;
 
 pub fn current() -> Option<Arc<Session>> {
     CURRENT.lock().clone()
@@ -53,27 +52,27 @@ pub fn end(call: &Call) {
     let Some(session) = CURRENT.lock().take() else {
         return;
     };
-    checker::shut_down(call, context());
+    checker().shut_down(call, API.id(CONTEXT));
     if session.process == std::process::id() {
         session.transfers.close();
     }
-    executables::forget_all();
-    memory::forget_all();
-    queues::forget_all();
-    signals::forget_all();
+    module::forget_all();
+    sharing::forget_all();
+    launch::forget_all();
+    event::forget_all();
 }
 
 impl Session {
     fn survey() -> Option<Self> {
         let (mut gpus, mut pools) = (Vec::new(), Vec::new());
-        for (owner, kind) in rocr::agents() {
+        for (owner, kind) in driver::agents() {
             let memory = match kind {
                 DEVICE_TYPE_CPU => Memory::Host,
                 DEVICE_TYPE_GPU => Memory::Device,
                 _ => continue,
             };
             gpus.extend((memory == Memory::Device).then_some(owner));
-            for handle in rocr::pools(owner) {
+            for handle in driver::pools(owner) {
                 let number = NonZeroU32::MIN.saturating_add(pools.len() as u32);
                 pools.push(Pool {
                     handle,
@@ -111,7 +110,7 @@ impl Session {
     }
 
     pub fn device(&self, agent: Handle) -> DeviceId {
-        checker::attach(context(), agent, || self.agent(agent))
+        API.attach(Some(CONTEXT), agent, Heap::Main, || self.agent(agent))
     }
 
     /// The device of memory and work that belong to no one GPU.
@@ -129,8 +128,10 @@ impl Session {
     pub fn size_granule(&self) -> u64 {
         *self.size_granule.get_or_init(|| {
             let sample = self.host.allocate(1, None).ok();
-            let seen = sample.and_then(rocr::allocation_at);
-            sample.into_iter().for_each(memory::release);
+            let seen = sample.and_then(driver::allocation_at);
+            if let Some(sample) = sample {
+                memory::release(sample);
+            }
             seen.map_or(1, |span| span.len)
         })
     }

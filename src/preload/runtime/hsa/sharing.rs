@@ -1,105 +1,109 @@
-//! Memory that is shared with other processes and other drivers.
+//! Host memory that is locked, and memory that is shared with other processes and other drivers.
+
+use std::collections::BTreeMap;
 
 use devsan_shadow::{Family, Origin, PAGE, Span};
 
 use super::abi::*;
-use super::{ROCR, memory, rocr, unless_from_hip};
-use crate::checker::{self, Known, ipc};
-use crate::process::Call;
+use super::{ROCR, driver, memory, session, unless_from_hip};
+use crate::checker::ipc::Layout;
+use crate::checker::{Call, Code, Known};
+use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::sys::{In, Lock, Out};
 
-const ATTACHED: Family = Family("hsa_amd_ipc_memory_detach");
-const INTEROP: Family = Family("hsa_amd_interop_unmap_buffer");
+const LOCKED: Family = Family(&"hsa_amd_memory_unlock");
+const ATTACHED: Family = Family(&"hsa_amd_ipc_memory_detach");
+const INTEROP: Family = Family(&"hsa_amd_interop_unmap_buffer");
+
+/// Locked memory: by its address for the host, its spans for agents.
+static LOCKS: Lock<BTreeMap<Pointer, Vec<Span>>> = Lock::new(BTreeMap::new());
 
 hooks! { pub static HOOKS in ROCR, exported = true;
-    fn hsa_amd_ipc_memory_create(address: Pointer, size: u64, handle: *mut IpcHandle) -> Status =
-        |call, pass, next| unless_from_hip(call, pass, || {
-            export(Span::new(address, size), handle, |span| next(span.start, span.len, handle))
+    fn hsa_amd_memory_lock(host: Pointer, size: u64, agents: Pointer, count: i32, out: Out<Pointer>) -> Status =
+        |call, pass, _| unless_from_hip(pass, || pass().on_success(|| locked(call, host, Span::new(out.value(), size))));
+    fn hsa_amd_memory_lock_to_pool(
+        host: Pointer, size: u64, agents: Pointer, count: i32, pool: Handle, flags: u32, out: Out<Pointer>,
+    ) -> Status =
+        |call, pass, _| unless_from_hip(pass, || pass().on_success(|| locked(call, host, Span::new(out.value(), size))));
+    fn hsa_amd_memory_unlock(host: Pointer) -> Status = |_, pass, _| unless_from_hip(pass, || {
+        // Of several locks at one address, there is no telling which ends. So no bound is kept.
+        let ended = LOCKS.lock().remove(&host);
+        ended.into_iter().flatten().for_each(|span| checker().unregister(span));
+        pass()
+    });
+
+    fn hsa_amd_ipc_memory_create(address: Pointer, size: u64, out: Out<IpcHandle>) -> Status =
+        |_, pass, next| unless_from_hip(pass, || {
+            export(Span::new(address, size), out, |span| next(span.start, span.len, out))
         });
     fn hsa_amd_ipc_memory_attach(
-        handle: Option<&IpcHandle>, size: u64, count: u32, agents: Pointer, out: *mut Pointer,
-    ) -> Status = |call, pass, next| unless_from_hip(call, pass, || match handle {
-        Some(key) => import(call, key, size, out, |size| next(handle, size, count, agents, out)),
-        None => pass().ok(),
+        handle: In<IpcHandle>, size: u64, count: u32, agents: Pointer, out: Out<Pointer>,
+    ) -> Status = |call, pass, next| unless_from_hip(pass, || match handle.get() {
+        Some(key) => import(call, &key, size, out, |size| next(handle, size, count, agents, out)),
+        None => pass(),
     });
     fn hsa_amd_ipc_memory_detach(address: Pointer) -> Status =
-        |call, pass, next| unless_from_hip(call, pass, || memory::free(call, address, ATTACHED, next));
+        |call, pass, next| unless_from_hip(pass, || memory::free(call, address, ATTACHED, next));
 
     /// A dma-buf comes with an offset, which takes the padding into account by itself.
     fn hsa_amd_portable_export_dmabuf(address: Pointer, size: u64, fd: Pointer, offset: Pointer) -> Status =
-        |_, pass, _| export_dmabuf(address, pass);
+        |_, pass, _| pass().on_success(|| checker().share(address));
     fn hsa_amd_portable_export_dmabuf_v2(
         address: Pointer, size: u64, fd: Pointer, offset: Pointer, flags: u64,
-    ) -> Status = |_, pass, _| export_dmabuf(address, pass);
+    ) -> Status = |_, pass, _| pass().on_success(|| checker().share(address));
     fn hsa_amd_interop_map_buffer(
-        count: u32, agents: Pointer, fd: i32, flags: u32, size: *mut u64, out: *mut Pointer,
+        count: u32, agents: Pointer, fd: i32, flags: u32, size: Out<u64>, out: Out<Pointer>,
         metadata_size: Pointer, metadata: Pointer,
-    ) -> Status = |call, pass, _| unless_from_hip(call, pass, || {
-        pass().ok()?;
-        // SAFETY: ROCr has just written both.
-        let span = unsafe { Span::new(*out, *size) };
-        memory::adopt(call, Origin::Imported, INTEROP, span, span);
-        Ok(())
+    ) -> Status = |call, pass, _| unless_from_hip(pass, || {
+        pass().on_success(|| memory::adopt(call, Origin::Imported, INTEROP, Span::new(out.value(), size.value())))
     });
     fn hsa_amd_interop_unmap_buffer(address: Pointer) -> Status =
-        |call, pass, next| unless_from_hip(call, pass, || memory::free(call, address, INTEROP, next));
+        |call, pass, next| unless_from_hip(pass, || memory::free(call, address, INTEROP, next));
 }
 
-fn export(
-    span: Span,
-    handle: *mut IpcHandle,
-    real: impl FnOnce(Span) -> Status,
-) -> Result<(), Status> {
+fn locked(call: &Call, host: Pointer, for_agents: Span) {
+    memory::adopt(call, Origin::Registered, LOCKED, for_agents);
+    LOCKS.lock().entry(host).or_default().push(for_agents);
+}
+
+pub fn forget_all() {
+    LOCKS.lock().clear();
+}
+
+fn export(span: Span, out: Out<IpcHandle>, real: impl FnOnce(Span) -> Status) -> Status {
     let is_whole = |&Known { user, .. }: &Known| {
         span.start == user.start && [user.len, user.len.next_multiple_of(PAGE)].contains(&span.len)
     };
-    let Some(known) = checker::lookup(span.start).filter(is_whole) else {
-        return real(span).ok();
-    };
-    if !known.live {
-        return Err(STATUS_ERROR_INVALID_ARGUMENT);
+    match checker().lookup(span.start).filter(is_whole) {
+        None => real(span),
+        Some(known) if !known.live => STATUS_ERROR_INVALID_ARGUMENT,
+        Some(known) => {
+            let whole = if known.is_padded() { known.block } else { span };
+            real(whole).on_success(|| checker().export(&known, &out.value()))
+        }
     }
-    real(if known.user == known.block {
-        span
-    } else {
-        known.block
-    })
-    .ok()?;
-    memory::free_promptly(span.start);
-    // SAFETY: ROCr has just written the handle.
-    ipc::export(&known, unsafe { &*handle });
-    Ok(())
 }
 
 fn import(
     call: &Call,
-    handle: &IpcHandle,
+    key: &IpcHandle,
     size: u64,
-    out: *mut Pointer,
+    out: Out<Pointer>,
     real: impl FnOnce(u64) -> Status,
-) -> Result<(), Status> {
-    // Relative to a base that is not known yet.
-    let padded = ipc::import(0, handle);
-    real(padded.map_or(size, |(_, block)| block.len)).ok()?;
-    // SAFETY: ROCr has just written its result there.
-    let base = unsafe { &mut *out };
-    let (user, block) = match padded {
-        Some((user, block)) => (
-            Span::new(*base + user.start, user.len),
-            Span::new(*base, block.len),
-        ),
-        None => {
-            // ROCr may attach more than it was asked to.
-            let seen = rocr::allocation_at(*base).filter(|seen| seen.start == *base);
-            let span = seen.unwrap_or(Span::new(*base, size));
-            (span, span)
+) -> Status {
+    let padded = Layout::of(key);
+    real(padded.map_or(size, |layout| layout.block_len)).on_success(|| {
+        let base = out.value();
+        // ROCr may attach more than it was asked to.
+        let attached = || {
+            driver::allocation_at(base)
+                .filter(|it| it.start == base)
+                .map_or(size, |it| it.len)
+        };
+        let layout = padded.unwrap_or_else(|| Layout::unpadded(attached()));
+        if let Some(session) = session::current() {
+            out.set(base + checker().import(call, (session.host_device(), ATTACHED), base, layout));
         }
-    };
-    memory::adopt(call, Origin::Imported, ATTACHED, user, block);
-    *base = user.start;
-    Ok(())
-}
-
-fn export_dmabuf(address: Pointer, real: impl FnOnce() -> Status) -> Status {
-    Status::of(real().ok().inspect(|()| memory::free_promptly(address)))
+    })
 }

@@ -13,16 +13,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::abi::*;
 use super::channel::{Channel, HostMemory, IN_FLIGHT, PATIENCE, Route, STAGING, blocked};
-use crate::checker::Trouble;
-
-impl From<Status> for Trouble {
-    fn from(status: Status) -> Self {
-        match status {
-            STATUS_ERROR_NOT_INITIALIZED => Self::Gone,
-            Status(code) => Self::Failed(format!("a copy failed with status {code:#x}")),
-        }
-    }
-}
+use crate::checker::{DeviceError, split_for};
 
 pub struct Transfers {
     host: HostMemory,
@@ -38,13 +29,12 @@ pub struct Transfers {
 
 impl Transfers {
     pub fn new(host: HostMemory) -> Self {
-        let (channels, admission, gated, faulted) = Default::default();
         Self {
             host,
-            channels,
-            admission,
-            gated,
-            faulted,
+            channels: Mutex::new(HashMap::new()),
+            admission: RwLock::new(()),
+            gated: AtomicU64::new(0),
+            faulted: AtomicBool::new(false),
         }
     }
 
@@ -56,7 +46,7 @@ impl Transfers {
     }
 
     /// A GPU has faulted, so what is under way may never end.
-    pub fn give_up(&self) {
+    pub fn note_fault(&self) {
         self.faulted.store(true, Relaxed);
     }
 
@@ -69,10 +59,13 @@ impl Transfers {
         }
     }
 
-    pub fn fill(&self, gpu: Handle, spans: &[Span], pattern: Pattern) -> Result<(), Trouble> {
+    pub fn fill(&self, gpu: Handle, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
         self.with_channel(gpu, |channel, route| {
             // Each piece starts in the staging area where the pattern is in step with its address.
-            let pieces: Vec<_> = pieces(spans, STAGING - 4).collect();
+            let pieces: Vec<_> = spans
+                .iter()
+                .flat_map(|span| span.pieces(STAGING - 4))
+                .collect();
             let longest = pieces.iter().map(|piece| piece.len).max().unwrap_or(0);
             pattern.write(0, &mut channel.staged()[..longest as usize + 4]);
             pieces.chunks(IN_FLIGHT).try_for_each(|pieces| {
@@ -83,17 +76,19 @@ impl Transfers {
         })
     }
 
-    pub fn read(&self, gpu: Handle, spans: &[Span], mut bytes: &mut [u8]) -> Result<(), Trouble> {
+    pub fn read(&self, gpu: Handle, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError> {
         const SLOT: u64 = STAGING / IN_FLIGHT as u64;
+        let mut pieces: Vec<_> =
+            split_for(spans.iter().flat_map(|span| span.pieces(SLOT)), bytes).collect();
         self.with_channel(gpu, |channel, route| {
-            for pieces in pieces(spans, SLOT).collect::<Vec<_>>().chunks(IN_FLIGHT) {
+            for pieces in pieces.chunks_mut(IN_FLIGHT) {
                 let slots = (channel.staging..).step_by(SLOT as usize);
-                let copies = slots.zip(pieces).map(|(slot, it)| (slot, it.start, it.len));
+                let copies = slots
+                    .zip(&*pieces)
+                    .map(|(slot, (it, _))| (slot, it.start, it.len));
                 channel.run(route, copies, &self.faulted)?;
-                for (slot, piece) in channel.staged().chunks(SLOT as usize).zip(pieces) {
-                    let into = bytes.split_off_mut(..piece.len as usize);
-                    into.expect("room for every span")
-                        .copy_from_slice(&slot[..piece.len as usize]);
+                for (slot, (_, into)) in channel.staged().chunks(SLOT as usize).zip(pieces) {
+                    into.copy_from_slice(&slot[..into.len()]);
                 }
             }
             Ok(())
@@ -103,11 +98,11 @@ impl Transfers {
     fn with_channel(
         &self,
         gpu: Handle,
-        work: impl FnOnce(&mut Channel, Route) -> Result<(), Trouble>,
-    ) -> Result<(), Trouble> {
+        work: impl FnOnce(&mut Channel, Route) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
         let mut channels = self.channels.lock();
         if self.faulted.load(Relaxed) {
-            return Err(Trouble::Gone);
+            return Err(DeviceError::Gone);
         }
         // A copy of the program's stays admitted for as long as its queue is full.
         let _alone = self.admission.try_write_for(PATIENCE).ok_or_else(blocked)?;
@@ -118,12 +113,4 @@ impl Transfers {
         let route = channel.clear_route(self.gated.load(Relaxed))?;
         work(channel, route)
     }
-}
-
-/// Cuts spans into pieces of at most `most` bytes.
-fn pieces(spans: &[Span], most: u64) -> impl Iterator<Item = Span> {
-    spans.iter().flat_map(move |span| {
-        let piece = move |at| Span::new(span.start + at, most.min(span.len - at));
-        (0..span.len).step_by(most as usize).map(piece)
-    })
 }

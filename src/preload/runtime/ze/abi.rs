@@ -1,9 +1,6 @@
 //! The part of the Level Zero ABI that devsan uses. `tests` compares it with the headers.
 
-use std::ffi::{CStr, c_char};
-
-use crate::checker::Code;
-use crate::process::hook::Fallback;
+use crate::sys::In;
 
 pub type Handle = u64;
 /// A pointer that devsan passes on and never follows.
@@ -69,127 +66,6 @@ pub const RELAXED_LIMITS_EXT: u32 = 0x1_0016;
 pub const USE_HOST_POINTER: u32 = 1 << 30;
 /// The size of `ze_kernel_timestamp_result_t`.
 pub const KERNEL_TIMESTAMP: u64 = 32;
-/// An address that no driver knows, and that is not null, which layers would refuse.
-pub const NOWHERE: u64 = 1;
-
-impl Status {
-    pub const SUCCESS: Self = Self(0);
-
-    #[inline]
-    pub fn is_ok(self) -> bool {
-        self == Self::SUCCESS
-    }
-
-    #[inline]
-    pub fn result(self) -> Result<(), Self> {
-        if self.is_ok() { Ok(()) } else { Err(self) }
-    }
-
-    /// Runs `consequence` if the call succeeded.
-    #[inline]
-    pub fn on_success(self, consequence: impl FnOnce()) -> Self {
-        if self.is_ok() {
-            consequence();
-        }
-        self
-    }
-}
-
-impl From<Result<(), Self>> for Status {
-    fn from(result: Result<(), Self>) -> Self {
-        result.err().unwrap_or(Self::SUCCESS)
-    }
-}
-
-impl Fallback for Status {
-    const FALLBACK: Self = Self(UNSUPPORTED_FEATURE);
-}
-
-impl Code for Status {
-    const INVALID_ARGUMENT: Self = Self(INVALID_ARGUMENT);
-    const OUT_OF_MEMORY: Self = Self(OUT_OF_DEVICE_MEMORY);
-
-    fn is_out_of_memory(self) -> bool {
-        matches!(self.0, OUT_OF_HOST_MEMORY | OUT_OF_DEVICE_MEMORY)
-    }
-}
-
-/// A pointer argument, for the duration of its call. It is null, or else as valid as the
-/// specification demands: the driver is about to follow it too.
-#[repr(transparent)]
-pub struct Ptr<T>(*mut T);
-
-impl<T> Clone for Ptr<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Ptr<T> {}
-
-impl<T> Ptr<T> {
-    pub const NULL: Self = Self(std::ptr::null_mut());
-
-    /// For an argument of devsan's own, made within the expression of its call.
-    pub fn to(place: &mut T) -> Self {
-        Self(place)
-    }
-
-    pub fn to_all(places: &mut [T]) -> Self {
-        Self(places.as_mut_ptr())
-    }
-
-    pub fn is_null(self) -> bool {
-        self.0.is_null()
-    }
-}
-
-impl<T: Copy> Ptr<T> {
-    #[inline]
-    pub fn get(self) -> Option<T> {
-        // SAFETY: the type's invariant.
-        (!self.is_null()).then(|| unsafe { self.0.read_unaligned() })
-    }
-
-    /// What a call has returned through this pointer.
-    pub fn value(self) -> T
-    where
-        T: Default,
-    {
-        self.get().unwrap_or_default()
-    }
-
-    /// For outputs only.
-    pub fn set(self, value: T) {
-        if !self.is_null() {
-            // SAFETY: the type's invariant.
-            unsafe { self.0.write_unaligned(value) }
-        }
-    }
-
-    /// The places of an array, given the argument that holds its length.
-    #[inline]
-    pub fn places(self, count: u32) -> impl Iterator<Item = Self> + Clone {
-        let count = if self.is_null() { 0 } else { count as usize };
-        (0..count).map(move |i| Self(self.0.wrapping_add(i)))
-    }
-
-    #[inline]
-    pub fn each(self, count: u32) -> impl Iterator<Item = T> + Clone {
-        self.places(count).filter_map(Self::get)
-    }
-}
-
-impl Ptr<c_char> {
-    pub fn to_str(text: &'static CStr) -> Self {
-        Self(text.as_ptr().cast_mut())
-    }
-
-    pub fn text(&self) -> Option<&CStr> {
-        // SAFETY: the type's invariant, for an argument that is a C string.
-        (!self.is_null()).then(|| unsafe { CStr::from_ptr(self.0) })
-    }
-}
 
 /// A descriptor or a set of properties: a type tag and a chain of extensions, then the fields.
 /// These may be only the first of the real structure's, unless devsan makes one itself.
@@ -197,38 +73,45 @@ impl Ptr<c_char> {
 #[repr(C)]
 pub struct Tagged<T> {
     pub stype: u32,
-    pub next: Ptr<Tagged<()>>,
+    /// Null in one that devsan makes, and else as valid as the structure itself.
+    next: usize,
     pub fields: T,
 }
 
-pub type Desc<T> = Ptr<Tagged<T>>;
+pub type Desc<'call, T> = In<'call, Tagged<T>>;
 
 impl<T> Tagged<T> {
     pub const fn new(stype: u32, fields: T) -> Self {
         Self {
             stype,
-            next: Ptr::NULL,
+            next: 0,
             fields,
         }
     }
 }
 
-impl<T: Copy> Desc<T> {
+impl<'call, T: Copy> Desc<'call, T> {
     pub fn fields(self) -> Option<T> {
         self.get().map(|desc| desc.fields)
     }
 
     /// The type of each structure that is chained to this one, and where it is.
-    pub fn extensions(self) -> impl Iterator<Item = (u32, Desc<()>)> {
-        let next = |link: &Desc<()>| link.get().map(|link| link.next);
-        let links = std::iter::successors(Some(Ptr(self.0.cast())), next).skip(1);
+    pub fn extensions(self) -> impl Iterator<Item = (u32, Desc<'call, ()>)> {
+        // SAFETY: a link of the chain is null or such a structure.
+        let follow = |next: usize| unsafe { Desc::<()>::from_raw(next as *const _) };
+        let first = self.get().map(|desc| follow(desc.next));
+        let links = std::iter::successors(first, move |link| Some(follow(link.get()?.next)));
         links.filter_map(|link| Some((link.get()?.stype, link)))
     }
 
     /// The descriptor in a chained `IMPORT_FD` or `EXPORT_FD`.
     pub fn chained_fd(self, stype: u32) -> Option<i32> {
-        let (_, link) = self.extensions().find(|&(found, _)| found == stype)?;
-        Some(Ptr::<Tagged<ExternalFd>>(link.0.cast()).fields()?.fd)
+        let is_fd = [IMPORT_FD, EXPORT_FD].contains(&stype);
+        let (_, link) = self
+            .extensions()
+            .find(|&(found, _)| is_fd && found == stype)?;
+        // SAFETY: both types have these fields.
+        Some(unsafe { link.cast::<Tagged<ExternalFd>>() }.fields()?.fd)
     }
 }
 
@@ -274,7 +157,7 @@ structures! {
     EventDesc in Tagged as ze_event_desc_t {
         index: u32 as index, signal: u32 as signal, wait: u32 as wait,
     }
-    KernelDesc in Tagged as ze_kernel_desc_t { flags: u32 as flags, name: Ptr<c_char> as pKernelName }
+    KernelDesc in Tagged as ze_kernel_desc_t { flags: u32 as flags, name: Opaque as pKernelName }
     KernelProperties in Tagged as ze_kernel_properties_t { arguments: u32 as numKernelArgs }
     ImageDesc in Tagged as ze_image_desc_t {
         flags: u32 as flags, kind: u32 as type, format: [u32; 6] as format, width: u64 as width,

@@ -1,36 +1,38 @@
 //! What every appended command goes through, and the commands that name no memory.
 
-use devsan_shadow::{Marker, Step, Uses};
+use devsan_shadow::{Step, Uses};
+use smallvec::{SmallVec, smallvec};
 
-use super::abi::{Handle, Opaque, Ptr, Status};
+use super::abi::{Handle, Opaque, Status};
 use super::calls::calls;
-use super::events::{self, zeEventHostSignal};
-use super::lanes;
+use super::event::{self, zeEventHostSignal};
 use super::objects::{self, Kind};
-use crate::checker::{self, Code, Refused};
-use crate::process::Call;
+use super::{API, graph, stream};
+use crate::checker::{Call, Code, Refused, Steps};
+use crate::process::checker;
+use crate::sys::In;
 
 calls! { pub static CALLS, exported = true;
-    Around fn zeCommandListAppendBarrier(list: Handle, signal: Handle, count: u32, waits: Ptr<Handle>) =
-        |_, _, _| Append::new(list, Task::Nothing, signal, (count, waits));
+    Around fn zeCommandListAppendBarrier(list: Handle, signal: Handle, count: u32, waits: In<Handle>) =
+        // SAFETY: the program passes so many events. Likewise below.
+        |_, _, _| Append::new(list, Task::Nothing, signal, unsafe { waits.array(count) });
     Around fn zeCommandListAppendMemoryRangesBarrier(
-        list: Handle, ranges: u32, sizes: Opaque, starts: Opaque, signal: Handle, count: u32, waits: Ptr<Handle>,
-    ) = |_, _, _| Append::new(list, Task::Nothing, signal, (count, waits));
+        list: Handle, ranges: u32, sizes: Opaque, starts: Opaque, signal: Handle, count: u32, waits: In<Handle>,
+    ) =
+        // SAFETY: as above.
+        |_, _, _| Append::new(list, Task::Nothing, signal, unsafe { waits.array(count) });
     Around fn zeCommandListAppendSignalEvent(list: Handle, event: Handle) =
-        |_, _, _| Append::new(list, Task::Nothing, event, NO_WAITS);
-    Around fn zeCommandListAppendWaitOnEvents(list: Handle, count: u32, waits: Ptr<Handle>) =
-        |_, _, _| Append::new(list, Task::Nothing, 0, (count, waits));
-    Before fn zeCommandListAppendEventReset(list: Handle, event: Handle) = |_, pass, _| {
-        events::distrust(event);
+        |_, _, _| Append::new(list, Task::Nothing, event, &[]);
+    Around fn zeCommandListAppendWaitOnEvents(list: Handle, count: u32, waits: In<Handle>) =
+        // SAFETY: as above.
+        |_, _, _| Append::new(list, Task::Nothing, 0, unsafe { waits.array(count) });
+    Before fn zeCommandListAppendEventReset(list: Handle, handle: Handle) = |_, pass, _| {
+        event::distrust(handle);
         pass()
     };
     Around fn zeCommandListAppendMemoryPrefetch(list: Handle, address: u64, length: u64) =
-        |_, _, _| Append::new(list, Task::other(), 0, NO_WAITS);
+        |_, _, _| Append::new(list, Task::other(), 0, &[]);
 }
-
-type Steps = smallvec::SmallVec<[Step; 3]>;
-
-pub const NO_WAITS: (u32, Ptr<Handle>) = (0, Ptr::NULL);
 
 /// What a command does between its waits and its signal.
 pub enum Task {
@@ -48,11 +50,17 @@ impl Task {
         Self::Transfer(Uses::new())
     }
 
-    pub fn replay(call: &Call, lists: impl Iterator<Item = Handle> + Clone) -> Self {
-        match lanes::replay(call, lists) {
-            (steps, Ok(())) => Self::Steps(steps),
-            (steps, Err(Refused)) => Self::Refused(steps),
+    pub fn replay(call: &Call, lists: &[Handle]) -> Self {
+        match graph::replay(call, lists) {
+            (steps, Ok(())) => Self::Steps(steps.into_vec()),
+            (steps, Err(Refused)) => Self::Refused(steps.into_vec()),
         }
+    }
+}
+
+impl From<Step> for Task {
+    fn from(step: Step) -> Self {
+        Self::Steps(vec![step])
     }
 }
 
@@ -68,17 +76,17 @@ pub struct Append {
     list: Handle,
     task: Task,
     signal: Handle,
-    waits: (u32, Ptr<Handle>),
+    waits: SmallVec<[Handle; 2]>,
 }
 
 impl Append {
-    #[inline]
-    pub fn new(
-        list: Handle,
-        task: impl Into<Task>,
-        signal: Handle,
-        waits: (u32, Ptr<Handle>),
-    ) -> Self {
+    #[inline(always)]
+    pub fn new(list: Handle, task: impl Into<Task>, signal: Handle, waits: &[Handle]) -> Self {
+        let waits = if waits.is_empty() {
+            smallvec![]
+        } else {
+            waits.into()
+        };
         Self {
             list,
             task: task.into(),
@@ -93,69 +101,57 @@ impl Append {
 
     #[inline(always)]
     pub fn complete(self, call: &Call, real: impl FnOnce() -> Status) -> Status {
-        if self.is_refused() {
-            return self.refuse(call);
-        }
-        let status = real();
-        self.note(call, status);
-        status
-    }
-
-    /// After the real call has returned `status`.
-    #[inline(always)]
-    pub fn note(self, call: &Call, status: Status) {
-        let Some(lane) = objects::lane(self.list) else {
-            return;
-        };
-        let list = self.list;
-        let alone = self.waits.0 == 0 && status.is_ok();
-        match self.task {
-            // It is over, and tells of no other work that is.
-            Task::Transfer(_) if alone && lane.synchronous => {}
+        let (list, alone) = (API.id(self.list), self.waits.is_empty());
+        match (objects::list(self.list), self.task) {
             // The call that programs make most.
-            Task::Transfer(uses) if alone && self.signal == 0 && lane.kind == Kind::Regular => {
-                checker::record(list, [checker::work(call, uses)]);
+            (Some(it), Task::Transfer(uses))
+                if it.kind == Kind::Regular && alone && self.signal == 0 =>
+            {
+                real().on_success(|| checker().record(list, [call.work(uses)]))
             }
-            _ if lane.kind != Kind::Regular => {
-                lanes::submitted(call, list, lane, status, self.steps(call))
+            // The copy has finished when the call returns, and it has waited for nothing else.
+            (Some(it), Task::Transfer(_)) if it.synchronous && alone => real(),
+            (_, task) => {
+                let mut real = Some(real);
+                Self { task, ..self }
+                    .complete_any(call, &mut || real.take().expect("called once")())
             }
-            _ if status.is_ok() => checker::record(list, self.steps(call)),
-            _ => {}
         }
     }
 
     #[inline(never)]
-    fn steps(self, call: &Call) -> Steps {
-        let Self {
-            task,
-            signal,
-            waits: (count, waits),
-            ..
-        } = self;
-        let mut steps: Steps = waits
-            .each(count)
-            .map(|event| Step::Wait(Marker::Event(event)))
-            .collect();
-        match task {
-            Task::Nothing => {}
-            Task::Transfer(uses) => steps.push(checker::work(call, uses)),
-            Task::Steps(own) | Task::Refused(own) => steps.extend(own),
-        }
-        if signal != 0 {
-            steps.push(Step::Signal(Marker::Event(signal)));
-        }
-        steps
-    }
-
-    /// Leaves the command's place in the order of things, and nothing else of it.
-    #[cold]
-    fn refuse(self, call: &Call) -> Status {
-        if objects::lane(self.list).is_some() {
-            lanes::append_events(self.list, &self.steps(call));
-        } else if objects::flag(self.signal).is_some() {
-            // SAFETY: the list has gone with its context, but the event is known to exist.
-            unsafe { zeEventHostSignal(self.signal) };
+    fn complete_any(self, call: &Call, real: &mut dyn FnMut() -> Status) -> Status {
+        let (handle, signal, is_refused) = (self.list, self.signal, self.is_refused());
+        let steps = self.steps(call);
+        match objects::list(handle) {
+            // All that is left of the command is its place in the order of things.
+            Some(_) if is_refused => stream::append_events(handle, &steps),
+            None if is_refused && objects::signaller(signal).is_some() => {
+                // SAFETY: the list has gone with its context, but the event is known to exist.
+                unsafe { zeEventHostSignal(signal) };
+            }
+            None if is_refused => {}
+            None => return checker().submit(call, None, steps, real),
+            Some(list) if list.kind != Kind::Regular => {
+                return stream::submit(call, handle, list, steps, real);
+            }
+            Some(_) => return real().on_success(|| checker().record(API.id(handle), steps)),
         }
         Status::INVALID_ARGUMENT
+    }
+
+    fn steps(self, call: &Call) -> Steps {
+        let mut steps: Steps = self
+            .waits
+            .iter()
+            .map(|&it| Step::Wait(event::marker(it)))
+            .collect();
+        match self.task {
+            Task::Nothing => {}
+            Task::Transfer(uses) => steps.push(call.work(uses)),
+            Task::Steps(own) | Task::Refused(own) => steps.extend(own),
+        }
+        steps.extend((self.signal != 0).then(|| Step::Signal(event::marker(self.signal))));
+        steps
     }
 }

@@ -5,8 +5,8 @@ use std::ffi::c_void;
 
 use super::abi::Status;
 use super::append::Append;
-use super::tracer::{Callback, Moment};
-use crate::process::Call;
+use super::tracer::{Callback, Phase};
+use crate::checker::Call;
 use crate::process::hook::Hook;
 
 pub struct Calls {
@@ -24,7 +24,7 @@ pub struct Traced {
     pub name: &'static str,
     /// The name and size of each.
     pub arguments: &'static [(&'static str, usize)],
-    pub moment: Moment,
+    pub phase: Phase,
     /// Runs the hook's body. A pretended call with other arguments stores those in `Arguments`,
     /// which must be this call's.
     pub run: unsafe fn(&Call, Arguments, Pretend) -> Reply,
@@ -64,13 +64,13 @@ impl Reply {
 }
 
 /// Like [`hooks!`](crate::process::hook::hooks), for functions that return a [`Status`]. Each
-/// starts with the [`Moment`] at which the tracer runs it.
+/// starts with the [`Phase`] at which the tracer runs it.
 macro_rules! calls {
     (
         $visibility:vis static $list:ident, exported = $exported:tt;
         $(
             $(#[doc = $doc:literal])*
-            $moment:ident fn $($name:ident)|+ ($($argument:tt)*) =
+            $phase:ident fn $($name:ident)|+ ($($argument:tt)*) =
                 |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr;
         )*
     ) => {
@@ -79,14 +79,14 @@ macro_rules! calls {
             traced: &[$($(&$name::TRACED,)+)*],
         };
         $($crate::runtime::ze::calls::calls! { @each [$($name)+] {
-            $exported $moment ($($argument)*) = |$call, $pass, $next| $body
+            $exported $phase ($($argument)*) = |$call, $pass, $next| $body
         } })*
     };
     (@each [$($name:ident)+] $rest:tt) => {
         $($crate::runtime::ze::calls::calls! { @one $name $rest })+
     };
     (@one $name:ident {
-        $exported:tt $moment:ident ($($argument:ident: $type:ty),* $(,)?) =
+        $exported:tt $phase:ident ($($argument:ident: $type:ty),* $(,)?) =
             |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
     }) => {
         /// For devsan's own calls, which go straight to the runtime.
@@ -107,7 +107,7 @@ macro_rules! calls {
             #[inline(always)]
             #[allow(unused_variables)]
             fn body(
-                $call: &$crate::process::Call,
+                $call: &$crate::checker::Call,
                 $pass: impl Fn() -> Status + Copy,
                 $next: impl Fn($($type),*) -> Status + Copy,
                 $($argument: $type),*
@@ -117,20 +117,20 @@ macro_rules! calls {
 
             $crate::process::hook::hooks! {
                 static _ALONE in LOADER, exported = $exported;
-                fn $name($($argument: $type),*) -> Status =
+                @$phase fn $name($($argument: $type),*) -> Status =
                     |call, pass, next| body(call, pass, next, $($argument),*).complete(call, pass);
             }
 
             pub static TRACED: Traced = Traced {
                 name: stringify!($name),
                 arguments: &[$((stringify!($argument), size_of::<$type>())),*],
-                moment: tracer::Moment::$moment,
+                phase: tracer::Phase::$phase,
                 run,
                 prologue,
                 epilogue,
             };
 
-            unsafe fn run(call: &$crate::process::Call, arguments: Arguments, pretend: Pretend) -> Reply {
+            unsafe fn run(call: &$crate::checker::Call, arguments: Arguments, pretend: Pretend) -> Reply {
                 // SAFETY: the caller gives a pointer to each argument, and these are their types.
                 let places = unsafe { arguments.cast::<[*mut std::ffi::c_void; [$(stringify!($argument)),*].len()]>().read() };
                 let next = |$($argument: $type),*| {
@@ -149,12 +149,14 @@ macro_rules! calls {
                 body(call, || next($($argument),*), next, $($argument),*)
             }
 
-            extern "C" fn prologue(arguments: Arguments, _: Status, _: usize, carried: &mut tracer::Carried) {
-                tracer::prologue(&TRACED, arguments, carried);
+            unsafe extern "C" fn prologue(arguments: Arguments, _: Status, _: usize, carried: &mut tracer::Carried) {
+                // SAFETY: the layer calls this with the arguments of this function.
+                unsafe { tracer::prologue(&TRACED, arguments, carried) };
             }
 
-            extern "C" fn epilogue(arguments: Arguments, status: Status, _: usize, carried: &mut tracer::Carried) {
-                tracer::epilogue(&TRACED, arguments, status, carried);
+            unsafe extern "C" fn epilogue(arguments: Arguments, status: Status, _: usize, carried: &mut tracer::Carried) {
+                // SAFETY: as above.
+                unsafe { tracer::epilogue(&TRACED, arguments, status, carried) };
             }
         }
     };
@@ -173,9 +175,10 @@ macro_rules! appends {
     ) => {
         $crate::runtime::ze::calls::calls! { $visibility static $list, exported = $exported; $(
             Around fn $($name)|+ (
-                list: Handle, $($argument: $type,)* signal: Handle, wait_count: u32, waits: Ptr<Handle>
+                list: Handle, $($argument: $type,)* signal: Handle, wait_count: u32, waits: In<Handle>
             ) = |$call, _, _| {
-                $crate::runtime::ze::append::Append::new(list, $task, signal, (wait_count, waits))
+                // SAFETY: the program passes so many events.
+                $crate::runtime::ze::append::Append::new(list, $task, signal, unsafe { waits.array(wait_count) })
             };
         )* }
     };

@@ -5,15 +5,17 @@
 
 use devsan_shadow::{Pattern, Span};
 
-use super::abi::{self, Group, Handle, HostDesc, ListDesc, Ptr, QueueDesc, Status, Tagged};
-use super::copies::zeCommandListAppendMemoryCopy;
+use super::abi::{self, Group, Handle, HostDesc, ListDesc, QueueDesc, Status, Tagged};
+use super::copy::zeCommandListAppendMemoryCopy;
 use super::device::zeDeviceGetCommandQueueGroupProperties;
-use super::lanes::{
-    zeCommandListClose, zeCommandListCreate, zeCommandListDestroy, zeCommandListReset,
-    zeCommandQueueCreate, zeCommandQueueDestroy, zeCommandQueueExecuteCommandLists,
-    zeCommandQueueSynchronize,
-};
+use super::graph::zeCommandQueueExecuteCommandLists;
 use super::memory::{zeMemAllocHost, zeMemFree};
+use super::stream::{
+    zeCommandListClose, zeCommandListCreate, zeCommandListDestroy, zeCommandListReset,
+    zeCommandQueueCreate, zeCommandQueueDestroy, zeCommandQueueSynchronize,
+};
+use crate::checker::{Code, output};
+use crate::sys::{In, Out};
 
 /// In nanoseconds.
 const PATIENCE: u64 = 1_000_000_000;
@@ -46,36 +48,29 @@ impl Channel {
             mode: abi::ASYNCHRONOUS,
             priority: 0,
         };
-        let mut queue = Tagged::new(abi::QUEUE_DESC, queue);
-        let mut host = Tagged::new(abi::HOST_DESC, HostDesc { flags: 0 });
-        let (queue_handle, list, staging, pattern, outstanding, doomed) = Default::default();
+        let (queue, host) = (
+            Tagged::new(abi::QUEUE_DESC, queue),
+            Tagged::new(abi::HOST_DESC, HostDesc { flags: 0 }),
+        );
         let mut it = Self {
             context,
-            queue: queue_handle,
-            list,
-            staging,
-            pattern,
-            outstanding,
-            doomed,
+            queue: 0,
+            list: 0,
+            staging: 0,
+            pattern: None,
+            outstanding: Vec::new(),
+            doomed: Vec::new(),
         };
-        let size = PATTERN_ROOM + READ_ROOM;
-        // SAFETY: the context is running, and every pointer is to a local of the right type.
-        let made = unsafe {
-            zeCommandQueueCreate(context, gpu, Ptr::to(&mut queue), Ptr::to(&mut it.queue))
-                .result()
-                .and_then(|()| new_list(context, gpu, ordinal).map(|list| it.list = list))
-                .and_then(|()| {
-                    zeMemAllocHost(
-                        context,
-                        Ptr::to(&mut host),
-                        size,
-                        0,
-                        Ptr::to(&mut it.staging),
-                    )
-                    .result()
-                })
+        // SAFETY: the context is running.
+        let mut make = || unsafe {
+            it.queue = output(|out| zeCommandQueueCreate(context, gpu, In::to(&queue), out))?;
+            it.list = new_list(context, gpu, ordinal)?;
+            it.staging = output(|out| {
+                zeMemAllocHost(context, In::to(&host), PATTERN_ROOM + READ_ROOM, 0, out)
+            })?;
+            Ok(())
         };
-        match made {
+        match make() {
             Ok(()) => Ok(it),
             Err(status) => {
                 it.close();
@@ -123,7 +118,7 @@ impl Channel {
             pattern.write(0, self.staged(0, PATTERN_ROOM));
         }
         let staging = self.staging;
-        let pieces = pieces(spans, PATTERN_ROOM - 4);
+        let pieces = spans.iter().flat_map(|span| span.pieces(PATTERN_ROOM - 4));
         self.run(
             spans,
             pieces.map(|to| (to.start, staging + to.start % 4, to.len)),
@@ -132,7 +127,10 @@ impl Channel {
 
     pub fn read(&mut self, spans: &[Span], mut bytes: &mut [u8]) -> Result<(), Status> {
         self.settle(0)?;
-        let mut pieces = pieces(spans, READ_ROOM).peekable();
+        let mut pieces = spans
+            .iter()
+            .flat_map(|span| span.pieces(READ_ROOM))
+            .peekable();
         while pieces.peek().is_some() {
             let (mut copies, mut size) = (Vec::new(), 0);
             while let Some(from) = pieces.next_if(|from| size + from.len <= READ_ROOM) {
@@ -161,15 +159,15 @@ impl Channel {
         spans: &[Span],
         copies: impl Iterator<Item = (u64, u64, u64)>,
     ) -> Result<(), Status> {
-        let mut list = self.list;
+        let list = self.list;
         // SAFETY: the list is idle, and the checker keeps the spans allocated during the call.
         unsafe {
             zeCommandListReset(list).result()?;
             for (to, from, size) in copies {
-                zeCommandListAppendMemoryCopy(list, to, from, size, 0, 0, Ptr::NULL).result()?;
+                zeCommandListAppendMemoryCopy(list, to, from, size, 0, 0, In::NULL).result()?;
             }
             zeCommandListClose(list).result()?;
-            zeCommandQueueExecuteCommandLists(self.queue, 1, Ptr::to(&mut list), 0).result()?;
+            zeCommandQueueExecuteCommandLists(self.queue, 1, In::to(&list), 0).result()?;
         }
         self.outstanding.extend(spans);
         self.settle(PATIENCE)
@@ -192,22 +190,9 @@ impl Channel {
 
 /// A regular list of devsan's own.
 pub fn new_list(context: Handle, gpu: Handle, ordinal: u32) -> Result<Handle, Status> {
-    let (mut desc, mut list) = (
-        Tagged::new(abi::LIST_DESC, ListDesc { ordinal, flags: 0 }),
-        0,
-    );
-    // SAFETY: callers name a running context, and the pointers are to locals.
-    let status =
-        unsafe { zeCommandListCreate(context, gpu, Ptr::to(&mut desc), Ptr::to(&mut list)) };
-    status.result().map(|()| list)
-}
-
-/// The spans, cut so that none is longer than `most`.
-fn pieces(spans: &[Span], most: u64) -> impl Iterator<Item = Span> {
-    spans.iter().flat_map(move |span| {
-        let offsets = (0..span.len).step_by(most as usize);
-        offsets.map(move |done| Span::new(span.start + done, most.min(span.len - done)))
-    })
+    let desc = Tagged::new(abi::LIST_DESC, ListDesc { ordinal, flags: 0 });
+    // SAFETY: callers name a running context.
+    output(|out| unsafe { zeCommandListCreate(context, gpu, In::to(&desc), out) })
 }
 
 /// The ordinal and index of the last engine that can copy. Copy engines come after compute ones.
@@ -220,14 +205,14 @@ fn last_engine(gpu: Handle) -> Result<(u32, u32), Status> {
             engines: 0,
         },
     );
-    let ask = |count: &mut u32, groups| {
+    let ask = |count: &mut u32, groups: Out<Tagged<Group>>| {
         // SAFETY: `groups` is null, or has room for `count`.
-        unsafe { zeDeviceGetCommandQueueGroupProperties(gpu, Ptr::to(count), groups) }.result()
+        unsafe { zeDeviceGetCommandQueueGroupProperties(gpu, Out::to(count), groups) }.result()
     };
     let mut count = 0;
-    ask(&mut count, Ptr::NULL)?;
+    ask(&mut count, Out::NULL)?;
     let mut groups = vec![blank; count as usize];
-    ask(&mut count, Ptr::to_all(&mut groups))?;
+    ask(&mut count, Out::to_all(&mut groups))?;
     let copies = |group: &Tagged<Group>| {
         group.fields.flags & (abi::GROUP_COMPUTES | abi::GROUP_COPIES) != 0
             && group.fields.engines > 0

@@ -1,22 +1,25 @@
 //! Level Zero's side of the checker's [`Device`].
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::{Block, DeviceId, Marker, Pattern, Span};
+use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
 use parking_lot::Mutex;
 
-use super::abi::{self, Desc, FreeDesc, Group, Handle, Ptr, Status, Tagged};
+use super::abi::{self, FreeDesc, Group, Handle, Status, Tagged};
 use super::calls::calls;
 use super::channel::Channel;
-use super::memory::{self, zeMemFree, zeMemFreeExt};
-use super::{objects, unchecked};
-use crate::checker::{self, Device, Trouble};
-use crate::process::{Call, Lock};
+use super::event::Probe;
+use super::memory::{zeMemFree, zeMemFreeExt};
+use super::objects::{self, Kind};
+use super::{API, query, tracer, unchecked};
+use crate::checker::{Code, Device, DeviceError, Progress};
+use crate::sys::{In, Lock, Out};
 
 calls! { pub static CALLS, exported = true;
     /// A hook only so that devsan can call it, by whichever route the program has.
-    After fn zeDeviceGetCommandQueueGroupProperties(gpu: Handle, count: Ptr<u32>, groups: Desc<Group>) =
+    After fn zeDeviceGetCommandQueueGroupProperties(gpu: Handle, count: Out<u32>, groups: Out<Tagged<Group>>) =
         |_, pass, _| pass();
 }
 
@@ -33,22 +36,18 @@ struct Gpu {
     stalled: AtomicBool,
 }
 
-static GPUS: Lock<Vec<Arc<Gpu>>> = Lock::new(Vec::new());
+/// By context.
+static GPUS: Lock<BTreeMap<Handle, Vec<Arc<Gpu>>>> = Lock::new(BTreeMap::new());
 /// Spares allocations and frees a search of `GPUS`.
 static EVER_STALLED: AtomicBool = AtomicBool::new(false);
 /// A deferred free has put a block in quarantine that may still be in use when it leaves.
 pub static RELEASE_DEFERRED: AtomicBool = AtomicBool::new(false);
 
 pub fn attach(context: Handle, gpu: Handle) -> DeviceId {
-    // The checker's name for a GPU must differ from other runtimes'.
-    let name = if gpu == HOST {
-        (&raw const GPUS) as u64
-    } else {
-        gpu
-    };
-    checker::attach(context, name, || {
-        unchecked::attached(Status::SUCCESS);
-        let (process, (channel, stalled)) = (std::process::id(), Default::default());
+    API.attach(Some(context), gpu, Heap::Main, || {
+        unchecked::note_call();
+        let (process, channel, stalled) =
+            (std::process::id(), Mutex::new(None), AtomicBool::new(false));
         let made = Arc::new(Gpu {
             context,
             gpu,
@@ -56,21 +55,14 @@ pub fn attach(context: Handle, gpu: Handle) -> DeviceId {
             channel,
             stalled,
         });
-        GPUS.lock().push(made.clone());
+        GPUS.lock().entry(context).or_default().push(made.clone());
         made
     })
 }
 
-pub fn lost(call: Option<&Call>, device: DeviceId) {
-    checker::device_fault(call, device, None, "the device was lost");
-}
-
 /// After the checker has let go of a context, and before the driver does.
 pub fn close_all(context: Handle) {
-    let closing: Vec<_> = GPUS
-        .lock()
-        .extract_if(.., |it| it.context == context)
-        .collect();
+    let closing = GPUS.lock().remove(&context).unwrap_or_default();
     for gpu in closing.iter().filter(|it| it.process == std::process::id()) {
         if let Some(channel) = gpu.channel.lock().take() {
             channel.close();
@@ -82,10 +74,9 @@ fn stalled_in(context: Handle) -> Vec<Arc<Gpu>> {
     if !EVER_STALLED.load(Relaxed) {
         return Vec::new();
     }
-    let process = std::process::id();
-    let stalled =
-        |it: &&Arc<Gpu>| (it.context, it.process) == (context, process) && it.stalled.load(Relaxed);
-    GPUS.lock().iter().filter(stalled).cloned().collect()
+    let mut gpus = GPUS.lock().get(&context).cloned().unwrap_or_default();
+    gpus.retain(|it| it.process == std::process::id() && it.stalled.load(Relaxed));
+    gpus
 }
 
 /// Whether a transfer of devsan's may yet write to a block in quarantine.
@@ -96,7 +87,7 @@ pub fn is_stalled(context: Handle) -> bool {
 /// Takes over the free of a block that a stalled transfer has yet to touch. Returns whether it did.
 pub fn free_later(context: Handle, base: u64) -> bool {
     stalled_in(context).iter().any(|gpu| {
-        let block = memory::allocation_at(context, base);
+        let block = query::allocation_at(context, base);
         let mut channel = gpu.channel.lock();
         channel
             .as_mut()
@@ -109,7 +100,7 @@ impl Gpu {
     fn transfer(
         &self,
         work: impl FnOnce(&mut Channel) -> Result<(), Status>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DeviceError> {
         let mut slot = self.channel.lock();
         let channel = match slot.take() {
             Some(channel) => Ok(channel),
@@ -120,15 +111,7 @@ impl Gpu {
         self.stalled.store(stalled, Relaxed);
         drop(slot);
         EVER_STALLED.fetch_or(stalled, Relaxed);
-        done.map_err(|status| match status.0 {
-            abi::DEVICE_LOST => {
-                // The program may never wait for the work that lost it.
-                lost(None, attach(self.context, self.gpu));
-                Trouble::Gone
-            }
-            abi::NOT_READY => Trouble::Failed("the engine that devsan copies on was busy".into()),
-            code => Trouble::Failed(format!("the driver failed with code {code:#x}")),
-        })
+        Ok(done?)
     }
 }
 
@@ -137,11 +120,11 @@ impl Device for Gpu {
         "Level Zero"
     }
 
-    fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), Trouble> {
+    unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
         self.transfer(|channel| channel.fill(spans, pattern))
     }
 
-    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), Trouble> {
+    unsafe fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError> {
         self.transfer(|channel| channel.read(spans, bytes))
     }
 
@@ -150,7 +133,7 @@ impl Device for Gpu {
         if free_later(context, base) {
             return;
         }
-        let mut defer = Tagged::new(
+        let defer = Tagged::new(
             abi::FREE_DESC,
             FreeDesc {
                 policy: abi::DEFER_FREE,
@@ -159,7 +142,7 @@ impl Device for Gpu {
         // SAFETY: the checker hands over a block of this context, which is still running.
         unsafe {
             if !RELEASE_DEFERRED.load(Relaxed)
-                || !zeMemFreeExt(context, Ptr::to(&mut defer), base).is_ok()
+                || !zeMemFreeExt(context, In::to(&defer), base).is_ok()
             {
                 zeMemFree(context, base);
             }
@@ -167,14 +150,22 @@ impl Device for Gpu {
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
-        memory::allocation_at(self.context, address)
+        query::allocation_at(self.context, address)
     }
 
-    fn reached(&self, marker: Marker) -> Option<bool> {
-        objects::reached(marker)
+    fn progress(&self, marker: Marker) -> Progress {
+        objects::progress(marker)
     }
 
+    /// Older runtimes cannot be asked whether an immediate list is idle.
+    fn probe(&self, lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        let list = objects::list(lane.handle).filter(|it| it.kind == Kind::Immediate)?;
+        let probe = Probe::append(lane.handle, list)?;
+        Some(Box::new(move || probe.query().progress()))
+    }
+
+    /// The tracing layer tells of a launch only after it.
     fn announces_launches(&self) -> bool {
-        true
+        !tracer::is_chosen()
     }
 }

@@ -1,41 +1,42 @@
-//! Allocating, freeing, and asking about an address.
+//! Allocating and freeing.
 
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{Family, Memory, PAGE, Span};
+use devsan_shadow::{Family, Memory, PAGE};
 
-use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Opaque, Ptr, Status};
+use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Status};
 use super::calls::calls;
 use super::device::{self, HOST};
 use super::objects::{self, Kind};
-use super::sharing;
-use crate::checker::{self, Free, Known, Request, Timing};
-use crate::process::Call;
+use super::{API, sharing};
+use crate::checker::{Call, Code, Free, Progress, Request, Timing};
+use crate::process::checker;
+use crate::sys::{In, Out};
 
-pub const FAMILY: Family = Family("zeMemFree");
+pub const FAMILY: Family = Family(&"zeMemFree");
 
 calls! { pub static CALLS, exported = true;
     Allocating fn zeMemAllocDevice(
-        context: Handle, on_device: Desc<DeviceDesc>, size: u64, align: u64, gpu: Handle, out: Ptr<u64>,
+        context: Handle, on_device: Desc<DeviceDesc>, size: u64, align: u64, gpu: Handle, out: Out<u64>,
     ) = |call, _, next| {
-        let wish = Wish { context, gpu, memory: Memory::Device, on_device, on_host: Ptr::NULL, size, align };
-        wish.allocate(call, out, |size, align| next(context, on_device, size, align, gpu, out))
+        let allocation = Allocation { context, gpu, memory: Memory::Device, on_device, on_host: In::NULL, size, align };
+        allocation.allocate(call, out, |size, align| next(context, on_device, size, align, gpu, out))
     };
     Allocating fn zeMemAllocHost(
-        context: Handle, on_host: Desc<HostDesc>, size: u64, align: u64, out: Ptr<u64>,
+        context: Handle, on_host: Desc<HostDesc>, size: u64, align: u64, out: Out<u64>,
     ) = |call, _, next| {
-        let wish = Wish { context, gpu: HOST, memory: Memory::Host, on_device: Ptr::NULL, on_host, size, align };
-        wish.allocate(call, out, |size, align| next(context, on_host, size, align, out))
+        let allocation = Allocation { context, gpu: HOST, memory: Memory::Host, on_device: In::NULL, on_host, size, align };
+        allocation.allocate(call, out, |size, align| next(context, on_host, size, align, out))
     };
     Allocating fn zeMemAllocShared(
         context: Handle, on_device: Desc<DeviceDesc>, on_host: Desc<HostDesc>, size: u64, align: u64,
-        gpu: Handle, out: Ptr<u64>,
+        gpu: Handle, out: Out<u64>,
     ) = |call, _, next| {
         // With no device to migrate to, it is host memory in all but name.
         let memory = if gpu == HOST { Memory::Host } else { Memory::Shared };
-        let wish = Wish { context, gpu, memory, on_device, on_host, size, align };
-        wish.allocate(call, out, |size, align| next(context, on_device, on_host, size, align, gpu, out))
+        let allocation = Allocation { context, gpu, memory, on_device, on_host, size, align };
+        allocation.allocate(call, out, |size, align| next(context, on_device, on_host, size, align, gpu, out))
     };
 
     Freeing fn zeMemFree(context: Handle, address: u64) =
@@ -50,29 +51,15 @@ calls! { pub static CALLS, exported = true;
             None => pass(),
         }
     };
-
-    Twice fn zeMemGetAddressRange(context: Handle, address: u64, base: Ptr<u64>, size: Ptr<u64>) =
-        |_, _, next| query(address, |address| next(context, address, base, size), |buffer| {
-            if buffer.user != buffer.block {
-                base.set(buffer.user.start);
-                size.set(buffer.user.len);
-            }
-        });
-    Twice fn zeMemGetAllocProperties(context: Handle, address: u64, properties: Desc<()>, gpu: Opaque) =
-        |_, _, next| query(address, |address| next(context, address, properties, gpu), |buffer| {
-            if let Some(fd) = properties.chained_fd(abi::EXPORT_FD) {
-                sharing::export_fd(buffer, fd);
-            }
-        });
 }
 
 /// The arguments of any of the three allocation calls.
-struct Wish {
+struct Allocation<'call> {
     context: Handle,
     gpu: Handle,
     memory: Memory,
-    on_device: Desc<DeviceDesc>,
-    on_host: Desc<HostDesc>,
+    on_device: Desc<'call, DeviceDesc>,
+    on_host: Desc<'call, HostDesc>,
     size: u64,
     align: u64,
 }
@@ -85,8 +72,8 @@ const HARMLESS: [u32; 4] = [
     abi::RAYTRACING_DESC,
 ];
 
-impl Wish {
-    fn allocate(&self, call: &Call, out: Ptr<u64>, real: impl Fn(u64, u64) -> Status) -> Status {
+impl Allocation<'_> {
+    fn allocate(&self, call: &Call, out: Out<u64>, real: impl Fn(u64, u64) -> Status) -> Status {
         let &Self {
             context,
             gpu,
@@ -114,7 +101,7 @@ impl Wish {
             .all(|stype| stype == abi::EXPORT_DESC || HARMLESS.contains(&stype));
         // Such a call may wrap memory that exists already, and goes on existing after the free.
         if !understood || self.host_flags() & abi::USE_HOST_POINTER != 0 {
-            return checker::retrying(|| real(size, align).result()).into();
+            return checker().with_memory(|| real(size, align));
         }
 
         let granted = align.max(PAGE);
@@ -125,14 +112,14 @@ impl Wish {
             class: self.class(),
             ..Request::new(device, memory, FAMILY, size)
         };
-        let address = checker::allocate(call, request, |block| {
+        let address = checker().allocate(call, request, |block| {
             let align = if block == size { align } else { granted };
             real(block, align).result().map(|()| out.value())
         });
         if let (Ok(address), true) = (address, exportable) {
-            checker::never_hold(address);
+            checker().share(address);
         }
-        address.map(|address| out.set(address)).into()
+        Status::of(address.map(|address| out.set(address)))
     }
 
     fn extensions(&self) -> impl Iterator<Item = u32> {
@@ -168,15 +155,15 @@ impl Wish {
 }
 
 /// How a free under `policy` stands to pending work, and whether its block may be held back.
-fn timing_of(policy: u32, context: Handle) -> (Timing, bool) {
+fn timing_of(policy: u32, context: Handle) -> (Timing<'static>, bool) {
     if policy & abi::BLOCKING_FREE != 0 {
         // Only the driver knows which work to wait for, so if there is any it gets the call.
-        let lanes = objects::lanes_where(|it| {
+        let lanes = objects::lists_where(|it| {
             it.context == context && it.kind != Kind::Regular && !it.synchronous
         });
         let idle = lanes
             .iter()
-            .all(|&(lane, _)| objects::reached(objects::idle(lane)) == Some(true));
+            .all(|(handle, list)| objects::progress(list.idle(*handle)) == Progress::Reached);
         (Timing::Waited, idle)
     } else if policy & abi::DEFER_FREE != 0 {
         device::RELEASE_DEFERRED.store(true, Relaxed);
@@ -197,49 +184,17 @@ pub fn free(
     }
     let real = |base| {
         if device::free_later(context, base) {
-            Ok(())
+            Status::SUCCESS
         } else {
-            real(base).result()
+            real(base)
         }
     };
-    checker::free(
+    checker().free(
         call,
         Free {
-            context: Some(context),
+            context: Some(API.id(context)),
             ..request
         },
         real,
     )
-    .into()
-}
-
-/// Asks the driver about an address. To the program, redzones and quarantine are unallocated.
-pub fn query(
-    address: u64,
-    real: impl FnOnce(u64) -> Status,
-    translate: impl FnOnce(&Known),
-) -> Status {
-    match checker::lookup(address) {
-        None => real(address),
-        Some(buffer) if buffer.live && buffer.user.contains(address) => {
-            real(address).on_success(|| translate(&buffer))
-        }
-        Some(_) => real(abi::NOWHERE),
-    }
-}
-
-pub fn allocation_at(context: Handle, address: u64) -> Option<Span> {
-    let mut found = Span::default();
-    // SAFETY: callers name a running context, and the pointers are to locals.
-    let status = unsafe {
-        zeMemGetAddressRange(
-            context,
-            address,
-            Ptr::to(&mut found.start),
-            Ptr::to(&mut found.len),
-        )
-    };
-    // Some drivers allocate empty buffers.
-    found.len = found.len.max(1);
-    (status.is_ok() && found.contains(address)).then_some(found)
 }

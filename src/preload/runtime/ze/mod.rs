@@ -8,16 +8,20 @@ mod append;
 mod calls;
 mod channel;
 mod context;
-mod copies;
+mod copy;
 mod device;
-mod events;
+mod event;
 mod extensions;
-mod images;
-mod kernels;
-mod lanes;
+mod graph;
+mod image;
+mod launch;
 mod memory;
+mod module;
 mod objects;
+mod query;
 mod sharing;
+mod status;
+mod stream;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -26,8 +30,10 @@ mod unchecked;
 mod virtual_memory;
 
 use self::calls::Calls;
-use super::Runtime;
-use crate::process::library::Library;
+use super::{Api, Runtime};
+use crate::sys::library::Library;
+
+const API: Api = Api::Ze;
 
 static LOADER: Library = Library::new("libze_loader");
 
@@ -40,7 +46,7 @@ macro_rules! runtime {
             prefix: "ze",
             hooks: &[$($calls.hooks,)* tables::GETTERS],
             start: tracer::start,
-            finish: || (),
+            warn_if_unchecked: unchecked::warn,
         };
     };
 }
@@ -50,14 +56,17 @@ runtime!(
     device::CALLS,
     memory::CALLS,
     virtual_memory::CALLS,
+    query::CALLS,
     sharing::CALLS,
-    lanes::CALLS,
-    events::CALLS,
+    graph::CALLS,
+    module::CALLS,
+    stream::CALLS,
+    event::CALLS,
     append::CALLS,
-    copies::CALLS,
-    images::CALLS,
-    images::APPENDS,
-    kernels::CALLS,
-    kernels::APPENDS,
+    copy::CALLS,
+    image::CALLS,
+    image::APPENDS,
+    launch::CALLS,
+    launch::APPENDS,
     extensions::CALLS
 );

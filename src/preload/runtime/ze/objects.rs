@@ -1,17 +1,18 @@
 //! What devsan remembers of the program's lists, queues, events and fences.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use devsan_shadow::{DeviceId, Marker};
+use devsan_shadow::{DeviceId, Lane, Marker};
 
-use super::abi::{self, Handle, Status};
-use super::{events, lanes};
-use crate::checker;
-use crate::process::Lock;
+use super::abi::{Handle, Status};
+use super::{API, event, graph, stream};
+use crate::checker::Progress;
+use crate::process::checker;
+use crate::sys::{Backoff, Lock};
 
 /// A command list or a queue.
 #[derive(Clone, Copy)]
-pub struct Lane {
+pub struct List {
     pub kind: Kind,
     /// Its work has finished when the call that submits it returns.
     pub synchronous: bool,
@@ -19,6 +20,12 @@ pub struct Lane {
     pub context: Handle,
     pub gpu: Handle,
     pub device: DeviceId,
+}
+
+impl List {
+    pub fn idle(&self, handle: Handle) -> Marker {
+        Marker::Idle(Lane::new(self.device, handle))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,58 +38,86 @@ pub enum Kind {
 
 /// An event, a fence, or a pool of events.
 #[derive(Clone, Copy)]
-pub struct Flag {
+pub struct Signaller {
     pub context: Handle,
     /// The pool of an event, or the queue of a fence.
     pub owner: Handle,
     /// Whether "not ready" proves that it has not been signalled. It does not if the host cannot
     /// see it, or if a device or another process may reset it.
     pub reliable: bool,
+    /// It may be a counter, which stands for its latest signal and is reused with no reset.
+    pub counts: bool,
 }
 
-pub struct Objects {
-    pub lanes: BTreeMap<Handle, Lane>,
-    pub flags: BTreeMap<Handle, Flag>,
+struct Objects {
+    lists: BTreeMap<Handle, List>,
+    signallers: BTreeMap<Handle, Signaller>,
+    /// Each of those, after its context.
+    by_context: BTreeSet<(Handle, Handle)>,
     /// What devsan is asking the driver about right now, and in which process.
     in_use: Vec<(Handle, u32)>,
 }
 
-pub static OBJECTS: Lock<Objects> = Lock::new(Objects {
-    lanes: BTreeMap::new(),
-    flags: BTreeMap::new(),
+static OBJECTS: Lock<Objects> = Lock::new(Objects {
+    lists: BTreeMap::new(),
+    signallers: BTreeMap::new(),
+    by_context: BTreeSet::new(),
     in_use: Vec::new(),
 });
 
-#[inline]
-pub fn lane(handle: Handle) -> Option<Lane> {
-    OBJECTS.lock().lanes.get(&handle).copied()
+impl Objects {
+    /// Returns whether it was a list.
+    fn remove(&mut self, handle: Handle) -> bool {
+        let (list, signaller) = (self.lists.remove(&handle), self.signallers.remove(&handle));
+        if let Some(context) = list.map(|it| it.context).or(signaller.map(|it| it.context)) {
+            self.by_context.remove(&(context, handle));
+        }
+        list.is_some()
+    }
 }
 
-pub fn lanes_where(chosen: impl Fn(&Lane) -> bool) -> Vec<(Handle, Lane)> {
-    let lanes = &OBJECTS.lock().lanes;
-    lanes
+pub fn add_list(handle: Handle, list: List) {
+    let mut objects = OBJECTS.lock();
+    objects.remove(handle);
+    objects.lists.insert(handle, list);
+    objects.by_context.insert((list.context, handle));
+}
+
+/// With none, the handle is of an object that nothing is known of.
+pub fn set_signaller(handle: Handle, signaller: Option<Signaller>) {
+    let mut objects = OBJECTS.lock();
+    objects.remove(handle);
+    if let Some(signaller) = signaller {
+        objects.signallers.insert(handle, signaller);
+        objects.by_context.insert((signaller.context, handle));
+    }
+}
+
+#[inline]
+pub fn list(handle: Handle) -> Option<List> {
+    OBJECTS.lock().lists.get(&handle).copied()
+}
+
+pub fn lists_where(chosen: impl Fn(&List) -> bool) -> Vec<(Handle, List)> {
+    let lists = &OBJECTS.lock().lists;
+    lists
         .iter()
-        .filter(|(_, lane)| chosen(lane))
-        .map(|(&handle, &lane)| (handle, lane))
+        .filter(|(_, list)| chosen(list))
+        .map(|(&handle, &list)| (handle, list))
         .collect()
 }
 
-pub fn flag(handle: Handle) -> Option<Flag> {
-    OBJECTS.lock().flags.get(&handle).copied()
-}
-
-pub fn idle(lane: Handle) -> Marker {
-    Marker::Idle(devsan_shadow::Lane(lane))
+pub fn signaller(handle: Handle) -> Option<Signaller> {
+    OBJECTS.lock().signallers.get(&handle).copied()
 }
 
 /// Before an object is destroyed. Afterwards no thread of devsan's is using it, or will.
 pub fn remove(handle: Handle) {
-    let mut objects = OBJECTS.lock();
-    objects.lanes.remove(&handle);
-    objects.flags.remove(&handle);
+    let (mut objects, mut backoff) = (OBJECTS.lock(), Backoff::default());
+    objects.remove(handle);
     while !objects.in_use.is_empty() && objects.in_use.contains(&(handle, std::process::id())) {
         drop(objects);
-        std::thread::yield_now();
+        backoff.pause();
         objects = OBJECTS.lock();
     }
 }
@@ -90,43 +125,45 @@ pub fn remove(handle: Handle) {
 /// After the checker has let go of a context.
 pub fn remove_context(context: Handle) {
     let mut objects = OBJECTS.lock();
-    objects.flags.retain(|_, flag| flag.context != context);
-    let lanes = objects
-        .lanes
-        .extract_if(.., |_, lane| lane.context == context);
-    let lanes: Vec<_> = lanes.map(|(handle, _)| handle).collect();
+    let own = objects
+        .by_context
+        .range((context, 0)..=(context, Handle::MAX));
+    let mut handles: Vec<_> = own.map(|&(_, handle)| handle).collect();
+    handles.retain(|&handle| objects.remove(handle));
     drop(objects);
-    for lane in lanes {
-        checker::discard_recording(lane, false);
-        lanes::destroy_stand_ins(lane);
+    for list in handles {
+        checker().discard_recording(API.id(list), false);
+        graph::destroy_stand_ins(list);
     }
 }
 
-/// Asks the driver, without waiting. `None` if the answer would prove nothing.
-pub fn reached(marker: Marker) -> Option<bool> {
-    let (Marker::Event(handle) | Marker::Fence(handle) | Marker::Idle(devsan_shadow::Lane(handle))) =
-        marker;
+/// Asks the driver, without waiting.
+pub fn progress(marker: Marker) -> Progress {
+    let handle = match marker {
+        Marker::Event(id) | Marker::Fence(id) => id.1,
+        Marker::Idle(lane) => lane.handle,
+    };
     let user = (handle, std::process::id());
     let mut objects = OBJECTS.lock();
-    let exists = |owner| objects.flags.contains_key(&owner) || objects.lanes.contains_key(&owner);
+    let exists =
+        |owner| objects.signallers.contains_key(&owner) || objects.lists.contains_key(&owner);
     let reliable = objects
-        .flags
+        .signallers
         .get(&handle)
         .is_some_and(|it| it.reliable && exists(it.owner));
-    let query: fn(Handle) -> Status = match (marker, objects.lanes.get(&handle)) {
-        (Marker::Idle(_), Some(lane)) if lane.kind == Kind::Queue => lanes::query_queue,
-        (Marker::Idle(_), Some(lane)) if lane.kind == Kind::Immediate => lanes::query_list,
-        (Marker::Event(_), _) if reliable => events::query_event,
-        (Marker::Fence(_), _) if reliable => events::query_fence,
-        _ => return None,
+    let query: fn(Handle) -> Status = match (marker, objects.lists.get(&handle)) {
+        (Marker::Idle(_), Some(list)) if list.kind == Kind::Queue => stream::query_queue,
+        (Marker::Idle(_), Some(list)) if list.kind == Kind::Immediate => stream::query_list,
+        (Marker::Event(_), _) if reliable => event::query_event,
+        (Marker::Fence(_), _) if reliable => event::query_fence,
+        _ => return Progress::Unknown,
     };
     objects.in_use.push(user);
     drop(objects);
     let status = query(handle);
     let in_use = &mut OBJECTS.lock().in_use;
-    in_use
-        .iter()
-        .position(|&it| it == user)
-        .map(|at| in_use.swap_remove(at));
-    (status.is_ok() || status.0 == abi::NOT_READY).then_some(status.is_ok())
+    if let Some(at) = in_use.iter().position(|&it| it == user) {
+        in_use.swap_remove(at);
+    }
+    status.progress()
 }

@@ -7,26 +7,28 @@
 
 use std::collections::BTreeMap;
 
-use devsan_shadow::{DeviceId, Family, Memory, Origin};
+use devsan_shadow::{DeviceId, Family};
 
-use super::abi::{Handle, IpcHandle, Opaque, Ptr, Status};
+use super::abi::{Handle, IpcHandle, Opaque, Status};
 use super::calls::calls;
-use super::{device, memory};
-use crate::checker::{self, Foreign, Free, Known, ipc};
-use crate::process::{Call, Lock};
+use super::{device, memory, query};
+use crate::checker::ipc::Layout;
+use crate::checker::{Call, Code, Free, Known, View};
+use crate::process::checker;
+use crate::sys::{Lock, Out};
 
-const FAMILY: Family = Family("zeMemCloseIpcHandle");
+const FAMILY: Family = Family(&"zeMemCloseIpcHandle");
 
 calls! { pub static CALLS, exported = true;
-    Twice fn zeMemGetIpcHandle(context: Handle, address: u64, out: Ptr<IpcHandle>) =
+    Twice fn zeMemGetIpcHandle(context: Handle, address: u64, out: Out<IpcHandle>) =
         |_, _, next| export(address, out, |address| next(context, address, out));
-    Twice fn zeMemGetIpcHandleWithProperties(context: Handle, address: u64, properties: Opaque, out: Ptr<IpcHandle>) =
+    Twice fn zeMemGetIpcHandleWithProperties(context: Handle, address: u64, properties: Opaque, out: Out<IpcHandle>) =
         |_, _, next| export(address, out, |address| next(context, address, properties, out));
-    After fn zeMemOpenIpcHandle(context: Handle, gpu: Handle, handle: IpcHandle, flags: u32, out: Ptr<u64>) =
+    After fn zeMemOpenIpcHandle(context: Handle, gpu: Handle, handle: IpcHandle, flags: u32, out: Out<u64>) =
         |call, pass, _| pass().on_success(|| import(call, (context, gpu), handle, out));
     Before fn zeMemCloseIpcHandle(context: Handle, address: u64) = |call, _, next| {
         // A driver may hand two contexts the same import, so the context is not checked.
-        Status::from(checker::free(call, Free::new(address, &[FAMILY]), |base| next(context, base).result()))
+        checker().free(call, Free::new(address, &[FAMILY]), |base| next(context, base))
     };
 }
 
@@ -53,34 +55,31 @@ impl IpcHandle {
     }
 }
 
-pub fn export(address: u64, out: Ptr<IpcHandle>, real: impl FnOnce(u64) -> Status) -> Status {
-    // The handle is to be the block's, also with a driver that would note an offset in it.
-    let base = |address| {
-        checker::lookup(address).map_or(address, |it| address - (it.user.start - it.block.start))
+pub fn export(address: u64, out: Out<IpcHandle>, real: impl FnOnce(u64) -> Status) -> Status {
+    let view = checker().view(address);
+    let View::Buffer(buffer) = view else {
+        return view.query(address, real, drop);
     };
-    memory::query(
-        address,
-        |address| real(base(address)),
-        |buffer| {
-            let Some(handle) = out.get() else { return };
-            export_fd(buffer, handle.fd());
-            if handle.names_this_process() {
-                ipc::export(buffer, &handle.bytes);
-                let file = key_of(handle.fd());
-                OWN.lock().extend(file.map(|file| (handle.fd(), file)));
-            }
-        },
-    )
+    // The handle is to be the block's, also with a driver that would note an offset in it.
+    real(address - buffer.offset()).on_success(|| {
+        let Some(handle) = out.get() else { return };
+        export_fd(&buffer, handle.fd());
+        if handle.names_this_process() {
+            checker().export(&buffer, &handle.bytes);
+            let file = key_of(handle.fd());
+            OWN.lock().extend(file.map(|file| (handle.fd(), file)));
+        }
+    })
 }
 
 pub fn export_fd(buffer: &Known, fd: i32) {
     if let Some(file) = key_of(fd) {
-        ipc::export(buffer, &file);
+        checker().export(buffer, &file);
     }
 }
 
 /// After the driver has stored the address of an imported block in `out`.
-pub fn import(call: &Call, (context, gpu): (Handle, Handle), handle: IpcHandle, out: Ptr<u64>) {
+pub fn import(call: &Call, (context, gpu): (Handle, Handle), handle: IpcHandle, out: Out<u64>) {
     let file = key_of(handle.fd()).filter(|file| OWN.lock().get(&handle.fd()) != Some(file));
     let keys = [Some(&handle.bytes[..]), file.as_ref().map(|file| &file[..])];
     out.set(adopt(
@@ -110,29 +109,17 @@ fn adopt<const N: usize>(
     base: u64,
     keys: [Option<&[u8]>; N],
 ) -> u64 {
-    let padded = keys
+    let unpadded = || {
+        query::allocation_at(context, base)
+            .filter(|it| it.start == base)
+            .map(|it| Layout::unpadded(it.len))
+    };
+    let layout = keys
         .into_iter()
         .flatten()
-        .find_map(|key| ipc::import(base, key));
-    let plain = || {
-        memory::allocation_at(context, base)
-            .filter(|it| it.start == base)
-            .map(|it| (it, it))
-    };
-    let Some((user, block)) = padded.or_else(plain) else {
-        return base;
-    };
-    let (memory, origin) = (Memory::Device, Origin::Imported);
-    checker::adopt(
-        call,
-        Foreign {
-            device,
-            memory,
-            origin,
-            family,
-            user,
-            block,
-        },
-    );
-    user.start
+        .find_map(Layout::of)
+        .or_else(unpadded);
+    base + layout.map_or(0, |layout| {
+        checker().import(call, (device, family), base, layout)
+    })
 }

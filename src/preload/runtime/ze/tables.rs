@@ -6,20 +6,21 @@
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::abi::{Opaque, Ptr, Status};
+use super::abi::{Opaque, Status};
 use super::{
-    LOADER, append, context, copies, device, events, extensions, images, kernels, lanes, memory,
-    sharing, unchecked, virtual_memory,
+    LOADER, append, context, copy, device, event, extensions, graph, image, launch, memory, module,
+    query, sharing, stream, unchecked, virtual_memory,
 };
-use crate::process::Lock;
+use crate::checker::Code;
 use crate::process::hook::{Hook, hooks};
+use crate::sys::{Lock, Out};
 
 pub type Slots = &'static [(usize, &'static Hook)];
 
 macro_rules! tables {
     ($($getter:ident { $($slot:literal: $($path:ident)::+),* $(,)? })*) => {
         hooks! { pub static GETTERS in LOADER, exported = false; $(
-            fn $getter(version: u32, table: Ptr<*mut c_void>) -> Status = |_, pass, next| {
+            fn $getter(version: u32, table: Out<*mut c_void>) -> Status = |_, pass, next| {
                 static SLOTS: Slots = &[$(($slot, &$($path)::+::HOOK)),*];
                 pass().on_success(|| patch(SLOTS, table, |scratch| next(version, scratch)))
             };
@@ -45,82 +46,82 @@ tables! {
         8: context::zeContextCreateEx,
     }
     zeGetCommandQueueProcAddrTable {
-        0: lanes::zeCommandQueueCreate, 1: lanes::zeCommandQueueDestroy,
-        2: lanes::zeCommandQueueExecuteCommandLists, 3: lanes::zeCommandQueueSynchronize,
+        0: stream::zeCommandQueueCreate, 1: stream::zeCommandQueueDestroy,
+        2: graph::zeCommandQueueExecuteCommandLists, 3: stream::zeCommandQueueSynchronize,
     }
     zeGetCommandListProcAddrTable {
-        0: lanes::zeCommandListCreate, 1: lanes::zeCommandListCreateImmediate,
-        2: lanes::zeCommandListDestroy, 3: lanes::zeCommandListClose, 4: lanes::zeCommandListReset,
-        5: copies::zeCommandListAppendWriteGlobalTimestamp, 6: append::zeCommandListAppendBarrier,
-        7: append::zeCommandListAppendMemoryRangesBarrier, 8: copies::zeCommandListAppendMemoryCopy,
-        9: copies::zeCommandListAppendMemoryFill, 10: copies::zeCommandListAppendMemoryCopyRegion,
-        11: copies::zeCommandListAppendMemoryCopyFromContext,
-        12: images::zeCommandListAppendImageCopy, 13: images::zeCommandListAppendImageCopyRegion,
-        14: images::zeCommandListAppendImageCopyToMemory,
-        15: images::zeCommandListAppendImageCopyFromMemory,
+        0: stream::zeCommandListCreate, 1: stream::zeCommandListCreateImmediate,
+        2: stream::zeCommandListDestroy, 3: stream::zeCommandListClose, 4: stream::zeCommandListReset,
+        5: copy::zeCommandListAppendWriteGlobalTimestamp, 6: append::zeCommandListAppendBarrier,
+        7: append::zeCommandListAppendMemoryRangesBarrier, 8: copy::zeCommandListAppendMemoryCopy,
+        9: copy::zeCommandListAppendMemoryFill, 10: copy::zeCommandListAppendMemoryCopyRegion,
+        11: copy::zeCommandListAppendMemoryCopyFromContext,
+        12: image::zeCommandListAppendImageCopy, 13: image::zeCommandListAppendImageCopyRegion,
+        14: image::zeCommandListAppendImageCopyToMemory,
+        15: image::zeCommandListAppendImageCopyFromMemory,
         16: append::zeCommandListAppendMemoryPrefetch, 18: append::zeCommandListAppendSignalEvent,
         19: append::zeCommandListAppendWaitOnEvents, 20: append::zeCommandListAppendEventReset,
-        21: copies::zeCommandListAppendQueryKernelTimestamps,
-        22: kernels::zeCommandListAppendLaunchKernel,
-        23: kernels::zeCommandListAppendLaunchCooperativeKernel,
-        24: kernels::zeCommandListAppendLaunchKernelIndirect,
-        25: kernels::zeCommandListAppendLaunchMultipleKernelsIndirect,
-        26: images::zeCommandListAppendImageCopyToMemoryExt,
-        27: images::zeCommandListAppendImageCopyFromMemoryExt,
-        28: lanes::zeCommandListHostSynchronize,
-        34: copies::zeCommandListAppendSignalExternalSemaphoreExt,
-        35: copies::zeCommandListAppendWaitExternalSemaphoreExt,
-        36: kernels::zeCommandListAppendLaunchKernelWithParameters,
-        37: kernels::zeCommandListAppendLaunchKernelWithArguments,
-        38: copies::zeCommandListAppendMemoryCopyWithParameters,
-        39: copies::zeCommandListAppendMemoryFillWithParameters,
-        40: copies::zeCommandListImmediateAppendCommandListsWithParameters,
-        45: lanes::zeCommandListBeginGraphCaptureExt,
-        46: lanes::zeCommandListBeginCaptureIntoGraphExt,
-        48: lanes::zeCommandListEndGraphCaptureExt, 50: kernels::zeCommandListAppendGraphExt,
-        51: copies::zeCommandListAppendHostFunction,
+        21: copy::zeCommandListAppendQueryKernelTimestamps,
+        22: launch::zeCommandListAppendLaunchKernel,
+        23: launch::zeCommandListAppendLaunchCooperativeKernel,
+        24: launch::zeCommandListAppendLaunchKernelIndirect,
+        25: launch::zeCommandListAppendLaunchMultipleKernelsIndirect,
+        26: image::zeCommandListAppendImageCopyToMemoryExt,
+        27: image::zeCommandListAppendImageCopyFromMemoryExt,
+        28: stream::zeCommandListHostSynchronize,
+        34: copy::zeCommandListAppendSignalExternalSemaphoreExt,
+        35: copy::zeCommandListAppendWaitExternalSemaphoreExt,
+        36: launch::zeCommandListAppendLaunchKernelWithParameters,
+        37: launch::zeCommandListAppendLaunchKernelWithArguments,
+        38: copy::zeCommandListAppendMemoryCopyWithParameters,
+        39: copy::zeCommandListAppendMemoryFillWithParameters,
+        40: copy::zeCommandListImmediateAppendCommandListsWithParameters,
+        45: graph::zeCommandListBeginGraphCaptureExt,
+        46: graph::zeCommandListBeginCaptureIntoGraphExt,
+        48: graph::zeCommandListEndGraphCaptureExt, 50: launch::zeCommandListAppendGraphExt,
+        51: copy::zeCommandListAppendHostFunction,
     }
     zeGetCommandListExpProcAddrTable {
-        0: lanes::zeCommandListCreateCloneExp,
-        1: copies::zeCommandListImmediateAppendCommandListsExp,
-        3: lanes::zeCommandListUpdateMutableCommandsExp,
-        4: lanes::zeCommandListUpdateMutableCommandSignalEventExp,
-        5: lanes::zeCommandListUpdateMutableCommandWaitEventsExp,
-        7: lanes::zeCommandListUpdateMutableCommandKernelsExp,
+        0: stream::zeCommandListCreateCloneExp,
+        1: copy::zeCommandListImmediateAppendCommandListsExp,
+        3: graph::zeCommandListUpdateMutableCommandsExp,
+        4: graph::zeCommandListUpdateMutableCommandSignalEventExp,
+        5: graph::zeCommandListUpdateMutableCommandWaitEventsExp,
+        7: graph::zeCommandListUpdateMutableCommandKernelsExp,
     }
     zeGetImageProcAddrTable {
-        1: images::zeImageCreate, 2: images::zeImageDestroy,
+        1: image::zeImageCreate, 2: image::zeImageDestroy,
     }
     zeGetMemProcAddrTable {
         0: memory::zeMemAllocShared, 1: memory::zeMemAllocDevice, 2: memory::zeMemAllocHost,
-        3: memory::zeMemFree, 4: memory::zeMemGetAllocProperties, 5: memory::zeMemGetAddressRange,
+        3: memory::zeMemFree, 4: query::zeMemGetAllocProperties, 5: query::zeMemGetAddressRange,
         6: sharing::zeMemGetIpcHandle, 7: sharing::zeMemOpenIpcHandle,
         8: sharing::zeMemCloseIpcHandle, 9: memory::zeMemFreeExt,
         12: sharing::zeMemGetIpcHandleWithProperties,
     }
     zeGetFenceProcAddrTable {
-        0: events::zeFenceCreate, 1: events::zeFenceDestroy, 2: events::zeFenceHostSynchronize,
-        3: events::zeFenceQueryStatus, 4: events::zeFenceReset,
+        0: event::zeFenceCreate, 1: event::zeFenceDestroy, 2: event::zeFenceHostSynchronize,
+        3: event::zeFenceQueryStatus, 4: event::zeFenceReset,
     }
     zeGetEventPoolProcAddrTable {
-        0: events::zeEventPoolCreate, 1: events::zeEventPoolDestroy,
+        0: event::zeEventPoolCreate, 1: event::zeEventPoolDestroy,
     }
     zeGetEventProcAddrTable {
-        0: events::zeEventCreate, 1: events::zeEventDestroy, 2: events::zeEventHostSignal,
-        3: events::zeEventHostSynchronize, 4: events::zeEventQueryStatus,
-        5: events::zeEventHostReset,
+        0: event::zeEventCreate, 1: event::zeEventDestroy, 2: event::zeEventHostSignal,
+        3: event::zeEventHostSynchronize, 4: event::zeEventQueryStatus,
+        5: event::zeEventHostReset,
     }
     zeGetModuleProcAddrTable {
-        0: kernels::zeModuleCreate, 1: kernels::zeModuleDestroy,
-        4: kernels::zeModuleGetGlobalPointer,
+        0: module::zeModuleCreate, 1: module::zeModuleDestroy,
+        4: module::zeModuleGetGlobalPointer,
     }
     zeGetKernelProcAddrTable {
-        0: kernels::zeKernelCreate, 1: kernels::zeKernelDestroy,
-        6: kernels::zeKernelSetArgumentValue, 7: kernels::zeKernelSetIndirectAccess,
-        10: kernels::zeKernelGetProperties,
+        0: launch::zeKernelCreate, 1: launch::zeKernelDestroy,
+        6: launch::zeKernelSetArgumentValue, 7: launch::zeKernelSetIndirectAccess,
+        10: launch::zeKernelGetProperties,
     }
     zeGetKernelExpProcAddrTable {
-        3: kernels::zeKernelGetAllocationPropertiesExp,
+        3: query::zeKernelGetAllocationPropertiesExp,
     }
     zeGetPhysicalMemProcAddrTable {
         0: virtual_memory::zePhysicalMemCreate,
@@ -148,7 +149,8 @@ static STARTED_BY_TABLE: AtomicBool = AtomicBool::new(false);
 fn started_by_table(status: Status) -> Status {
     STARTED_BY_TABLE.store(true, Relaxed);
     adopt_originals();
-    unchecked::attached(status)
+    unchecked::note_call();
+    status
 }
 
 fn adopt_originals() {
@@ -159,10 +161,10 @@ fn adopt_originals() {
 
 /// How long the client's table is depends on two versions, so `fill` gets a roomy one, which shows
 /// the slots that the loader writes.
-fn patch(slots: Slots, table: Ptr<*mut c_void>, fill: impl FnOnce(Ptr<*mut c_void>) -> Status) {
+fn patch(slots: Slots, table: Out<*mut c_void>, fill: impl FnOnce(Out<*mut c_void>) -> Status) {
     const ROOM: usize = 256;
     let mut written = [std::ptr::null_mut(); ROOM];
-    if !fill(Ptr::to_all(&mut written)).is_ok() {
+    if !fill(Out::to_all(&mut written)).is_ok() {
         return;
     }
     for &(slot, hook) in slots.iter().filter(|(slot, _)| !written[*slot].is_null()) {
@@ -174,10 +176,8 @@ fn patch(slots: Slots, table: Ptr<*mut c_void>, fill: impl FnOnce(Ptr<*mut c_voi
             originals.retain(|&(known, _)| !std::ptr::eq(known, hook));
             originals.push((hook, original as usize));
         }
-        table
-            .places(ROOM as u32)
-            .nth(slot)
-            .inspect(|place| place.set(hook.entry().as_ptr()));
+        // SAFETY: the loader has written this slot of a table like it.
+        unsafe { table.at(slot) }.set(hook.entry().as_ptr());
     }
     if STARTED_BY_TABLE.load(Relaxed) {
         adopt_originals();

@@ -7,25 +7,31 @@
 
 use std::cell::Cell;
 use std::ffi::{CString, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use devsan_shadow::Time;
 use libloading::os::unix::Library;
 
-use super::abi::{self, DeviceDesc, Handle, HostDesc, Opaque, Ptr, Status, Tagged, TracerDesc};
+use super::abi::{self, DeviceDesc, Handle, HostDesc, Opaque, Status, Tagged, TracerDesc};
 use super::append::Append;
 use super::calls::{Arguments, Pretend, Reply, Traced};
-use super::memory::{zeMemAllocHost, zeMemFree};
+use super::memory::{self, zeMemAllocHost, zeMemFree};
 use super::{CORE, unchecked};
+use crate::checker::{Call, Code, Free, NOWHERE, output};
 use crate::options::{self, ZeRoute};
-use crate::process::{Call, dlsym, hook, reentry};
+use crate::process::{self, guarded, reentry};
 use crate::report::sink;
+use crate::sys::{self, In, Out, library};
 
 /// When the body of a hook runs, in a call that the tracing layer makes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Moment {
+pub enum Phase {
     /// In the prologue, taking success for granted.
     Before,
     /// In the epilogue, with the call's result.
     After,
+    /// The same, for a call that may block.
+    Wait,
     /// In the prologue to rewrite the arguments, and in the epilogue to rewrite the outputs.
     Twice,
     /// The prologue checks a command, and the epilogue notes it.
@@ -36,13 +42,14 @@ pub enum Moment {
     Freeing,
 }
 
-pub type Callback = extern "C" fn(Arguments, Status, usize, &mut Carried);
+pub type Callback = unsafe extern "C" fn(Arguments, Status, usize, &mut Carried);
 
 /// The word that the layer keeps from a prologue to its epilogue. It starts as zero.
 pub type Carried = Option<Box<Prepared>>;
 
 #[derive(Default)]
 pub struct Prepared {
+    began: Time,
     /// The arguments that were rewritten, each with its own value.
     replaced: Vec<(*mut u64, u64)>,
     append: Option<Append>,
@@ -58,8 +65,14 @@ pub fn can_refuse() -> bool {
     !TRACING.get()
 }
 
+pub fn is_chosen() -> bool {
+    options::get().ze_route == ZeRoute::Tracer
+}
+
+/// Does nothing the second time.
 pub fn start() {
-    if options::get().ze_route == ZeRoute::Tracer && register().is_none() {
+    static STARTED: AtomicBool = AtomicBool::new(false);
+    if is_chosen() && !STARTED.swap(true, Relaxed) && register().is_none() {
         sink::warn(
             "ze_route=tracer needs Level Zero's libze_tracing_layer.so.1, which could not be used",
         );
@@ -82,14 +95,13 @@ fn register() -> Option<()> {
     const VERSION_1_0: u32 = 1 << 16;
 
     let flags = libc::RTLD_LAZY | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
-    // SAFETY: the user asked for the layer, and the types are those of its headers. The variable
-    // is set while the process starts, before it has threads that could be reading it.
+    // SAFETY: the user asked for the layer, and the types are those of its headers.
     unsafe {
         let layer = Library::open(Some("libze_tracing_layer.so.1"), flags)
             .ok()?
             .into_raw();
         let find =
-            |name: String| dlsym::find(layer, &CString::new(name).ok()?).map(|it| it.as_ptr());
+            |name: String| library::find(layer, &CString::new(name).ok()?).map(|it| it.as_ptr());
         let (mut table, mut tracer) = (Table::default(), 0);
         let get_table = std::mem::transmute::<*mut c_void, GetTable>(find(
             "zelGetTracerApiProcAddrTable".into(),
@@ -115,34 +127,44 @@ fn register() -> Option<()> {
                 .result()
                 .ok()?;
         }
-        std::env::set_var("ZE_ENABLE_TRACING_LAYER", "1");
+        sys::set_variable("ZE_ENABLE_TRACING_LAYER", "1");
         table.enable?(tracer, 1).result().ok()
     }
 }
 
-pub fn prologue(traced: &Traced, arguments: Arguments, carried: &mut Carried) {
-    if traced.moment != Moment::After {
-        serve(traced, arguments, |it| {
-            *carried = Some(Box::new(it.prepare()))
+/// # Safety
+/// The arguments must be those that the layer gave for this call.
+pub unsafe fn prologue(traced: &Traced, arguments: Arguments, carried: &mut Carried) {
+    serve(traced, arguments, process::now(), |it| {
+        *carried = Some(Box::new(it.prepare()))
+    });
+}
+
+/// # Safety
+/// As for [`prologue`].
+pub unsafe fn epilogue(
+    traced: &Traced,
+    arguments: Arguments,
+    status: Status,
+    carried: &mut Carried,
+) {
+    // There is nothing from a prologue that left the call alone.
+    if let Some(prepared) = carried.take() {
+        serve(traced, arguments, prepared.began, |it| {
+            it.conclude(status, *prepared)
         });
     }
 }
 
-pub fn epilogue(traced: &Traced, arguments: Arguments, status: Status, carried: &mut Carried) {
-    serve(traced, arguments, |it| {
-        it.conclude(status, *carried.take().unwrap_or_default())
-    });
-}
-
-fn serve(traced: &Traced, arguments: Arguments, work: impl FnOnce(Serving)) {
-    if !reentry::is_inside() {
-        unchecked::attached(Status::SUCCESS);
+fn serve(traced: &Traced, arguments: Arguments, began: Time, work: impl FnOnce(Serving)) {
+    if !reentry::is_nested() {
+        unchecked::note_call();
         TRACING.set(true);
-        hook::guarded(|| {
+        guarded(|| {
             work(Serving {
                 traced,
                 arguments,
-                call: &Call::new(traced.name),
+                call: &process::call(traced.name).since(began),
             })
         });
         TRACING.set(false);
@@ -152,23 +174,18 @@ fn serve(traced: &Traced, arguments: Arguments, work: impl FnOnce(Serving)) {
 struct Serving<'a> {
     traced: &'a Traced,
     arguments: Arguments,
-    call: &'a Call,
+    call: &'a Call<'a>,
 }
 
-/// Descriptors that ask for nothing special. The driver only reads them.
-struct Plain(Tagged<DeviceDesc>, Tagged<HostDesc>);
-// SAFETY: the only pointers in it are null.
-unsafe impl Sync for Plain {}
-static PLAIN: Plain = Plain(
-    Tagged::new(
-        abi::DEVICE_DESC,
-        DeviceDesc {
-            flags: 0,
-            ordinal: 0,
-        },
-    ),
-    Tagged::new(abi::HOST_DESC, HostDesc { flags: 0 }),
+// Descriptors that ask for nothing special.
+static PLAIN_DEVICE: Tagged<DeviceDesc> = Tagged::new(
+    abi::DEVICE_DESC,
+    DeviceDesc {
+        flags: 0,
+        ordinal: 0,
+    },
 );
+static PLAIN_HOST: Tagged<HostDesc> = Tagged::new(abi::HOST_DESC, HostDesc { flags: 0 });
 
 impl Serving<'_> {
     fn run(&self, pretend: Pretend) -> Reply {
@@ -196,15 +213,18 @@ impl Serving<'_> {
         self.place(name).map_or(0, |place| unsafe { place.read() })
     }
 
-    fn out(&self) -> Ptr<u64> {
+    fn out(&self) -> Out<'_, u64> {
         // SAFETY: every allocation call has an argument of this name and type.
-        self.place("out").map_or(Ptr::NULL, |place| unsafe {
-            place.cast::<Ptr<u64>>().read()
+        self.place("out").map_or(Out::NULL, |place| unsafe {
+            place.cast::<Out<u64>>().read()
         })
     }
 
     fn prepare(&self) -> Prepared {
-        let mut prepared = Prepared::default();
+        let mut prepared = Prepared {
+            began: process::now(),
+            ..Prepared::default()
+        };
         let reached_driver = Cell::new(false);
         let driver_answers = |answer| {
             reached_driver.set(true);
@@ -217,29 +237,29 @@ impl Serving<'_> {
                     .map(|place| (place, unsafe { place.replace(value) })),
             );
         };
-        match self.traced.moment {
-            Moment::After => {}
-            Moment::Before => drop(self.run(&|| Some(Status::SUCCESS))),
-            Moment::Twice => {
+        match self.traced.phase {
+            Phase::After | Phase::Wait => {}
+            Phase::Before => drop(self.run(&|| Some(Status::SUCCESS))),
+            Phase::Twice => {
                 replace("address", self.word("address"));
                 self.run(&|| Some(Status(abi::NOT_READY)));
             }
-            Moment::Around => match self.run(&|| None) {
+            Phase::Around => match self.run(&|| None) {
                 Reply::Append(append) if append.is_refused() => replace("size", 0),
                 Reply::Append(append) => prepared.append = Some(append),
                 Reply::Done(_) => {}
             },
-            Moment::Allocating if self.succeeds(&|| driver_answers(None)) => {
+            Phase::Allocating if self.succeeds(&|| driver_answers(None)) => {
                 replace("size", 1);
                 replace("align", 0);
-                replace("on_device", (&raw const PLAIN.0) as u64);
-                replace("on_host", (&raw const PLAIN.1) as u64);
+                replace("on_device", (&raw const PLAIN_DEVICE) as u64);
+                replace("on_host", (&raw const PLAIN_HOST) as u64);
                 prepared.allocated = self.out().get();
             }
             // What the driver has refused it will refuse again. An injected failure needs a reason.
-            Moment::Allocating if reached_driver.get() => {}
-            Moment::Allocating => replace("size", i64::MAX as u64),
-            Moment::Freeing => {
+            Phase::Allocating if reached_driver.get() => {}
+            Phase::Allocating => replace("size", i64::MAX as u64),
+            Phase::Freeing => {
                 replace("address", self.word("address"));
                 let accepted = self.succeeds(&|| driver_answers(Some(Status::SUCCESS)));
                 if !reached_driver.get() {
@@ -248,7 +268,7 @@ impl Serving<'_> {
                         accepted
                             .then(|| self.one_byte())
                             .flatten()
-                            .unwrap_or(abi::NOWHERE),
+                            .unwrap_or(NOWHERE),
                     );
                 }
             }
@@ -257,18 +277,11 @@ impl Serving<'_> {
     }
 
     fn one_byte(&self) -> Option<u64> {
-        let (mut desc, mut byte) = (PLAIN.1, 0);
-        // SAFETY: a free in this context has just been accepted, and the pointers are to locals.
-        let status = unsafe {
-            zeMemAllocHost(
-                self.word("context"),
-                Ptr::to(&mut desc),
-                1,
-                0,
-                Ptr::to(&mut byte),
-            )
-        };
-        status.is_ok().then_some(byte)
+        // SAFETY: a free in this context has just been accepted.
+        output(|out| unsafe {
+            zeMemAllocHost(self.word("context"), In::to(&PLAIN_HOST), 1, 0, out)
+        })
+        .ok()
     }
 
     fn conclude(
@@ -278,6 +291,7 @@ impl Serving<'_> {
             replaced,
             append,
             allocated,
+            ..
         }: Prepared,
     ) {
         // The program's own tracers come after this one, and should see the program's own call.
@@ -285,11 +299,11 @@ impl Serving<'_> {
             // SAFETY: the call has not returned, so its arguments are still there.
             unsafe { place.write(value) };
         }
-        if matches!(self.traced.moment, Moment::After | Moment::Twice) {
+        if matches!(self.traced.phase, Phase::After | Phase::Wait | Phase::Twice) {
             self.run(&|| Some(status));
         }
         if let Some(append) = append {
-            append.note(self.call, status);
+            append.complete(self.call, || status);
         }
         if let Some(buffer) = allocated {
             let context = self.word("context");
@@ -299,10 +313,8 @@ impl Serving<'_> {
                     zeMemFree(context, self.out().value());
                     self.out().set(buffer);
                 } else {
-                    let request = crate::checker::Free::new(buffer, &[super::memory::FAMILY]);
-                    super::memory::free(self.call, context, request, |base| {
-                        zeMemFree(context, base)
-                    });
+                    let request = Free::new(buffer, &[memory::FAMILY]);
+                    memory::free(self.call, context, request, |base| zeMemFree(context, base));
                 }
             }
         }

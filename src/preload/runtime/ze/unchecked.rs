@@ -1,54 +1,27 @@
 //! Noticing that a program used Level Zero by a route that devsan was not on.
 
-use std::ffi::{OsString, c_int, c_void};
+use std::ffi::OsString;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libloading::os::unix::Library;
 
 use super::LOADER;
-use super::abi::Status;
-use crate::process::dlsym::{self, Address};
-use crate::process::{hook, reentry};
 use crate::report::sink;
 
-static ATTACHED: AtomicBool = AtomicBool::new(false);
+static HAS_HAD_CALL: AtomicBool = AtomicBool::new(false);
 
 /// Notes that a call has come through a hook.
-pub fn attached(status: Status) -> Status {
-    ATTACHED.store(true, Relaxed);
-    status
+pub fn note_call() {
+    HAS_HAD_CALL.store(true, Relaxed);
 }
 
-/// The loader unloads its drivers in its own destructor, which runs after a preloaded library's.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = warn_if_unchecked;
-
-/// A plugin that is closed may take the loader with it.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn dlclose(handle: *mut c_void) -> c_int {
-    warn_if_unchecked();
-    let Some(next) = dlsym::find(libc::RTLD_NEXT, c"dlclose") else {
-        return -1;
-    };
-    // SAFETY: this is the type of `dlclose`, and the handle is the caller's.
-    unsafe {
-        std::mem::transmute::<Address, unsafe extern "C" fn(*mut c_void) -> c_int>(next)(handle)
+pub fn warn() {
+    if !HAS_HAD_CALL.load(Relaxed) && LOADER.path().is_some() && has_loaded_a_driver() {
+        sink::warn(
+            "Level Zero was started, but none of its calls reached devsan, so nothing was checked; \
+             for a plugin that is opened with RTLD_DEEPBIND, set ze_route=tracer",
+        );
     }
-}
-
-extern "C" fn warn_if_unchecked() {
-    if ATTACHED.load(Relaxed) || reentry::is_inside() {
-        return;
-    }
-    hook::guarded(|| {
-        if LOADER.path().is_some() && has_loaded_a_driver() {
-            sink::warn(
-                "Level Zero was started, but none of its calls reached devsan, so nothing was checked; \
-                 for a plugin that is opened with RTLD_DEEPBIND, set ze_route=tracer",
-            );
-        }
-    });
 }
 
 /// The loader does so in `zeInit`.

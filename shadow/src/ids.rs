@@ -1,0 +1,71 @@
+//! Names for the things that the shadow map keeps track of.
+
+use std::num::NonZeroU32;
+
+/// A host stack, interned by whoever captured it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct StackId(pub u32);
+
+impl StackId {
+    pub const NONE: Self = Self(0);
+}
+
+/// One call that the program made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    /// The name of the runtime's function.
+    pub call: &'static str,
+    pub stack: StackId,
+    pub thread: u32,
+}
+
+/// One of the runtimes in a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RuntimeId(pub u8);
+
+/// A runtime's own handle to an object. Two runtimes may use the same number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Id(pub RuntimeId, pub u64);
+
+/// Where a device is, in its runtime's own terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    /// The context that its memory ends with, if there is one.
+    pub context: Option<Id>,
+    pub gpu: Id,
+    pub heap: Heap,
+}
+
+/// A part of a GPU's memory that has a quarantine to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Heap {
+    Main,
+    /// Stream-ordered memory. Its frees may not wait, as evicting a block of another heap may.
+    Ordered,
+    /// Host memory, which takes none of the GPU's.
+    Host,
+}
+
+/// One [`Place`], from the start of its context to the end. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct DeviceId(pub(crate) u32);
+
+impl DeviceId {
+    /// The device of a chunk whose pool lies in memory that no hook has seen.
+    pub const NONE: Self = Self(0);
+}
+
+/// A test, or one fuzz input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ScopeId(pub NonZeroU32);
+
+/// An interned kernel name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelId(pub(crate) NonZeroU32);
+
+/// Names one buffer for good: a later buffer at the same address has another `BufferRef`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BufferRef {
+    pub(crate) slot: u32,
+    pub(crate) generation: u32,
+}

@@ -1,0 +1,88 @@
+//! Lists and graphs, which are recorded once and run any number of times.
+
+use hashbrown::{HashMap, HashSet};
+
+use crate::{
+    Buffer, BufferRef, Described, Finding, Id, Origin, Problem, Role, Shadow, Site, State, Step,
+    Use, Work,
+};
+
+#[derive(Default)]
+pub(super) struct Recordings {
+    lists: HashMap<Id, Vec<Step>>,
+    /// In all of them.
+    steps: usize,
+    /// Freed buffers that have no record any more, and that a list may still name.
+    gone: HashMap<BufferRef, Described>,
+    /// How many of those a list did name, when that was last looked into.
+    named: usize,
+}
+
+impl Recordings {
+    /// The record of a buffer is being dropped. A mapping or a chunk is made again on purpose for
+    /// a list to find it there, so only allocations count.
+    pub fn outlive(&mut self, buffer: BufferRef, record: &Buffer) {
+        if self.steps == 0 || record.origin != Origin::Allocated || record.state == State::Live {
+            return;
+        }
+        self.gone.insert(buffer, record.describe());
+        if self.gone.len() > 2 * self.named + self.steps + self.lists.len() {
+            let work = self.lists.values().flatten().filter_map(Step::work);
+            let named: HashSet<_> = work.flat_map(|it| &it.uses).map(|it| it.buffer).collect();
+            self.gone.retain(|buffer, _| named.contains(buffer));
+            self.named = self.gone.len();
+        }
+    }
+}
+
+impl Shadow {
+    /// Adds steps to a list.
+    #[inline]
+    pub fn record(&mut self, list: Id, steps: impl IntoIterator<Item = Step>) {
+        let recorded = self.recordings.lists.entry(list).or_default();
+        let before = recorded.len();
+        recorded.extend(steps);
+        self.recordings.steps += recorded.len() - before;
+    }
+
+    pub fn recording(&self, list: Id) -> &[Step] {
+        self.recordings.lists.get(&list).map_or(&[], Vec::as_slice)
+    }
+
+    /// Empties a list, and keeps its room for the next recording if it will have one.
+    pub fn discard_recording(&mut self, list: Id, reused: bool) {
+        self.recordings.steps -= self.recording(list).len();
+        match self.recordings.lists.get_mut(&list) {
+            Some(steps) if reused => steps.clear(),
+            _ => drop(self.recordings.lists.remove(&list)),
+        }
+    }
+
+    /// The recorded commands of `list` whose buffers have ended since.
+    pub fn check_replay(&self, list: Id, site: Site) -> Vec<Finding> {
+        let ended = |buffer| match self.get(buffer) {
+            Some(record) => (record.state != State::Live).then(|| record.describe()),
+            None => self.recordings.gone.get(&buffer).copied(),
+        };
+        let stale = |work: &Work| {
+            let mut operands = work.uses.iter().filter(|used| used.role != Role::Indirect);
+            operands.find_map(|&Use { buffer, role }| {
+                let buffer = ended(buffer)?;
+                Some(Finding {
+                    problem: Problem::StaleReplay {
+                        role,
+                        recorded: self.operation(work),
+                    },
+                    address: buffer.span.start,
+                    site: Some(site),
+                    buffer: Some(buffer),
+                })
+            })
+        };
+        self.recording(list)
+            .iter()
+            .filter_map(Step::work)
+            .filter_map(stale)
+            .collect()
+    }
+}

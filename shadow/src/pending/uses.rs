@@ -1,0 +1,153 @@
+//! Pending work, by the buffers that it uses.
+
+use std::collections::BTreeMap;
+
+use super::{Log, LogId, Pending, Position, Time};
+use crate::{BufferRef, DeviceId, Lane, Marker, Role, Step, Work};
+
+/// The last steps of one lane that use one buffer.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LastUse {
+    /// In any role.
+    possible: Time,
+    /// As an operand, or 0.
+    certain: Time,
+}
+
+/// The last work of one lane that certainly uses a buffer.
+pub(crate) struct LastWork<'a> {
+    pub device: DeviceId,
+    pub work: &'a Work,
+    /// Any one of these, if it has not been reached, proves the work unfinished.
+    pub proofs: Vec<Marker>,
+    /// The host cannot have waited for it unseen.
+    pub unwaited: bool,
+}
+
+pub(super) fn unindex(
+    last_uses: &mut BTreeMap<(BufferRef, LogId), LastUse>,
+    (id, time): Position,
+    work: &Work,
+) {
+    for used in &work.uses {
+        let key = (used.buffer, id);
+        match last_uses.get_mut(&key) {
+            Some(last) if last.possible == time => drop(last_uses.remove(&key)),
+            Some(last) if last.certain == time => last.certain = 0,
+            _ => {}
+        }
+    }
+}
+
+impl Pending {
+    /// Brings the last uses up to date.
+    pub fn index(&mut self) {
+        while let Some(id) = self.unindexed.pop_first() {
+            let log = self.logs.get_mut(&id).expect("an open log");
+            for entry in log.entries.range(log.position_of(log.indexed + 1)..) {
+                for used in entry.step.work().into_iter().flat_map(|work| &work.uses) {
+                    let last = self.last_uses.entry((used.buffer, id)).or_default();
+                    last.possible = entry.time;
+                    if used.role != Role::Indirect {
+                        last.certain = entry.time;
+                    }
+                }
+            }
+            log.indexed = log.last();
+        }
+    }
+
+    fn uses_of(&self, buffer: BufferRef) -> impl Iterator<Item = (LogId, LastUse)> {
+        debug_assert!(self.unindexed.is_empty());
+        let uses = self.last_uses.range((buffer, LogId(DeviceId::NONE, 0))..);
+        uses.take_while(move |((of, _), _)| *of == buffer)
+            .map(|(&(_, id), &last)| (id, last))
+    }
+
+    /// Whether a pending launch or copy was given the buffer.
+    pub fn is_used(&mut self, buffer: BufferRef) -> bool {
+        self.index();
+        self.uses_of(buffer).next().is_some()
+    }
+
+    /// One for each lane. It takes a fresh [`index`](Self::index).
+    pub fn last_work(&self, buffer: BufferRef) -> impl Iterator<Item = LastWork<'_>> {
+        let uses = self.uses_of(buffer).filter(|(_, last)| last.certain != 0);
+        uses.map(|(id, last)| self.work_at(id, last.certain))
+    }
+
+    fn work_at(&self, id: LogId, time: Time) -> LastWork<'_> {
+        let log = &self.logs[&id];
+        let work = log.entries[log.position_of(time)].step.work();
+        let gates = self.gates_between(log, 0, time).rev();
+        // A later marker proves nothing if another step lies between: that alone may hold it up.
+        let own = self
+            .markers_after(log, time)
+            .take_while(|&(follows, _)| follows == time);
+        LastWork {
+            device: id.0,
+            work: work.expect("only work is indexed"),
+            proofs: own.map(|(_, marker)| marker).chain(gates).collect(),
+            unwaited: time > log.unprovable,
+        }
+    }
+
+    /// The markers whose arrival means that the step at `time` is done, earliest first. Each comes
+    /// with the last step before it that is no signal.
+    fn markers_after<'a>(
+        &'a self,
+        log: &'a Log,
+        time: Time,
+    ) -> impl Iterator<Item = (Time, Marker)> + 'a {
+        let later = log.entries.range(log.position_of(time + 1)..);
+        let signals = later.map_while(move |entry| match entry.step {
+            Step::Signal(marker) => Some(
+                self.is_marked(marker, entry.time)
+                    .then_some((entry.follows, marker)),
+            ),
+            _ => None,
+        });
+        let idle = log
+            .lane
+            .map(|lane| (log.last_not_signal, Marker::Idle(lane)));
+        signals.flatten().chain(idle)
+    }
+
+    /// No gate before the last uses of `buffer` was found closed, so none need be asked about again.
+    pub fn pass_gates(&mut self, buffer: BufferRef) {
+        self.index();
+        for (id, last) in self.uses_of(buffer).collect::<Vec<_>>() {
+            let gates = &mut self.logs.get_mut(&id).expect("an open log").gates;
+            while gates.pop_front_if(|gate| gate.0 < last.certain).is_some() {}
+        }
+    }
+
+    /// Has a freed buffer retired with the work that may use it. Returns the lanes of that work,
+    /// with `None` for one that cannot be asked about.
+    pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Option<Lane>> {
+        self.index();
+        let mut ends: BTreeMap<_, _> = self
+            .uses_of(buffer)
+            .map(|(id, last)| (id, last.possible))
+            .collect();
+        for id in &self.reach_anywhere {
+            let end = ends.entry(*id).or_default();
+            *end = self.logs[id].last_anywhere.max(*end);
+        }
+        ends.into_iter()
+            .map(|end| self.await_step(buffer, end))
+            .collect()
+    }
+
+    /// Has a freed buffer retired with the last step of a lane, which must be pending.
+    pub fn await_lane(&mut self, buffer: BufferRef, lane: Lane) {
+        let id = self.lanes[&lane];
+        self.await_step(buffer, (id, self.logs[&id].last()));
+    }
+
+    fn await_step(&mut self, buffer: BufferRef, (id, time): Position) -> Option<Lane> {
+        let log = self.logs.get_mut(&id).expect("an open log");
+        *self.awaited.entry(buffer).or_default() += usize::from(log.frees.insert((time, buffer)));
+        log.lane
+    }
+}

@@ -1,0 +1,105 @@
+//! The call that is being checked, who made it, and what it returns.
+
+use std::cell::Cell;
+
+use devsan_shadow::{ScopeId, Site, StackId, Time};
+
+use crate::sys::{Out, thread_id};
+
+/// The program, on the thread that is making a call.
+pub trait Caller {
+    fn stack(&self) -> StackId;
+
+    fn scope(&self) -> Option<ScopeId>;
+
+    /// Whether this is a signal handler, beneath which the thread is waiting for a device.
+    fn is_interrupting_a_wait(&self) -> bool;
+
+    /// Whether this allocation is to fail, so that an error path runs. Asked once for each.
+    fn fails_allocation(&self, site: Site) -> bool;
+}
+
+pub struct Call<'a> {
+    pub name: &'static str,
+    pub(super) caller: &'a dyn Caller,
+    /// If the call is a wait, it covers no work that was submitted after this.
+    pub(super) began: Time,
+    stack: Cell<Option<StackId>>,
+}
+
+impl<'a> Call<'a> {
+    #[inline]
+    pub const fn new(name: &'static str, caller: &'a dyn Caller, began: Time) -> Self {
+        Self {
+            name,
+            caller,
+            began,
+            stack: Cell::new(None),
+        }
+    }
+
+    /// For a call that is checked in two parts.
+    pub fn since(self, began: Time) -> Self {
+        Self { began, ..self }
+    }
+
+    /// The stack is captured on first use, which must not be under a lock.
+    #[inline(always)]
+    pub fn site(&self) -> Site {
+        let stack = self.stack.get().unwrap_or_else(|| self.caller.stack());
+        self.stack.set(Some(stack));
+        Site {
+            call: self.name,
+            stack,
+            thread: thread_id(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn scope(&self) -> Option<ScopeId> {
+        self.caller.scope()
+    }
+}
+
+/// A runtime's status code.
+pub trait Code: Copy + PartialEq {
+    const SUCCESS: Self;
+    /// For a call that is refused.
+    const INVALID_ARGUMENT: Self;
+    /// For an allocation that is made to fail.
+    const OUT_OF_MEMORY: Self;
+
+    fn is_out_of_memory(self) -> bool {
+        self == Self::OUT_OF_MEMORY
+    }
+
+    #[inline]
+    fn is_ok(self) -> bool {
+        self == Self::SUCCESS
+    }
+
+    #[inline]
+    fn result(self) -> Result<(), Self> {
+        if self.is_ok() { Ok(()) } else { Err(self) }
+    }
+
+    #[inline]
+    fn of(result: Result<(), Self>) -> Self {
+        result.err().unwrap_or(Self::SUCCESS)
+    }
+
+    #[inline]
+    fn on_success(self, consequence: impl FnOnce()) -> Self {
+        if self.is_ok() {
+            consequence();
+        }
+        self
+    }
+}
+
+/// The value that `call` stores through its pointer.
+#[inline]
+pub fn output<T: Default, E: Code>(call: impl FnOnce(Out<T>) -> E) -> Result<T, E> {
+    let mut value = T::default();
+    call(Out::to(&mut value)).result().map(|()| value)
+}

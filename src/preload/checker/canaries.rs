@@ -1,0 +1,322 @@
+//! Writing canaries and reading them back, a batch at a time.
+
+use devsan_shadow::{
+    Breach, BufferRef, Claim, Clearance, Damage, Job, Memory, Outcome, Pattern, ScopeId, Site,
+    Span, Stray, Zone,
+};
+
+use super::device::Attached;
+use super::{Call, Checker};
+use crate::sys::Backoff;
+
+/// How many buffers are claimed at a time.
+const BATCH: usize = 256;
+/// Bounds the host memory of one read-back.
+const BATCH_BYTES: u64 = 4 << 20;
+
+/// Why canaries are being read.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reason {
+    /// The call that is looking.
+    pub seen_at: Option<Site>,
+    /// The scope that asks about these very buffers. It is charged for damage that no launch
+    /// accounts for. A scope in which buffers merely happen to be read is never charged.
+    pub asker: Option<ScopeId>,
+    /// A wait has retired kernels, and all that ran since the last read are among the suspects.
+    pub has_suspects: bool,
+}
+
+impl Reason {
+    pub fn asked_by(call: &Call) -> Self {
+        Self {
+            seen_at: Some(call.site()),
+            asker: call.scope(),
+            has_suspects: false,
+        }
+    }
+}
+
+/// Claims, each with what has come of it. They are given up even in a panic, as other threads wait
+/// for that.
+struct Claims<'a> {
+    checker: &'a Checker,
+    held: Vec<(Claim, Outcome)>,
+}
+
+impl Drop for Claims<'_> {
+    fn drop(&mut self) {
+        if !self.held.is_empty() {
+            let shadow = &mut self.checker.state().shadow;
+            self.held
+                .iter()
+                .for_each(|(claim, outcome)| shadow.finish(claim, *outcome));
+        }
+    }
+}
+
+impl<'a> Claims<'a> {
+    fn new(checker: &'a Checker, claims: Vec<Claim>) -> Self {
+        let held = claims
+            .into_iter()
+            .map(|claim| (claim, Outcome::Untouched))
+            .collect();
+        Self { checker, held }
+    }
+
+    /// Waits for any other thread that has one of the buffers. It may have read too early.
+    fn take(checker: &'a Checker, buffers: &[BufferRef], job: Job) -> Self {
+        let mut backoff = Backoff::default();
+        loop {
+            let claims = checker.state().shadow.claim(buffers, job);
+            match claims {
+                Some(claims) => return Self::new(checker, claims),
+                None => backoff.pause(),
+            }
+        }
+    }
+
+    /// Hands those that can be touched now to `work`, in batches of one device and kind of memory.
+    fn each_batch(
+        &mut self,
+        mut work: impl FnMut(&Attached, Memory, &mut [&mut (Claim, Outcome)]),
+    ) {
+        let checker = self.checker;
+        let place =
+            |(claim, _): &(Claim, _)| (claim.block.device, claim.block.memory == Memory::Host);
+        self.held.sort_by_key(place);
+        for group in self.held.chunk_by_mut(|a, b| place(a) == place(b)) {
+            let (device, memory) = (group[0].0.block.device, group[0].0.block.memory);
+            let Some(attached) = checker
+                .attached(device)
+                .filter(|it| checker.can_guard(it, memory))
+            else {
+                continue;
+            };
+            attached.enter(|| {
+                let mut ready: Vec<_> = group
+                    .iter_mut()
+                    .filter(|it| checker.has_caught_up(&attached, it.0.buffer))
+                    .collect();
+                let mut bytes = 0;
+                let ends_batch = |claim: &&mut (Claim, _)| {
+                    bytes += claim.0.zones.iter().map(|zone| zone.1.len).sum::<u64>();
+                    bytes >= BATCH_BYTES && std::mem::take(&mut bytes) > 0
+                };
+                ready
+                    .split_inclusive_mut(ends_batch)
+                    .for_each(|batch| work(&attached, memory, batch));
+            });
+        }
+    }
+
+    fn write(mut self) {
+        let checker = self.checker;
+        self.each_batch(|attached, memory, batch| {
+            let spans: Vec<_> = batch
+                .iter()
+                .flat_map(|it| &it.0.zones)
+                .map(|zone| zone.1)
+                .collect();
+            // SAFETY: the blocks are claimed, and the zones are redzones or freed.
+            if unsafe { checker.fill_on(attached, memory, &spans, Pattern::CANARY) } {
+                batch.iter_mut().for_each(|it| it.1 = Outcome::Intact);
+            }
+        });
+    }
+
+    /// The claims whose zones are damaged stay [`Outcome::Untouched`].
+    fn read(&mut self) -> Vec<Breach> {
+        let (checker, mut damaged) = (self.checker, Vec::new());
+        self.each_batch(|attached, memory, batch| {
+            let claims: Vec<_> = batch.iter().map(|it| &it.0).collect();
+            // SAFETY: the blocks are claimed, and this is inside the gate.
+            let Some(found) = (unsafe { checker.damage_in(attached, memory, &claims) }) else {
+                return;
+            };
+            for held in batch
+                .iter_mut()
+                .filter(|it| found.iter().all(|hit| hit.0 != it.0.buffer))
+            {
+                held.1 = Outcome::Intact;
+            }
+            damaged.extend(found);
+        });
+        let breach = |(buffer, (zone, span), damage)| {
+            let record = checker.state().shadow.get(buffer)?.clone();
+            Some(Breach {
+                buffer,
+                record,
+                zone,
+                span,
+                damage,
+            })
+        };
+        damaged.into_iter().filter_map(breach).collect()
+    }
+
+    /// Writes the damaged zones again, so that this write is reported once and the next one too.
+    fn mend(&mut self, breaches: &[Breach]) {
+        let checker = self.checker;
+        self.each_batch(|attached, memory, batch| {
+            for (claim, outcome) in batch
+                .iter_mut()
+                .map(|it| &mut **it)
+                .filter(|it| it.1 == Outcome::Untouched)
+            {
+                let own = breaches.iter().filter(|it| it.buffer == claim.buffer);
+                let spans: Vec<_> = own.map(|it| it.span).collect();
+                if !spans.is_empty() {
+                    // SAFETY: the block is claimed, and the zones are redzones or freed.
+                    let mended =
+                        unsafe { checker.fill_on(attached, memory, &spans, Pattern::CANARY) };
+                    *outcome = if mended {
+                        Outcome::Mended
+                    } else {
+                        Outcome::Lost
+                    };
+                }
+            }
+        });
+    }
+}
+
+impl Checker {
+    /// Writes what is due in these buffers.
+    pub(super) fn write_canaries(&self, buffers: &[BufferRef]) {
+        Claims::take(self, buffers, Job::Write).write();
+    }
+
+    /// Returns once no canary is due, and none that was is still being written by another thread.
+    pub(super) fn await_clearance(&self, mut clearance: Clearance) {
+        let mut backoff = Backoff::default();
+        loop {
+            match clearance {
+                Clearance::Go => return,
+                Clearance::Write(claims) => Claims::new(self, claims).write(),
+                Clearance::Wait => backoff.pause(),
+            }
+            clearance = self.state().shadow.clearance();
+        }
+    }
+
+    /// Reads every canary now. Returns the number of findings.
+    pub fn verify_all(&self, call: &Call) -> usize {
+        let settled = self.settle_all(None);
+        let buffers = self.state().shadow.own(None);
+        settled + self.verify(&buffers, Reason::asked_by(call))
+    }
+
+    /// Reads the canaries of these buffers. Returns the number of findings.
+    pub(super) fn verify(&self, buffers: &[BufferRef], reason: Reason) -> usize {
+        let mut damaged = Vec::new();
+        for batch in buffers.chunks(BATCH) {
+            let breaches = Claims::take(self, batch, Job::Read).read();
+            damaged.extend(breaches.iter().map(|breach| breach.buffer));
+        }
+        if damaged.is_empty() {
+            0
+        } else {
+            self.investigate(damaged, Vec::new(), reason)
+        }
+    }
+
+    /// Reports the damage to `buffers`, and that which is `known` from saved redzones. One long
+    /// write may have crossed several blocks, so their neighbours are read with them.
+    #[cold]
+    pub(super) fn investigate(
+        &self,
+        buffers: Vec<BufferRef>,
+        known: Vec<Breach>,
+        reason: Reason,
+    ) -> usize {
+        let mut wanted: Vec<_> = known
+            .iter()
+            .map(|it| it.buffer)
+            .chain(buffers.clone())
+            .collect();
+        let (mut claims, breaches) = loop {
+            wanted.sort_unstable();
+            wanted.dedup();
+            let mut claims = Claims::take(self, &wanted, Job::Read);
+            let breaches = [known.clone(), claims.read()].concat();
+            let state = self.state();
+            let is_unread = |it: &BufferRef| wanted.binary_search(it).is_err();
+            // Each round reaches twice as far, so that a write across a whole pool takes few.
+            let further = breaches
+                .iter()
+                .flat_map(|it| state.shadow.neighbours(it, wanted.len(), is_unread));
+            let further: Vec<_> = further.collect();
+            drop(state);
+            if further.is_empty() {
+                break (claims, breaches);
+            }
+            wanted.extend(further);
+        };
+        claims.mend(&breaches);
+        let strays = {
+            let state = self.state();
+            let suspects = state.suspects.iter().flat_map(|it| it.iter());
+            let suspects: Vec<_> = suspects.filter(|_| reason.has_suspects).collect();
+            state.shadow.explain(breaches, &suspects, reason.seen_at)
+        };
+        // Still under the claims: a free of one of these buffers must not return before the report.
+        let report = |stray: Stray| {
+            let is_askers = !stray.by_launch && buffers.contains(&stray.buffer);
+            let scope = reason.asker.filter(|_| is_askers).or(stray.scope);
+            self.sink.finding(stray.finding, scope)
+        };
+        strays.into_iter().map(report).sum()
+    }
+
+    /// The zones that are damaged. `None` if they cannot be read.
+    ///
+    /// # Safety
+    /// The claims must be held, and the caller must be inside the gate.
+    unsafe fn damage_in(
+        &self,
+        attached: &Attached,
+        memory: Memory,
+        claims: &[&Claim],
+    ) -> Option<Vec<Damaged>> {
+        let zones = || {
+            claims
+                .iter()
+                .flat_map(|it| it.zones.iter().map(|&zone| (it.buffer, zone)))
+        };
+        let exact: Vec<_> = zones().map(|(_, (_, span))| span).collect();
+        // SAFETY: the caller's promise.
+        if memory != Memory::Host && unsafe { attached.device.surely_intact(&exact) } {
+            return Some(Vec::new());
+        }
+        // The zones of a small freed buffer touch, but for its odd bytes, and make one read.
+        let (mut reads, mut offsets, mut total) = (Vec::<Span>::new(), Vec::new(), 0);
+        for claim in claims {
+            let first_read = reads.len();
+            for &(_, span) in &claim.zones {
+                match reads[first_read..].last_mut() {
+                    Some(read) if span.start - read.last() <= 4 => {
+                        total += span.start - read.last() - 1;
+                        read.len = span.start - read.start + span.len;
+                    }
+                    _ => reads.push(span),
+                }
+                offsets.push(total as usize);
+                total += span.len;
+            }
+        }
+        let mut bytes = vec![0; total as usize];
+        // SAFETY: the caller's promise, as each read lies in one block.
+        unsafe { self.read_on(attached, memory, &reads, &mut bytes) }.then(|| {
+            let damaged = |((buffer, zone @ (_, span)), at): ((_, (_, Span)), usize)| {
+                Some((
+                    buffer,
+                    zone,
+                    Damage::find(span.start, &bytes[at..][..span.len as usize])?,
+                ))
+            };
+            zones().zip(offsets).filter_map(damaged).collect()
+        })
+    }
+}
+
+type Damaged = (BufferRef, (Zone, Span), Damage);

@@ -1,0 +1,201 @@
+//! Holding freed blocks back from their drivers, and giving them up again.
+
+use devsan_shadow::{Block, BufferRef, DeviceId};
+
+use super::canaries::Reason;
+use super::{Checker, Code, State, Stream};
+use crate::sys::Backoff;
+
+/// What other threads are doing with the memory that an allocation may need.
+#[derive(Default)]
+pub(super) struct Traffic {
+    /// How many allocations have failed and are about to try again. Nothing is held meanwhile.
+    short: usize,
+    /// How many threads have taken blocks out of the quarantine, and not yet given them back.
+    leaving: usize,
+}
+
+impl Traffic {
+    pub fn is_short(&self) -> bool {
+        self.short > 0
+    }
+}
+
+/// One of the counts of [`Traffic`], raised for as long as this lives.
+pub(super) struct Raised<'a>(&'a Checker, fn(&mut Traffic) -> &mut usize);
+
+impl<'a> Raised<'a> {
+    fn new(checker: &'a Checker, state: &mut State, count: fn(&mut Traffic) -> &mut usize) -> Self {
+        *count(&mut state.traffic) += 1;
+        Self(checker, count)
+    }
+
+    /// For the caller that is taking blocks out of the quarantine, under the same lock.
+    pub fn leaving(checker: &'a Checker, state: &mut State) -> Self {
+        Self::new(checker, state, |traffic| &mut traffic.leaving)
+    }
+}
+
+impl Drop for Raised<'_> {
+    fn drop(&mut self) {
+        let state = &mut *self.0.state();
+        let count = self.1(&mut state.traffic);
+        // In a child that a signal handler forked meanwhile, the counts began anew.
+        *count = count.saturating_sub(1);
+    }
+}
+
+impl Checker {
+    /// Makes a call that needs device memory. If there was none, it is made again with nothing held
+    /// back, by this thread or any other.
+    pub fn retrying<T, E: Code>(&self, mut real: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+        match real() {
+            Err(error) if error.is_out_of_memory() => {}
+            result => return result,
+        }
+        let _short = Raised::new(self, &mut self.state(), |traffic| &mut traffic.short);
+        if self.drain(None) {
+            self.warn(
+                "the device was full, so some freed buffers went back to the driver before the work \
+                 on them was seen to end; what that work writes is not checked",
+            );
+        }
+        let mut backoff = Backoff::default();
+        while self.state().traffic.leaving > 0 {
+            backoff.pause();
+        }
+        real()
+    }
+
+    /// The same for a call that has no result but its status.
+    pub fn with_memory<E: Code>(&self, real: impl Fn() -> E) -> E {
+        E::of(self.retrying(|| real().result()))
+    }
+
+    /// Poisons a freed buffer that no work uses, and puts it in quarantine. Always `true`.
+    pub(super) fn hold(&self, buffer: BufferRef) -> bool {
+        let is_due_now = self.state().shadow.poison(buffer);
+        if is_due_now {
+            self.write_canaries(&[buffer]);
+        }
+        self.admit(buffer, None);
+        true
+    }
+
+    /// `stream` is the one that the free is on, if it may not wait.
+    pub(super) fn admit(&self, buffer: BufferRef, stream: Option<&dyn Stream>) {
+        let mut state = self.state();
+        let Some(device) = state.shadow.get(buffer).map(|record| record.device) else {
+            return;
+        };
+        let is_short = state.traffic.is_short();
+        let leaving = if is_short {
+            vec![buffer]
+        } else {
+            state.shadow.admit(buffer)
+        };
+        let excess = state.shadow.excess_spare(device);
+        if leaving.is_empty() && excess.is_none() {
+            return;
+        }
+        let _leaving = Raised::leaving(self, &mut state);
+        drop(state);
+
+        self.verify(&leaving, Reason::default());
+        let mut state = self.state();
+        let is_short = state.traffic.is_short();
+        let mut unwanted = leaving;
+        unwanted.retain(|&buffer| is_short || !state.shadow.keep_spare(buffer));
+        unwanted.extend(
+            excess
+                .into_iter()
+                .chain(std::iter::from_fn(|| state.shadow.excess_spare(device))),
+        );
+        drop(state);
+        unwanted
+            .into_iter()
+            .for_each(|buffer| self.release(buffer, stream));
+    }
+
+    /// Verifies and releases all that is held of one device, or of all. Returns whether a buffer had
+    /// to go whose free was put off for work that may still be running.
+    pub fn drain(&self, device: Option<DeviceId>) -> bool {
+        self.settle_all(device);
+        let mut state = self.state();
+        let unsettled = state.deferred.give_up(device);
+        let drained = [state.shadow.drain(device), unsettled.clone()].concat();
+        let _leaving = Raised::leaving(self, &mut state);
+        drop(state);
+        self.verify(&drained, Reason::default());
+        drained
+            .into_iter()
+            .for_each(|buffer| self.release(buffer, None));
+        !unsettled.is_empty()
+    }
+
+    fn release(&self, buffer: BufferRef, stream: Option<&dyn Stream>) {
+        let attached = {
+            let state = self.state();
+            state
+                .shadow
+                .get(buffer)
+                .and_then(|record| state.devices.get(&record.device).cloned())
+        };
+        let Some(attached) = attached else { return };
+        attached.enter(|| {
+            let behind = self.unreached_fence(&attached, buffer);
+            if let (Some(stream), Some(behind)) = (stream, &behind)
+                && stream.lane() != behind.lane
+            {
+                // Neither this call nor its stream may wait for the other stream.
+                return self.state().shadow.readmit(buffer);
+            }
+            let is_stuck = attached.device.release_waits() && self.is_ending();
+            match (
+                self.relinquish(buffer).filter(|_| !is_stuck),
+                stream,
+                behind,
+            ) {
+                (None, ..) => {}
+                (Some(block), Some(stream), _) if stream.release(block) => {}
+                (Some(block), _, Some(behind)) => behind.fence.release_after(block),
+                (Some(block), _, None) => attached.device.release(block),
+            }
+        });
+    }
+
+    /// Marks a held block as released, as soon as no other thread is reading it.
+    pub(super) fn relinquish(&self, buffer: BufferRef) -> Option<Block> {
+        let mut backoff = Backoff::default();
+        let mut state = self.state();
+        while state.shadow.is_claimed(buffer) {
+            drop(state);
+            backoff.pause();
+            state = self.state();
+        }
+        let was_full = state.shadow.history_full();
+        let (block, fence) = (
+            state.shadow.release(buffer),
+            state.ordered.fences.remove(&buffer),
+        );
+        let has_filled = state.shadow.history_full() && !was_full;
+        drop(state);
+        drop(fence);
+        if has_filled {
+            self.sink
+                .note("the history is full: the buffers freed longest ago are forgotten");
+        }
+        block
+    }
+
+    /// Corrects a driver's count of free memory. What is in quarantine counts as free, as an
+    /// allocation that needs it gets it.
+    pub fn free_memory(&self, devices: &[DeviceId], free: u64, total: Option<u64>) -> u64 {
+        let shadow = &self.state().shadow;
+        let held: u64 = devices
+            .iter()
+            .map(|&device| shadow.held_bytes(device))
+            .sum();
+        (free + held).min(total.unwrap_or(u64::MAX))
+    }
+}

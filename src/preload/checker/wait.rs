@@ -1,0 +1,107 @@
+//! What the host has waited for, and what can no longer tell.
+
+use std::sync::Arc;
+
+use devsan_shadow::{DeviceId, Marker, Retired, Shadow, Time, Work};
+
+use super::canaries::Reason;
+use super::deferred::Evidence;
+use super::{Call, Checker};
+use crate::options::CheckAt;
+
+impl Checker {
+    /// The host has seen `marker` reached, by a wait or a query that succeeded.
+    pub fn waited(&self, call: &Call, marker: Marker) {
+        self.waited_since(call, marker, call.began);
+    }
+
+    /// The same for a wait that began at another time than its call.
+    pub fn waited_since(&self, call: &Call, marker: Marker, began: Time) {
+        self.retire(call, |shadow, retired| {
+            shadow.reached(marker, began, retired)
+        });
+    }
+
+    /// The host has waited for all the work of a device.
+    pub fn waited_for_device(&self, call: &Call, device: DeviceId) {
+        self.retire(call, |shadow, retired| {
+            shadow.idle(device, call.began, retired)
+        });
+    }
+
+    /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work.
+    pub fn forget(&self, marker: Marker) {
+        let mut state = self.state();
+        state.shadow.forget_marker(marker);
+        self.publish_time(&state);
+    }
+
+    /// The host will learn of `marker` where no hook sees it, as in a callback.
+    pub fn lose_sight_of(&self, marker: Marker) {
+        self.state().shadow.lose_sight_of(marker);
+    }
+
+    /// Drops finished work, and verifies what that makes due.
+    fn retire(&self, call: &Call, finish: impl FnOnce(&mut Shadow, &mut Retired)) {
+        let kernels = (self.check_at != CheckAt::Free).then(Vec::new);
+        let mut retired = Retired {
+            kernels,
+            ..Retired::default()
+        };
+        let mut state = self.state();
+        finish(&mut state.shadow, &mut retired);
+        let has_deferred = !state.deferred.is_empty();
+        let Retired {
+            kernels,
+            incomplete,
+            frees,
+        } = retired;
+        let kernels: Option<Arc<[Work]>> = kernels
+            .filter(|it| incomplete || !it.is_empty())
+            .map(Arc::from);
+        state.suspects.extend(kernels.clone());
+        drop(state);
+
+        if let Some(kernels) = kernels {
+            self.verify_after(call, &kernels, incomplete);
+            self.state()
+                .suspects
+                .retain(|other| !Arc::ptr_eq(other, &kernels));
+        }
+        if has_deferred {
+            self.settle(&frees, Evidence::Waited);
+            self.poll_deferred(Evidence::AskFences);
+        }
+    }
+
+    /// Verifies what kernels could have changed. If their list is `incomplete`, that is anything.
+    fn verify_after(&self, call: &Call, kernels: &[Work], incomplete: bool) {
+        let anywhere = incomplete
+            || kernels
+                .iter()
+                .any(|it| it.kernel.is_some_and(|it| it.anywhere));
+        let mut buffers: Vec<_> = if anywhere {
+            let shadow = &self.state().shadow;
+            shadow
+                .own(None)
+                .into_iter()
+                .filter(|&it| shadow[it].ended.is_none())
+                .collect()
+        } else {
+            kernels
+                .iter()
+                .flat_map(|work| &work.uses)
+                .map(|used| used.buffer)
+                .collect()
+        };
+        buffers.sort_unstable();
+        buffers.dedup();
+        self.verify(
+            &buffers,
+            Reason {
+                has_suspects: !incomplete,
+                ..Reason::asked_by(call)
+            },
+        );
+    }
+}

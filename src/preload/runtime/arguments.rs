@@ -1,0 +1,66 @@
+//! The arguments of a launch, as CUDA and HIP take them.
+
+use devsan_shadow::Step;
+
+use super::cuda::abi::{LAUNCH_PARAM_BUFFER_POINTER, LAUNCH_PARAM_BUFFER_SIZE};
+use super::hip;
+use crate::checker::{Call, Param, Signature};
+use crate::process::checker;
+use crate::sys::In;
+
+/// A pointer to each argument.
+pub type Each<'call> = In<'call, In<'call, u8>>;
+/// Keys and values in turn, which may name one block with all the arguments.
+pub type Extra<'call> = In<'call, usize>;
+
+const _: () = assert!(
+    LAUNCH_PARAM_BUFFER_POINTER == hip::abi::LAUNCH_PARAM_BUFFER_POINTER
+        && LAUNCH_PARAM_BUFFER_SIZE == hip::abi::LAUNCH_PARAM_BUFFER_SIZE
+);
+
+/// Checks a launch.
+///
+/// # Safety
+/// The arguments must be those of a launch of a kernel with this signature.
+#[inline]
+pub unsafe fn launch(call: &Call, signature: &Signature, each: Each, extra: Extra) -> Step {
+    // SAFETY: the caller's promise. The runtime reads the same bytes.
+    let block = unsafe { packed(extra) };
+    let read = |param: &Param| {
+        let index = usize::from(param.index);
+        // SAFETY: as above.
+        match unsafe { each.array(index + 1) }.get(index) {
+            // SAFETY: as above.
+            Some(argument) => unsafe { argument.array(param.size) },
+            None => (block.get(param.offset..param.offset + param.size)).unwrap_or_default(),
+        }
+    };
+    checker().launch(call, signature, read)
+}
+
+/// # Safety
+/// `extra` must be null, or such a list, which ends at any other key.
+unsafe fn packed<'call>(extra: Extra<'call>) -> &'call [u8] {
+    let (mut start, mut size) = (In::<u8>::NULL, 0);
+    for key in (0..).step_by(2) {
+        // SAFETY: the caller's promise, which says what each of these values points to.
+        unsafe {
+            let value = || In::to(&extra.array(key + 2)[key + 1]);
+            match extra.array(key + 1).get(key) {
+                Some(&LAUNCH_PARAM_BUFFER_POINTER) => {
+                    start = value().cast().get().unwrap_or(In::NULL)
+                }
+                Some(&LAUNCH_PARAM_BUFFER_SIZE) => {
+                    size = value()
+                        .cast::<In<usize>>()
+                        .get()
+                        .and_then(In::get)
+                        .unwrap_or(0)
+                }
+                _ => break,
+            }
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { start.array(size) }
+}

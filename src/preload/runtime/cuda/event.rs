@@ -1,0 +1,47 @@
+//! Events as markers. One stands for its latest record alone.
+
+use devsan_shadow::{Marker, Step};
+
+use super::abi::*;
+use super::context::watched;
+use super::stream::enqueue;
+use super::{API, DRIVER};
+use crate::checker::{Call, Code, Progress};
+use crate::process::checker;
+use crate::process::hook::hooks;
+
+hooks! { pub static HOOKS in DRIVER, exported = true;
+    fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle) -> Status =
+        |call, pass, _| record(call, event, stream, pass);
+    fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Handle, stream: Handle, flags: u32) -> Status =
+        |call, pass, _| record(call, event, stream, pass);
+    fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) -> Status =
+        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), pass);
+    @Wait fn cuEventSynchronize(event: Handle) -> Status = |call, pass, _| waited(call, event, pass());
+    fn cuEventQuery(event: Handle) -> Status = |call, pass, _| waited(call, event, pass());
+    fn cuEventDestroy | cuEventDestroy_v2(event: Handle) -> Status = |_, pass, _| {
+        checker().forget(marker(event));
+        pass()
+    };
+}
+
+fn marker(event: Handle) -> Marker {
+    Marker::Event(API.id(event as u64))
+}
+
+fn record(call: &Call, event: Handle, stream: Handle, real: impl FnOnce() -> Status) -> Status {
+    checker().forget(marker(event));
+    enqueue(call, stream, Step::Signal(marker(event)), real)
+}
+
+fn waited(call: &Call, event: Handle, status: Status) -> Status {
+    watched(
+        call,
+        status.on_success(|| checker().waited(call, marker(event))),
+    )
+}
+
+pub fn progress(event: Handle) -> Progress {
+    // SAFETY: an event is forgotten before it is destroyed.
+    unsafe { cuEventQuery(event) }.progress()
+}

@@ -1,0 +1,51 @@
+//! What the driver's status codes mean to devsan.
+
+use super::abi::*;
+use crate::checker::{Code, DeviceError, Progress};
+use crate::sys::library::Fallback;
+
+impl Status {
+    /// What a query of a stream or an event says.
+    pub fn progress(self) -> Progress {
+        Progress::of(matches!(self, SUCCESS | ERROR_NOT_READY).then_some(self == SUCCESS))
+    }
+
+    /// Whether the driver or the context has ended, so that every call fails from now on.
+    pub fn is_fatal(self) -> bool {
+        // Not initialized, as after a fork; deinitialized; a launch that failed in any way.
+        matches!(self.0, 3 | 4 | 700 | 702 | 709 | 710 | 714..=719)
+    }
+
+    /// The name of the fault that this tells of.
+    #[inline]
+    pub fn fault(self) -> Option<&'static str> {
+        match self {
+            ERROR_ILLEGAL_ADDRESS => Some("CUDA_ERROR_ILLEGAL_ADDRESS"),
+            ERROR_MISALIGNED_ADDRESS => Some("CUDA_ERROR_MISALIGNED_ADDRESS"),
+            ERROR_INVALID_ADDRESS_SPACE => Some("CUDA_ERROR_INVALID_ADDRESS_SPACE"),
+            _ => None,
+        }
+    }
+}
+
+impl From<Status> for DeviceError {
+    fn from(status: Status) -> Self {
+        if status.is_fatal() {
+            return Self::Gone;
+        }
+        Self::Failed(format!(
+            "the driver answered devsan's own work with error {}",
+            status.0
+        ))
+    }
+}
+
+impl Fallback for Status {
+    const FALLBACK: Self = ERROR_NOT_SUPPORTED;
+}
+
+impl Code for Status {
+    const SUCCESS: Self = SUCCESS;
+    const INVALID_ARGUMENT: Self = ERROR_INVALID_VALUE;
+    const OUT_OF_MEMORY: Self = ERROR_OUT_OF_MEMORY;
+}

@@ -1,0 +1,31 @@
+//! Events as markers. One stands for its latest record alone.
+
+use devsan_shadow::{Marker, Step};
+
+use super::abi::*;
+use super::stream::enqueue;
+use super::{API, HIP};
+use crate::checker::Code;
+use crate::process::checker;
+use crate::process::hook::hooks;
+
+hooks! { pub static HOOKS in HIP, exported = true;
+    fn hipEventRecord | hipEventRecord_spt(event: Handle, stream: Handle) -> Status = |call, pass, _| {
+        checker().forget(marker(event));
+        enqueue(call, stream, Step::Signal(marker(event)), pass)
+    };
+    fn hipStreamWaitEvent | hipStreamWaitEvent_spt(stream: Handle, event: Handle, flags: u32) -> Status =
+        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), pass);
+    @Wait fn hipEventSynchronize(event: Handle) -> Status =
+        |call, pass, _| pass().on_success(|| checker().waited(call, marker(event)));
+    fn hipEventQuery(event: Handle) -> Status =
+        |call, pass, _| pass().on_success(|| checker().waited(call, marker(event)));
+    fn hipEventDestroy(event: Handle) -> Status = |_, pass, _| {
+        checker().forget(marker(event));
+        pass()
+    };
+}
+
+fn marker(event: Handle) -> Marker {
+    Marker::Event(API.id(event))
+}

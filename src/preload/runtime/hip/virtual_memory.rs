@@ -1,0 +1,30 @@
+//! Reserved addresses, and the memory that is mapped into them.
+
+use devsan_shadow::{Family, Origin, Span};
+
+use super::abi::*;
+use super::device::{self, Kind};
+use super::{HIP, memory};
+use crate::checker::{Call, Code};
+use crate::process::checker;
+use crate::process::hook::hooks;
+use crate::sys::Out;
+
+const FAMILY: Family = Family(&"hipMemAddressFree");
+
+hooks! { pub static HOOKS in HIP, exported = true;
+    fn hipMemAddressReserve(out: Out<Pointer>, size: u64, align: u64, hint: Pointer, flags: u64) -> Status =
+        |call, pass, _| pass().on_success(|| adopt(call, Origin::Reserved, Span::new(out.value(), size)));
+    fn hipMemAddressFree(address: Pointer, size: u64) -> Status =
+        |call, _, next| memory::end_foreign(call, address, FAMILY, |base| next(base, size));
+    fn hipMemMap(address: Pointer, size: u64, offset: u64, memory: Handle, flags: u64) -> Status =
+        |call, pass, _| pass().on_success(|| adopt(call, Origin::Mapped, Span::new(address, size)));
+    fn hipMemUnmap(address: Pointer, size: u64) -> Status =
+        |call, pass, _| checker().unmap(call, Span::new(address, size), pass);
+}
+
+fn adopt(call: &Call, origin: Origin, span: Span) {
+    if let Ok(device) = device::attach_current(Kind::Lasting) {
+        checker().adopt(call, device, (origin, FAMILY), span);
+    }
+}

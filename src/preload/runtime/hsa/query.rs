@@ -1,0 +1,74 @@
+//! Calls that take or give a base or a size. ROCr knows the block; the program knows its buffer.
+
+use std::mem::offset_of;
+
+use devsan_shadow::{Origin, Span};
+
+use super::abi::*;
+use super::{ROCR, session, unless_from_hip};
+use crate::checker::{Code, Known, NOWHERE};
+use crate::process::checker;
+use crate::process::hook::hooks;
+use crate::sys::{In, Out};
+
+hooks! { pub static HOOKS in ROCR, exported = true;
+    fn hsa_amd_agents_allow_access(count: u32, agents: In<Handle>, flags: Pointer, address: Pointer) -> Status =
+        |_, pass, next| unless_from_hip(pass, || next(count, agents, flags, to_change(address)));
+    fn hsa_amd_pointer_info_set_userdata(address: Pointer, data: Pointer) -> Status =
+        |_, pass, next| unless_from_hip(pass, || next(to_change(address), data));
+    fn hsa_amd_pointer_info(
+        address: Pointer, info: Out<PointerInfo>, allocator: Pointer, count: Pointer, agents: Pointer,
+    ) -> Status = |_, pass, next| unless_from_hip(pass, || {
+        let view = checker().view_rounded(address, described_len);
+        view.query(address, |at| next(at, info, allocator, count, agents), |buffer| correct(info, buffer))
+    });
+    fn hsa_agent_get_info(agent: Handle, attribute: u32, value: Out<()>) -> Status = |_, pass, _| match attribute {
+        AMD_AGENT_INFO_MEMORY_AVAIL => unless_from_hip(pass, || pass().on_success(|| {
+            // SAFETY: this attribute is a count of bytes.
+            let free = unsafe { value.cast::<u64>() };
+            let device = session::current().map(|session| session.device(agent));
+            free.set(checker().free_memory(device.as_slice(), free.value(), None));
+        })),
+        _ => pass(),
+    };
+}
+
+/// ROCr's name for the buffer at `address`, in a call that changes it for good.
+fn to_change(address: Pointer) -> Pointer {
+    match checker().lookup(address) {
+        Some(known) if !known.live => NOWHERE,
+        Some(known) if address == known.user.start => {
+            checker().never_reuse(address);
+            known.block.start
+        }
+        _ => address,
+    }
+}
+
+/// The length that ROCr would give for the buffer, were it not padded.
+fn described_len(known: &Known) -> u64 {
+    let session = session::current().filter(|_| known.origin == Origin::Allocated);
+    known
+        .user
+        .len
+        .next_multiple_of(session.map_or(1, |session| session.size_granule()))
+}
+
+fn correct(info: Out<PointerInfo>, buffer: Span) {
+    // SAFETY: the structure starts with its size, and ROCr has just filled in that much of it.
+    unsafe {
+        if info.cast::<u32>().value() as usize >= offset_of!(PointerInfo, user_data) {
+            let field = |offset| info.cast::<u8>().at(offset).cast::<u64>();
+            field(offset_of!(PointerInfo, bytes)).set(buffer.len);
+            let bases = [
+                offset_of!(PointerInfo, agent_base),
+                offset_of!(PointerInfo, host_base),
+            ]
+            .map(field);
+            bases
+                .into_iter()
+                .filter(|base| base.value() != 0)
+                .for_each(|base| base.set(buffer.start));
+        }
+    }
+}

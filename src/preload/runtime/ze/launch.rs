@@ -1,0 +1,168 @@
+//! Kernels, their arguments and their launches.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use devsan_shadow::Step;
+
+use super::abi::{self, Desc, Grid, Handle, KernelDesc, KernelProperties, Opaque, Status, Tagged};
+use super::calls::{appends, calls};
+use super::extensions::zeDriverGetExtensionFunctionAddress;
+use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
+use crate::process::checker;
+use crate::sys::library::imports;
+use crate::sys::{In, Lock, Out, Text};
+
+calls! { pub static CALLS, exported = true;
+    After fn zeKernelCreate(module: Handle, desc: Desc<KernelDesc>, out: Out<Handle>) = |_, pass, _| pass().on_success(|| {
+        // SAFETY: the driver has just read the name.
+        let name = unsafe { Text::from_raw(desc.fields().map_or(0, |desc| desc.name) as *const _) };
+        let signature = checker().signature(&name.to_string_lossy(), Vec::new(), false);
+        KERNELS.lock().insert(out.value(), Arc::new(Kernel { signature, arguments: Vec::new() }));
+    });
+    Before fn zeKernelDestroy(kernel: Handle) = |_, pass, _| {
+        KERNELS.lock().remove(&kernel);
+        pass()
+    };
+    After fn zeKernelSetArgumentValue(kernel: Handle, index: u32, size: u64, value: In<u8>) =
+        // SAFETY: the driver has just read so many bytes.
+        |_, pass, _| pass().on_success(|| change(kernel, |kernel| kernel.set(index, unsafe { value.array(size) })));
+    After fn zeKernelSetIndirectAccess(kernel: Handle, flags: u32) =
+        |_, pass, _| pass().on_success(|| change(kernel, |kernel| kernel.signature.anywhere = flags != 0));
+
+    /// A hook only so that devsan can call it, by whichever route the program has.
+    After fn zeKernelGetProperties(kernel: Handle, out: Out<Tagged<KernelProperties>>) = |_, pass, _| pass();
+}
+
+appends! { pub static APPENDS, exported = true;
+    fn zeCommandListAppendLaunchKernel | zeCommandListAppendLaunchCooperativeKernel
+        | zeCommandListAppendLaunchKernelIndirect(kernel: Handle, grid: Opaque) = |call| launch(call, kernel);
+    fn zeCommandListAppendLaunchKernelWithParameters(kernel: Handle, grid: Opaque, more: Opaque) =
+        |call| launch(call, kernel);
+    fn zeCommandListAppendLaunchKernelWithArguments(
+        kernel: Handle, grid: Grid, group: Grid, values: In<In<u8>>, more: Opaque,
+    ) = |call| {
+        // SAFETY: they are this launch's.
+        unsafe { set_all(kernel, values) };
+        launch(call, kernel)
+    };
+    /// How many of the kernels run is decided on the device, so none of them is sure to.
+    fn zeCommandListAppendLaunchMultipleKernelsIndirect(count: u32, kernels: Opaque, chosen: u64, grids: u64) =
+        |call| launch_unknown(call);
+    fn zeCommandListAppendGraphExt(graph: Handle, more: Opaque) = |call| launch_unknown(call);
+}
+
+/// Its arguments are set one at a time, and stay from one launch to the next.
+#[derive(Clone)]
+struct Kernel {
+    signature: Signature,
+    /// The value of each parameter is at its offset.
+    arguments: Vec<u8>,
+}
+
+/// Shared, so that a launch can be checked with the lock released.
+static KERNELS: Lock<BTreeMap<Handle, Arc<Kernel>>> = Lock::new(BTreeMap::new());
+
+fn change(kernel: Handle, change: impl FnOnce(&mut Kernel)) {
+    if let Some(kernel) = KERNELS.lock().get_mut(&kernel) {
+        change(Arc::make_mut(kernel));
+    }
+}
+
+impl Kernel {
+    /// An empty `value` is local memory, or a null pointer.
+    fn set(&mut self, index: u32, value: &[u8]) {
+        let (index, params) = (index as u16, &mut self.signature.params);
+        // One that changes its size gets a second place, so there are as many as it has had sizes.
+        for param in params.iter().filter(|it| it.index == index) {
+            self.arguments[param.offset..][..param.size].fill(0);
+        }
+        match params
+            .iter()
+            .find(|it| (it.index, it.size) == (index, value.len()))
+        {
+            Some(param) => self.arguments[param.offset..][..param.size].copy_from_slice(value),
+            None => {
+                params.push(Param {
+                    index,
+                    offset: self.arguments.len(),
+                    size: value.len(),
+                    kind: ParamKind::Untyped,
+                });
+                self.arguments.extend(value);
+            }
+        }
+    }
+}
+
+/// The driver that the program made a context of, which may know the sizes of arguments.
+static DRIVER: AtomicU64 = AtomicU64::new(0);
+
+pub fn note_driver(driver: Handle) {
+    DRIVER.store(driver, Relaxed);
+}
+
+/// For a launch that brings all its arguments, but not their sizes.
+///
+/// # Safety
+/// There must be a value for each parameter of the kernel.
+unsafe fn set_all(kernel: Handle, values: In<In<u8>>) {
+    let sizes = argument_sizes(kernel);
+    change(kernel, |kernel| {
+        kernel.arguments.fill(0);
+        kernel.signature.anywhere |= sizes.is_none();
+        let sizes = sizes.unwrap_or_default();
+        // SAFETY: the caller's promise, and these are their sizes.
+        unsafe {
+            for ((index, &size), value) in (0..).zip(&sizes).zip(values.array(sizes.len())) {
+                kernel.set(index, value.array(size));
+            }
+        }
+    });
+}
+
+fn argument_sizes(kernel: Handle) -> Option<Vec<u32>> {
+    type SizeOf = unsafe extern "C" fn(Handle, u32, Out<u32>) -> Status;
+    let driver = Some(DRIVER.load(Relaxed)).filter(|&driver| driver != 0)?;
+    let name = Text::of(c"zexKernelGetArgumentSize");
+    // The whole structure is longer than the part that is read.
+    let mut properties =
+        [Tagged::new(abi::KERNEL_PROPERTIES, KernelProperties { arguments: 0 }); 8];
+    // SAFETY: the kernel is the launch's, and the extension has this type in Intel's header.
+    unsafe {
+        let address = output(|out| zeDriverGetExtensionFunctionAddress(driver, name, out)).ok()?;
+        let size_of = std::mem::transmute::<*mut c_void, Option<SizeOf>>(address)?;
+        zeKernelGetProperties(kernel, Out::to_all(&mut properties))
+            .result()
+            .ok()?;
+        let own = driver_handle(kernel)?;
+        (0..properties[0].fields.arguments)
+            .map(|index| output(|out| size_of(own, index, out)).ok())
+            .collect()
+    }
+}
+
+/// With several drivers the loader wraps handles, and an extension takes the one inside.
+fn driver_handle(kernel: Handle) -> Option<Handle> {
+    const KERNEL: u32 = 11;
+    imports! { in super::LOADER;
+        fn zelLoaderTranslateHandle(kind: u32, handle: Handle, out: Out<Handle>) -> Status;
+    }
+    // SAFETY: the handle is a kernel's.
+    output(|out| unsafe { zelLoaderTranslateHandle(KERNEL, kernel, out) }).ok()
+}
+
+fn launch(call: &Call, kernel: Handle) -> Step {
+    let Some(kernel) = KERNELS.lock().get(&kernel).cloned() else {
+        return launch_unknown(call);
+    };
+    checker().launch(call, &kernel.signature, |param| {
+        &kernel.arguments[param.offset..][..param.size]
+    })
+}
+
+pub fn launch_unknown(call: &Call) -> Step {
+    checker().launch_unknown(call, "<unknown>")
+}

@@ -1,0 +1,236 @@
+//! Host stacks: captured on every hooked call, stored once, and symbolized only for a report.
+//!
+//! A capture tries three things, each slower and more general than the one before:
+//!
+//! 1. [`memo`] recognizes a stack that this thread has had before.
+//! 2. [`walk`] follows it by one cached [`rule`] for each return address.
+//! 3. The `backtrace` crate unwinds what those rules cannot express.
+//!
+//! The first two allocate, and take a lock, only for what is new to them.
+
+mod memo;
+mod module;
+mod python;
+mod rule;
+mod table;
+#[cfg(test)]
+mod tests;
+mod thread;
+mod walk;
+
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use devsan_shadow::StackId;
+
+pub(crate) use module::{Module, module_at};
+pub(crate) use python::Line;
+use rule::Rule;
+use table::{Table, mix};
+use thread::Thread;
+pub(crate) use walk::Frame;
+use walk::{Cursor, Limit, Registers, Stop};
+
+use crate::sys;
+
+/// Distinct stacks that a process keeps. A new one after that is [`StackId::NONE`].
+const MAX_STACKS: usize = 1 << 18;
+/// Distinct return addresses in them. A stack ends at a new one after that.
+const MAX_FRAMES: usize = 1 << 17;
+
+static STACKS: Table<Stack, MAX_STACKS> = Table::new();
+
+/// Innermost first: the native frames, then the Python lines that made them.
+#[derive(Debug)]
+pub(crate) struct Stack {
+    pub frames: Box<[&'static Frame]>,
+    pub lines: Box<[&'static Line]>,
+    /// The stack with these frames and no lines, unless this is it.
+    native: StackId,
+}
+
+/// What keeps stacks from being whole.
+#[derive(Clone, Copy)]
+enum Shortfall {
+    NoRoom = 1,
+    UnknownPython = 2,
+}
+
+static SHORTFALLS: AtomicU8 = AtomicU8::new(0);
+static SHORTFALLS_TAKEN: AtomicU8 = AtomicU8::new(0);
+
+impl Shortfall {
+    fn note(self) {
+        if SHORTFALLS.load(Relaxed) & self as u8 == 0 {
+            SHORTFALLS.fetch_or(self as u8, Relaxed);
+        }
+    }
+}
+
+/// A warning for the user, each of them once.
+#[inline]
+pub(crate) fn take_shortfall() -> Option<&'static str> {
+    let new = SHORTFALLS.load(Relaxed) & !SHORTFALLS_TAKEN.load(Relaxed);
+    let (shortfall, warning) = match new {
+        0 => return None,
+        _ if new & Shortfall::NoRoom as u8 != 0 => (
+            Shortfall::NoRoom,
+            "no room for more distinct stacks: checking goes on, but new stacks are missing or \
+             cut short; a lower stack_depth keeps more of them",
+        ),
+        _ => (
+            Shortfall::UnknownPython,
+            "the frames of this version of Python cannot be read, so stacks have no Python lines",
+        ),
+    };
+    SHORTFALLS_TAKEN.fetch_or(shortfall as u8, Relaxed);
+    Some(warning)
+}
+
+/// What [`capture`] saw. `None` for [`StackId::NONE`].
+pub(crate) fn get(id: StackId) -> Option<&'static Stack> {
+    STACKS.get(id.0)
+}
+
+/// The calling thread's stack, without devsan's own frames. Equal stacks have equal ids.
+///
+/// The Python lines of a thread other than the main one are read only if it holds the GIL, or if
+/// the caller knows that `python_stays` alive meanwhile.
+#[inline(never)]
+pub(crate) fn capture(depth: usize, python_stays: fn() -> bool) -> StackId {
+    sys::lock::assert_none_held();
+    let registers = Registers::here();
+    // The memo reads `bp` by its address, where the compiler cannot see.
+    let start = std::hint::black_box(&registers);
+    Thread::with(|thread| {
+        let at_interpreter = python::is_present() && find_python_lines(thread, depth, python_stays);
+        let limit = Limit {
+            depth,
+            at_interpreter,
+        };
+        let recalled = thread.memo.recall(start, limit);
+        let native = recalled.unwrap_or_else(|| unwind(thread, start, limit));
+        if at_interpreter {
+            with_lines(native, &thread.lines)
+        } else {
+            native
+        }
+    })
+}
+
+#[inline(never)]
+fn unwind(thread: &mut Thread, start: &Registers, limit: Limit) -> StackId {
+    let mut reader = thread.reader(start);
+    let own_stack = reader.readable.clone();
+    let Thread { walk, memo, .. } = thread;
+    sys::with_room(|| {
+        let outcome = walk.by_rules(start, &mut reader, limit);
+        if let Err(Stop::Complex) = outcome {
+            walk.by_backtrace(limit);
+        }
+        let id = intern(StackId::NONE, &walk.frames, &[]);
+        if outcome.is_ok() && !own_stack.is_empty() && reader.readable == own_stack {
+            // SAFETY: the walk never had to look beyond this thread's stack.
+            unsafe { memo.remember(start, limit, walk, id) };
+        }
+        id
+    })
+}
+
+/// The module whose code called devsan.
+#[inline(never)]
+pub(crate) fn calling_module() -> Option<&'static Module> {
+    let registers = Registers::here();
+    let start = std::hint::black_box(&registers);
+    let (mut cursor, mut reader) = (
+        Cursor::new(start),
+        Thread::with(|thread| thread.reader(start)),
+    );
+    loop {
+        match Frame::returning_to(cursor.pc, Frame::is_current) {
+            Some(frame) if !frame.in_devsan => return frame.module,
+            Some(frame) if matches!(cursor.step(frame.rule, |at| reader.read(at)), Ok(true)) => {}
+            _ => return module_at(cursor.pc),
+        }
+    }
+}
+
+/// How an earlier frame of devsan's stands to the code that is running now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ancestry {
+    /// It made a call that led here, as far as can be told.
+    Caller,
+    /// A signal handler or another stack lies between.
+    Suspended,
+    /// It was left by a jump.
+    Gone,
+}
+
+/// `earlier` is an address in that frame, and `here` one in the frame that asks.
+#[inline(never)]
+pub(crate) fn ancestry(here: usize, earlier: usize) -> Ancestry {
+    let registers = Registers::here();
+    let start = std::hint::black_box(&registers);
+    let (own_stack, mut reader) =
+        Thread::with(|thread| (thread.stack.clone(), thread.reader(start)));
+    let is_same_stack = own_stack.contains(&here) && own_stack.contains(&earlier);
+    let not_a_caller = if is_same_stack {
+        Ancestry::Gone
+    } else {
+        Ancestry::Suspended
+    };
+    if earlier < here {
+        return not_a_caller;
+    }
+    let mut cursor = Cursor::new(start);
+    while let Some(frame) = Frame::returning_to(cursor.pc, Frame::is_current) {
+        let bottom = cursor.sp;
+        match cursor.step(frame.rule, |address| reader.read(address)) {
+            Ok(true) if cursor.sp <= earlier => {}
+            Ok(true) if frame.in_devsan && bottom > here => return Ancestry::Caller,
+            Ok(true) => return not_a_caller,
+            _ if frame.rule == Rule::Signal => return Ancestry::Suspended,
+            _ => break,
+        }
+    }
+    Ancestry::Caller
+}
+
+#[inline(never)]
+fn find_python_lines(thread: &mut Thread, depth: usize, python_stays: fn() -> bool) -> bool {
+    thread.lines.clear();
+    // It is the main thread that ends an interpreter.
+    let cannot_be_ending = || thread.is_main || python_stays();
+    python::collect(&mut thread.lines, depth, cannot_be_ending).is_some()
+}
+
+#[inline(never)]
+fn with_lines(native: StackId, lines: &[&'static Line]) -> StackId {
+    get(native).map_or(native, |stack| intern(native, &stack.frames, lines))
+}
+
+/// `native` stands for `frames`, unless it is [`StackId::NONE`].
+fn intern(native: StackId, frames: &[&'static Frame], lines: &[&'static Line]) -> StackId {
+    /// Frames and lines are interned too, so their addresses stand for them.
+    fn identities<T>(items: &[&T]) -> impl Iterator<Item = usize> {
+        items.iter().map(|&item| std::ptr::from_ref(item).addr())
+    }
+    fn key<'a>(
+        native: StackId,
+        frames: &'a [&Frame],
+        lines: &'a [&Line],
+    ) -> impl Iterator<Item = usize> {
+        let frames = if native == StackId::NONE { frames } else { &[] };
+        identities(frames)
+            .chain([native.0 as usize])
+            .chain(identities(lines))
+    }
+    let wanted = || key(native, frames, lines);
+    let matches = |stack: &Stack| key(stack.native, &stack.frames, &stack.lines).eq(wanted());
+    let make = || Stack {
+        frames: frames.into(),
+        lines: lines.into(),
+        native,
+    };
+    let entry = STACKS.intern(wanted().fold(0, mix), matches, make);
+    entry.map_or(StackId::NONE, |entry| StackId(entry.number))
+}

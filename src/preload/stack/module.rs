@@ -1,0 +1,245 @@
+//! Which executable or library an address is in.
+//!
+//! Nothing watches `dlopen` or `dlclose`, which a plugin can call behind any hook's back. Whoever
+//! kept a [`Module`] asks [`Module::is_loaded`] before trusting it again.
+
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use object::LittleEndian;
+use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
+
+use super::table::{Table, mix};
+use crate::sys::{elf_note, weak};
+use object::read::elf::FileHeader;
+
+const PAGE: usize = 4096;
+
+static MODULES: Table<Module, { 1 << 14 }> = Table::new();
+
+/// One file, loaded at one address. The record outlives the mapping.
+#[derive(Debug)]
+pub(crate) struct Module {
+    /// Absolute, wherever the program has gone since.
+    pub path: PathBuf,
+    /// What to subtract from an address to get the one in the file's symbols.
+    pub bias: usize,
+    range: Range<usize>,
+    /// The loader's name for it: empty for the executable.
+    name: CString,
+    /// Bytes of the first page that tell this build from another, and where they start.
+    signature: (usize, Box<[u8]>),
+}
+
+/// The module that is loaded at `address` now. Takes no lock with glibc 2.35 or later.
+pub(crate) fn module_at(address: usize) -> Option<&'static Module> {
+    let mapping = Mapping::at(address)?;
+    let hash = mix(0, mapping.range.start);
+    let entry = MODULES.intern(hash, |module| module.is(&mapping), || Module::new(&mapping))?;
+    Some(&entry.value)
+}
+
+impl Module {
+    fn new(mapping: &Mapping) -> Self {
+        let name = Path::new(OsStr::from_bytes(mapping.name().to_bytes()));
+        let mapped = name.is_relative().then(|| mapped_file(mapping.range.start));
+        let page = mapping.first_page();
+        let signature = signature(page).unwrap_or_default();
+        Self {
+            path: mapped.flatten().unwrap_or_else(|| name.to_owned()),
+            bias: mapping.bias,
+            range: mapping.range.clone(),
+            name: mapping.name().to_owned(),
+            signature: (signature.start, page[signature].into()),
+        }
+    }
+
+    /// The last part of the path, such as `libamdhip64.so.6`.
+    pub fn file_name(&self) -> &str {
+        self.path.file_name().and_then(OsStr::to_str).unwrap_or("")
+    }
+
+    pub fn contains(&self, address: usize) -> bool {
+        self.range.contains(&address)
+    }
+
+    pub fn is_executable(&self) -> bool {
+        self.name.is_empty()
+    }
+
+    pub fn is_devsan(&self) -> bool {
+        // In a unit test, this code and its callers are one module.
+        !cfg!(test) && self.contains(module_at as *const () as usize)
+    }
+
+    /// Whether it certainly stays for as long as devsan does.
+    pub(super) fn is_permanent(&self) -> bool {
+        self.is_executable() || self.is_devsan() || self.file_name() == "libc.so.6"
+    }
+
+    /// Whether this is what `address`, which must be running code, belongs to now.
+    pub(super) fn is_loaded(&self, address: usize) -> bool {
+        Mapping::at(address).is_some_and(|mapping| self.is(&mapping))
+    }
+
+    /// A file that holds this very build, unless it was deleted or rebuilt.
+    pub fn file(&self) -> Option<&Path> {
+        let (start, signature) = &self.signature;
+        let same_build = |path: &&Path| {
+            let mut bytes = vec![0; signature.len()];
+            let read = |file: File| file.read_exact_at(&mut bytes, *start as u64);
+            File::open(path).and_then(read).is_ok() && bytes == **signature
+        };
+        let running = self.is_executable().then_some(Path::new("/proc/self/exe"));
+        [&*self.path].into_iter().chain(running).find(same_build)
+    }
+
+    fn is(&self, mapping: &Mapping) -> bool {
+        let (start, signature) = &self.signature;
+        self.range == mapping.range
+            && mapping.first_page()[*start..].starts_with(signature)
+            && *self.name == *mapping.name()
+    }
+}
+
+/// Where an ELF file's first page has its build ID, or else its headers.
+fn signature(page: &[u8]) -> Option<Range<usize>> {
+    let headers = || {
+        let segments = FileHeader64::<LittleEndian>::parse(page)
+            .ok()?
+            .program_headers(LittleEndian, page)
+            .ok()?;
+        page.get(..segments.as_ptr_range().end.addr() - page.as_ptr().addr())
+    };
+    let bytes = elf_note(page, ELF_NOTE_GNU, NT_GNU_BUILD_ID).or_else(headers)?;
+    let start = bytes.as_ptr().addr() - page.as_ptr().addr();
+    Some(start..start + bytes.len())
+}
+
+/// The kernel's name for the file that is mapped at `address`.
+fn mapped_file(address: usize) -> Option<PathBuf> {
+    let maps = fs::read("/proc/self/maps").ok()?;
+    maps.split(|&byte| byte == b'\n').find_map(|line| {
+        let (range, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
+        let (start, end) = str::from_utf8(range)
+            .ok()?
+            .split(' ')
+            .next()?
+            .split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
+        range
+            .contains(&address)
+            .then(|| OsStr::from_bytes(path).into())
+    })
+}
+
+/// The loader's own record of a module, good for as long as the module is loaded.
+struct Mapping {
+    range: Range<usize>,
+    bias: usize,
+    name: *const c_char,
+}
+
+/// glibc's `struct dl_find_object`.
+#[repr(C)]
+struct FoundObject {
+    flags: u64,
+    start: usize,
+    end: usize,
+    link_map: *const LinkMap,
+    rest: [u64; 8],
+}
+
+/// The start of glibc's `struct link_map`.
+#[repr(C)]
+struct LinkMap {
+    bias: usize,
+    name: *const c_char,
+}
+
+weak!(FIND_OBJECT = "_dl_find_object": unsafe extern "C" fn(usize, *mut FoundObject) -> c_int);
+
+impl Mapping {
+    fn at(address: usize) -> Option<Self> {
+        let Some(find_object) = FIND_OBJECT else {
+            return Self::search(address);
+        };
+        let mut found = std::mem::MaybeUninit::uninit();
+        let found = found.as_mut_ptr();
+        // SAFETY: on success these fields are written, and the link map is the module's.
+        unsafe {
+            (find_object(address, found) == 0).then(|| Self {
+                range: (*found).start..(*found).end,
+                bias: (*(*found).link_map).bias,
+                name: (*(*found).link_map).name,
+            })
+        }
+    }
+
+    /// The slow way, under the loader's lock, for a glibc before 2.35.
+    fn search(address: usize) -> Option<Self> {
+        type Search = (usize, Option<Mapping>);
+
+        unsafe extern "C" fn visit(
+            info: *mut libc::dl_phdr_info,
+            _: usize,
+            search: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader describes a loaded module, and passes our `Search` through.
+            let (info, (address, found)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
+            // SAFETY: that is how the loader gives the program headers.
+            let headers =
+                unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+            let bias = info.dlpi_addr as usize;
+            let mut segments = headers
+                .iter()
+                .filter(|header| header.p_type == libc::PT_LOAD);
+            let Some(first) = segments.next() else {
+                return 0;
+            };
+            let last = segments.next_back().unwrap_or(first);
+            let start = bias.wrapping_add(first.p_vaddr as usize) & !(PAGE - 1);
+            let range = start..bias.wrapping_add((last.p_vaddr + last.p_memsz) as usize);
+            let name = info.dlpi_name;
+            *found = range
+                .contains(address)
+                .then_some(Mapping { range, bias, name });
+            found.is_some().into()
+        }
+
+        let mut search: Search = (address, None);
+        // SAFETY: `visit` takes what it is given here.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        search.1
+    }
+
+    fn name(&self) -> &CStr {
+        // SAFETY: every loaded module has a name, if an empty one.
+        unsafe { CStr::from_ptr(self.name) }
+    }
+
+    fn first_page(&self) -> &[u8] {
+        // SAFETY: a module starts with a whole page that is readable and that nothing writes.
+        unsafe { std::slice::from_raw_parts((self.range.start & !(PAGE - 1)) as *const u8, PAGE) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_slow_search_agrees_with_the_fast_one() {
+        for address in [libc::getpid as *const (), module_at as *const ()] {
+            let module = module_at(address as usize).unwrap();
+            assert!(module.is(&Mapping::search(address as usize).unwrap()));
+            assert_eq!(module.file(), Some(&*module.path));
+        }
+        assert!(module_at(8).is_none() && Mapping::search(8).is_none());
+    }
+}

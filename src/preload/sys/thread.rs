@@ -1,0 +1,70 @@
+//! The calling thread: its number, its cancellation, and how it waits for others.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+use super::lock;
+
+thread_local! {
+    static THREAD_ID: Cell<u32> = const { Cell::new(0) };
+}
+
+/// The kernel's number for this thread.
+#[inline]
+pub fn thread_id() -> u32 {
+    if THREAD_ID.get() == 0 {
+        // SAFETY: `gettid` takes no arguments and cannot fail.
+        THREAD_ID.set(unsafe { libc::syscall(libc::SYS_gettid) } as u32);
+    }
+    THREAD_ID.get()
+}
+
+/// The thread that forks has another number in the child.
+pub fn forget_thread_id() {
+    THREAD_ID.set(0);
+}
+
+unsafe extern "C-unwind" {
+    fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+}
+
+/// Puts off `pthread_cancel` until after `body`, which must not unwind. A cancelled thread is
+/// unwound by force, and that aborts the process when it meets a `catch_unwind`.
+#[inline(always)]
+pub fn without_cancellation<T>(body: impl FnOnce() -> T) -> T {
+    const DISABLE: c_int = 1;
+    let mut before = 0;
+    // SAFETY: it only swaps a setting of this thread.
+    unsafe { pthread_setcancelstate(DISABLE, &mut before) };
+    let result = body();
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(before, &mut 0) };
+    result
+}
+
+/// Paces a loop that polls for what another thread or a device is doing.
+#[derive(Default)]
+pub struct Backoff(Option<Instant>);
+
+impl Backoff {
+    /// A sleep takes longer than this, however short it is asked to be.
+    const SPIN: Duration = Duration::from_micros(200);
+
+    /// Since the first pause.
+    pub fn elapsed(&self) -> Duration {
+        self.0.map_or(Duration::ZERO, |started| started.elapsed())
+    }
+
+    pub fn pause(&mut self) {
+        lock::assert_none_held();
+        #[cfg(test)]
+        if lock::model::is_running() {
+            return loom::thread::yield_now();
+        }
+        match self.0.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited < Self::SPIN => std::thread::yield_now(),
+            waited => std::thread::sleep((waited / 8).min(Duration::from_millis(10))),
+        }
+    }
+}
