@@ -33,6 +33,6 @@ pub use map::{
     Block, Breach, Claim, Clearance, FreeCall, Job, Limits, Outcome, Shadow, Stray, Unfinished,
     Zones,
 };
-pub use pending::{Retired, Time};
+pub use pending::{Retired, Time, User};
 pub use span::{Region, Span};
 pub use work::{Kernel, Lane, Marker, Step, Use, Uses, Work};

@@ -124,17 +124,15 @@ impl Program {
             })
     }
 
-    /// How the program runs after a warm-up, if it does on this stack. That is slow, so unless the
-    /// run is long each program has only its last stack of each API.
+    /// How the program runs after a warm-up, if it does on this stack. That takes seconds, so unless
+    /// the run is long the simulated stacks share the programs out.
     pub fn warm_binding_on(&self, stack: &Stack) -> Option<Binding> {
-        let suits = |it: &&Stack| {
-            it.api == stack.api && !it.is_hardware() && it.has("execution") && self.runs_on(it)
-        };
-        let is_chosen = stacks()
-            .iter()
-            .rfind(suits)
-            .is_none_or(|it| it.name == stack.name);
-        let wanted = self.fails() && (is_chosen || stack.is_hardware() || flag("LONG"));
+        let suits = |it: &&Stack| !it.is_hardware() && self.runs_on(it);
+        let mut turns = stacks().iter().filter(suits).cycle();
+        let has_turn = turns
+            .nth(self.name.len())
+            .is_some_and(|it| it.name == stack.name);
+        let wanted = self.fails() && (has_turn || flag("LONG"));
         self.bindings_on(stack).next().filter(|_| wanted)
     }
 

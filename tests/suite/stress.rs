@@ -114,6 +114,33 @@ fn exit_while_other_threads_are_in_hooks() {
     }
 }
 
+/// Level Zero's loader frees its tables in its destructor, and the other threads still call by them.
+/// A report of leaks comes after that, and allocates enough to reuse any block of `malloc`'s.
+#[test]
+fn the_closing_report_does_not_harm_threads_that_still_run() {
+    for stack in stacks(&["ze-1.8", "rocr-6", "cuda"]) {
+        for _ in 0..rounds(3, 100) {
+            contention(stack, "leak", 10).run().assert_finds(&["leak"]);
+        }
+    }
+}
+
+#[test]
+fn a_signal_handler_exits_or_forks_while_its_thread_is_in_malloc() {
+    let program = support::compile("fixtures/stress/signal-in-malloc.c", &["-pthread"]);
+    for (action, runs) in [("exit", rounds(10, 200)), ("fork", 1)] {
+        for _ in 0..runs {
+            let mut command = support::devsan();
+            command
+                .args(["run", "--"])
+                .arg(&program)
+                .arg(action)
+                .run()
+                .assert_exit(0);
+        }
+    }
+}
+
 #[test]
 fn the_runtime_is_closed_and_opened_again() {
     for stack in stacks(&["ze-1.8", "ze-1.33", "rocr-5", "rocr-6", "cuda"]) {
@@ -170,7 +197,7 @@ fn the_exit_code_survives_reports_that_cannot_be_written() {
         let mut command = stack.portable("fixtures/stress/no-output.c", &[]);
         command.arg(trouble).checked(options).run()
     };
-    for trouble in ["closed", "full", "broken-pipe"] {
+    for trouble in ["closed", "reused", "full", "broken-pipe"] {
         run(trouble, "").assert_exit(23);
     }
     for options in ["report_dir=reports", "log_path=log"] {
@@ -178,4 +205,40 @@ fn the_exit_code_survives_reports_that_cannot_be_written() {
             .assert_finds(&["double-free", "leak"])
             .assert_says("WARNING");
     }
+}
+
+#[test]
+fn reports_follow_a_standard_error_that_is_redirected_on_purpose() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    for how in ["dup2", "freopen"] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = stack.portable("fixtures/stress/no-output.c", &[]);
+        let outcome = command.arg(how).current_dir(&folder).checked("").run();
+        assert!(outcome.assert_exit(23).kinds().is_empty(), "{outcome}");
+        let log = fs::read_to_string(folder.path().join("file")).unwrap();
+        assert!(log.contains("ERROR: DevSanitizer: double-free"), "{log}");
+    }
+}
+
+#[test]
+fn a_finding_is_stored_once_there_is_a_descriptor_to_do_it_with() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    let reports = tempfile::tempdir().unwrap();
+    let mut command = stack.portable("fixtures/stress/no-output.c", &[]);
+    command
+        .arg("no-descriptors")
+        .checked(&format!("report_dir={}", reports.path().display()));
+    command
+        .run()
+        .assert_finds(&["double-free", "leak"])
+        .assert_says("in main");
+    let stored = support::devsan().arg("report").arg(reports.path()).run();
+    assert!(
+        stored.stdout.contains("double-free") && stored.stdout.contains("leak"),
+        "{stored}"
+    );
 }

@@ -10,7 +10,7 @@ use crate::index::Tier;
 use crate::pending::LastWork;
 use crate::{
     BufferRef, DeviceId, KernelId, Lane, Marker, Operation, Origin, Retired, Role, ScopeId, Shadow,
-    Step, Time, Use, Work,
+    Step, Time, Use, User, Work,
 };
 
 /// Names past this many are all one last name.
@@ -188,6 +188,10 @@ impl Shadow {
     /// None of the proofs of [`unfinished`](Self::unfinished) held.
     pub fn acquit(&mut self, buffer: BufferRef) {
         self.pending.pass_gates(buffer);
+    }
+
+    pub fn users(&mut self, buffer: BufferRef) -> Vec<User> {
+        self.pending.users(buffer)
     }
 
     /// Has a freed buffer [retired](Retired::frees) with the work that may use it. Returns the

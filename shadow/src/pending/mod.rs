@@ -16,6 +16,7 @@ use hashbrown::HashMap;
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use self::uses::LastWork;
+pub use self::uses::User;
 use crate::{BufferRef, DeviceId, Lane, Marker, Step, Work};
 
 /// Counts steps in the order in which they were noted, from 1.

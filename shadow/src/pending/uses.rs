@@ -24,6 +24,15 @@ pub(crate) struct LastWork<'a> {
     pub unwaited: bool,
 }
 
+/// A lane whose work may still use a buffer.
+#[derive(Clone, Debug)]
+pub struct User {
+    pub device: DeviceId,
+    /// Any one of these, once reached, means that it no longer does. Each comes with whether that
+    /// work is the last before it: if not, later work may hold it up for ever.
+    pub markers: Vec<(Marker, bool)>,
+}
+
 pub(super) fn unindex(
     last_uses: &mut BTreeMap<(BufferRef, LogId), LastUse>,
     (id, time): Position,
@@ -122,9 +131,8 @@ impl Pending {
         }
     }
 
-    /// Has a freed buffer retired with the work that may use it. Returns the lanes of that work,
-    /// with `None` for one that cannot be asked about.
-    pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Option<Lane>> {
+    /// The last step of each lane that may use `buffer`.
+    fn last_possible_uses(&mut self, buffer: BufferRef) -> BTreeMap<LogId, Time> {
         self.index();
         let mut ends: BTreeMap<_, _> = self
             .uses_of(buffer)
@@ -134,9 +142,27 @@ impl Pending {
             let end = ends.entry(*id).or_default();
             *end = self.logs[id].last_anywhere.max(*end);
         }
-        ends.into_iter()
-            .map(|end| self.await_step(buffer, end))
-            .collect()
+        ends
+    }
+
+    pub fn users(&mut self, buffer: BufferRef) -> Vec<User> {
+        let ends = self.last_possible_uses(buffer).into_iter();
+        let user = |(id, time): Position| {
+            let markers = self.markers_after(&self.logs[&id], time);
+            let markers = markers.map(|(follows, marker)| (marker, follows == time));
+            User {
+                device: id.0,
+                markers: markers.collect(),
+            }
+        };
+        ends.map(user).collect()
+    }
+
+    /// Has a freed buffer retired with the work that may use it. Returns the lanes of that work,
+    /// with `None` for one that cannot be asked about.
+    pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Option<Lane>> {
+        let ends = self.last_possible_uses(buffer).into_iter();
+        ends.map(|end| self.await_step(buffer, end)).collect()
     }
 
     /// Has a freed buffer retired with the last step of a lane, which must be pending.

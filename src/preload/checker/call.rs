@@ -15,6 +15,11 @@ pub trait Caller {
     /// Whether this is a signal handler, beneath which the thread is waiting for a device.
     fn is_interrupting_a_wait(&self) -> bool;
 
+    /// Runs `pause` as a wait of the program's, which a signal handler may never return to.
+    fn wait(&self, pause: &mut dyn FnMut()) {
+        pause();
+    }
+
     /// Whether this allocation is to fail, so that an error path runs. Asked once for each.
     fn fails_allocation(&self, site: Site) -> bool;
 }

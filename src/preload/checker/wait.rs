@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{DeviceId, Marker, Retired, Shadow, Time, Work};
+use devsan_shadow::{DeviceId, Marker, Retired, Shadow, Time, User, Work};
 
 use super::canaries::Reason;
 use super::deferred::Evidence;
-use super::{Call, Checker};
+use super::work::PATIENCE;
+use super::{Call, Checker, Progress};
 use crate::options::CheckAt;
+use crate::sys::Backoff;
 
 impl Checker {
     /// The host has seen `marker` reached, by a wait or a query that succeeded.
@@ -27,6 +29,42 @@ impl Checker {
         self.retire(call, |shadow, retired| {
             shadow.idle(device, call.began, retired)
         });
+    }
+
+    /// For a free that waits for the work on its buffer, and for no other. Returns `false` if that
+    /// could not be done, and the runtime has to.
+    pub fn wait_for_users(&self, call: &Call, address: u64) -> bool {
+        let users = {
+            let shadow = &mut self.state().shadow;
+            let buffer = shadow
+                .block_at(address)
+                .filter(|&it| shadow[it].ended.is_none());
+            buffer.map(|buffer| shadow.users(buffer))
+        };
+        users.iter().flatten().all(|user| self.wait_for(call, user))
+    }
+
+    fn wait_for(&self, call: &Call, User { device, markers }: &User) -> bool {
+        let mut backoff = Backoff::default();
+        loop {
+            let mut is_worth_it = false;
+            for &(marker, is_exact) in markers {
+                match self.progress(*device, marker) {
+                    Progress::Reached => {
+                        self.waited(call, marker);
+                        return true;
+                    }
+                    Progress::Unknown => {}
+                    Progress::Ahead | Progress::Delayed => {
+                        is_worth_it |= is_exact || backoff.elapsed() < PATIENCE
+                    }
+                }
+            }
+            if !is_worth_it {
+                return false;
+            }
+            call.caller.wait(&mut || backoff.pause());
+        }
     }
 
     /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work.

@@ -10,8 +10,8 @@ use super::{Call, Checker, Code, Counter, Progress, Refused, State};
 use crate::options::CheckAt;
 use crate::sys::Backoff;
 
-/// How long `check_at=launch` waits for a kernel, which may itself be waiting for the host.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long devsan waits for work that the program would not have: it may be waiting for the host.
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 pub type Steps = SmallVec<[Step; 3]>;
 

@@ -53,6 +53,10 @@ impl Caller for Program {
         self.is_interrupting_a_wait
     }
 
+    fn wait(&self, pause: &mut dyn FnMut()) {
+        reentry::waiting(pause);
+    }
+
     fn fails_allocation(&self, site: Site) -> bool {
         injection::should_fail(site)
     }

@@ -6,10 +6,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
 use super::{call, guarded, reentry, started_checker};
 use crate::report::sink::{self, Ending};
-use crate::sys;
+use crate::sys::{self, Backoff};
 
 unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -19,6 +20,8 @@ unsafe extern "C" {
 /// A child of `vfork` shares this memory, but is another process.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 static FINISHED: AtomicBool = AtomicBool::new(false);
+/// The thread that is making the closing report, or 0.
+static CLOSING: AtomicU32 = AtomicU32::new(0);
 /// The library was loaded too late to register a handler that runs after all destructors.
 static LATE: AtomicBool = AtomicBool::new(false);
 
@@ -47,6 +50,7 @@ fn register_last_handler() {
 pub(super) fn forked() {
     PROCESS.store(std::process::id(), Relaxed);
     FINISHED.store(false, Relaxed);
+    CLOSING.store(0, Relaxed);
 }
 
 /// Whether devsan's state is the caller's, which after `vfork` it is not.
@@ -86,13 +90,36 @@ fn finish(status: c_int, ending: Ending) -> c_int {
             sink::exit_status(status, ending)
         })
     };
-    match ending {
-        Ending::Orderly => close(),
-        // The status of a crash handler stands, and findings are stored already.
-        _ if status & 0xff != 0 => None,
-        _ => sys::without_malloc(close),
+    // The status of a crash handler stands, and findings are stored already.
+    if ending != Ending::Orderly && status & 0xff != 0 {
+        return status;
     }
-    .unwrap_or(status)
+    // A signal handler may have interrupted `malloc`. And a runtime may have freed tables that other
+    // threads still call it by, as Level Zero's loader does: they last until something reuses them.
+    CLOSING.store(sys::thread_id(), Relaxed);
+    let status = sys::without_malloc(close).unwrap_or(status);
+    CLOSING.store(0, Relaxed);
+    status
+}
+
+/// Holds a thread back while another makes the closing report. Without devsan the process would be
+/// gone by now, and so may the runtime be.
+#[inline]
+pub fn wait_while_closing() {
+    #[cold]
+    fn wait() {
+        /// The report may need a lock of the C library's that this thread has.
+        const PATIENCE: Duration = Duration::from_secs(5);
+        let mut backoff = Backoff::default();
+        while ![0, sys::thread_id()].contains(&CLOSING.load(Relaxed))
+            && backoff.elapsed() < PATIENCE
+        {
+            backoff.pause();
+        }
+    }
+    if CLOSING.load(Relaxed) != 0 {
+        wait();
+    }
 }
 
 /// For `_exit`, which runs no destructor, so that nothing is a leak. Returns the status to end with.

@@ -134,6 +134,7 @@ macro_rules! hooks {
                 let own = $name::HOOK.symbol.address().or_else(|| $name::HOOK.next());
                 return own.map_or(fallback, |own| call_at(own, $($argument),*));
             }
+            process::exit::wait_while_closing();
             let call = process::call(stringify!($name));
             let mut waited = None;
             if $crate::process::hook::hooks!(@waits $($kind)?) {

@@ -52,5 +52,6 @@ unsafe extern "C" fn in_child() {
         }
         sink::forked();
     };
+    // A signal handler may have forked while its thread was inside `malloc`.
     sys::without_malloc(|| guarded(reset));
 }

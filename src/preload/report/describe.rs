@@ -242,9 +242,8 @@ fn neighbour(reach: &Reach) -> Option<Passage> {
         more => format!(" and {} beyond it", counted(*more as u64, "buffer")),
     };
     let text = format!(
-        "the write reached {part}its neighbour{others}: {}{}, {}, allocated{}",
+        "the write reached {part}its neighbour{others}: {}, {}, allocated{}",
         subject(buffer),
-        fate(buffer),
         range(buffer.span),
         by(&buffer.allocated)
     );

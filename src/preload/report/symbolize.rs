@@ -54,8 +54,15 @@ fn describe(id: StackId, detail: Detail) -> Vec<Frame> {
             symbolizer,
             frames: known,
         } = cache.get_or_insert_default();
-        let entry = known.entry((std::ptr::from_ref(call).addr(), detail));
-        frames.extend_from_slice(entry.or_insert_with(|| native(symbolizer, call, detail)));
+        let key = (std::ptr::from_ref(call).addr(), detail);
+        let found = known
+            .remove(&key)
+            .unwrap_or_else(|| native(symbolizer, call, detail));
+        frames.extend_from_slice(&found);
+        // The file may open the next time, when the process has a descriptor to spare.
+        if found.iter().any(|frame| frame.function.is_some()) {
+            known.insert(key, found);
+        }
     }
     frames.extend(stack.lines.iter().copied().map(python));
     frames

@@ -23,6 +23,9 @@ const RANKS: [&str; 7] = [
     "SLURM_PROCID",
 ];
 
+/// In bytes, for each file.
+const MOST_UNWRITTEN: usize = 1 << 20;
+
 static PREFIXES: LazyLock<OsString> = LazyLock::new(|| env::var_os(LAUNCHERS).unwrap_or_default());
 
 /// Reads the environment before the program can clear it.
@@ -38,8 +41,9 @@ pub(super) struct Journal {
 
 struct Destination {
     path: PathBuf,
-    /// A write has failed, which may have left half a line.
-    failed: bool,
+    /// What could not be written, as when the process had no descriptor left. It goes before the
+    /// next record, after a line break that ends any half of a line. A repeated record does no harm.
+    unwritten: String,
 }
 
 impl Journal {
@@ -69,7 +73,7 @@ impl Journal {
         let name = format!("{host}.{}.{}.jsonl", process.pid, process.token);
         let file = |prefix: PathBuf| Destination {
             path: prefix.with_added_extension(&name),
-            failed: false,
+            unwritten: String::new(),
         };
         Self {
             process,
@@ -89,13 +93,17 @@ impl Journal {
         let Ok(json) = serde_json::to_string(&record) else {
             return;
         };
-        for Destination { path, failed } in &mut self.files {
-            let line = format!("{}{json}\n", if *failed { "\n" } else { "" });
-            if let Err(why) = output::append(path, line.as_bytes())
-                && !std::mem::replace(failed, true)
-            {
-                let message = format!("cannot write {}: {why}", path.display());
-                output::print(|style| style.warning(record.process.pid, &message));
+        for Destination { path, unwritten } in &mut self.files {
+            let lines = format!("{unwritten}{json}\n");
+            match output::append(path, lines.as_bytes()) {
+                Ok(()) => unwritten.clear(),
+                Err(why) if unwritten.is_empty() => {
+                    *unwritten = format!("\n{lines}");
+                    let message = format!("cannot write {}: {why}", path.display());
+                    output::print(|style| style.warning(record.process.pid, &message));
+                }
+                Err(_) if lines.len() < MOST_UNWRITTEN => *unwritten = lines,
+                Err(_) => {}
             }
         }
     }

@@ -8,9 +8,8 @@ use devsan_shadow::{Family, Memory, PAGE};
 use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Status};
 use super::calls::calls;
 use super::device::{self, HOST};
-use super::objects::{self, Kind};
 use super::{API, sharing};
-use crate::checker::{Call, Code, Free, Progress, Request, Timing};
+use crate::checker::{Call, Code, Free, Request, Timing};
 use crate::process::checker;
 use crate::sys::{In, Out};
 
@@ -44,7 +43,7 @@ calls! { pub static CALLS, exported = true;
     Freeing fn zeMemFreeExt(context: Handle, desc: Desc<FreeDesc>, address: u64) = |call, pass, next| {
         match desc.fields() {
             Some(FreeDesc { policy }) => {
-                let (timing, hold) = timing_of(policy, context);
+                let (timing, hold) = timing_of(call, policy, address);
                 let request = Free { timing, hold, ..Free::new(address, &[FAMILY]) };
                 free(call, context, request, |base| next(context, desc, base))
             }
@@ -155,16 +154,9 @@ impl Allocation<'_> {
 }
 
 /// How a free under `policy` stands to pending work, and whether its block may be held back.
-fn timing_of(policy: u32, context: Handle) -> (Timing<'static>, bool) {
+fn timing_of(call: &Call, policy: u32, address: u64) -> (Timing<'static>, bool) {
     if policy & abi::BLOCKING_FREE != 0 {
-        // Only the driver knows which work to wait for, so if there is any it gets the call.
-        let lanes = objects::lists_where(|it| {
-            it.context == context && it.kind != Kind::Regular && !it.synchronous
-        });
-        let idle = lanes
-            .iter()
-            .all(|(handle, list)| objects::progress(list.idle(*handle)) == Progress::Reached);
-        (Timing::Waited, idle)
+        (Timing::Waited, checker().wait_for_users(call, address))
     } else if policy & abi::DEFER_FREE != 0 {
         device::RELEASE_DEFERRED.store(true, Relaxed);
         (Timing::Deferred, true)
