@@ -98,11 +98,15 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
     // Every process pays for loading it, GPU or not. So it has a hidden unwinder of its own
     // instead of libgcc_s, and is released as one unit, which leaves fewer constants to relocate.
     let unwinder = "-Clink-arg=-Wl,--push-state,--whole-archive,-l:libgcc_eh.a,--pop-state";
-    let one_unit = (profile == "release").then_some(["-Clto=fat", "-Ccodegen-units=1"]);
     run(cargo("rustc")
+        .env("CARGO_PROFILE_RELEASE_LTO", "fat")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")
+        .args([
+            "--config",
+            "profile.release.package.devsan-shadow.opt-level=2",
+        ])
         .args(["--lib", "--crate-type=cdylib"])
-        .args(["--", &link, unwinder])
-        .args(one_unit.into_iter().flatten()))?;
+        .args(["--", &link, unwinder]))?;
 
     // A `build.target` in Cargo's configuration has the effect of `--target`.
     fs::read(target_dir.join(&target).join(&profile).join(BUILT))

@@ -115,7 +115,6 @@ impl Region {
 
     /// Bytes that both regions touch. Rows that merely interleave share none, and a region copied
     /// onto itself counts as sharing none.
-    #[inline]
     pub fn overlap(self, other: Self) -> Option<Span> {
         self.hull().intersection(other.hull())?;
         let (ours, theirs) = (|| self.each_row(), || other.each_row());

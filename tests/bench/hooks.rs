@@ -115,3 +115,36 @@ pub fn churn() {
         Target::None,
     );
 }
+
+pub fn growth() {
+    let rows = [
+        ("ze-1.8", "commands", "pending commands", 20_000),
+        ("ze-1.8", "events", "pending commands with events", 2_000),
+        (
+            "ze-1.8",
+            "frees",
+            "frees beside as many pending commands",
+            5_000,
+        ),
+        ("ze-1.8", "contexts", "contexts", 200),
+        ("cuda", "streams", "streams with pending work", 30),
+    ];
+    for (simulator, what, name, count) in rows {
+        let Some(simulator) = stack(simulator) else {
+            continue;
+        };
+        let program = simulator.compile("tests/bench/grow.c", &["-O2"]);
+        let [few, many] = best_of(5, |contestant| {
+            let mut command = simulator.command(&program);
+            command.args([what, &(count * [1, 10][contestant]).to_string()]);
+            1e3 * numbers(command, true)[0]
+        });
+        row(
+            &format!("ten times the {name}"),
+            &format!("{count} take {few:.1} ms"),
+            &format!("{many:.0} ms"),
+            (many / few, "×"),
+            Target::AtMost(15.0),
+        );
+    }
+}

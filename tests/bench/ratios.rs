@@ -19,7 +19,7 @@ mod sys;
 
 use std::time::Instant;
 
-const ROWS: [(&str, fn()); 8] = [
+const ROWS: [(&str, fn()); 9] = [
     ("append", hooks::append),
     ("range", ranges::one_thread),
     ("cores", ranges::all_cores),
@@ -27,6 +27,7 @@ const ROWS: [(&str, fn()); 8] = [
     ("start", hooks::start_up),
     ("memory", hooks::memory),
     ("churn", hooks::churn),
+    ("grow", hooks::growth),
     ("fuzz", fuzz::scopes),
 ];
 

@@ -81,9 +81,12 @@ def run(bench: Bench) -> None:
     calls = bench.nvcc("time_calls.cu", "-O2")
     steps: Command = [sys.executable, WORKLOADS / "time_steps.py"]
     uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *steps]
-    works = ["launch", "first-1000-allocations-1KB", "allocate-1KB", "allocate-8MB"]
+    # What is timed from a cold start comes first.
+    works = ["launch", "allocate-launch-free-1KB"]
+    works = [*(f"first-1000-{work}" for work in works), *works, "allocate-launch-free-8MB"]
     rows = compare(bench, "", works, [calls], [*bench.checked(), calls])
-    rows += compare(bench, "", STEPS, steps, [*bench.checked(), *steps])
+    works = [*(f"first-40-{model}" for model in STEPS), *STEPS]
+    rows += compare(bench, "", works, steps, [*bench.checked(), *steps])
     rows += compare(bench, ", no cache", STEPS, uncached, [*bench.checked("pools=off"), *steps])
     roomy = [*bench.checked("pools=off quarantine_mb=4096"), *steps]
     alone = replace(bench, has_peer=False)

@@ -101,6 +101,9 @@ def run(bench: Bench) -> None:
         outcome = program.check(bench, built, set() if program.is_beyond else program.kinds)
         if not program.kinds:
             return None
+        # The warm-up's own allocations would be the ones to fail.
+        if not program.is_beyond and "fail_alloc" not in " ".join(program.directive("options")):
+            program.check(bench, ([*built[0], "GPU_WARM_UP=2000"], built[1]), program.kinds)
         twin = program.build(bench, "-DTWIN")
         program.check(bench, twin, set())
         found = ", ".join(sorted(outcome.kinds)) or "nothing"

@@ -5,7 +5,12 @@ use std::sync::OnceLock;
 const CHUNK: usize = 4096;
 const CHUNKS: usize = 4096;
 
-pub struct Arena<T>(Box<[OnceLock<Box<[T; CHUNK]>>; CHUNKS]>);
+pub struct Arena<T> {
+    /// Most programs need no more, and reach it with one load less.
+    first: Box<[T; CHUNK]>,
+    /// By the number of the chunk, so the first of these stays empty.
+    chunks: Box<[OnceLock<Box<[T; CHUNK]>>; CHUNKS]>,
+}
 
 pub const CAPACITY: u32 = (CHUNK * CHUNKS) as u32;
 
@@ -19,7 +24,10 @@ fn boxed<T: Default, const N: usize>() -> Box<[T; N]> {
 
 impl<T: Default> Default for Arena<T> {
     fn default() -> Self {
-        Self(boxed())
+        Self {
+            first: boxed(),
+            chunks: boxed(),
+        }
     }
 }
 
@@ -28,12 +36,14 @@ impl<T: Default> Arena<T> {
     #[inline]
     pub fn get(&self, index: u32) -> Option<&T> {
         let index = index as usize;
-        Some(&self.0[index / CHUNK % CHUNKS].get()?[index % CHUNK])
+        let later = || Some(&self.chunks[index / CHUNK % CHUNKS].get()?[index % CHUNK]);
+        self.first.get(index).or_else(later)
     }
 
     /// For the writer.
     pub fn at(&self, index: u32) -> &T {
         let index = index as usize;
-        &self.0[index / CHUNK].get_or_init(boxed)[index % CHUNK]
+        let later = || &self.chunks[index / CHUNK].get_or_init(boxed)[index % CHUNK];
+        self.first.get(index).unwrap_or_else(later)
     }
 }

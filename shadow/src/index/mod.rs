@@ -118,8 +118,10 @@ impl Index {
             return Located::Outside;
         }
         let version = self.version.load(Acquire);
-        let mut tiers = Tier::INNERMOST_FIRST.into_iter();
-        let located = match tiers.find_map(|tier| self.find(tier, span.start)) {
+        let found = (self.find(Tier::Chunk, span.start))
+            .or_else(|| self.find(Tier::Mapping, span.start))
+            .or_else(|| self.find(Tier::Block, span.start));
+        let located = match found {
             Some((buffer, slot)) if slot.admits(span) => Located::Inside(buffer),
             None if self.find(Tier::Block, span.last()).is_none() => Located::Outside,
             _ => Located::Unsure,
@@ -129,7 +131,7 @@ impl Index {
         if settled { located } else { Located::Unsure }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, tier: Tier, address: u64) -> Option<(BufferRef, &Slot)> {
         let number = self.nodes.candidate(&self.roots[tier as usize], address)?;
         let slot = self.slots.get(number)?;

@@ -95,7 +95,7 @@ pub struct Nodes(Arena<Node>);
 
 impl Nodes {
     /// Beside a writer this may give any answer, but it does end.
-    #[inline]
+    #[inline(always)]
     pub fn candidate(&self, root: &Link, address: u64) -> Option<u32> {
         let mut cell = root.get();
         for _ in 0..=LEVELS {

@@ -128,8 +128,8 @@ impl Shadow {
         buffer.forks = self.forks;
         let slot = inserted.slot as usize;
         if slot >= self.buffers.capacity() {
-            // By an eighth: doubling would double what a buffer can cost.
-            self.buffers.reserve_exact(slot / 8 + 64);
+            // By a sixteenth: doubling would double what a buffer can cost.
+            self.buffers.reserve_exact(slot / 16 + 64);
         }
         self.buffers
             .resize_with(self.buffers.len().max(slot + 1), || None);

@@ -36,8 +36,13 @@ impl Recordings {
 }
 
 impl Shadow {
+    #[inline(always)]
+    pub fn record_one(&mut self, list: Id, step: Step) {
+        self.recordings.lists.entry(list).or_default().push(step);
+        self.recordings.steps += 1;
+    }
+
     /// Adds steps to a list.
-    #[inline]
     pub fn record(&mut self, list: Id, steps: impl IntoIterator<Item = Step>) {
         let recorded = self.recordings.lists.entry(list).or_default();
         let before = recorded.len();

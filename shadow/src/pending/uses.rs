@@ -132,17 +132,17 @@ impl Pending {
     }
 
     /// The last step of each lane that may use `buffer`.
-    fn last_possible_uses(&mut self, buffer: BufferRef) -> BTreeMap<LogId, Time> {
+    fn last_possible_uses(&mut self, buffer: BufferRef) -> Vec<Position> {
         self.index();
-        let mut ends: BTreeMap<_, _> = self
+        let anywhere = |id| self.logs[&id].last_anywhere;
+        let named = self
             .uses_of(buffer)
-            .map(|(id, last)| (id, last.possible))
-            .collect();
-        for id in &self.reach_anywhere {
-            let end = ends.entry(*id).or_default();
-            *end = self.logs[id].last_anywhere.max(*end);
-        }
-        ends
+            .map(|(id, last)| (id, last.possible.max(anywhere(id))));
+        let others = self
+            .reach_anywhere
+            .iter()
+            .filter(|&&id| !self.last_uses.contains_key(&(buffer, id)));
+        named.chain(others.map(|&id| (id, anywhere(id)))).collect()
     }
 
     pub fn users(&mut self, buffer: BufferRef) -> Vec<User> {

@@ -65,8 +65,18 @@ impl Call<'_> {
 impl Checker {
     /// Checks a call that reads or writes memory, and returns the buffers that it uses. Of two wrong
     /// sides only the destination is reported.
+    pub fn transfer(&self, call: &Call, sides: Sides) -> Result<Uses, Refused> {
+        self.check_sides(call, sides)
+    }
+
+    /// The same for a plain copy, for which the arithmetic of rows falls away.
+    #[inline]
+    pub fn copy(&self, call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused> {
+        self.check_sides(call, Sides::linear(to, from, size))
+    }
+
     #[inline(always)]
-    pub fn transfer(&self, call: &Call, Sides { to, from }: Sides) -> Result<Uses, Refused> {
+    fn check_sides(&self, call: &Call, Sides { to, from }: Sides) -> Result<Uses, Refused> {
         self.sink.count(Counter::Copies);
         let mut uses = Uses::new();
         if let Some(to) = to {
@@ -76,6 +86,7 @@ impl Checker {
             self.check_side(call, from, Role::Source, &mut uses)?;
         }
         if let (Some(to), Some(from)) = (to, from)
+            && to.hull().intersection(from.hull()).is_some()
             && let Some(shared) = to.overlap(from)
         {
             return Err(self.refuse_overlap(call, to.hull(), from.hull(), shared));

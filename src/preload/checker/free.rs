@@ -51,6 +51,13 @@ impl Checker {
     /// Unless the runtime puts the free off, the buffer has been verified when this returns. Else
     /// it has when the wait returns that covers the free.
     pub fn free<E: Code>(&self, call: &Call, request: Free, real: impl FnOnce(u64) -> E) -> E {
+        let mut real = Some(real);
+        self.free_with(call, request, &mut |base| {
+            real.take().expect("made once")(base)
+        })
+    }
+
+    fn free_with<E: Code>(&self, call: &Call, request: Free, real: &mut dyn FnMut(u64) -> E) -> E {
         self.sink.count(Counter::OtherCalls);
         let Free {
             address,

@@ -3,7 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use devsan_shadow::{DeviceId, Finding, Id, Lane, Marker, Problem, Role, ScopeId, Step, Time};
+use devsan_shadow::{
+    DeviceId, Finding, Id, Lane, Marker, Problem, Role, ScopeId, Step, Time, Uses, Work,
+};
 use smallvec::SmallVec;
 
 use super::{Call, Checker, Code, Counter, Progress, Refused, State};
@@ -182,6 +184,20 @@ impl Checker {
     #[inline]
     pub fn record(&self, list: Id, steps: impl IntoIterator<Item = Step>) {
         self.state().shadow.record(list, steps);
+    }
+
+    /// The same for one copy or fill.
+    #[inline(never)]
+    pub fn record_transfer(&self, call: &Call, list: Id, uses: Uses) {
+        let site = call.site();
+        self.state().shadow.record_one(
+            list,
+            Step::Work(Work {
+                site,
+                kernel: None,
+                uses,
+            }),
+        );
     }
 
     /// The list is being reset, if `reused`, or else destroyed.

@@ -4,21 +4,20 @@ use devsan_shadow::{ScopeId, Site, StackId, Time};
 
 use super::{injection, reentry, scope, started_checker};
 use crate::checker::{Call, Caller};
+use crate::options;
 use crate::report::sink;
-use crate::{options, stack};
+use crate::stack::{self, Registers};
 
-/// A call that the program is making now.
-#[inline]
+/// A call that the program is making now, by another way than a hook.
 pub fn call(name: &'static str) -> Call<'static> {
-    let program = match reentry::is_waiting() {
-        true => &Program {
-            is_interrupting_a_wait: true,
-        },
-        false => &Program {
+    Call::new(
+        name,
+        &Program {
+            entry: None,
             is_interrupting_a_wait: false,
         },
-    };
-    Call::new(name, program, now())
+        now(),
+    )
 }
 
 /// The checker's time, which tells the work that a wait covers from what came later.
@@ -27,17 +26,23 @@ pub fn now() -> Time {
     started_checker().map_or(0, |checker| checker.now())
 }
 
-struct Program {
-    is_interrupting_a_wait: bool,
+pub(super) struct Program<'a> {
+    /// Of the hook that it called.
+    pub entry: Option<&'a Registers>,
+    pub is_interrupting_a_wait: bool,
 }
 
-impl Caller for Program {
+impl Caller for Program<'_> {
     #[inline]
     fn stack(&self) -> StackId {
         // Findings are told apart by their stacks, so one frame is always kept.
         let depth = options::get().stack_depth.max(1);
         // A test that is running keeps its interpreter alive.
-        let stack = stack::capture(depth, || scope::current().is_some());
+        let python_stays = || scope::current().is_some();
+        let stack = match self.entry {
+            Some(entry) => stack::capture_from(entry, depth, python_stays),
+            None => stack::capture(depth, python_stays),
+        };
         if let Some(shortfall) = stack::take_shortfall() {
             sink::warn(shortfall);
         }

@@ -3,7 +3,12 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
-use crate::sys::library::{self, Address, Cached, Symbol};
+use super::caller::Program;
+use super::{exit, guarded, reentry};
+use crate::checker::Call;
+use crate::stack::Registers;
+use crate::sys::library::{self, Address, Cached, Fallback, Symbol};
+use crate::sys::{Callback, with_room_for_a_hook};
 
 pub struct Hook {
     /// The runtime's own function.
@@ -11,6 +16,53 @@ pub struct Hook {
     /// That, or the wrapper of a library that was preloaded after us.
     next: Cached,
     entry: fn() -> *mut c_void,
+}
+
+/// How a hook is entered. [`hooks!`] explains both.
+#[derive(Clone, Copy)]
+pub struct Manner {
+    pub nested: bool,
+    pub waits: bool,
+}
+
+/// Makes a call, given the address of the function.
+pub type Onward<'a, R> = Callback<'a, Address, R>;
+
+/// The body of a hook, as a [`Callback`] is, but for any lifetime of its argument.
+pub struct Body<'a, R>(Callback<'a, Serving<'static, R>, R>);
+
+impl<'a, R> Body<'a, R> {
+    #[inline(always)]
+    pub fn of(closure: &'a impl Fn(&Serving<R>) -> R) -> Self {
+        Self(Callback::to(closure))
+    }
+
+    #[inline(always)]
+    fn call(&self, serving: &Serving<R>) -> R {
+        // SAFETY: `of` has seen that the closure takes any lifetime.
+        self.0.call(unsafe { &*std::ptr::from_ref(serving).cast() })
+    }
+}
+
+/// What the body of a hook works with.
+pub struct Serving<'a, R> {
+    pub call: Call<'a>,
+    target: Address,
+    /// The result of a wait, which has been made already.
+    waited: Option<R>,
+}
+
+impl<R: Copy> Serving<'_, R> {
+    #[inline(never)]
+    pub fn pass_on(&self, onward: Onward<R>) -> R {
+        reentry::in_runtime(|| onward.call(&self.target))
+    }
+
+    /// This has one type for all hooks, so that what takes it is compiled once.
+    #[inline(always)]
+    pub fn pass<'a>(&'a self, unchanged: Onward<'a, R>) -> impl Fn() -> R + Copy + 'a {
+        move || self.waited.unwrap_or_else(|| self.pass_on(unchanged))
+    }
 }
 
 impl Hook {
@@ -22,8 +74,42 @@ impl Hook {
         }
     }
 
+    /// What every hook does around its body. `entry` is of the function that the program called, and
+    /// lies in its frame.
+    #[inline(never)]
+    pub fn serve<R: Fallback + Copy>(
+        &self,
+        (entry, manner): (&Registers, Manner),
+        unchanged: Onward<R>,
+        body: Body<R>,
+    ) -> R {
+        if !manner.nested && reentry::is_nested_at(std::ptr::from_ref(entry).addr()) {
+            let own = self.symbol.address().or_else(|| self.next());
+            return own.map_or(R::FALLBACK, |own| unchanged.call(&own));
+        }
+        exit::wait_while_closing();
+        let Some(target) = self.next.known().or_else(|| guarded(|| self.next())?) else {
+            return R::FALLBACK;
+        };
+        let program = Program {
+            entry: Some(entry),
+            is_interrupting_a_wait: reentry::is_waiting(),
+        };
+        let call = Call::new(self.symbol.name(), &program, super::now());
+        let waited = manner
+            .waits
+            .then(|| reentry::waiting(|| unchanged.call(&target)));
+        let serving = Serving {
+            call,
+            target,
+            waited,
+        };
+        let checked = guarded(|| with_room_for_a_hook(|| body.call(&serving)));
+        checked.or(waited).unwrap_or(R::FALLBACK)
+    }
+
     pub fn name(&self) -> &'static CStr {
-        self.symbol.name
+        self.symbol.c_name()
     }
 
     /// The address of the stand-in.
@@ -46,8 +132,8 @@ impl Hook {
 
     /// Where a call from the program goes on to. A later preload may come back here by `dlsym`,
     /// which is why nested calls skip it.
-    #[inline]
-    pub fn next(&self) -> Option<Address> {
+    #[cold]
+    fn next(&self) -> Option<Address> {
         self.next.get(|| {
             // This also pins the runtime.
             let own = self.symbol.address();
@@ -98,15 +184,24 @@ macro_rules! hooks {
     };
     (@list $visibility:vis $list:ident $library:path, $flags:tt; $([$($name:ident)+] $rest:tt)*) => {
         $visibility static $list: &[&$crate::process::hook::Hook] = &[$($(&$name::HOOK,)+)*];
-        $($($crate::process::hook::hooks! { @one $library, $flags, $name $rest })+)*
+        $($crate::process::hook::hooks! { @group $library, $flags, [$($name)+] [$($name)+] $rest })*
     };
     (@waits Wait) => { true };
     (@waits $($other:ident)?) => { false };
-    (@one $library:path, ($exported:tt $($nested:tt)?), $name:ident {
-        [$($kind:ident)?] ($($argument:ident: $type:ty),* $(,)?) -> $result:ty =
-            |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
+    // The names share one body, which is kept with the first.
+    (@group $library:path, ($exported:tt $($nested:tt)?), [$first:ident $($others:ident)*] [$($name:ident)+] {
+        [$($kind:ident)?] $arguments:tt -> $result:ty = |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
     }) => {
-        #[allow(non_snake_case)]
+        $($crate::process::hook::hooks! { @entry $library, $exported, $first, $name $arguments -> $result })+
+        $crate::process::hook::hooks! { @body $first $arguments -> $result, |$call, $pass, $next| $body,
+            $crate::process::hook::Manner {
+                nested: false $(|| $nested)?,
+                waits: $crate::process::hook::hooks!(@waits $($kind)?),
+            }
+        }
+    };
+    (@entry $library:path, $exported:tt, $first:ident, $name:ident ($($argument:ident: $type:ty),* $(,)?) -> $result:ty) => {
+        #[allow(non_snake_case, unused_imports)]
         pub mod $name {
             use super::*;
 
@@ -114,6 +209,9 @@ macro_rules! hooks {
                 $crate::sys::library::Symbol::new(&$library, concat!(stringify!($name), "\0")),
                 || super::$name as *mut std::ffi::c_void,
             );
+
+            #[allow(dead_code)]
+            pub struct Body;
         }
 
         #[cfg_attr($exported, unsafe(no_mangle))]
@@ -121,35 +219,38 @@ macro_rules! hooks {
         #[inline(never)]
         #[allow(non_snake_case, clippy::too_many_arguments)]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
-            use $crate::process::{self, reentry};
-            use $crate::sys::library::{Address, Fallback};
-            type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
-            let fallback = <$result as Fallback>::FALLBACK;
-            let call_at = |address, $($argument: $type),*| {
-                // SAFETY: the type is the one in the runtime's header, and the arguments are the
-                // program's own or stand for them.
-                unsafe { std::mem::transmute::<Address, Function>(address)($($argument),*) }
-            };
-            if $(!$nested &&)? reentry::is_nested() {
-                let own = $name::HOOK.symbol.address().or_else(|| $name::HOOK.next());
-                return own.map_or(fallback, |own| call_at(own, $($argument),*));
+            let entry = $crate::stack::Registers::here();
+            $first::Body::run(&$name::HOOK, &entry, $($argument),*)
+        }
+    };
+    (
+        @body $first:ident ($($argument:ident: $type:ty),* $(,)?) -> $result:ty,
+        |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr, $manner:expr
+    ) => {
+        impl $first::Body {
+            #[inline(always)]
+            #[allow(clippy::too_many_arguments)]
+            fn run(hook: &$crate::process::hook::Hook, entry: &$crate::stack::Registers, $($argument: $type),*) -> $result {
+                use $crate::process::hook::Serving;
+                use $crate::sys::{Callback, library::Address};
+                type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
+                let call_at = |address: &Address, $($argument: $type),*| {
+                    // SAFETY: the type is the one in the runtime's header, and the arguments are the
+                    // program's own or stand for them.
+                    unsafe { std::mem::transmute::<Address, Function>(*address)($($argument),*) }
+                };
+                let unchanged = move |address: &Address| call_at(address, $($argument),*);
+                let unchanged = Callback::to(&unchanged);
+                let body = move |serving: &Serving<$result>| {
+                    let $call = &serving.call;
+                    let $pass = serving.pass(unchanged);
+                    let $next = |$($argument: $type),*| {
+                        serving.pass_on(Callback::to(&|address: &Address| call_at(address, $($argument),*)))
+                    };
+                    $body
+                };
+                hook.serve((entry, $manner), unchanged, $crate::process::hook::Body::of(&body))
             }
-            process::exit::wait_while_closing();
-            let call = process::call(stringify!($name));
-            let mut waited = None;
-            if $crate::process::hook::hooks!(@waits $($kind)?) {
-                let Some(Some(target)) = process::guarded(|| $name::HOOK.next()) else { return fallback };
-                waited = Some(reentry::waiting(|| call_at(target, $($argument),*)));
-            }
-            let checked = process::guarded(|| $crate::sys::with_room_for_a_hook(|| {
-                let Some(target) = $name::HOOK.next() else { return fallback };
-                let next = |$($argument: $type),*| reentry::in_runtime(|| call_at(target, $($argument),*));
-                let $call = &call;
-                let $pass = || waited.unwrap_or_else(|| next($($argument),*));
-                let $next = next;
-                $body
-            }));
-            checked.or(waited).unwrap_or(fallback)
         }
     };
 }

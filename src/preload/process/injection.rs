@@ -1,6 +1,5 @@
 //! Allocations that are made to fail, so that error paths run.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -12,7 +11,7 @@ use devsan_shadow::{ScopeId, Site, StackId};
 
 use super::scope;
 use crate::report::{sink, symbolize};
-use crate::sys::{Lock, with_room};
+use crate::sys::{Lock, Map, map, with_room};
 use crate::{clients, options, stack};
 
 /// For each scope that asked, how many allocations there are to go.
@@ -64,10 +63,10 @@ fn by_request() -> bool {
 fn by_launcher(stack: StackId) -> bool {
     static FOLDER: LazyLock<Option<PathBuf>> =
         LazyLock::new(|| std::env::var_os(VARIABLE).map(PathBuf::from));
-    static SEEN: Lock<BTreeSet<StackId>> = Lock::new(BTreeSet::new());
+    static SEEN: Lock<Map<StackId, ()>> = Lock::new(map());
 
     let Some(folder) = &*FOLDER else { return false };
-    let is_new = SEEN.lock().insert(stack);
+    let is_new = SEEN.lock().insert(stack, ()).is_none();
     is_new
         && with_room(|| claim(folder, stack)).unwrap_or_else(|why| {
             sink::warn(format_args!("cannot make an allocation fail: {why}"));

@@ -31,16 +31,21 @@ thread_local! {
 #[inline(always)]
 pub fn is_nested() -> bool {
     let here = 0u8;
+    is_nested_at(std::ptr::from_ref(std::hint::black_box(&here)).addr())
+}
+
+/// The same for the function whose frame holds `here`.
+#[inline(always)]
+pub fn is_nested_at(here: usize) -> bool {
     match MODE.get() {
         Mode::Program => false,
         Mode::Devsan => true,
-        Mode::Runtime { frame, .. } => is_beneath(frame, &here),
+        Mode::Runtime { frame, .. } => is_beneath(frame, here),
     }
 }
 
 #[inline(never)]
-fn is_beneath(frame: usize, here: &u8) -> bool {
-    let here = std::ptr::from_ref(std::hint::black_box(here)).addr();
+fn is_beneath(frame: usize, here: usize) -> bool {
     let ancestry = crate::sys::without_cancellation(|| in_devsan(|| stack::ancestry(here, frame)));
     if ancestry == Ancestry::Gone {
         MODE.set(Mode::Program);

@@ -27,8 +27,8 @@ pub(crate) use python::Line;
 use rule::Rule;
 use table::{Table, mix};
 use thread::Thread;
-pub(crate) use walk::Frame;
-use walk::{Cursor, Limit, Registers, Stop};
+use walk::{Cursor, Limit, Stop};
+pub(crate) use walk::{Frame, Registers};
 
 use crate::sys;
 
@@ -97,10 +97,15 @@ pub(crate) fn get(id: StackId) -> Option<&'static Stack> {
 /// the caller knows that `python_stays` alive meanwhile.
 #[inline(never)]
 pub(crate) fn capture(depth: usize, python_stays: fn() -> bool) -> StackId {
-    sys::lock::assert_none_held();
     let registers = Registers::here();
     // The memo reads `bp` by its address, where the compiler cannot see.
-    let start = std::hint::black_box(&registers);
+    capture_from(std::hint::black_box(&registers), depth, python_stays)
+}
+
+/// The same from a function that is still running, which saves looking at the frames beneath it.
+#[inline(never)]
+pub(crate) fn capture_from(start: &Registers, depth: usize, python_stays: fn() -> bool) -> StackId {
+    sys::lock::assert_none_held();
     Thread::with(|thread| {
         let at_interpreter = python::is_present() && find_python_lines(thread, depth, python_stays);
         let limit = Limit {

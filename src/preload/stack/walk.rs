@@ -77,10 +77,10 @@ impl Frame {
 ///
 /// It is kept on the stack and passed by reference, so that `bp` is one more word to read there.
 #[derive(Default)]
-pub(super) struct Registers {
-    pub pc: usize,
-    pub sp: usize,
-    pub bp: usize,
+pub(crate) struct Registers {
+    pub(super) pc: usize,
+    pub(super) sp: usize,
+    pub(super) bp: usize,
 }
 
 impl Registers {

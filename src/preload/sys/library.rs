@@ -76,8 +76,13 @@ impl Cached {
     }
 
     #[inline]
+    pub fn known(&self) -> Option<Address> {
+        NonNull::new(self.0.load(Ordering::Acquire))
+    }
+
+    #[inline]
     pub fn get(&self, find: impl FnOnce() -> Option<Address>) -> Option<Address> {
-        NonNull::new(self.0.load(Ordering::Acquire)).or_else(|| find().inspect(|&at| self.set(at)))
+        self.known().or_else(|| find().inspect(|&at| self.set(at)))
     }
 
     pub fn set(&self, address: Address) {
@@ -146,21 +151,31 @@ pub fn each_module<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(mut visit: F) {
 /// One of a library's functions.
 pub struct Symbol {
     pub library: &'static Library,
-    pub name: &'static CStr,
+    /// With a final NUL.
+    name: &'static str,
     pub address: Cached,
 }
 
 impl Symbol {
     /// `name` ends in a NUL.
     pub const fn new(library: &'static Library, name: &'static str) -> Self {
-        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
-            panic!("no final NUL")
-        };
+        assert!(CStr::from_bytes_with_nul(name.as_bytes()).is_ok());
         Self {
             library,
             name,
             address: Cached::new(),
         }
+    }
+
+    #[inline]
+    pub fn name(&self) -> &'static str {
+        &self.name[..self.name.len() - 1]
+    }
+
+    /// This calls nothing, not even `strlen`.
+    pub fn c_name(&self) -> &'static CStr {
+        // SAFETY: `new` has checked it.
+        unsafe { CStr::from_bytes_with_nul_unchecked(self.name.as_bytes()) }
     }
 
     #[inline]
@@ -171,7 +186,7 @@ impl Symbol {
     #[cold]
     pub fn exported(&self) -> Option<Address> {
         // SAFETY: the library is pinned.
-        unsafe { find(self.library.handle()?.as_ptr(), self.name) }
+        unsafe { find(self.library.handle()?.as_ptr(), self.c_name()) }
     }
 }
 

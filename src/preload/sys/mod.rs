@@ -1,9 +1,11 @@
 //! What any library needs that lives in someone else's process. It knows nothing of GPUs.
 
 mod arg;
+mod callback;
 mod heap;
 pub mod library;
 pub mod lock;
+mod map;
 mod room;
 pub mod sanitizers;
 mod thread;
@@ -17,8 +19,10 @@ use object::elf::{FileHeader64, NoteType};
 use object::read::elf::{FileHeader, ProgramHeader};
 
 pub use self::arg::{In, Out, Text};
+pub use self::callback::Callback;
 pub use self::heap::{Heap, without_malloc};
 pub use self::lock::Lock;
+pub use self::map::{Map, map};
 pub use self::room::{own_stack, with_room, with_room_for_a_hook};
 pub use self::thread::{Backoff, forget_thread_id, thread_id, without_cancellation};
 

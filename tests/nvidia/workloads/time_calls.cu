@@ -17,10 +17,12 @@ template <class Work> static double seconds_each(int count, Work work) {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / count;
 }
 
-static double allocate_and_free(int count, size_t size) {
+// The launch has the redzones written, and the free has them read.
+static double allocate_launch_free(int count, size_t size) {
     return seconds_each(count, [=] {
-        void *buffer;
+        float *buffer;
         cudaMalloc(&buffer, size);
+        touch<<<1, 32>>>(buffer, buffer, 32);
         cudaFree(buffer);
     });
 }
@@ -30,16 +32,16 @@ int main() {
     cudaMalloc(&dst, 1024);
     cudaMalloc(&src, 1024);
     auto launch = [=] { touch<<<1, 32>>>(dst, src, 32); };
-    std::cout << seconds_each(100, launch) << std::endl;
+    // This loads the kernel.
+    std::cout << seconds_each(1, launch) << std::endl;
     for (std::string work; std::cin >> work;) {
-        if (work == "launch")
-            std::cout << seconds_each(10000, launch);
-        else if (work == "first-1000-allocations-1KB")
-            std::cout << allocate_and_free(1000, 1024);
-        else if (work == "allocate-1KB")
-            std::cout << allocate_and_free(20000, 1024);
+        bool is_first = work.rfind("first-1000-", 0) == 0;
+        if (work.find("free") == std::string::npos)
+            std::cout << seconds_each(is_first ? 1000 : 5000, launch);
+        else if (work.find("8MB") == std::string::npos)
+            std::cout << allocate_launch_free(is_first ? 1000 : 3000, 1024);
         else
-            std::cout << allocate_and_free(300, 8 << 20);
+            std::cout << allocate_launch_free(200, 8 << 20);
         std::cout << std::endl;
     }
     return cudaFree(dst) || cudaFree(src);

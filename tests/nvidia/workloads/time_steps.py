@@ -8,6 +8,7 @@ import torch
 import torchvision
 
 SECONDS = 0.15
+FIRST = 40
 
 
 def training(model: torch.nn.Module, *shape: int) -> Callable[[], None]:
@@ -23,10 +24,10 @@ def training(model: torch.nn.Module, *shape: int) -> Callable[[], None]:
     return step
 
 
-def seconds_each(step: Callable[[], None]) -> float:
+def seconds_each(step: Callable[[], None], at_least: int) -> float:
     torch.cuda.synchronize()
     start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < SECONDS:
+    while count < at_least or time.perf_counter() - start < SECONDS:
         step()
         count += 1
     torch.cuda.synchronize()
@@ -39,10 +40,10 @@ def main() -> None:
         "resnet-18": training(torchvision.models.resnet18(), 32, 3, 224, 224),
         "transformer": training(torch.nn.TransformerEncoder(layer, 4), 16, 256, 512),
     }
-    # The warm-up.
-    print(sum(seconds_each(step) for step in [*steps.values()] * 5), flush=True)
+    print(0, flush=True)
     for line in sys.stdin:
-        print(seconds_each(steps[line.strip()]), flush=True)
+        name = line.strip().removeprefix(f"first-{FIRST}-")
+        print(seconds_each(steps[name], FIRST if line.startswith("first") else 1), flush=True)
 
 
 main()

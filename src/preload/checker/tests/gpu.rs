@@ -1,4 +1,4 @@
-//! A GPU made of a hash map, whose calls a test can pause.
+//! A GPU made of vectors, whose calls a test can pause.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -45,12 +45,15 @@ impl Pause {
     }
 }
 
+/// The other ends of the channels of a [`Pause`].
+type Paused = (Sender<()>, Receiver<()>);
+
 #[derive(Default)]
 pub struct Gpu {
     capacity: u64,
     /// By start.
     blocks: Mutex<BTreeMap<u64, Vec<u8>>>,
-    pauses: Mutex<HashMap<Operation, (Sender<()>, Receiver<()>)>>,
+    pauses: Mutex<HashMap<Operation, Paused>>,
     /// No lane gets anywhere while this is set.
     pub busy: AtomicBool,
     /// How many fills and reads the checker has asked for.

@@ -1,6 +1,5 @@
 //! Contexts: which there are, working in one, and their ends.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -16,7 +15,7 @@ use super::{API, DRIVER, launch, memory};
 use crate::checker::{Call, Code, DeviceError, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::{Lock, Out, with_room};
+use crate::sys::{Lock, Map, Out, map, with_room};
 
 pub struct Context {
     pub handle: Handle,
@@ -37,7 +36,7 @@ pub struct Shared {
     pub channel: Result<Channel, DeviceError>,
 }
 
-static CONTEXTS: Lock<BTreeMap<Handle, Arc<Context>>> = Lock::new(BTreeMap::new());
+static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
 
 impl Shared {
     /// Runs `work` with this context current, and apart from any capture.

@@ -44,7 +44,6 @@ impl Memset {
 }
 
 /// Makes the call unless it is refused. No call has a completion event that would have to fire.
-#[inline]
 fn transfer(
     call: &Call,
     sides: Sides,
@@ -66,7 +65,6 @@ fn transfer(
     enqueue(call, stream.unwrap_or(0), call.work(uses), real)
 }
 
-#[inline]
 fn copy(
     call: &Call,
     copy: Copy3d,
@@ -76,7 +74,6 @@ fn copy(
     transfer(call, copy.sides(), stream, real)
 }
 
-#[inline]
 fn memset(call: &Call, memset: Memset, stream: Handle, real: impl FnOnce() -> Status) -> Status {
     transfer(call, memset.sides(), Some(stream), real)
 }

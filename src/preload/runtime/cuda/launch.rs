@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use devsan_shadow::Step;
-use hashbrown::HashMap;
 
 use super::DRIVER;
 use super::abi::*;
@@ -14,7 +13,7 @@ use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::report::sink;
 use crate::runtime::arguments::{self, Each, Extra};
-use crate::sys::{In, Lock, Out, Text};
+use crate::sys::{In, Lock, Map, Out, Text, map};
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuLaunchKernel | cuLaunchKernel_ptsz(
@@ -47,11 +46,11 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         |call, pass, _| enqueue(call, stream, unseen_arguments(call, function), pass);
 }
 
-static KERNELS: Lock<Option<HashMap<Handle, Arc<Signature>>>> = Lock::new(None);
+static KERNELS: Lock<Map<Handle, Arc<Signature>>> = Lock::new(map());
 
 /// Handles may be about to stand for other kernels.
 pub fn forget_kernels() {
-    *KERNELS.lock() = None;
+    KERNELS.lock().clear();
 }
 
 /// Checks a launch.
@@ -75,16 +74,10 @@ fn unseen_arguments(call: &Call, function: Handle) -> Step {
 
 #[inline]
 fn signature(function: Handle) -> Arc<Signature> {
-    let known = KERNELS
-        .lock()
-        .as_ref()
-        .and_then(|kernels| kernels.get(&function).cloned());
+    let known = KERNELS.lock().get(&function).cloned();
     known.unwrap_or_else(|| {
         let signature = Arc::new(apart_from_captures(|| describe(function)));
-        KERNELS
-            .lock()
-            .get_or_insert_default()
-            .insert(function, signature.clone());
+        KERNELS.lock().insert(function, signature.clone());
         signature
     })
 }

@@ -3,7 +3,6 @@
 //! HIP has no call that describes a kernel. But it hands every code object to ROCr, unpacked,
 //! whether it came from a file, a fat binary or a compiler.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use devsan_shadow::{Family, Span};
@@ -19,7 +18,7 @@ use crate::report::sink;
 use crate::runtime::code_object::{self, Kernel};
 use crate::runtime::hsa::ROCR;
 use crate::sys::library::imports;
-use crate::sys::{In, Lock, Out, Text};
+use crate::sys::{In, Lock, Map, Out, Text, map};
 
 const FAMILY: Family = Family(&"hipModuleUnload");
 /// Stands for all the modules that are part of the program and its libraries. When one goes, the
@@ -85,7 +84,7 @@ struct Known {
 }
 
 /// By name.
-static KERNELS: Lock<BTreeMap<String, Known>> = Lock::new(BTreeMap::new());
+static KERNELS: Lock<Map<String, Known>> = Lock::new(map());
 
 /// `None` if no code object with such a kernel has been seen.
 pub fn signature(name: &str) -> Option<Arc<Signature>> {

@@ -4,7 +4,6 @@
 //! work unfinished in one case only: it still has the value that it had when the work was
 //! submitted, and the host has not written to it since.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Acquire;
 
 use devsan_shadow::{Marker, Step};
@@ -14,7 +13,7 @@ use super::{API, ROCR, launch, session};
 use crate::checker::{Call, Code};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::{In, Lock, Out};
+use crate::sys::{In, Lock, Map, Out, map};
 
 #[derive(Clone, Copy)]
 struct Watch {
@@ -25,7 +24,7 @@ struct Watch {
 }
 
 /// The signals that pending work names. A signal is taken out before it is destroyed.
-static WATCHED: Lock<BTreeMap<Handle, Watch>> = Lock::new(BTreeMap::new());
+static WATCHED: Lock<Map<Handle, Watch>> = Lock::new(map());
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_signal_destroy(signal: Handle) -> Status = |_, pass, _| change(signal, pass);

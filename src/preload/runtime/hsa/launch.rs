@@ -1,7 +1,6 @@
 //! Kernel launches. A program writes its packets straight into a queue, and the only call that it
 //! makes is to ring the doorbell. So that is when they are read.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU8, Ordering::Acquire};
 
 use devsan_shadow::{DeviceId, Lane, Marker, Memory, Step};
@@ -11,7 +10,7 @@ use super::{ROCR, event, module, session, unless_from_hip};
 use crate::checker::{Call, Code, Steps};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::{In, Lock, Out};
+use crate::sys::{In, Lock, Map, Out, map};
 
 struct Ring {
     device: DeviceId,
@@ -24,7 +23,7 @@ struct Ring {
 }
 
 /// By doorbell, which also names the queue's lane.
-static RINGS: Lock<BTreeMap<Handle, Ring>> = Lock::new(BTreeMap::new());
+static RINGS: Lock<Map<Handle, Ring>> = Lock::new(map());
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_queue_create(

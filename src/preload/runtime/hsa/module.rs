@@ -1,6 +1,5 @@
 //! Loaded code: the bounds of its variables, and the names of its kernels.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use devsan_shadow::{Family, Span};
@@ -10,12 +9,12 @@ use super::{API, ROCR, driver, session, unless_from_hip};
 use crate::checker::{Call, Code, Param, ParamKind, Signature};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::Lock;
+use crate::sys::{Lock, Map, map};
 
 const FAMILY: Family = Family(&"hsa_executable_destroy");
 
 /// By the number that a dispatch names them with, each with its executable.
-static KERNELS: Lock<BTreeMap<u64, (Handle, Arc<Signature>)>> = Lock::new(BTreeMap::new());
+static KERNELS: Lock<Map<u64, (Handle, Arc<Signature>)>> = Lock::new(map());
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_executable_load_agent_code_object(

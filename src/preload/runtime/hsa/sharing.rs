@@ -1,7 +1,5 @@
 //! Host memory that is locked, and memory that is shared with other processes and other drivers.
 
-use std::collections::BTreeMap;
-
 use devsan_shadow::{Family, Origin, PAGE, Span};
 
 use super::abi::*;
@@ -10,14 +8,14 @@ use crate::checker::ipc::Layout;
 use crate::checker::{Call, Code, Known};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::{In, Lock, Out};
+use crate::sys::{In, Lock, Map, Out, map};
 
 const LOCKED: Family = Family(&"hsa_amd_memory_unlock");
 const ATTACHED: Family = Family(&"hsa_amd_ipc_memory_detach");
 const INTEROP: Family = Family(&"hsa_amd_interop_unmap_buffer");
 
 /// Locked memory: by its address for the host, its spans for agents.
-static LOCKS: Lock<BTreeMap<Pointer, Vec<Span>>> = Lock::new(BTreeMap::new());
+static LOCKS: Lock<Map<Pointer, Vec<Span>>> = Lock::new(map());
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_memory_lock(host: Pointer, size: u64, agents: Pointer, count: i32, out: Out<Pointer>) -> Status =

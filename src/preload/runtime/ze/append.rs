@@ -101,29 +101,29 @@ impl Append {
 
     #[inline(always)]
     pub fn complete(self, call: &Call, real: impl FnOnce() -> Status) -> Status {
-        let (list, alone) = (API.id(self.list), self.waits.is_empty());
-        match (objects::list(self.list), self.task) {
+        let is_alone = self.waits.is_empty() && self.signal == 0;
+        match self.task {
             // The call that programs make most.
-            (Some(it), Task::Transfer(uses))
-                if it.kind == Kind::Regular && alone && self.signal == 0 =>
-            {
-                real().on_success(|| checker().record(list, [call.work(uses)]))
+            Task::Transfer(uses) if is_alone && objects::is_surely_regular(self.list) => {
+                real().on_success(|| checker().record_transfer(call, API.id(self.list), uses))
             }
-            // The copy has finished when the call returns, and it has waited for nothing else.
-            (Some(it), Task::Transfer(_)) if it.synchronous && alone => real(),
-            (_, task) => {
-                let mut real = Some(real);
-                Self { task, ..self }
-                    .complete_any(call, &mut || real.take().expect("called once")())
-            }
+            task => Self { task, ..self }.complete_any(call, real),
         }
     }
 
     #[inline(never)]
-    fn complete_any(self, call: &Call, real: &mut dyn FnMut() -> Status) -> Status {
+    fn complete_any(self, call: &Call, real: impl FnOnce() -> Status) -> Status {
+        let list = objects::list(self.list);
+        // The copy has finished when the call returns, and it has waited for nothing else.
+        if matches!(self.task, Task::Transfer(_))
+            && self.waits.is_empty()
+            && list.is_some_and(|it| it.synchronous)
+        {
+            return real();
+        }
         let (handle, signal, is_refused) = (self.list, self.signal, self.is_refused());
         let steps = self.steps(call);
-        match objects::list(handle) {
+        match list {
             // All that is left of the command is its place in the order of things.
             Some(_) if is_refused => stream::append_events(handle, &steps),
             None if is_refused && objects::signaller(signal).is_some() => {

@@ -11,11 +11,26 @@ use crate::process::hook::Hook;
 
 pub struct Calls {
     pub hooks: &'static [&'static Hook],
-    pub traced: &'static [&'static Traced],
+    pub traced: &'static [fn() -> Traced],
 }
 
 /// The arguments of a traced call: a pointer to each, in order.
-pub type Arguments = *const *mut c_void;
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Arguments(pub *const *mut c_void);
+
+impl Arguments {
+    /// Takes off the first.
+    ///
+    /// # Safety
+    /// There must be one.
+    pub unsafe fn next<T>(&mut self) -> *mut T {
+        // SAFETY: the caller's promise.
+        let place = unsafe { self.0.read() };
+        self.0 = self.0.wrapping_add(1);
+        place.cast()
+    }
+}
 
 /// Gives the result to pretend that the real call had, or `None` to have it made now.
 pub type Pretend<'a> = &'a dyn Fn() -> Option<Status>;
@@ -76,89 +91,97 @@ macro_rules! calls {
     ) => {
         $visibility static $list: $crate::runtime::ze::calls::Calls = $crate::runtime::ze::calls::Calls {
             hooks: &[$($(&$name::HOOK,)+)*],
-            traced: &[$($(&$name::TRACED,)+)*],
+            traced: &[$($($name::Body::traced,)+)*],
         };
-        $($crate::runtime::ze::calls::calls! { @each [$($name)+] {
+        $($crate::runtime::ze::calls::calls! { @group [$($name)+] [$($name)+]
             $exported $phase ($($argument)*) = |$call, $pass, $next| $body
-        } })*
+        })*
     };
-    (@each [$($name:ident)+] $rest:tt) => {
-        $($crate::runtime::ze::calls::calls! { @one $name $rest })+
-    };
-    (@one $name:ident {
-        $exported:tt $phase:ident ($($argument:ident: $type:ty),* $(,)?) =
+    (
+        @group [$first:ident $($others:ident)*] [$($name:ident)+] $exported:tt $phase:ident $arguments:tt =
             |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
-    }) => {
-        /// For devsan's own calls, which go straight to the runtime.
-        #[allow(non_snake_case, dead_code, clippy::too_many_arguments)]
-        pub unsafe fn $name($($argument: $type),*) -> Status {
-            // SAFETY: the caller vouches for the arguments.
-            unsafe { $name::$name($($argument),*) }
-        }
+    ) => {
+        $crate::runtime::ze::calls::calls! { @body [$first $($others)*] $exported $phase $arguments = |$call, $pass, $next| $body }
+        $($crate::runtime::ze::calls::calls! { @traced $first $name $phase })+
+    };
+    (
+        @body [$first:ident $($others:ident)*] $exported:tt $phase:ident ($($argument:ident: $type:ty),* $(,)?) =
+            |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
+    ) => {
+        $crate::process::hook::hooks! { @group $crate::runtime::ze::LOADER, ($exported), [$first $($others)*] [$first $($others)*] {
+            [$phase] ($($argument: $type),*) -> Status =
+                |call, pass, next| Self::reply(call, pass, next, $($argument),*).complete(call, pass)
+        } }
 
-        #[allow(non_snake_case, clippy::too_many_arguments)]
-        pub mod $name {
-            use $crate::runtime::ze::calls::{Arguments, Pretend, Reply, Traced};
-            use $crate::runtime::ze::{LOADER, tracer};
+        const _: () = {
+            use $crate::checker::Call;
+            use $crate::runtime::ze::calls::{Arguments, Pretend, Reply};
 
-            pub use self::$name::HOOK;
-            use super::*;
+            impl $first::Body {
+                const ARGUMENTS: &[(&str, usize)] = &[$((stringify!($argument), size_of::<$type>())),*];
 
-            #[inline(always)]
-            #[allow(unused_variables)]
-            fn body(
-                $call: &$crate::checker::Call,
-                $pass: impl Fn() -> Status + Copy,
-                $next: impl Fn($($type),*) -> Status + Copy,
-                $($argument: $type),*
-            ) -> Reply {
-                $body.into()
-            }
+                #[inline(always)]
+                #[allow(unused_variables, clippy::too_many_arguments)]
+                fn reply(
+                    $call: &Call,
+                    $pass: impl Fn() -> Status + Copy,
+                    $next: impl Fn($($type),*) -> Status + Copy,
+                    $($argument: $type),*
+                ) -> Reply {
+                    $body.into()
+                }
 
-            $crate::process::hook::hooks! {
-                static _ALONE in LOADER, exported = $exported;
-                @$phase fn $name($($argument: $type),*) -> Status =
-                    |call, pass, next| body(call, pass, next, $($argument),*).complete(call, pass);
-            }
-
-            pub static TRACED: Traced = Traced {
-                name: stringify!($name),
-                arguments: &[$((stringify!($argument), size_of::<$type>())),*],
-                phase: tracer::Phase::$phase,
-                run,
-                prologue,
-                epilogue,
-            };
-
-            unsafe fn run(call: &$crate::checker::Call, arguments: Arguments, pretend: Pretend) -> Reply {
-                // SAFETY: the caller gives a pointer to each argument, and these are their types.
-                let places = unsafe { arguments.cast::<[*mut std::ffi::c_void; [$(stringify!($argument)),*].len()]>().read() };
-                let next = |$($argument: $type),*| {
-                    let Some(status) = pretend() else {
-                        // SAFETY: the arguments are the program's own, or stand for them.
-                        return unsafe { $name($($argument),*) };
+                /// # Safety
+                /// The arguments must be those of a call with these types.
+                #[cold]
+                unsafe fn run_traced(call: &Call, arguments: Arguments, pretend: Pretend) -> Reply {
+                    let next = |$($argument: $type),*| {
+                        let mut places = arguments;
+                        // SAFETY: the caller's promise. The new arguments stand for the program's own.
+                        unsafe {
+                            let Some(status) = pretend() else { return $first($($argument),*) };
+                            $(places.next::<$type>().write($argument);)*
+                            status
+                        }
                     };
-                    let mut places = places.into_iter();
-                    // SAFETY: as above.
-                    $(places.next().inspect(|at| unsafe { at.cast::<$type>().write($argument) });)*
-                    status
-                };
-                let [$($argument),*] = places;
-                // SAFETY: as above.
-                $(let $argument = unsafe { $argument.cast::<$type>().read() };)*
-                body(call, || next($($argument),*), next, $($argument),*)
+                    let mut places = arguments;
+                    // SAFETY: the caller's promise.
+                    $(let $argument = unsafe { places.next::<$type>().read() };)*
+                    let pass = || next($($argument),*);
+                    Self::reply(call, pass, next, $($argument),*)
+                }
             }
+        };
+    };
+    (@traced $first:ident $name:ident $phase:ident) => {
+        const _: () = {
+            use $crate::runtime::ze::calls::{Arguments, Traced};
+            use $crate::runtime::ze::tracer::{self, Carried, Phase};
 
-            unsafe extern "C" fn prologue(arguments: Arguments, _: Status, _: usize, carried: &mut tracer::Carried) {
+            unsafe extern "C" fn prologue(arguments: Arguments, _: Status, _: usize, carried: &mut Carried) {
                 // SAFETY: the layer calls this with the arguments of this function.
-                unsafe { tracer::prologue(&TRACED, arguments, carried) };
+                unsafe { tracer::prologue(&$name::Body::traced(), arguments, carried) };
             }
 
-            unsafe extern "C" fn epilogue(arguments: Arguments, status: Status, _: usize, carried: &mut tracer::Carried) {
+            unsafe extern "C" fn epilogue(arguments: Arguments, status: Status, _: usize, carried: &mut Carried) {
                 // SAFETY: as above.
-                unsafe { tracer::epilogue(&TRACED, arguments, status, carried) };
+                unsafe { tracer::epilogue(&$name::Body::traced(), arguments, status, carried) };
             }
-        }
+
+            impl $name::Body {
+                #[inline(never)]
+                fn traced() -> Traced {
+                    Traced {
+                        name: stringify!($name),
+                        arguments: $first::Body::ARGUMENTS,
+                        phase: Phase::$phase,
+                        run: $first::Body::run_traced,
+                        prologue,
+                        epilogue,
+                    }
+                }
+            }
+        };
     };
 }
 pub(super) use calls;

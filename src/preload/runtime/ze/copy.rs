@@ -54,12 +54,10 @@ appends! { pub static CALLS, exported = true;
     fn zeCommandListAppendWaitExternalSemaphoreExt(count: u32, semaphores: Opaque, parameters: Opaque) = |_| Step::Hold;
 }
 
-#[inline(always)]
 pub fn copy(call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused> {
-    checker().transfer(call, Sides::linear(to, from, size))
+    checker().copy(call, to, from, size)
 }
 
-#[inline]
 pub fn fill(call: &Call, to: u64, size: u64) -> Result<Uses, Refused> {
     checker().transfer(call, Sides::writing(Region::linear(to, size)))
 }

@@ -1,6 +1,5 @@
 //! Level Zero's side of the checker's [`Device`].
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -15,7 +14,7 @@ use super::memory::{zeMemFree, zeMemFreeExt};
 use super::objects::{self, Kind};
 use super::{API, query, tracer, unchecked};
 use crate::checker::{Code, Device, DeviceError, Progress};
-use crate::sys::{In, Lock, Out};
+use crate::sys::{In, Lock, Map, Out, map};
 
 calls! { pub static CALLS, exported = true;
     /// A hook only so that devsan can call it, by whichever route the program has.
@@ -37,7 +36,7 @@ struct Gpu {
 }
 
 /// By context.
-static GPUS: Lock<BTreeMap<Handle, Vec<Arc<Gpu>>>> = Lock::new(BTreeMap::new());
+static GPUS: Lock<Map<Handle, Vec<Arc<Gpu>>>> = Lock::new(map());
 /// Spares allocations and frees a search of `GPUS`.
 static EVER_STALLED: AtomicBool = AtomicBool::new(false);
 /// A deferred free has put a block in quarantine that may still be in use when it leaves.

@@ -1,7 +1,5 @@
 //! Images. They are not buffers, but are copied to and from buffers, in units of their pixels.
 
-use std::collections::BTreeMap;
-
 use devsan_shadow::{Region, Uses};
 
 use super::abi::{self, Box3, Desc, Handle, ImageDesc, Opaque, Status};
@@ -9,7 +7,7 @@ use super::append::Task;
 use super::calls::{appends, calls};
 use crate::checker::{Call, Code, Refused, Sides};
 use crate::process::checker;
-use crate::sys::{In, Lock, Out};
+use crate::sys::{In, Lock, Map, Out, map};
 
 calls! { pub static CALLS, exported = true;
     After fn zeImageCreate(context: Handle, gpu: Handle, desc: Desc<ImageDesc>, out: Out<Handle>) = |_, pass, _| {
@@ -38,7 +36,7 @@ appends! { pub static APPENDS, exported = true;
         |_| Task::other();
 }
 
-static IMAGES: Lock<BTreeMap<Handle, ImageDesc>> = Lock::new(BTreeMap::new());
+static IMAGES: Lock<Map<Handle, ImageDesc>> = Lock::new(map());
 
 /// The bytes of a pixel, by `ze_image_format_layout_t`. The layouts after these are for video.
 const PIXEL: [u64; 14] = [1, 2, 4, 2, 4, 4, 8, 8, 16, 4, 4, 2, 2, 2];

@@ -1,6 +1,5 @@
 //! Kernels, their arguments and their launches.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,7 +12,7 @@ use super::extensions::zeDriverGetExtensionFunctionAddress;
 use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
 use crate::process::checker;
 use crate::sys::library::imports;
-use crate::sys::{In, Lock, Out, Text};
+use crate::sys::{In, Lock, Map, Out, Text, map};
 
 calls! { pub static CALLS, exported = true;
     After fn zeKernelCreate(module: Handle, desc: Desc<KernelDesc>, out: Out<Handle>) = |_, pass, _| pass().on_success(|| {
@@ -63,7 +62,7 @@ struct Kernel {
 }
 
 /// Shared, so that a launch can be checked with the lock released.
-static KERNELS: Lock<BTreeMap<Handle, Arc<Kernel>>> = Lock::new(BTreeMap::new());
+static KERNELS: Lock<Map<Handle, Arc<Kernel>>> = Lock::new(map());
 
 fn change(kernel: Handle, change: impl FnOnce(&mut Kernel)) {
     if let Some(kernel) = KERNELS.lock().get_mut(&kernel) {

@@ -1,7 +1,5 @@
 //! Modules, and their variables.
 
-use std::collections::BTreeMap;
-
 use devsan_shadow::{DeviceId, Family, Span};
 
 use super::abi::{Handle, Opaque, Status};
@@ -9,11 +7,11 @@ use super::calls::calls;
 use super::{API, device};
 use crate::checker::{Call, Code};
 use crate::process::checker;
-use crate::sys::{Lock, Out, Text};
+use crate::sys::{Lock, Map, Out, Text, map};
 
 const FAMILY: Family = Family(&"zeModuleDestroy");
 
-static MODULES: Lock<BTreeMap<Handle, DeviceId>> = Lock::new(BTreeMap::new());
+static MODULES: Lock<Map<Handle, DeviceId>> = Lock::new(map());
 
 calls! { pub static CALLS, exported = true;
     After fn zeModuleCreate(context: Handle, gpu: Handle, desc: Opaque, out: Out<Handle>, log: Opaque) =

@@ -1,6 +1,7 @@
 //! What devsan remembers of the program's lists, queues, events and fences.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use devsan_shadow::{DeviceId, Lane, Marker};
 
@@ -8,7 +9,7 @@ use super::abi::{Handle, Status};
 use super::{API, event, graph, stream};
 use crate::checker::Progress;
 use crate::process::checker;
-use crate::sys::{Backoff, Lock};
+use crate::sys::{Backoff, Lock, Map, map};
 
 /// A command list or a queue.
 #[derive(Clone, Copy)]
@@ -50,8 +51,8 @@ pub struct Signaller {
 }
 
 struct Objects {
-    lists: BTreeMap<Handle, List>,
-    signallers: BTreeMap<Handle, Signaller>,
+    lists: Map<Handle, List>,
+    signallers: Map<Handle, Signaller>,
     /// Each of those, after its context.
     by_context: BTreeSet<(Handle, Handle)>,
     /// What devsan is asking the driver about right now, and in which process.
@@ -59,15 +60,29 @@ struct Objects {
 }
 
 static OBJECTS: Lock<Objects> = Lock::new(Objects {
-    lists: BTreeMap::new(),
-    signallers: BTreeMap::new(),
+    lists: map(),
+    signallers: map(),
     by_context: BTreeSet::new(),
     in_use: Vec::new(),
 });
 
+/// Some of the regular lists, so that most appends need no lock to know that theirs is one.
+static REGULAR: [AtomicU64; 256] = [const { AtomicU64::new(0) }; _];
+
+#[inline]
+fn hint(handle: Handle) -> &'static AtomicU64 {
+    &REGULAR[(handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize]
+}
+
+#[inline]
+pub fn is_surely_regular(list: Handle) -> bool {
+    list != 0 && hint(list).load(Relaxed) == list
+}
+
 impl Objects {
     /// Returns whether it was a list.
     fn remove(&mut self, handle: Handle) -> bool {
+        let _ = hint(handle).compare_exchange(handle, 0, Relaxed, Relaxed);
         let (list, signaller) = (self.lists.remove(&handle), self.signallers.remove(&handle));
         if let Some(context) = list.map(|it| it.context).or(signaller.map(|it| it.context)) {
             self.by_context.remove(&(context, handle));
@@ -80,6 +95,9 @@ pub fn add_list(handle: Handle, list: List) {
     let mut objects = OBJECTS.lock();
     objects.remove(handle);
     objects.lists.insert(handle, list);
+    if list.kind == Kind::Regular {
+        hint(handle).store(handle, Relaxed);
+    }
     objects.by_context.insert((list.context, handle));
 }
 

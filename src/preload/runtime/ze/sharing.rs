@@ -5,8 +5,6 @@
 //! ones add the exporter's process id and fetch the descriptor themselves; then the key is the
 //! handle as it is.
 
-use std::collections::BTreeMap;
-
 use devsan_shadow::{DeviceId, Family};
 
 use super::abi::{Handle, IpcHandle, Opaque, Status};
@@ -15,7 +13,7 @@ use super::{device, memory, query};
 use crate::checker::ipc::Layout;
 use crate::checker::{Call, Code, Free, Known, View};
 use crate::process::checker;
-use crate::sys::{Lock, Out};
+use crate::sys::{Lock, Map, Out, map};
 
 const FAMILY: Family = Family(&"zeMemCloseIpcHandle");
 
@@ -36,7 +34,7 @@ type FileKey = [u8; 16];
 
 /// This process's own exports under a newer driver, by descriptor. A handle from elsewhere may
 /// well start with the same number.
-static OWN: Lock<BTreeMap<i32, FileKey>> = Lock::new(BTreeMap::new());
+static OWN: Lock<Map<i32, FileKey>> = Lock::new(map());
 
 fn key_of(fd: i32) -> Option<FileKey> {
     let mut stat = std::mem::MaybeUninit::<libc::stat>::uninit();

@@ -80,7 +80,7 @@ fn structures_match() {
 fn arguments_match() {
     let declarations = cc("-E", "");
     let mut conditions = Vec::new();
-    for call in CORE.iter().flat_map(|calls| calls.traced) {
+    for call in CORE.iter().flat_map(|calls| calls.traced).map(|it| it()) {
         let Some((_, rest)) = declarations.split_once(&format!("\n{}(", call.name)) else {
             continue;
         };

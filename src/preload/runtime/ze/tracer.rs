@@ -113,7 +113,7 @@ fn register() -> Option<()> {
         )
         .result()
         .ok()?;
-        for traced in CORE.iter().flat_map(|calls| calls.traced) {
+        for traced in CORE.iter().flat_map(|calls| calls.traced).map(|it| it()) {
             // An older layer lacks the newer calls, and so does its loader.
             let Some(register) = find(format!("zelTracer{}RegisterCallback", &traced.name[2..]))
             else {
@@ -156,6 +156,7 @@ pub unsafe fn epilogue(
     }
 }
 
+#[inline(never)]
 fn serve(traced: &Traced, arguments: Arguments, began: Time, work: impl FnOnce(Serving)) {
     if !reentry::is_nested() {
         unchecked::note_call();
@@ -205,7 +206,7 @@ impl Serving<'_> {
             .iter()
             .position(|&it| it == (name, size_of::<u64>()))?;
         // SAFETY: there is a pointer for each argument.
-        Some(unsafe { self.arguments.add(index).read() }.cast())
+        Some(unsafe { self.arguments.0.add(index).read() }.cast())
     }
 
     fn word(&self, name: &str) -> u64 {
