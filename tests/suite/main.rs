@@ -5,6 +5,7 @@ mod cuda;
 mod fuzzing;
 mod hip;
 mod hsa;
+mod layers;
 mod library;
 mod neighbours;
 mod openmp;
