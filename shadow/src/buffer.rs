@@ -34,6 +34,10 @@ pub enum Origin {
     Global,
     /// A part of a pool, handed out by the program's own sub-allocator.
     Chunk,
+    /// An image. It has no address, so its span starts at its handle.
+    Image,
+    /// Memory that is yet to be mapped. Likewise.
+    Physical,
 }
 
 impl Origin {
@@ -127,6 +131,9 @@ pub struct Buffer {
     /// It can be written by more than the kernels that are announced to the map: by the host, or
     /// by another process. So its canaries never wait for a launch, and no read of them is skipped.
     pub exposed: bool,
+    /// All of it moves to the side that touches any of it. That would take it away from the host or
+    /// from a kernel, so it is not read while the program may be using it.
+    pub migrates: bool,
     pub(crate) redzones: Canary,
     pub(crate) poison: Canary,
     /// One thread is reading or writing the block, so no other may do so, or release it.
@@ -154,10 +161,10 @@ impl Buffer {
             block: user,
             placement: Placement::Plain,
             owner: match origin {
-                Origin::Allocated | Origin::Reserved | Origin::Chunk => Owner::Process,
                 Origin::Mapped | Origin::Imported | Origin::Registered | Origin::Global => {
                     Owner::Nobody
                 }
+                _ => Owner::Process,
             },
             device,
             memory: Memory::Device,
@@ -169,6 +176,7 @@ impl Buffer {
             class: None,
             holdable: origin == Origin::Allocated,
             exposed: true,
+            migrates: false,
             redzones: Canary::Absent,
             poison: Canary::Absent,
             claimed: false,

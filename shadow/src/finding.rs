@@ -1,6 +1,6 @@
 //! Findings as plain values. Wording, symbols and formats are the reporter's business.
 
-use crate::{Damage, Family, Memory, Origin, Site, Span, State};
+use crate::{Damage, Family, Id, Memory, Origin, Site, Span, State};
 
 /// The kinds that users see, and name in suppression files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -16,10 +16,11 @@ pub enum Kind {
     BufferUnderflow,
     FreeInFlight,
     DeviceFault,
+    WrongContext,
 }
 
 impl Kind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Leak,
         Self::DoubleFree,
         Self::BadFree,
@@ -31,6 +32,7 @@ impl Kind {
         Self::BufferUnderflow,
         Self::FreeInFlight,
         Self::DeviceFault,
+        Self::WrongContext,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -46,6 +48,7 @@ impl Kind {
             Self::BufferUnderflow => "buffer-underflow",
             Self::FreeInFlight => "free-in-flight",
             Self::DeviceFault => "device-fault",
+            Self::WrongContext => "wrong-context",
         }
     }
 }
@@ -89,6 +92,13 @@ pub enum Problem {
     StaleReplay {
         role: Role,
         recorded: Operation,
+    },
+    /// A command that runs in the context `user` names a buffer of the context `owner`.
+    WrongContext {
+        role: Role,
+        kernel: Option<String>,
+        owner: Id,
+        user: Id,
     },
     Overlap {
         source: Span,
@@ -154,6 +164,8 @@ pub enum BadFree {
 pub enum Role {
     Source,
     Destination,
+    /// The call names it, and neither reads nor writes it: a hint, a lock or an export.
+    Range,
     /// The kernel argument with this index.
     Argument(u16),
     /// A kernel may reach it, but no argument is known to name it.
@@ -224,6 +236,7 @@ impl Finding {
             } => Kind::UseAfterFree,
             Problem::FreeInFlight { .. } => Kind::FreeInFlight,
             Problem::DeviceFault { .. } => Kind::DeviceFault,
+            Problem::WrongContext { .. } => Kind::WrongContext,
         }
     }
 }

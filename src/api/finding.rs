@@ -6,14 +6,14 @@ use devsan_common::report::record;
 use devsan_common::report::text::{Style, headline};
 
 macro_rules! kinds {
-    ($($(#[doc = $doc:literal])* $kind:ident,)*) => {
+    ($($(#[doc = $doc:literal])* $kind:ident $(= $number:literal)?,)*) => {
         /// What went wrong. It is displayed as reports and suppression files spell it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Kind {
-            $($(#[doc = $doc])* $kind,)*
+            $($(#[doc = $doc])* $kind $(= $number)?,)*
             /// A kind that only a newer, preloaded checker knows.
-            Other,
+            Other = 11,
         }
 
         impl Kind {
@@ -58,6 +58,8 @@ kinds! {
     FreeInFlight,
     /// The GPU faulted.
     DeviceFault,
+    /// A copy, fill or launch used a buffer of another context.
+    WrongContext = 12,
 }
 
 impl fmt::Display for Kind {

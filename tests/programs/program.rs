@@ -28,6 +28,7 @@ pub struct Program {
     pub exit: Option<i32>,
     pub library: Option<Library>,
     pub vram_mb: Option<String>,
+    warm: bool,
     binding: Option<Binding>,
     stacks: Vec<String>,
     needs: Vec<String>,
@@ -90,6 +91,7 @@ impl Program {
                 .push(value.split_once('=').map(|(k, v)| (k.into(), v.into()))?),
             ("binding", "linked") => self.binding = Some(Binding::Linked),
             ("binding", "dlsym") => self.binding = Some(Binding::Dlsym),
+            ("warm", "") => self.warm = true,
             ("library", "") => self.library = Some(Library::Opened),
             ("library", "linked") => self.library = Some(Library::Linked),
             ("vram-mb", _) => {
@@ -124,15 +126,15 @@ impl Program {
             })
     }
 
-    /// How the program runs after a warm-up, if it does on this stack. That takes seconds, so unless
-    /// the run is long the simulated stacks share the programs out.
+    /// How the program runs after a warm-up, if it does on this stack. That takes seconds, and most
+    /// of a minute with no execution, so unless the run is long the other stacks share the programs out.
     pub fn warm_binding_on(&self, stack: &Stack) -> Option<Binding> {
-        let suits = |it: &&Stack| !it.is_hardware() && self.runs_on(it);
+        let suits = |it: &&Stack| !it.is_hardware() && it.has("execution") && self.runs_on(it);
         let mut turns = stacks().iter().filter(suits).cycle();
         let has_turn = turns
             .nth(self.name.len())
             .is_some_and(|it| it.name == stack.name);
-        let wanted = self.fails() && (has_turn || flag("LONG"));
+        let wanted = self.fails() && (has_turn && (self.warm || flag("WARM")) || flag("LONG"));
         self.bindings_on(stack).next().filter(|_| wanted)
     }
 

@@ -8,8 +8,6 @@ use std::fs;
 use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 
-use regex_lite::Regex;
-
 use crate::support::{self, Run, Stack};
 use abi::*;
 
@@ -77,67 +75,6 @@ fn types_and_constants_are_those_of_the_headers() {
         dstHeight at dst.height, WidthInBytes at extent);
     members!(hipMemPoolProps as PoolProperties; handleTypes at handle_types);
     assert_in_c(stack, "hip-types.c", facts);
-}
-
-/// Each parameter must take as many registers or stack slots as the header's, and lose no bit.
-#[test]
-fn functions_take_what_the_headers_say() {
-    let Some(stack) = support::stack("hip-5") else {
-        return;
-    };
-    let listing = scratch("hip-prototypes");
-    let mut compiler = std::process::Command::new("cc");
-    compiler.args([
-        "-D__HIP_PLATFORM_AMD__",
-        "-fsyntax-only",
-        "-xc",
-        "-aux-info",
-    ]);
-    compiler
-        .arg(&listing)
-        .arg("/usr/include/hip/hip_runtime_api.h")
-        .run()
-        .assert_exit(0);
-    let prototypes = fs::read_to_string(listing).unwrap();
-
-    let declaration = Regex::new(r"\bfn (hip[A-Z][\w\s|]*)\(([^;]*?)\)\s*->").unwrap();
-    let (mut facts, mut functions) = (Vec::new(), 0);
-    for file in fs::read_dir(support::repo("src/preload/runtime/hip")).unwrap() {
-        let source = fs::read_to_string(file.unwrap().path()).unwrap();
-        for found in declaration.captures_iter(&source) {
-            let types = found[2].split(',').filter_map(|it| it.split_once(": "));
-            let ours: Vec<_> = types.map(|(_, name)| size_of_type(name.trim())).collect();
-            for name in found[1].split('|').map(str::trim) {
-                // The others are newer than these headers.
-                let Some((_, rest)) = prototypes.split_once(&format!("{name} (")) else {
-                    continue;
-                };
-                let list = rest.split_once(");").unwrap().0.split(", ");
-                let theirs: Vec<_> = list
-                    .filter(|it| *it != "void" && !it.starts_with("/*"))
-                    .collect();
-                assert_eq!(ours.len(), theirs.len(), "the parameters of {name}");
-                facts.extend(ours.iter().zip(theirs).map(|(size, c)| {
-                    format!("/* {name} */ sizeof({c}) <= {size} && (sizeof({c}) + 7) / 8 == ({size} + 7) / 8")
-                }));
-                functions += 1;
-            }
-        }
-    }
-    assert!(functions > 100, "only {functions} functions were compared");
-    assert_in_c(stack, "hip-functions.c", facts);
-}
-
-fn size_of_type(name: &str) -> usize {
-    match name {
-        "u8" => 1,
-        "u32" | "Ordinal" => 4,
-        "Dim3" => size_of::<Dim3>(),
-        "Triple" => size_of::<Triple>(),
-        "Pitched" => size_of::<Pitched>(),
-        "IpcHandle" => size_of::<IpcHandle>(),
-        _ => 8,
-    }
 }
 
 /// What these programs assert is what HIP does by itself, so under devsan they see no difference.

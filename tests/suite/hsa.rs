@@ -36,6 +36,10 @@ fn layouts() -> Vec<(String, usize)> {
     fields!(Pitched = "hsa_pitched_ptr_t": base = base, pitch = pitch, slice = slice);
     fields!(Event = "hsa_amd_event_t": kind = event_type, agent = memory_fault.agent,
         address = memory_fault.virtual_address, reasons = memory_fault.fault_reason_mask);
+    fields!(ImageRegion = "hsa_ext_image_region_t": offset = offset, range = range);
+    fields!(Loader = "hsa_ven_amd_loader_1_01_pfn_t":
+        iterate = hsa_ven_amd_loader_executable_iterate_loaded_code_objects,
+        get_info = hsa_ven_amd_loader_loaded_code_object_get_info);
     fields!(Signal = "amd_signal_t": value = value);
     fields!(Queue = "hsa_queue_t": packets = base_address, doorbell = doorbell_signal, size = size);
     fields!(Packet = "hsa_barrier_and_packet_t": words = dep_signal, completion = completion_signal);
@@ -82,7 +86,7 @@ fn the_abi_is_that_of_the_headers() {
                 .map(|(c, value)| format!("{c} == {value}")),
         );
         let mut source = String::from(
-            "#include <hsa/hsa_ext_amd.h>\n#include <hsa/amd_hsa_signal.h>\nint main(void) {}\n",
+            "#include <hsa/hsa_ext_amd.h>\n#include <hsa/amd_hsa_signal.h>\n#include <hsa/hsa_ven_amd_loader.h>\nint main(void) {}\n",
         );
         source.extend(facts.map(|fact| format!("_Static_assert({fact}, \"{fact}\");\n")));
         let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-abi.c", stack.name));

@@ -1,7 +1,7 @@
 //! The range check, in full. [`Index::locate`](crate::Index::locate) is its fast path.
 
 use crate::index::Tier;
-use crate::{Buffer, BufferRef, Finding, Origin, Problem, Role, Shadow, Span, State};
+use crate::{Buffer, BufferRef, Finding, Id, Origin, Problem, Role, Shadow, Span, State, Use};
 
 impl Shadow {
     /// Whether a call may use `span`, and the buffer that it is in. The caller gives a finding its
@@ -20,10 +20,31 @@ impl Shadow {
             let Buffer { origin, state, .. } = self[buffer];
             ((origin, state) == (Origin::Allocated, State::Live)).then_some(buffer)
         };
-        let Some(buffer) = start.or_else(runs_into) else {
-            return Ok(None);
-        };
+        let buffer = start.or_else(runs_into);
+        buffer.map(|it| self.judge(it, span, role)).transpose()
+    }
 
+    /// The same for a call that only names `span`. It may go on to the end of the buffer's last
+    /// `granule`. Only padding and the quarantine can hide a bad range from the runtime, so other
+    /// memory is left to that.
+    pub fn check_range(&self, mut span: Span, granule: u64) -> Result<(), Box<Finding>> {
+        let may_hide =
+            |&it: &BufferRef| matches!(self[it].origin, Origin::Allocated | Origin::Imported);
+        let Some(buffer) = self
+            .block_at(span.start)
+            .filter(may_hide)
+            .filter(|_| span.len > 0)
+        else {
+            return Ok(());
+        };
+        let user = self[buffer].user;
+        if Span::new(user.start, user.len.next_multiple_of(granule)).covers(span) {
+            span = span.intersection(user).unwrap_or(user);
+        }
+        self.judge(buffer, span, Role::Range).map(drop)
+    }
+
+    fn judge(&self, buffer: BufferRef, span: Span, role: Role) -> Result<BufferRef, Box<Finding>> {
         let record = &self[buffer];
         let mut described = record.describe();
         let (problem, address) = if record.state != State::Live {
@@ -42,7 +63,7 @@ impl Shadow {
             }
             (Problem::OutOfBounds { role, span }, address)
         } else {
-            return Ok(Some(buffer));
+            return Ok(buffer);
         };
         Err(Box::new(Finding {
             problem,
@@ -56,6 +77,9 @@ impl Shadow {
         let origin = record.origin;
         if origin == Origin::Reserved || !record.user.contains(span.start) {
             return Some(span.start);
+        }
+        if self.is_section(record, span) {
+            return None;
         }
         while record.user.end() < span.end() {
             let Ok(end) = u64::try_from(record.user.end()) else {
@@ -74,6 +98,37 @@ impl Shadow {
             }
         }
         None
+    }
+
+    /// Whether `span` is a run of whole variables that starts with `first`, as a section of a module
+    /// is when a profiler reads it.
+    fn is_section(&self, first: &Buffer, span: Span) -> bool {
+        let ends_it = |last: BufferRef| {
+            (self[last].origin, self[last].user.end()) == (Origin::Global, span.end())
+        };
+        (first.origin, first.user.start) == (Origin::Global, span.start)
+            && self.block_at(span.last()).is_some_and(ends_it)
+    }
+
+    /// Whether a command that runs in the context `user` may make this use of a buffer.
+    pub fn check_context(&self, Use { buffer, role }: Use, user: Id) -> Option<Finding> {
+        let record = self.get(buffer).filter(|_| role != Role::Indirect)?;
+        // A chunk is where its pool is. Imports and mappings may be in several contexts at once.
+        let block = self.block_at(record.user.start)?;
+        let owner = self.devices.get(&self[block].device)?.place.context?;
+        let is_foreign =
+            self[block].origin == Origin::Allocated && owner.0 == user.0 && owner != user;
+        is_foreign.then(|| Finding {
+            problem: Problem::WrongContext {
+                role,
+                kernel: None,
+                owner,
+                user,
+            },
+            address: record.user.start,
+            site: None,
+            buffer: Some(record.describe()),
+        })
     }
 
     /// Whether a kernel may be given `address`, and the buffer that it points into. Kernels take

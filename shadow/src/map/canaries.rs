@@ -13,7 +13,7 @@
 use smallvec::SmallVec;
 
 use crate::buffer::Canary;
-use crate::{Block, Buffer, BufferRef, Placement, Shadow, Span, Zone};
+use crate::{Block, Buffer, BufferRef, Placement, Shadow, Span, State, Zone};
 
 /// How many buffers are claimed for one write.
 const BATCH: usize = 256;
@@ -27,6 +27,8 @@ pub enum Job {
     Write,
     /// Those that are armed.
     Read,
+    /// The same as a context or the process ends, when even live buffers that migrate are read.
+    LastRead,
 }
 
 /// The right of one thread to a block, which stays allocated until [`Shadow::finish`].
@@ -35,6 +37,7 @@ pub struct Claim {
     pub buffer: BufferRef,
     pub block: Block,
     pub zones: Zones,
+    pub migrates: bool,
     job: Job,
     epoch: u64,
     /// No kernel was running when it was made.
@@ -222,13 +225,13 @@ impl Shadow {
     pub fn zones(&self, record: &Buffer, job: Job) -> Zones {
         let wanted = match job {
             Job::Write => Canary::Due,
-            Job::Read => Canary::Armed,
+            Job::Read | Job::LastRead => Canary::Armed,
         };
         let mut zones: Zones = record
             .redzones()
             .filter(|_| record.redzones == wanted)
             .collect();
-        if record.poison == wanted && !(job == Job::Read && record.misused) {
+        if record.poison == wanted && (job == Job::Write || !record.misused) {
             let after_front = zones.iter().filter(|zone| zone.0 == Zone::Front).count();
             zones.insert(after_front, (Zone::Freed, self.poison_of(record)));
         }
@@ -260,8 +263,11 @@ impl Shadow {
         let record = self
             .get(buffer)
             .filter(|it| it.is_allocated() && !it.claimed && !self.is_inherited(it))?;
-        let is_known = job == Job::Read && !record.exposed && record.intact_in == epoch;
-        let zones = Some(self.zones(record, job)).filter(|zones| !zones.is_empty() && !is_known)?;
+        let is_known = job != Job::Write && !record.exposed && record.intact_in == epoch;
+        if is_known || (job == Job::Read && record.migrates && record.state == State::Live) {
+            return None;
+        }
+        let zones = Some(self.zones(record, job)).filter(|zones| !zones.is_empty())?;
         let unused =
             record.launched && self.launches.under_way == 0 && !self.pending.is_used(buffer);
         let quiet = self.is_quiet();
@@ -275,6 +281,7 @@ impl Shadow {
             buffer,
             block,
             zones,
+            migrates: record.migrates,
             job,
             epoch,
             quiet,
@@ -297,9 +304,9 @@ impl Shadow {
         match (claim.job, outcome) {
             (Job::Write, Outcome::Intact) => record.change_canaries(Canary::Writing, Canary::Armed),
             (Job::Write, _) => record.change_canaries(Canary::Writing, Canary::Absent),
-            (Job::Read, Outcome::Untouched) => {}
-            (Job::Read, Outcome::Lost) => record.change_canaries(Canary::Armed, Canary::Absent),
-            (Job::Read, Outcome::Intact | Outcome::Mended) => {
+            (_, Outcome::Untouched) => {}
+            (_, Outcome::Lost) => record.change_canaries(Canary::Armed, Canary::Absent),
+            (_, Outcome::Intact | Outcome::Mended) => {
                 record.intact_in = if claim.quiet { claim.epoch } else { 0 };
                 record.launched &= !(claim.unused && no_launch_since);
             }

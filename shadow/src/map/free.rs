@@ -5,8 +5,8 @@ use std::num::NonZeroU32;
 use crate::index::Tier;
 use crate::quarantine::{self, Key, Quarantine};
 use crate::{
-    BadFree, Buffer, BufferRef, DeviceId, Family, Finding, Id, Memory, Origin, Owner, Problem,
-    ScopeId, Shadow, Site, Span, State,
+    BadFree, Buffer, BufferRef, DeviceId, Family, Finding, Id, Memory, Owner, Problem, ScopeId,
+    Shadow, Site, Span, State,
 };
 
 /// One free, as the program asked for it.
@@ -139,21 +139,36 @@ impl Shadow {
         mappings
     }
 
-    /// Ends a mapping that reaches into the unmapped `span`, unless it has been replaced already.
-    /// One that is only partly in it is forgotten with its reservation, as what is left of either
-    /// is no longer known.
-    pub fn unmap(&mut self, mapping: BufferRef, span: Span, site: Site) {
-        match self.get(mapping).filter(|it| it.state == State::Live) {
-            Some(record) if span.covers(record.user) => {
-                self.end(mapping, site);
-                self.remember(mapping, State::Released);
-            }
-            Some(&Buffer { user, .. }) => {
-                self.forget(mapping);
-                self.disown(Origin::Reserved, user);
-            }
-            None => {}
+    /// Ends the part of a mapping that is in the unmapped `span`, unless the mapping has been
+    /// replaced already. What lies on either side of it stays mapped.
+    pub fn unmap(&mut self, mut mapping: BufferRef, span: Span, site: Site) {
+        let live = self.get(mapping).filter(|it| it.state == State::Live);
+        let Some((record, gone)) =
+            live.and_then(|it| Some((it.clone(), it.user.intersection(span)?)))
+        else {
+            return;
+        };
+        if gone != record.user {
+            self.forget(mapping);
+            let before = Span::new(record.user.start, gone.start - record.user.start);
+            let after = Span::new(
+                gone.last().wrapping_add(1),
+                record.user.last() - gone.last(),
+            );
+            let mut add = |user| {
+                self.insert_beside(Buffer {
+                    user,
+                    block: user,
+                    ..record.clone()
+                })
+            };
+            let [_, _, Some(part)] = [before, after, gone].map(&mut add) else {
+                return;
+            };
+            mapping = part;
         }
+        self.end(mapping, site);
+        self.remember(mapping, State::Released);
     }
 
     /// Whether the quarantine has room for such a buffer at all.

@@ -5,7 +5,8 @@ use std::cmp::Reverse;
 use hashbrown::HashMap;
 
 use crate::{
-    Buffer, BufferRef, DeviceId, Leak, Origin, Owner, Retired, ScopeId, Shadow, Site, State,
+    Buffer, BufferRef, Described, DeviceId, Leak, Origin, Owner, Retired, ScopeId, Shadow, Site,
+    State,
 };
 
 impl Shadow {
@@ -23,6 +24,10 @@ impl Shadow {
                 record.owner = Owner::of(heir);
                 self.note(heir, buffer);
             }
+        }
+        let objects = self.objects.values_mut();
+        for record in objects.filter(|it| it.owner == Owner::Scope(scope)) {
+            record.owner = Owner::of(heir);
         }
     }
 
@@ -43,7 +48,10 @@ impl Shadow {
             self.get(*buffer)
                 .is_some_and(|b| b.owner == Owner::Scope(scope))
         };
-        let leaks = self.leaks_among(members.iter().copied().filter(own).collect());
+        let mut leaks = self.leaks_among(members.iter().copied().filter(own).collect());
+        leaks.extend(grouped(
+            self.leaked_objects(|it| it.owner == Owner::Scope(scope)),
+        ));
         (members, leaks)
     }
 
@@ -54,7 +62,11 @@ impl Shadow {
         for &device in devices {
             self.drain(Some(device));
         }
-        let leaks = self.leaks_among(buffers.clone());
+        let mut leaks = self.leaks_among(buffers.clone());
+        leaks.extend(grouped(
+            self.leaked_objects(|it| devices.contains(&it.device)),
+        ));
+        self.objects.retain(|_, it| !devices.contains(&it.device));
         for buffer in buffers {
             match self.get(buffer).map(|record| (record.state, record.origin)) {
                 // The first two stay the program's to use; the rest end with what they lie in.
@@ -79,30 +91,20 @@ impl Shadow {
 
     /// All the leaks that have not been reported yet.
     pub fn leaks(&mut self) -> Vec<Leak> {
-        self.leaks_among(self.own(None))
+        [
+            self.leaks_among(self.own(None)),
+            grouped(self.leaked_objects(|_| true)),
+        ]
+        .concat()
     }
 
-    /// Grouped by stack, largest first. No buffer is returned twice in its life.
-    pub(super) fn leaks_among(&mut self, buffers: Vec<BufferRef>) -> Vec<Leak> {
-        let mut groups = HashMap::new();
-        for buffer in buffers {
-            let record = &self[buffer];
-            if self.is_leak(record) {
-                let first = record.describe();
-                let none_yet = Leak {
-                    first,
-                    bytes: 0,
-                    count: 0,
-                };
-                let group = groups.entry(first.allocated.stack).or_insert(none_yet);
-                group.bytes = group.bytes.saturating_add(first.span.len);
-                group.count += 1;
-                self[buffer].owner = Owner::Nobody;
-            }
-        }
-        let mut leaks: Vec<_> = groups.into_values().collect();
-        leaks.sort_unstable_by_key(|leak| (Reverse(leak.bytes), leak.first.allocated.stack));
-        leaks
+    /// No buffer is returned twice in its life.
+    pub(super) fn leaks_among(&mut self, mut buffers: Vec<BufferRef>) -> Vec<Leak> {
+        buffers.retain(|&buffer| self.is_leak(&self[buffer]));
+        grouped(buffers.into_iter().map(|buffer| {
+            self[buffer].owner = Owner::Nobody;
+            self[buffer].describe()
+        }))
     }
 
     fn is_leak(&self, record: &Buffer) -> bool {
@@ -113,4 +115,22 @@ impl Shadow {
             && !self.is_inherited(record)
             && !is_busy_pool()
     }
+}
+
+/// By stack, largest first.
+fn grouped(leaked: impl IntoIterator<Item = Described>) -> Vec<Leak> {
+    let mut groups = HashMap::new();
+    for first in leaked {
+        let none_yet = Leak {
+            first,
+            bytes: 0,
+            count: 0,
+        };
+        let group = groups.entry(first.allocated.stack).or_insert(none_yet);
+        group.bytes = group.bytes.saturating_add(first.span.len);
+        group.count += 1;
+    }
+    let mut leaks: Vec<_> = groups.into_values().collect();
+    leaks.sort_unstable_by_key(|leak| (Reverse(leak.bytes), leak.first.allocated.stack));
+    leaks
 }

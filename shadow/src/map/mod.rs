@@ -5,6 +5,7 @@ mod canaries;
 mod damage;
 mod free;
 mod leaks;
+mod objects;
 mod pools;
 mod replay;
 mod work;
@@ -53,6 +54,8 @@ pub struct Shadow {
     /// Records that only remain to explain stale pointers, oldest first.
     history: VecDeque<BufferRef>,
     history_full: bool,
+    /// Memory that has a handle, and no address.
+    objects: HashMap<Id, Buffer>,
     /// By start.
     pools: BTreeMap<u64, pools::Pool>,
     /// The buffers that each open scope allocated, freed or gave to a kernel, as slot and
@@ -78,6 +81,7 @@ impl Shadow {
             quarantines: HashMap::new(),
             history: VecDeque::new(),
             history_full: false,
+            objects: HashMap::new(),
             pools: BTreeMap::new(),
             scopes: HashMap::new(),
             launches: canaries::Launches::default(),
@@ -112,13 +116,20 @@ impl Shadow {
 
     /// Records a new buffer, unless it is empty or the map is full. The runtime has the last word
     /// on who owns an address, so records in its way are dropped.
-    pub fn insert(&mut self, mut buffer: Buffer) -> Option<BufferRef> {
+    pub fn insert(&mut self, buffer: Buffer) -> Option<BufferRef> {
+        if buffer.user.len > 0 {
+            self.clear(Tier::of(buffer.origin), buffer.block);
+        }
+        self.insert_beside(buffer)
+    }
+
+    /// The same where nothing of its tier is in the way. What lies inside it stays.
+    fn insert_beside(&mut self, mut buffer: Buffer) -> Option<BufferRef> {
         if buffer.user.len == 0 || !self.has_room() {
             return None;
         }
         debug_assert!(buffer.block.covers(buffer.user) && !buffer.claimed);
         let tier = Tier::of(buffer.origin);
-        self.clear(tier, buffer.block);
         let open = (buffer.origin != Origin::Reserved).then_some(buffer.user);
         let inserted = self.index.insert(tier, buffer.block, open);
         self.note(buffer.owner.scope(), inserted);
@@ -244,6 +255,13 @@ impl Shadow {
     pub fn forget_history(&mut self, buffer: BufferRef) {
         if self.get(buffer).is_some_and(|it| !it.is_allocated()) {
             self.forget(buffer);
+        }
+    }
+
+    /// The same for all the history that reaches into `span`.
+    pub fn forget_history_in(&mut self, span: Span) {
+        for buffer in self.index.overlapping(Tier::Block, span) {
+            self.forget_history(buffer);
         }
     }
 

@@ -29,6 +29,8 @@ pub struct Unfinished {
     pub operation: Operation,
     /// If any of these has not been reached, the work is certainly unfinished.
     pub proofs: Vec<Marker>,
+    /// If any of these has been reached, it is finished, whatever the others say.
+    pub ends: Vec<Marker>,
     /// The host cannot have waited for it unseen.
     pub unwaited: bool,
 }
@@ -180,6 +182,7 @@ impl Shadow {
             device: last.device,
             operation: self.operation(last.work),
             proofs: last.proofs,
+            ends: last.ends,
             unwaited: last.unwaited,
         };
         self.pending.last_work(buffer).map(describe).collect()

@@ -20,6 +20,8 @@ pub(crate) struct LastWork<'a> {
     pub work: &'a Work,
     /// Any one of these, if it has not been reached, proves the work unfinished.
     pub proofs: Vec<Marker>,
+    /// Any one of these, if it has been reached, proves the work finished.
+    pub ends: Vec<Marker>,
     /// The host cannot have waited for it unseen.
     pub unwaited: bool,
 }
@@ -97,6 +99,10 @@ impl Pending {
             device: id.0,
             work: work.expect("only work is indexed"),
             proofs: own.map(|(_, marker)| marker).chain(gates).collect(),
+            ends: self
+                .markers_after(log, time)
+                .map(|(_, marker)| marker)
+                .collect(),
             unwaited: time > log.unprovable,
         }
     }

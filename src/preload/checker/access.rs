@@ -1,10 +1,11 @@
-//! Copies and fills.
+//! Copies and fills, and calls that only name a range.
 
 use devsan_shadow::{
-    BufferRef, Finding, Located, Problem, Region, Role, Span, State, Step, Use, Uses, Work,
+    BufferRef, Finding, Id, Located, PAGE, Problem, Region, Role, Span, State, Step, Use, Uses,
+    Work,
 };
 
-use super::{Call, Checker, Counter};
+use super::{Call, Checker, Code, Counter};
 use crate::sys::{self, sanitizers};
 
 /// The call has been reported and must not be made. The hook returns the runtime's code for an
@@ -50,6 +51,12 @@ impl Sides {
     }
 }
 
+/// Makes the call unless it has been refused.
+#[inline]
+pub fn unless_refused<T, E: Code>(checked: Result<T, Refused>, real: impl FnOnce() -> E) -> E {
+    checked.map_or(E::INVALID_ARGUMENT, |_| real())
+}
+
 impl Call<'_> {
     /// This call's copy or fill, as a step.
     #[inline(always)]
@@ -73,6 +80,46 @@ impl Checker {
     #[inline]
     pub fn copy(&self, call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused> {
         self.check_sides(call, Sides::linear(to, from, size))
+    }
+
+    /// Checks a call that names memory and neither reads nor writes it, such as a hint. The runtime
+    /// cannot, as it takes padding and freed buffers for allocated.
+    pub fn range(&self, call: &Call, span: Span) -> Result<(), Refused> {
+        self.check_range(call, span, 1)
+    }
+
+    /// The same for a call that works on whole pages, and so may be given the rest of the last one.
+    pub fn pages(&self, call: &Call, span: Span) -> Result<(), Refused> {
+        self.check_range(call, span, PAGE)
+    }
+
+    fn check_range(&self, call: &Call, span: Span, granule: u64) -> Result<(), Refused> {
+        self.sink.count(Counter::OtherCalls);
+        let checked = self.state().shadow.check_range(span, granule);
+        match checked {
+            Err(finding) if !self.has_new_owner(&finding, true) => Err(self.refuse(call, *finding)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Reports a use of a buffer that is not of the context which `context_for` gives for its role.
+    /// The command goes ahead: it harms no other buffer, and some drivers carry it out.
+    pub fn check_contexts(&self, call: &Call, step: &Step, context_for: impl Fn(Role) -> Id) {
+        let Some(work) = step.work() else { return };
+        let finding = {
+            let shadow = &self.state().shadow;
+            let check = |&used: &Use| shadow.check_context(used, context_for(used.role));
+            let mut finding = work.uses.iter().find_map(check);
+            if let Some(Problem::WrongContext { kernel, .. }) =
+                finding.as_mut().map(|it| &mut it.problem)
+            {
+                *kernel = work.kernel.map(|it| shadow.kernel_name(it.name));
+            }
+            finding
+        };
+        if let Some(finding) = finding {
+            self.report(call, finding);
+        }
     }
 
     #[inline(always)]

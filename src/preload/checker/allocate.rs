@@ -7,7 +7,7 @@ use devsan_shadow::{
     Buffer, DeviceId, Family, Memory, Origin, PAGE, Pattern, Placement, Site, Span,
 };
 
-use super::device::Attached;
+use super::device::{Attached, whereabouts};
 use super::{Call, Checker, Code, Counter, Stream};
 use crate::options::CheckAt;
 
@@ -23,6 +23,8 @@ pub struct Request<'a> {
     pub granted: u64,
     /// `false` for memory whose base or size means something to others, such as exported memory.
     pub pad: bool,
+    /// See [`Buffer::migrates`].
+    pub migrates: bool,
     /// Set if a freed block of the same device, class and size may serve in place of a new one.
     /// The class must stand for every other argument of the call.
     pub class: Option<NonZeroU32>,
@@ -40,6 +42,7 @@ impl Request<'_> {
             align: 0,
             granted: PAGE,
             pad: true,
+            migrates: false,
             class: None,
             stream: None,
         }
@@ -89,9 +92,12 @@ impl Checker {
             Some(spare) => spare.reuse(site),
             None => self.obtain(&request, site, real)?,
         };
-        let is_announced = request.memory == Memory::Device && attached.device.announces_launches();
+        let is_announced = request.memory == Memory::Device
+            && attached.device.announces_launches()
+            && self.is_trusted(attached.place);
         // Whoever sets `check_at` is hunting a writer, which may be one that no hook sees.
         buffer.exposed = !is_announced || self.check_at != CheckAt::Free;
+        buffer.migrates = request.migrates;
         let address = buffer.user.start;
         let buffer = buffer.in_scope(call.scope());
         match request.stream {
@@ -142,16 +148,18 @@ impl Checker {
 
     fn adopt_at_once(&self, attached: &Attached, record: Buffer, may_fill: bool) {
         let (memory, user) = (record.memory, record.user);
-        let back = record
-            .redzones()
-            .last()
-            .filter(|_| self.can_arm(attached, &record));
-        let can_arm = back.is_some_and(|(_, back)| {
-            // SAFETY: the block is allocated, and the program has yet to be given it.
-            memory == Memory::Host || unsafe { self.passes_round_trip(attached, back) }
-        });
+        let trial = || match record.migrates {
+            true => attached.enter(|| attached.device.scratch())?,
+            false => Some(record.redzones().last()?.1),
+        };
+        // SAFETY: the span is devsan's own, or in a block that the program has yet to be given.
+        let keeps_canaries =
+            || trial().is_some_and(|span| unsafe { self.passes_round_trip(attached, span) });
+        let can_arm =
+            self.can_arm(attached, &record) && (memory == Memory::Host || keeps_canaries());
         if may_fill && self.nan_fill.load(Relaxed) && self.can_guard(attached, memory) {
-            // SAFETY: as above.
+            let memory = whereabouts(record.block, memory, record.migrates);
+            // SAFETY: the block is allocated, and the program has yet to be given it.
             attached.enter(|| unsafe { self.fill_on(attached, memory, &[user], Pattern::NAN) });
         }
         let mut state = self.state();

@@ -5,7 +5,7 @@ use devsan_shadow::{
     Span, Stray, Zone,
 };
 
-use super::device::Attached;
+use super::device::{Attached, whereabouts};
 use super::{Call, Checker};
 use crate::sys::Backoff;
 
@@ -24,6 +24,8 @@ pub(super) struct Reason {
     pub asker: Option<ScopeId>,
     /// A wait has retired kernels, and all that ran since the last read are among the suspects.
     pub has_suspects: bool,
+    /// Their context or the process is ending.
+    pub is_last: bool,
 }
 
 impl Reason {
@@ -31,7 +33,15 @@ impl Reason {
         Self {
             seen_at: Some(call.site()),
             asker: call.scope(),
-            has_suspects: false,
+            ..Self::default()
+        }
+    }
+
+    fn job(self) -> Job {
+        if self.is_last {
+            Job::LastRead
+        } else {
+            Job::Read
         }
     }
 }
@@ -56,10 +66,11 @@ impl Drop for Claims<'_> {
 
 impl<'a> Claims<'a> {
     fn new(checker: &'a Checker, claims: Vec<Claim>) -> Self {
-        let held = claims
-            .into_iter()
-            .map(|claim| (claim, Outcome::Untouched))
-            .collect();
+        let locate = |mut claim: Claim| {
+            claim.block.memory = whereabouts(claim.block.span, claim.block.memory, claim.migrates);
+            (claim, Outcome::Untouched)
+        };
+        let held = claims.into_iter().map(locate).collect();
         Self { checker, held }
     }
 
@@ -210,7 +221,7 @@ impl Checker {
     pub(super) fn verify(&self, buffers: &[BufferRef], reason: Reason) -> usize {
         let mut damaged = Vec::new();
         for batch in buffers.chunks(BATCH) {
-            let breaches = Claims::take(self, batch, Job::Read).read();
+            let breaches = Claims::take(self, batch, reason.job()).read();
             damaged.extend(breaches.iter().map(|breach| breach.buffer));
         }
         if damaged.is_empty() {
@@ -237,7 +248,7 @@ impl Checker {
         let (mut claims, breaches) = loop {
             wanted.sort_unstable();
             wanted.dedup();
-            let mut claims = Claims::take(self, &wanted, Job::Read);
+            let mut claims = Claims::take(self, &wanted, reason.job());
             let breaches = [known.clone(), claims.read()].concat();
             let state = self.state();
             let is_unread = |it: &BufferRef| wanted.binary_search(it).is_err();

@@ -7,7 +7,7 @@ use devsan_shadow::{Block, Damage, DeviceId, Gate, Lane, Marker, Memory, Pattern
 
 use super::Checker;
 use crate::sys::lock::assert_none_held;
-use crate::sys::with_room;
+use crate::sys::{is_readable, with_room};
 
 /// Why device work was not done.
 #[derive(Clone, Debug)]
@@ -83,6 +83,16 @@ pub trait Device: Send + Sync {
     fn allocation_at(&self, address: u64) -> Option<Span>;
 
     fn progress(&self, marker: Marker) -> Progress;
+
+    /// Whether a finding may rest on `marker` not having been reached.
+    fn is_surely_ahead(&self, marker: Marker) -> bool {
+        self.progress(marker) == Progress::Ahead
+    }
+
+    /// A few bytes of devsan's own that `fill` and `read` take. A device whose buffers migrate has them.
+    fn scratch(&self) -> Option<Span> {
+        None
+    }
 
     /// For a lane whose `progress` is unknown, another way to ask whether it has done what it has
     /// now. Only the thread that has just submitted to it calls this.
@@ -181,10 +191,18 @@ impl Checker {
         own.find_map(|it| it.enter(|| it.device.allocation_at(address))?)
     }
 
+    pub(super) fn ask<T>(
+        &self,
+        device: DeviceId,
+        question: impl FnOnce(&dyn Device) -> T,
+    ) -> Option<T> {
+        let attached = self.attached(device).filter(|_| !self.is_exiting())?;
+        attached.enter(|| question(&*attached.device))
+    }
+
     pub(super) fn progress(&self, device: DeviceId, marker: Marker) -> Progress {
-        let attached = self.attached(device).filter(|_| !self.is_exiting());
-        let progress = attached.and_then(|it| it.enter(|| it.device.progress(marker)));
-        progress.unwrap_or(Progress::Unknown)
+        self.ask(device, |it| it.progress(marker))
+            .unwrap_or(Progress::Unknown)
     }
 
     /// The first time, proves on `redzone` that what is filled reads back. Some drivers accept
@@ -275,6 +293,16 @@ impl Checker {
             }
         }
         work.is_ok()
+    }
+}
+
+/// The kind of memory to touch a block as. One that migrates is touched from the side that it is
+/// on, so that it stays there: a system call cannot fetch it back from the device.
+pub(super) fn whereabouts(block: Span, memory: Memory, migrates: bool) -> Memory {
+    if migrates && is_readable(block.start) {
+        Memory::Host
+    } else {
+        memory
     }
 }
 

@@ -31,6 +31,41 @@ impl Checker {
         }
     }
 
+    /// The runtime has given out `span` by a call that is not tracked, so no old buffer is there.
+    pub fn note_untracked(&self, span: Span) {
+        self.state().shadow.forget_history_in(span);
+    }
+
+    /// Records memory that has a handle and no address, until [`release_object`](Self::release_object).
+    pub fn adopt_object(
+        &self,
+        call: &Call,
+        device: DeviceId,
+        (origin, family): (Origin, Family),
+        handle: Id,
+        size: u64,
+    ) {
+        self.sink.count(Counter::Allocations);
+        let record = Buffer::new(
+            Span::new(handle.1, size),
+            device,
+            origin,
+            family,
+            call.site(),
+        );
+        let record = record.in_scope(call.scope());
+        self.state().shadow.add_object(handle, record);
+    }
+
+    pub fn retain_object(&self, handle: Id) {
+        self.state().shadow.retain_object(handle);
+    }
+
+    /// Must come before the real call, after which another thread may be given the handle.
+    pub fn release_object(&self, handle: Id) {
+        self.state().shadow.release_object(handle);
+    }
+
     /// Forgets the registered memory in `span`. The addresses stay valid.
     pub fn unregister(&self, span: Span) {
         self.state().shadow.disown(Origin::Registered, span);

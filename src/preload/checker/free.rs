@@ -2,7 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{Buffer, BufferRef, Family, Finding, FreeCall, Id, Problem};
+use devsan_shadow::{
+    Buffer, BufferRef, Family, Finding, FreeCall, Id, Marker, Problem, Unfinished,
+};
 
 use super::canaries::Reason;
 use super::{Call, Checker, Code, Counter, Progress, Stream};
@@ -147,6 +149,25 @@ impl Checker {
         }
     }
 
+    /// Whether the runtime proves that `work`, which uses `buffer`, is unfinished.
+    fn is_confirmed(&self, buffer: BufferRef, work: &Unfinished) -> bool {
+        let is_ahead =
+            |&&proof: &&Marker| self.ask(work.device, |it| it.is_surely_ahead(proof)) == Some(true);
+        let Some(proof) = work.proofs.iter().find(is_ahead) else {
+            return false;
+        };
+        let is_reached =
+            |end: &Marker| end != proof && self.progress(work.device, *end) == Progress::Reached;
+        // Another thread may have given the lane more work meanwhile, which would explain the answer.
+        !work.ends.iter().any(is_reached)
+            && self
+                .state()
+                .shadow
+                .unfinished(buffer)
+                .iter()
+                .any(|it| it.proofs.contains(proof))
+    }
+
     /// Returns whether the buffer, which was live as `record`, is in use.
     pub(super) fn report_if_in_flight(
         &self,
@@ -158,11 +179,13 @@ impl Checker {
         if unfinished.is_empty() {
             return false;
         }
-        let confirmed = unfinished.iter().position(|work| {
-            work.proofs
-                .iter()
-                .any(|&proof| self.progress(work.device, proof) == Progress::Ahead)
+        unfinished.retain(|work| {
+            self.place_of(work.device)
+                .is_some_and(|it| self.is_trusted(it))
         });
+        let confirmed = unfinished
+            .iter()
+            .position(|work| self.is_confirmed(buffer, work));
         let is_required = self.require_wait.load(Relaxed);
         let unwaited = || {
             unfinished

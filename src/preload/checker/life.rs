@@ -85,7 +85,13 @@ impl Checker {
     fn verify_and_drain(&self, device: Option<DeviceId>, reason: Reason) {
         self.drain(device);
         let rest = self.state().shadow.own(device);
-        self.verify(&rest, reason);
+        self.verify(
+            &rest,
+            Reason {
+                is_last: true,
+                ..reason
+            },
+        );
     }
 
     /// The last moment at which every driver works, unless the caller has interrupted one and so

@@ -29,14 +29,14 @@ mod work;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use devsan_shadow::{
     DeviceId, Finding, Id, Index, Leak, Limits, Padding, Place, ScopeId, Shadow, Site, Span, Work,
 };
 use hashbrown::HashMap;
 
-pub use self::access::{Refused, Sides};
+pub use self::access::{Refused, Sides, unless_refused};
 pub use self::allocate::Request;
 pub use self::call::{Call, Caller, Code, output};
 pub use self::device::{Device, DeviceError, Progress, read_host, split_for, write_host};
@@ -106,6 +106,8 @@ pub struct Checker {
     index: Arc<Index>,
     /// The map's time, likewise.
     now: AtomicU64,
+    /// A bit for each runtime that the program may be calling unseen.
+    distrusted: AtomicU32,
     life: life::Life,
     state: Lock<State>,
 }
@@ -141,6 +143,7 @@ impl Checker {
             sink,
             index: shadow.index(),
             now: AtomicU64::new(0),
+            distrusted: AtomicU32::new(0),
             life: life::Life::default(),
             state: Lock::new(State {
                 shadow,

@@ -25,7 +25,7 @@ impl Checker {
     /// Verifies the scope's buffers and reports its leaks.
     pub fn end_scope(&self, call: &Call, scope: ScopeId) {
         let (buffers, leaks) = self.state().shadow.end_scope(scope);
-        if !buffers.is_empty() {
+        if !buffers.is_empty() || !leaks.is_empty() {
             let reason = Reason {
                 asker: Some(scope),
                 ..Reason::asked_by(call)

@@ -1,8 +1,9 @@
 //! What the host has waited for, and what can no longer tell.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{DeviceId, Marker, Retired, Shadow, Time, User, Work};
+use devsan_shadow::{DeviceId, Marker, Place, Retired, RuntimeId, Shadow, Time, User, Work};
 
 use super::canaries::Reason;
 use super::deferred::Evidence;
@@ -77,6 +78,16 @@ impl Checker {
     /// The host will learn of `marker` where no hook sees it, as in a callback.
     pub fn lose_sight_of(&self, marker: Marker) {
         self.state().shadow.lose_sight_of(marker);
+    }
+
+    /// The program may submit work to this runtime, or wait for it, where no hook sees it. So a busy
+    /// lane proves nothing any more, and a kernel may start at any time.
+    pub fn distrust(&self, runtime: RuntimeId) {
+        self.distrusted.fetch_or(1 << runtime.0, Relaxed);
+    }
+
+    pub(super) fn is_trusted(&self, place: Place) -> bool {
+        self.distrusted.load(Relaxed) & 1 << place.gpu.0.0 == 0
     }
 
     /// Drops finished work, and verifies what that makes due.

@@ -4,7 +4,7 @@
 mod pools;
 mod table;
 
-pub use self::pools::{pools_left_on, turn_pools_off};
+pub use self::pools::{bypasses_pool, pools_left_on, turn_pools_off};
 use self::table::CLIENTS;
 use devsan_common::report::record::Frame;
 

@@ -6,7 +6,8 @@ use hashbrown::HashSet;
 use super::table::CLIENTS;
 use super::{Pool, Switch, client_of};
 use crate::options::{self, Pools};
-use crate::{stack, sys};
+use crate::stack::{self, Module};
+use crate::sys::{self, Lock, Map, map};
 use devsan_common::report::record::Frame;
 
 /// Sets the variables that `pools` asks for, but for those that the user has set. Clients read
@@ -31,19 +32,37 @@ pub fn turn_pools_off() {
 pub fn pools_left_on() -> Vec<String> {
     // By the stacks, as clients unload their plugins and many are loaded but never used.
     let stacks = (1..).map_while(|number| stack::get(StackId(number)));
-    let modules = stacks.flat_map(|stack| stack.frames.iter().filter_map(|call| call.module));
-    let mut seen = HashSet::new();
-    let frames = modules
-        .filter(|&module| seen.insert(std::ptr::from_ref(module)))
-        .map(|module| Frame {
-            module: Some(module.path.to_string_lossy().into_owned()),
-            ..Frame::default()
-        });
-    let pools = frames.filter_map(|frame| client_of(&frame)?.pool.as_ref());
+    let pools =
+        pools_of(stacks.flat_map(|stack| stack.frames.iter().filter_map(|call| call.module)));
     let mut sentences: Vec<_> = pools.filter(|it| it.is_on()).map(Pool::hides).collect();
     sentences.sort();
     sentences.dedup();
     sentences
+}
+
+/// Whether a call from `stack` comes through a client whose pool is off.
+pub fn bypasses_pool(stack: StackId) -> bool {
+    static KNOWN: Lock<Map<StackId, bool>> = Lock::new(map());
+    let known = KNOWN.lock().get(&stack).copied();
+    known.unwrap_or_else(|| {
+        let frames = stack::get(stack).into_iter().flat_map(|it| &it.frames);
+        let bypasses = pools_of(frames.filter_map(|call| call.module))
+            .next()
+            .is_some_and(|it| !it.is_on());
+        KNOWN.lock().insert(stack, bypasses);
+        bypasses
+    })
+}
+
+fn pools_of(modules: impl Iterator<Item = &'static Module>) -> impl Iterator<Item = &'static Pool> {
+    let mut seen = HashSet::new();
+    let frames = modules
+        .filter(move |&module| seen.insert(std::ptr::from_ref(module)))
+        .map(|module| Frame {
+            module: Some(module.path.to_string_lossy().into_owned()),
+            ..Frame::default()
+        });
+    frames.filter_map(|frame| client_of(&frame)?.pool.as_ref())
 }
 
 impl Pool {

@@ -48,10 +48,13 @@ pub(super) static CLIENTS: &[Client] = &[
         Module("libcublas"), Module("libcudnn"), Module("libcufft"), Module("libcurand"),
         Module("libcusolver"), Module("libcusparse"), Module("libnccl"), Module("libnvshmem"),
         Module("libcupti"), Module("librocblas"), Module("libhipblaslt"), Module("libMIOpen"),
-        Module("librocfft"), Module("librccl"),
+        Module("librocfft"), Module("librccl"), Module("libamdocl64"), Module("libmkl_"),
+        Module("libdnnl"), Module("libccl."), Module("libmpi."), Module("libmpich"),
+        Module("libmpi_"), Module("libopen-pal"), Module("libucp."), Module("libuct"),
+        Module("libfabric"),
     ], Owns::Everything),
 
-    // SYCL.
+    // SYCL. With its pool off each free is a blocking one, which the hook for that makes up for.
     client(&[Module("libur_adapter_level_zero")], Owns::Slabs)
         .with_pool("SYCL's pool", Harmless("UR_L0_DISABLE_USM_ALLOCATOR", "1")),
     client(&[
@@ -60,6 +63,8 @@ pub(super) static CLIENTS: &[Client] = &[
     ], Owns::Nothing),
 
     // OpenMP.
+    client(&[Module("libomptarget.rtl.level")], Owns::Nothing)
+        .with_pool("LLVM's Level Zero pool", Harmless("LIBOMPTARGET_LEVEL_ZERO_MEMORY_POOL", "0")),
     client(&[Module("libomptarget"), Module("libLLVMOffload")], Owns::Nothing)
         .with_pool("LLVM offload's pool", Harmless("LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD", "0")),
     client(&[Module("libomp."), Module("libomp-")], Owns::Nothing),

@@ -4,24 +4,26 @@
 //! What `RTLD_NEXT` and `RTLD_DEFAULT` mean depends on the return address, so a wrapper would
 //! change their meaning for everybody. The hook is a stub that picks a target and jumps to it.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 
-use super::rebind;
+use super::{by_caller, rebind};
 use crate::process::hook::Hook;
 use crate::process::{guarded, reentry};
-use crate::runtime;
-use crate::sys::library::{Dlsym, real_dlsym};
+use crate::runtime::{self, Runtime};
+use crate::sys::library::real_dlsym;
 
 /// # Safety
 /// As for `dlsym`.
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
 pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    // Three pushes keep the arguments and align the stack for the call.
+    // Three pushes keep the arguments and align the stack for the call. The target gets the return
+    // address as a third argument.
     std::arch::naked_asm!(
         "push rdi", "push rsi", "push rsi",
         "call {pick}",
         "pop rsi", "pop rsi", "pop rdi",
+        "mov rdx, [rsp]",
         "jmp rax",
         pick = sym pick,
     )
@@ -29,34 +31,54 @@ pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut
 
 /// Sanitizers get here while they start, before their `malloc` or `strlen` work. For names that
 /// are not ours, this calls nothing but `dlvsym`.
-unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> Dlsym {
+unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> *const () {
     if rebind::is_needed() && !reentry::is_nested() {
         guarded(rebind::refresh);
     }
-    // Whoever asks for the next definition gets it: ours if it comes before us, else the runtime's.
     // SAFETY: `dlsym` takes a C string.
-    if handle != libc::RTLD_NEXT && unsafe { hook_named(name) }.is_some() {
-        redirect
-    } else {
-        real_dlsym()
+    unsafe {
+        match (runtime_of(name), hook_named(name)) {
+            // Whoever asks for the next definition gets it: ours if it comes before us, else the runtime's.
+            (_, Some(_)) if handle != libc::RTLD_NEXT => return redirect as _,
+            (Some(runtime), None) if !reentry::is_nested() => {
+                guarded(|| runtime.note_lookup(CStr::from_ptr(name)));
+            }
+            _ if handle != libc::RTLD_NEXT
+                && (starts_with(name, b"OnLoad\0") || starts_with(name, b"OnUnload\0")) =>
+            {
+                return by_caller::find_tool_function as _;
+            }
+            _ => {}
+        }
     }
+    real_dlsym() as _
+}
+
+/// # Safety
+/// `name` must be a C string or null, and `prefix` have no NUL but at its end.
+unsafe fn starts_with(name: *const c_char, prefix: &[u8]) -> bool {
+    // SAFETY: by the caller's promise, this stops within `name`.
+    !name.is_null() && (0..prefix.len()).all(|at| unsafe { *name.add(at) } as u8 == prefix[at])
+}
+
+/// # Safety
+/// `name` must be a C string, or null.
+unsafe fn runtime_of(name: *const c_char) -> Option<&'static Runtime> {
+    // SAFETY: the caller's promise.
+    runtime::ALL
+        .into_iter()
+        .find(|it| unsafe { starts_with(name, it.prefix.as_bytes()) })
 }
 
 /// # Safety
 /// `name` must be a C string, or null.
 unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
-    let starts_with = |prefix: &[u8]| {
-        // SAFETY: no prefix has a NUL but at its end, so this stops within `name`.
-        (0..prefix.len()).all(|at| unsafe { *name.add(at) } as u8 == prefix[at])
-    };
-    for runtime in runtime::ALL {
-        if !name.is_null() && starts_with(runtime.prefix.as_bytes()) {
-            return runtime
-                .hooks()
-                .find(|hook| starts_with(hook.name().to_bytes_with_nul()));
-        }
+    // SAFETY: the caller's promise.
+    unsafe {
+        runtime_of(name)?
+            .hooks()
+            .find(|hook| starts_with(name, hook.name().to_bytes_with_nul()))
     }
-    None
 }
 
 /// `dlsym`, for the name of a hook.

@@ -1,5 +1,6 @@
 //! How the library gets into a process, and the functions of the C library that it stands in for.
 
+mod by_caller;
 mod dlsym;
 mod libc_functions;
 pub mod rebind;
@@ -14,6 +15,7 @@ ctor::declarative::ctor! {
     fn construct() {
         process::start(rebind::start());
         libc_functions::start();
+        by_caller::start();
         process::guarded(|| {
             rebind::refresh();
             runtime::ALL.iter().for_each(|runtime| (runtime.start)());

@@ -9,28 +9,16 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use libc::{Elf64_Sym, RTLD_LAZY, RTLD_NOLOAD, dl_phdr_info};
-use object::elf::{
-    DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, DynamicTag, R_X86_64_64,
-    R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT, RelocationType,
-};
+use libc::{RTLD_LAZY, RTLD_NOLOAD, dl_phdr_info};
 
 use crate::report::sink;
 use crate::runtime;
 use crate::stack::module_at;
 use crate::sys::Lock;
 use crate::sys::library::{self, Library, each_module};
+use crate::sys::linkage::{self, Import, Linkage};
 
 const PAGE: usize = 4096;
-
-/// `Elf64_Rela`.
-#[repr(C)]
-struct Relocation {
-    offset: usize,
-    kind: u32,
-    symbol: u32,
-    addend: i64,
-}
 
 /// The start of `struct link_map`.
 #[repr(C)]
@@ -68,10 +56,7 @@ fn is_displaced() -> bool {
     static WITH_DLSYM: [Library; 2] = [Library::new("libc"), Library::new("libdl")];
     let mut displaced = false;
     each_module(|name, info| {
-        let hooks = runtime::ALL
-            .iter()
-            .filter_map(|runtime| runtime.hooks().next());
-        let mut rivals = hooks.map(|hook| hook.symbol.library).chain(&WITH_DLSYM);
+        let mut rivals = runtime::ALL.iter().map(|it| it.library).chain(&WITH_DLSYM);
         displaced = rivals.any(|library| library.is_at(name));
         !displaced && info.dlpi_addr as usize != &raw const __ehdr_start as usize
     });
@@ -138,8 +123,7 @@ fn modules() -> Vec<Module> {
 
 struct Module {
     name: CString,
-    bias: usize,
-    dynamic: usize,
+    linkage: Linkage,
     writable: Vec<Range<usize>>,
     /// The pages of those that the loader made read-only when it was done.
     sealed: Range<usize>,
@@ -147,9 +131,7 @@ struct Module {
 
 impl Module {
     fn new(name: &CStr, info: &dl_phdr_info) -> Option<Self> {
-        // SAFETY: the loader's record has that many headers.
-        let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-        let bias = info.dlpi_addr as usize;
+        let (headers, bias) = (linkage::headers(info), info.dlpi_addr as usize);
         let segments = |kind, flags| {
             let wanted =
                 move |it: &&libc::Elf64_Phdr| it.p_type == kind && it.p_flags & flags == flags;
@@ -161,8 +143,7 @@ impl Module {
         let relro = segments(libc::PT_GNU_RELRO, 0).next().unwrap_or_default();
         Some(Self {
             name: name.into(),
-            bias,
-            dynamic: segments(libc::PT_DYNAMIC, 0).next()?.start,
+            linkage: Linkage::of(info)?,
             writable: segments(libc::PT_LOAD, libc::PF_W).collect(),
             sealed: relro.start / PAGE * PAGE..relro.end / PAGE * PAGE,
         })
@@ -174,57 +155,33 @@ impl Module {
         // SAFETY: the handle is pinned, and this request stores one pointer to its record.
         unsafe {
             libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) == 0
-                && ((*map).bias, (*map).dynamic) == (self.bias, self.dynamic)
+                && ((*map).bias, (*map).dynamic) == (self.linkage.bias, self.linkage.dynamic)
         }
     }
 
     /// # Safety
     /// The module must be wholly loaded, and stay so. `own` must be this library's handle.
     unsafe fn rebind(&self, own: *mut c_void) {
-        // SAFETY: the loader has itself used all of these tables, which are as ELF lays them out.
+        // SAFETY: the caller's promise, and each slot is one that the loader has filled in.
         unsafe {
-            let value = |tag: DynamicTag| {
-                let entries = (0..).map(|at| *(self.dynamic as *const [u64; 2]).add(at));
-                let mut entries = entries.take_while(|&[tag, _]| tag != 0);
-                entries
-                    .find(|entry| entry[0] as i64 == tag.0)
-                    .map(|[_, value]| value as usize)
-            };
-            // The loader adds the bias to these in place, if it can write there.
-            let address =
-                |tag| value(tag).map(|at| if at < self.bias { at + self.bias } else { at });
-            let relocations = |table, size| match (address(table), value(size)) {
-                (Some(table), Some(size @ 1..)) => std::slice::from_raw_parts(
-                    table as *const Relocation,
-                    size / size_of::<Relocation>(),
-                ),
-                _ => &[],
-            };
-            let (Some(symbols), Some(names)) = (address(DT_SYMTAB), address(DT_STRTAB)) else {
-                return;
-            };
-            let plt = relocations(DT_JMPREL, DT_PLTRELSZ);
-            for relocation in relocations(DT_RELA, DT_RELASZ).iter().chain(plt) {
-                let slot = self.bias + relocation.offset;
-                let is_binding = match RelocationType(relocation.kind) {
-                    R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT => true,
+            self.linkage.each_import(
+                |Import {
+                     name,
+                     slot,
+                     is_data,
+                 }| {
                     // A pointer in a variable is the program's to change.
-                    R_X86_64_64 => relocation.addend == 0 && self.sealed.contains(&slot),
-                    _ => false,
-                };
-                if is_binding
-                    && let symbol = &*(symbols as *const Elf64_Sym).add(relocation.symbol as usize)
-                    && symbol.st_shndx == 0
-                    && let name = CStr::from_ptr((names + symbol.st_name as usize) as *const c_char)
-                    && let Some(ours) = export(own, name)
-                    && !self.write(slot, ours)
-                {
-                    sink::warn(format_args!(
-                        "cannot catch {name:?} in {:?}; preload devsan to have it checked",
-                        self.name
-                    ));
-                }
-            }
+                    if (!is_data || self.sealed.contains(&slot))
+                        && let Some(ours) = export(own, name)
+                        && !self.write(slot, ours)
+                    {
+                        sink::warn(format_args!(
+                            "cannot catch {name:?} in {:?}; preload devsan to have it checked",
+                            self.name
+                        ));
+                    }
+                },
+            );
         }
     }
 

@@ -16,6 +16,9 @@ pub struct Hook {
     /// That, or the wrapper of a library that was preloaded after us.
     next: Cached,
     entry: fn() -> *mut c_void,
+    /// Of its result, and then of each parameter.
+    #[cfg(test)]
+    pub sizes: &'static [usize],
 }
 
 /// How a hook is entered. [`hooks!`] explains both.
@@ -66,11 +69,13 @@ impl<R: Copy> Serving<'_, R> {
 }
 
 impl Hook {
-    pub const fn new(symbol: Symbol, entry: fn() -> *mut c_void) -> Self {
+    pub const fn new(symbol: Symbol, entry: fn() -> *mut c_void, _sizes: &'static [usize]) -> Self {
         Self {
             symbol,
             next: Cached::new(),
             entry,
+            #[cfg(test)]
+            sizes: _sizes,
         }
     }
 
@@ -128,6 +133,15 @@ impl Hook {
             self.symbol.address.set(original);
         }
         self.entry().as_ptr()
+    }
+
+    /// The same for a function that the runtime's export may be unable to reach. All calls go to
+    /// `original` from now on.
+    pub fn take_over(&self, original: *mut c_void) -> *mut c_void {
+        if let Some(original) = NonNull::new(original).filter(|&it| it != self.entry()) {
+            self.next.set(original);
+        }
+        self.adopt(original)
     }
 
     /// Where a call from the program goes on to. A later preload may come back here by `dlsym`,
@@ -208,6 +222,7 @@ macro_rules! hooks {
             pub static HOOK: $crate::process::hook::Hook = $crate::process::hook::Hook::new(
                 $crate::sys::library::Symbol::new(&$library, concat!(stringify!($name), "\0")),
                 || super::$name as *mut std::ffi::c_void,
+                &[size_of::<$result>(), $(size_of::<$type>()),*],
             );
 
             #[allow(dead_code)]

@@ -30,7 +30,12 @@ pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Vec<Passage> {
         bytes,
         count,
     } = leak;
-    let text = format!("Leak of {bytes} byte(s) in {count} buffer(s) allocated from:");
+    let things = match first.origin {
+        Origin::Image => "image(s)",
+        Origin::Physical => "physical memory object(s)",
+        _ => "buffer(s)",
+    };
+    let text = format!("Leak of {bytes} byte(s) in {count} {things} allocated from:");
     let end = ended_by.map(|site| (format!("found{}", by(&site)), site.stack));
     [(text, first.allocated.stack)]
         .into_iter()
@@ -137,6 +142,16 @@ fn sentence(finding: &Finding) -> String {
                 &format!("{subject}{fate}"),
             );
             format!("{call} runs a recorded command, which {usage}")
+        }
+        Problem::WrongContext {
+            role,
+            kernel,
+            owner,
+            user,
+        } => {
+            let object = format!("{subject} of context {:#x}", owner.1);
+            let usage = usage(*role, None, kernel.as_deref(), &object);
+            format!("{call} {usage}, but runs in context {:#x}", user.1)
         }
         Problem::Overlap {
             source,
@@ -289,16 +304,20 @@ fn usage(role: Role, len: Option<u64>, kernel: Option<&str>, object: &str) -> St
     match role {
         Role::Argument(index) => format!("launches {kernel} with argument {index} in {object}"),
         Role::Indirect => format!("launches {kernel} with access to {object}"),
-        Role::Source | Role::Destination => format!("{} {object}", transfer(role, len)),
+        Role::Source | Role::Destination | Role::Range => {
+            format!("{} {object}", transfer(role, len))
+        }
     }
 }
 
 fn transfer(role: Role, len: Option<u64>) -> String {
     let amount = len.map(|len| bytes(len) + " ").unwrap_or_default();
-    if role == Role::Source {
-        format!("reads {amount}from")
-    } else {
-        format!("writes {amount}to")
+    match (role, len) {
+        (Role::Source, _) => format!("reads {amount}from"),
+        // A call that takes a pointer alone is checked for one byte.
+        (Role::Range, None | Some(1)) => "is given".into(),
+        (Role::Range, _) => format!("is given {amount}of"),
+        _ => format!("writes {amount}to"),
     }
 }
 
@@ -306,6 +325,7 @@ fn transfer(role: Role, len: Option<u64>) -> String {
 fn history(buffer: &Described) -> Vec<Passage> {
     let (birth, death) = match buffer.origin {
         Origin::Allocated | Origin::Chunk => ("allocated", "freed"),
+        Origin::Image | Origin::Physical => ("created", "destroyed"),
         Origin::Reserved => ("reserved", "freed"),
         Origin::Mapped => ("mapped", "unmapped"),
         Origin::Imported => ("imported", "closed"),
@@ -351,6 +371,7 @@ fn operand((role, buffer): &(Role, Described)) -> String {
         Role::Source => "source".into(),
         Role::Destination => "destination".into(),
         Role::Argument(index) => format!("argument {index}"),
+        Role::Range => "range".into(),
         Role::Indirect => "reachable".into(),
     };
     format!(
@@ -385,6 +406,8 @@ fn subject(buffer: &Described) -> String {
         (Origin::Registered, _) => "range of registered host memory",
         (Origin::Global, _) => "device variable",
         (Origin::Chunk, _) => "pool chunk",
+        (Origin::Image, _) => "image",
+        (Origin::Physical, _) => "physical memory object",
         (Origin::Allocated, Memory::Device) => "device buffer",
         (Origin::Allocated, Memory::Host) => "host buffer",
         (Origin::Allocated, Memory::Shared) => "shared buffer",

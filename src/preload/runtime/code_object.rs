@@ -19,6 +19,9 @@ struct Metadata {
 pub struct Kernel {
     #[serde(rename = ".name")]
     pub name: String,
+    /// Of its descriptor.
+    #[serde(rename = ".symbol", default)]
+    pub symbol: String,
     #[serde(rename = ".args", default)]
     arguments: Vec<Argument>,
 }
@@ -49,7 +52,7 @@ impl Kernel {
         let param = |(index, it): (u16, &Argument)| {
             let kind = match it.kind.as_str() {
                 "global_buffer" => ParamKind::Pointer,
-                "by_value" if it.size > 8 => ParamKind::Aggregate,
+                "by_value" => ParamKind::Aggregate,
                 _ => return None,
             };
             Some(Param {
@@ -64,7 +67,9 @@ impl Kernel {
             .filter_map(param)
             .collect();
         // A structure may hold pointers to pointers.
-        let anywhere = params.iter().any(|it| it.kind == ParamKind::Aggregate);
+        let anywhere = params
+            .iter()
+            .any(|it| it.kind == ParamKind::Aggregate && it.size > 8);
         checker().signature(&self.name, params, anywhere)
     }
 }

@@ -4,6 +4,7 @@
 //!
 //! | file | job |
 //! |---|---|
+//! | `census.txt` | every function of the runtime, and what it has to do with memory |
 //! | `abi` | types and constants, which a test compares with the headers |
 //! | `status` | the status code, as the checker uses it |
 //! | `driver` | the functions that devsan calls but does not hook |
@@ -18,8 +19,11 @@
 //! | `stream`, `event`, `graph` | lanes, markers and recordings |
 
 mod arguments;
+mod census;
 mod code_object;
 mod cuda;
+#[cfg(test)]
+mod headers;
 mod hip;
 mod hsa;
 mod ze;
@@ -29,14 +33,20 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{DeviceId, Heap, Id, Place, RuntimeId};
 
+pub use self::hsa::tool;
+pub use self::ze::driver_aborts;
 use crate::checker::Device;
 use crate::process::hook::Hook;
 use crate::process::{checker, exit};
 use crate::report::sink;
+use crate::sys::library::Library;
 
 pub static ALL: [&Runtime; 4] = [&ze::RUNTIME, &hsa::RUNTIME, &hip::RUNTIME, &cuda::RUNTIME];
 
 pub struct Runtime {
+    api: Api,
+    pub library: &'static Library,
+    census: &'static str,
     /// How the names of all its functions start.
     pub prefix: &'static str,
     pub hooks: &'static [&'static [&'static Hook]],
@@ -85,6 +95,7 @@ impl Api {
             let device = make();
             if !STARTED[self as usize].swap(true, Relaxed) {
                 exit::before_driver_ends();
+                ALL[self as usize].note_imports();
                 sink::note(format_args!("checking {}", device.runtime()));
             }
             device

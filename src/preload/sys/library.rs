@@ -122,6 +122,12 @@ impl Library {
         matches!(rest, Some([b'.' | b'-', ..]))
     }
 
+    /// Its own definition of `name`, if it is loaded.
+    pub fn find(&self, name: &CStr) -> Option<Address> {
+        // SAFETY: the library is pinned.
+        unsafe { find(self.handle()?.as_ptr(), name) }
+    }
+
     /// Pins the library: hooks keep pointers into it, and a program may `dlclose` it at any time.
     fn handle(&self) -> Option<Address> {
         self.handle.get(|| {
@@ -185,8 +191,7 @@ impl Symbol {
 
     #[cold]
     pub fn exported(&self) -> Option<Address> {
-        // SAFETY: the library is pinned.
-        unsafe { find(self.library.handle()?.as_ptr(), self.c_name()) }
+        self.library.find(self.c_name())
     }
 }
 

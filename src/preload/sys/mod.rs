@@ -4,6 +4,7 @@ mod arg;
 mod callback;
 mod heap;
 pub mod library;
+pub mod linkage;
 pub mod lock;
 mod map;
 mod room;

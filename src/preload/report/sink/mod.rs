@@ -62,12 +62,13 @@ pub fn set_suppressions(rules: Suppressions) {
 /// Reports a finding. Returns 1, or 0 if it is suppressed.
 pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
     let kind = finding.kind();
-    let counted = submit((kind, describe::guilty_stack(&finding)), scope, || {
-        Some(resolve::finding(
-            kind,
-            finding.address,
-            describe::finding(&finding),
-        ))
+    let stack = describe::guilty_stack(&finding);
+    let counted = submit((kind, stack), scope, || {
+        // Libraries such as MPI's copy in a context of their own, and know that their driver allows it.
+        let is_on_purpose =
+            kind == Kind::WrongContext && clients::runtime_owns(&symbolize::names(stack));
+        (!is_on_purpose)
+            .then(|| resolve::finding(kind, finding.address, describe::finding(&finding)))
     });
     halt_if_asked(usize::from(counted))
 }

@@ -30,6 +30,9 @@ const API: Api = Api::Cuda;
 static DRIVER: Library = Library::new("libcuda");
 
 pub static RUNTIME: Runtime = Runtime {
+    api: API,
+    library: &DRIVER,
+    census: include_str!("census.txt"),
     prefix: "cu",
     hooks: &[
         context::HOOKS,

@@ -26,6 +26,9 @@ const API: Api = Api::Hip;
 static HIP: Library = Library::new("libamdhip64");
 
 pub static RUNTIME: Runtime = Runtime {
+    api: API,
+    library: &HIP,
+    census: include_str!("census.txt"),
     prefix: "hip",
     hooks: &[
         context::HOOKS,

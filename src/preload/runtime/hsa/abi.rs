@@ -19,6 +19,9 @@ pub const STATUS_ERROR_OUT_OF_RESOURCES: Status = Status(0x1008);
 pub const STATUS_ERROR_NOT_INITIALIZED: Status = Status(0x100b);
 
 pub const SYSTEM_INFO_VERSION_MAJOR: u32 = 0;
+pub const AMD_SYSTEM_INFO_SVM_ACCESSIBLE_BY_DEFAULT: u32 = 0x202;
+pub const AGENT_INFO_PROFILE: u32 = 4;
+pub const PROFILE_FULL: u32 = 1;
 pub const AGENT_INFO_DEVICE: u32 = 17;
 pub const AMD_AGENT_INFO_MEMORY_AVAIL: u32 = 0xa015;
 pub const DEVICE_TYPE_CPU: u32 = 0;
@@ -42,6 +45,10 @@ pub const EXECUTABLE_SYMBOL_INFO_VARIABLE_ADDRESS: u32 = 21;
 pub const EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT: u32 = 22;
 pub const SYMBOL_KIND_VARIABLE: u32 = 0;
 pub const SYMBOL_KIND_KERNEL: u32 = 1;
+
+pub const EXTENSION_AMD_LOADER: u16 = 0x201;
+pub const VEN_AMD_LOADER_LOADED_CODE_OBJECT_INFO_CODE_OBJECT_STORAGE_MEMORY_BASE: u32 = 5;
+pub const VEN_AMD_LOADER_LOADED_CODE_OBJECT_INFO_CODE_OBJECT_STORAGE_MEMORY_SIZE: u32 = 6;
 
 pub const AMD_GPU_MEMORY_FAULT_EVENT: u32 = 0;
 pub const AMD_GPU_HW_EXCEPTION_EVENT: u32 = 1;
@@ -117,6 +124,23 @@ pub struct Packet {
     pub words: [u64; 5],
     pub reserved: u64,
     pub completion: Handle,
+}
+
+/// `hsa_ext_image_region_t`, in pixels.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ImageRegion {
+    pub offset: Dim3,
+    pub range: Dim3,
+}
+
+/// `hsa_ven_amd_loader_1_01_pfn_t`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Loader {
+    pub others: [usize; 3],
+    pub iterate: Option<unsafe extern "C" fn(Handle, SymbolVisitor, *mut c_void) -> Status>,
+    pub get_info: Option<unsafe extern "C" fn(Handle, u32, &mut u64) -> Status>,
 }
 
 pub type Visitor = unsafe extern "C" fn(Handle, *mut c_void) -> Status;

@@ -55,6 +55,12 @@ pub enum Route {
     Compute,
 }
 
+impl Route {
+    pub const FOR_WRITES: &[Self] = &[Self::Upload, Self::Download, Self::Compute];
+    /// On an MI200, a fault in the hardware confines the upload engine to copies from the host.
+    pub const FOR_READS: &[Self] = &[Self::Download, Self::Compute];
+}
+
 /// What is known of one queue.
 #[derive(Default)]
 struct Survey {
@@ -191,13 +197,12 @@ impl Channel {
         }
     }
 
-    /// A queue that holds none of the program's first `gated` gated copies.
-    pub fn clear_route(&mut self, gated: u64) -> Result<Route, DeviceError> {
-        const ROUTES: [Route; 3] = [Route::Upload, Route::Download, Route::Compute];
+    /// The first of `routes` whose queue holds none of the program's first `gated` gated copies.
+    pub fn clear_route(&mut self, routes: &[Route], gated: u64) -> Result<Route, DeviceError> {
         let started = Instant::now();
         loop {
-            for route in ROUTES {
-                let may_probe = started.elapsed() >= HEAD_START * route as u32;
+            for (turn, &route) in (0..).zip(routes) {
+                let may_probe = started.elapsed() >= HEAD_START * turn;
                 if self.is_clear(route, gated) {
                     return Ok(route);
                 } else if may_probe && self.surveys[route as usize].probe.is_none() {
@@ -205,7 +210,11 @@ impl Channel {
                 }
             }
             let is_overdue = |it: &Survey| it.probe.is_some_and(|it| it.sent.elapsed() > PATIENCE);
-            if self.surveys.iter().all(is_overdue) {
+            if routes
+                .iter()
+                .map(|&it| &self.surveys[it as usize])
+                .all(is_overdue)
+            {
                 return Err(blocked());
             }
             std::thread::sleep(started.elapsed() / 8);

@@ -11,7 +11,7 @@ use super::abi::*;
 use super::{ROCR, driver, session};
 use crate::checker::{Call, Code};
 use crate::process::hook::hooks;
-use crate::process::{self, checker, guarded, reentry};
+use crate::process::{self, checker, guarded};
 use crate::report::sink;
 
 /// Held across the real call, so that the count is ROCr's own. That makes it no leaf: like
@@ -54,7 +54,7 @@ fn shut_down(call: &Call, real: impl FnOnce() -> Status) -> Status {
 }
 
 /// ROCr says that it is shutting down. That is news only if a reference was given up unseen.
-fn on_shutdown() {
+pub(super) fn on_shutdown() {
     // A thread that holds the lock now is waiting for ROCr's, which this one holds.
     if let Some(references) = REFERENCES.try_lock() {
         references.set(0);
@@ -93,36 +93,16 @@ fn reason(reasons: u32) -> &'static str {
     found.map_or("a hardware error", |(_, text)| text)
 }
 
-fn warn_unseen() {
+pub(super) fn warn_unseen() {
     sink::warn(
         "HSA was started by a call that devsan cannot see, as from a library opened with \
          RTLD_DEEPBIND; what that library does is not checked",
     );
 }
 
-/// For ROCr 5.2, which does not call [`OnLoad`].
+/// For ROCr 5.2, which does not call [`on_load`](super::tool::on_load).
 pub fn warn_if_started_unseen() {
     if !EVER_STARTED.load(Relaxed) && driver::is_running() {
         warn_unseen();
     }
-}
-
-/// Makes ROCr 5.3 and later take this library for a tool, and tell it of each start and end,
-/// whoever causes them.
-#[unsafe(no_mangle)]
-static HSA_AMD_TOOL_PRIORITY: u32 = 1000;
-
-#[unsafe(no_mangle)]
-#[allow(non_snake_case)]
-extern "C" fn OnLoad() -> bool {
-    if !reentry::is_nested() {
-        guarded(warn_unseen);
-    }
-    true
-}
-
-#[unsafe(no_mangle)]
-#[allow(non_snake_case)]
-extern "C" fn OnUnload() {
-    guarded(on_shutdown);
 }

@@ -4,7 +4,7 @@ use devsan_shadow::{Origin, Region, Uses};
 
 use super::abi::*;
 use super::{ROCR, event, session, unless_from_hip};
-use crate::checker::{Call, Code, Refused, Sides, Steps};
+use crate::checker::{Call, Code, Refused, Sides, Steps, unless_refused};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::In;
@@ -16,6 +16,10 @@ hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_memory_fill(dst: Pointer, value: u32, words: u64) -> Status = |call, pass, _| {
         unless_from_hip(pass, || blocking(call, Sides::writing(Region::linear(dst, words.saturating_mul(4))), pass))
     };
+    fn hsa_amd_ais_file_read(file: u64, dst: Pointer, size: u64, offset: i64, copied: Pointer, error: Pointer) -> Status =
+        |call, pass, _| unless_from_hip(pass, || blocking(call, Sides::writing(Region::linear(dst, size)), pass));
+    fn hsa_amd_ais_file_write(file: u64, src: Pointer, size: u64, offset: i64, copied: Pointer, error: Pointer) -> Status =
+        |call, pass, _| unless_from_hip(pass, || blocking(call, Sides::reading(Region::linear(src, size)), pass));
 }
 
 // Nested, because HIP's copies are not checked here but can block a queue all the same.
@@ -50,10 +54,8 @@ hooks! { pub static ASYNC_HOOKS in ROCR, exported = true, nested = true;
     };
 }
 
-fn blocking(call: &Call, sides: Sides, real: impl FnOnce() -> Status) -> Status {
-    checker()
-        .transfer(call, sides)
-        .map_or(STATUS_ERROR_INVALID_ARGUMENT, |_| real())
+pub fn blocking(call: &Call, sides: Sides, real: impl FnOnce() -> Status) -> Status {
+    unless_refused(checker().transfer(call, sides), real)
 }
 
 /// A side of a blocking copy, which takes any host memory and so is not bound by a lock on a

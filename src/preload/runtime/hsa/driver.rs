@@ -7,11 +7,13 @@ use devsan_shadow::Span;
 use super::abi::*;
 use super::{ROCR, memory, query};
 use crate::checker::{Code, output};
-use crate::sys::Out;
 use crate::sys::library::imports;
+use crate::sys::{In, Out};
 
 imports! { in ROCR;
     fn hsa_system_get_info(attribute: u32, value: *mut u16) -> Status;
+    fn hsa_system_get_major_extension_table(extension: u16, version: u16, size: usize, table: Out<Loader>) -> Status;
+    fn hsa_queue_load_write_index_relaxed(queue: In<Queue>) -> u64;
     fn hsa_iterate_agents(visit: Visitor, data: *mut c_void) -> Status;
     fn hsa_amd_agent_iterate_memory_pools(agent: Handle, visit: Visitor, data: *mut c_void) -> Status;
     fn hsa_executable_iterate_symbols(executable: Handle, visit: SymbolVisitor, data: *mut c_void) -> Status;
@@ -49,12 +51,25 @@ pub fn agents() -> impl Iterator<Item = (Handle, u32)> {
     // SAFETY: the visitor goes with its data.
     let agents = gathered(|data| unsafe { hsa_iterate_agents(gather, data) });
     agents.into_iter().map(|agent| {
-        // SAFETY: the attribute is 32 bits wide.
-        let kind = output(|out: Out<u32>| unsafe {
-            query::hsa_agent_get_info(agent, AGENT_INFO_DEVICE, out.cast())
-        });
-        (agent, kind.unwrap_or(u32::MAX))
+        (
+            agent,
+            agent_number(agent, AGENT_INFO_DEVICE).unwrap_or(u32::MAX),
+        )
     })
+}
+
+/// For an attribute that is 32 bits wide.
+fn agent_number(agent: Handle, attribute: u32) -> Option<u32> {
+    // SAFETY: callers name such an attribute.
+    output(|out: Out<u32>| unsafe { query::hsa_agent_get_info(agent, attribute, out.cast()) }).ok()
+}
+
+/// Whether a GPU can use host memory that is not locked, as an APU can, and any GPU with XNACK on.
+pub fn reaches_all_host_memory(gpu: Handle) -> bool {
+    let mut has_xnack = 0;
+    // SAFETY: the attribute is a `bool`.
+    unsafe { hsa_system_get_info(AMD_SYSTEM_INFO_SVM_ACCESSIBLE_BY_DEFAULT, &mut has_xnack) };
+    has_xnack != 0 || agent_number(gpu, AGENT_INFO_PROFILE) == Some(PROFILE_FULL)
 }
 
 pub fn pools(agent: Handle) -> Vec<Handle> {
@@ -62,13 +77,47 @@ pub fn pools(agent: Handle) -> Vec<Handle> {
     gathered(|data| unsafe { hsa_amd_agent_iterate_memory_pools(agent, gather, data) })
 }
 
+unsafe extern "C" fn gather_part(
+    _executable: Handle,
+    part: Handle,
+    handles: *mut c_void,
+) -> Status {
+    // SAFETY: the pointer is passed on as it came.
+    unsafe { gather(part, handles) }
+}
+
 pub fn symbols(executable: Handle) -> Vec<Handle> {
-    unsafe extern "C" fn visit(_executable: Handle, symbol: Handle, data: *mut c_void) -> Status {
-        // SAFETY: the data is passed on as it came.
-        unsafe { gather(symbol, data) }
-    }
     // SAFETY: the visitor goes with its data.
-    gathered(|data| unsafe { hsa_executable_iterate_symbols(executable, visit, data) })
+    gathered(|data| unsafe { hsa_executable_iterate_symbols(executable, gather_part, data) })
+}
+
+/// The file of a `loaded` code object, or else of the last that the executable has loaded. It is
+/// there for as long as the program keeps the reader that it came from.
+pub fn code_object(executable: Handle, loaded: Option<Handle>) -> Option<Span> {
+    // SAFETY: ROCr fills in no more of the table than there is, with functions of these types.
+    unsafe {
+        let table = output(|out| {
+            hsa_system_get_major_extension_table(EXTENSION_AMD_LOADER, 1, size_of::<Loader>(), out)
+        });
+        let Loader {
+            iterate, get_info, ..
+        } = table.ok()?;
+        let (iterate, get_info) = iterate.zip(get_info)?;
+        let loaded =
+            loaded.or_else(|| gathered(|data| iterate(executable, gather_part, data)).pop())?;
+        let Span { mut start, mut len } = Span::default();
+        get_info(
+            loaded,
+            VEN_AMD_LOADER_LOADED_CODE_OBJECT_INFO_CODE_OBJECT_STORAGE_MEMORY_BASE,
+            &mut start,
+        );
+        get_info(
+            loaded,
+            VEN_AMD_LOADER_LOADED_CODE_OBJECT_INFO_CODE_OBJECT_STORAGE_MEMORY_SIZE,
+            &mut len,
+        );
+        Some(Span::new(start, len))
+    }
 }
 
 /// A number about a symbol: any attribute but its names.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Acquire};
 use devsan_shadow::{DeviceId, Lane, Marker, Memory, Step};
 
 use super::abi::*;
-use super::{ROCR, event, module, session, unless_from_hip};
+use super::{ROCR, driver, event, module, session, unless_from_hip};
 use crate::checker::{Call, Code, Steps};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -20,6 +20,8 @@ struct Ring {
     next: u64,
     /// The completion signal of the last one that has, or 0.
     last_signal: Handle,
+    /// How many of the program's queues are this one.
+    users: u32,
 }
 
 /// By doorbell, which also names the queue's lane.
@@ -29,33 +31,63 @@ hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_queue_create(
         agent: Handle, size: u32, kind: u32, callback: Pointer, data: Pointer,
         private_size: u32, group_size: u32, out: Out<In<Queue>>,
-    ) -> Status = |_, pass, _| unless_from_hip(pass, || checker().with_memory(pass).on_success(|| {
-        if let Some(queue) = out.get().and_then(In::get) {
-            follow(agent, queue);
-        }
-    }));
-    fn hsa_queue_destroy(queue: In<Queue>) -> Status = |_, pass, _| {
+    ) -> Status = |_, pass, _| create(agent, out, pass);
+    /// Such queues share a few rings.
+    fn hsa_amd_counted_queue_acquire(
+        agent: Handle, kind: u32, priority: u32, callback: Pointer, data: Pointer, flags: u64, out: Out<In<Queue>>,
+    ) -> Status = |_, pass, _| create(agent, out, pass);
+    fn hsa_queue_destroy | hsa_amd_counted_queue_release(queue: In<Queue>) -> Status = |_, pass, _| {
         // After a shutdown, the queue is gone already.
-        let doorbell = session::current().and_then(|_| queue.get()).map(|queue| queue.doorbell);
-        let ring = doorbell.and_then(|doorbell| RINGS.lock().remove_entry(&doorbell));
-        if let Some((doorbell, ring)) = ring {
-            checker().forget(Marker::Idle(Lane::new(ring.device, doorbell)));
+        if let Some(queue) = session::current().and_then(|_| queue.get()) {
+            unfollow(queue.doorbell);
         }
         pass()
     };
 }
 
-fn follow(agent: Handle, queue: Queue) {
-    if let Some(session) = session::current() {
-        let (device, packets, size) = (session.device(agent), queue.packets, queue.size.into());
-        let ring = Ring {
-            device,
-            packets,
-            size,
-            next: 0,
-            last_signal: 0,
-        };
-        RINGS.lock().insert(queue.doorbell, ring);
+fn create(agent: Handle, out: Out<In<Queue>>, real: impl Fn() -> Status + Copy) -> Status {
+    unless_from_hip(real, || {
+        checker()
+            .with_memory(real)
+            .on_success(|| _ = follow(agent, out))
+    })
+}
+
+fn follow(agent: Handle, out: Out<In<Queue>>) -> Option<()> {
+    let Queue {
+        packets,
+        size,
+        doorbell,
+        ..
+    } = out.get()?.get()?;
+    let device = session::current()?.device(agent);
+    // SAFETY: the queue has just been made.
+    let next = unsafe { driver::hsa_queue_load_write_index_relaxed(out.get()?) };
+    let new = Ring {
+        device,
+        packets,
+        size: size.into(),
+        next,
+        last_signal: 0,
+        users: 0,
+    };
+    RINGS.lock().entry(doorbell).or_insert(new).users += 1;
+    Some(())
+}
+
+fn unfollow(doorbell: Handle) {
+    let mut rings = RINGS.lock();
+    let Some(ring) = rings.get_mut(&doorbell) else {
+        return;
+    };
+    ring.users -= 1;
+    if let Ring {
+        device, users: 0, ..
+    } = *ring
+    {
+        rings.remove(&doorbell);
+        drop(rings);
+        checker().forget(Marker::Idle(Lane::new(device, doorbell)));
     }
 }
 
@@ -70,8 +102,12 @@ pub fn ring(call: &Call, doorbell: Handle, index: u64, real: impl FnOnce()) {
     };
     let mut steps = Steps::new();
     for packet in &packets {
-        // SAFETY: the program is handing the packet to a GPU.
-        unsafe { add_steps(call, packet, &mut steps) };
+        match packet {
+            // SAFETY: the program is handing the packet to a GPU.
+            Some(packet) => unsafe { add_steps(call, packet, &mut steps) },
+            // It takes time all the same, and may have a signal that tells of the work before it.
+            None => steps.push(Step::Notify),
+        }
     }
     // A kernel may fault at once, and the report should name it.
     checker().submit_early(
@@ -83,14 +119,18 @@ pub fn ring(call: &Call, doorbell: Handle, index: u64, real: impl FnOnce()) {
 }
 
 impl Ring {
-    /// The new packets. With several writers, one that is not finished yet, or that the GPU has
-    /// already taken, is missed.
-    fn read_through(&mut self, last: u64) -> Vec<Packet> {
+    /// The new packets. One is `None` if it is of another type or, with several writers, if it is not
+    /// finished yet or the GPU has already taken it.
+    fn read_through(&mut self, last: u64) -> Vec<Option<Packet>> {
         let end = last.saturating_add(1);
         let new = self.next.max(end.saturating_sub(self.size))..end;
         self.next = self.next.max(end);
-        let packets: Vec<_> = new.filter_map(|index| self.read(index)).collect();
-        self.last_signal = packets.last().map_or(0, |packet| packet.completion);
+        let packets: Vec<_> = new.map(|index| self.read(index)).collect();
+        self.last_signal = packets
+            .last()
+            .copied()
+            .flatten()
+            .map_or(0, |packet| packet.completion);
         packets
     }
 

@@ -27,7 +27,9 @@ hooks! { pub static HOOKS in ROCR, exported = true;
 
     /// The callback must run before the free returns, so the free cannot be put off.
     fn hsa_amd_register_deallocation_callback(address: Pointer, callback: Pointer, data: Pointer) -> Status =
-        |_, pass, _| unless_from_hip(pass, || pass().on_success(|| checker().share(address)));
+        |_, pass, next| unless_from_hip(pass, || {
+            checker().query(address, |at| next(at, callback, data), drop).on_success(|| checker().share(address))
+        });
 }
 
 /// A block may be reused only if it `is_plain`: of a pool, and with no flags.

@@ -8,6 +8,7 @@ mod copy;
 mod device;
 mod driver;
 mod event;
+mod image;
 mod launch;
 mod memory;
 mod module;
@@ -15,6 +16,7 @@ mod query;
 mod session;
 mod sharing;
 mod status;
+pub mod tool;
 mod transfer;
 mod virtual_memory;
 
@@ -31,6 +33,9 @@ const API: Api = Api::Hsa;
 pub(super) static ROCR: Library = Library::new("libhsa-runtime64");
 
 pub static RUNTIME: Runtime = Runtime {
+    api: API,
+    library: &ROCR,
+    census: include_str!("census.txt"),
     prefix: "hsa_",
     hooks: &[
         batch::HOOKS,
@@ -38,6 +43,7 @@ pub static RUNTIME: Runtime = Runtime {
         copy::HOOKS,
         copy::ASYNC_HOOKS,
         event::HOOKS,
+        image::HOOKS,
         launch::HOOKS,
         memory::HOOKS,
         module::HOOKS,

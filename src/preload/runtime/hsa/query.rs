@@ -5,8 +5,8 @@ use std::mem::offset_of;
 use devsan_shadow::{Origin, Span};
 
 use super::abi::*;
-use super::{ROCR, session, unless_from_hip};
-use crate::checker::{Code, Known, NOWHERE};
+use super::{ROCR, event, session, unless_from_hip};
+use crate::checker::{Code, Known, NOWHERE, unless_refused};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::{In, Out};
@@ -22,6 +22,13 @@ hooks! { pub static HOOKS in ROCR, exported = true;
         let view = checker().view_rounded(address, described_len);
         view.query(address, |at| next(at, info, allocator, count, agents), |buffer| correct(info, buffer))
     });
+    fn hsa_amd_svm_attributes_set | hsa_amd_svm_attributes_get(
+        address: Pointer, size: u64, attributes: Pointer, count: u64,
+    ) -> Status = |call, pass, _| unless_from_hip(pass, || unless_refused(checker().pages(call, Span::new(address, size)), pass));
+    fn hsa_amd_svm_prefetch_async(address: Pointer, size: u64, agent: Handle, count: u32, after: Pointer, done: Handle) -> Status =
+        |call, pass, _| unless_from_hip(pass, || {
+            unless_refused(checker().pages(call, Span::new(address, size)).inspect_err(|_| event::fire(done)), pass)
+        });
     fn hsa_agent_get_info(agent: Handle, attribute: u32, value: Out<()>) -> Status = |_, pass, _| match attribute {
         AMD_AGENT_INFO_MEMORY_AVAIL => unless_from_hip(pass, || pass().on_success(|| {
             // SAFETY: this attribute is a count of bytes.

@@ -32,6 +32,8 @@ pub struct Session {
     /// Of CPUs and GPUs. A region has the handle of its pool.
     pools: Vec<Pool>,
     size_granule: OnceLock<u64>,
+    /// A GPU can use no host memory but what is locked for it.
+    pub needs_locks: bool,
     pub transfers: Arc<Transfers>,
 }
 
@@ -90,6 +92,7 @@ impl Session {
         Some(Self {
             process: std::process::id(),
             host,
+            needs_locks: !gpus.iter().any(|&gpu| driver::reaches_all_host_memory(gpu)),
             gpus,
             pools,
             size_granule: OnceLock::new(),

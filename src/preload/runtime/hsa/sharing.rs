@@ -5,7 +5,7 @@ use devsan_shadow::{Family, Origin, PAGE, Span};
 use super::abi::*;
 use super::{ROCR, driver, memory, session, unless_from_hip};
 use crate::checker::ipc::Layout;
-use crate::checker::{Call, Code, Known};
+use crate::checker::{Call, Code, Known, unless_refused};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::{In, Lock, Map, Out, map};
@@ -19,21 +19,25 @@ static LOCKS: Lock<Map<Pointer, Vec<Span>>> = Lock::new(map());
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_memory_lock(host: Pointer, size: u64, agents: Pointer, count: i32, out: Out<Pointer>) -> Status =
-        |call, pass, _| unless_from_hip(pass, || pass().on_success(|| locked(call, host, Span::new(out.value(), size))));
+        |call, pass, next| unless_from_hip(pass, || {
+            lock(call, Span::new(host, size), out, |it| next(it.start, it.len, agents, count, out))
+        });
     fn hsa_amd_memory_lock_to_pool(
         host: Pointer, size: u64, agents: Pointer, count: i32, pool: Handle, flags: u32, out: Out<Pointer>,
-    ) -> Status =
-        |call, pass, _| unless_from_hip(pass, || pass().on_success(|| locked(call, host, Span::new(out.value(), size))));
-    fn hsa_amd_memory_unlock(host: Pointer) -> Status = |_, pass, _| unless_from_hip(pass, || {
+    ) -> Status = |call, pass, next| unless_from_hip(pass, || {
+        lock(call, Span::new(host, size), out, |it| next(it.start, it.len, agents, count, pool, flags, out))
+    });
+    fn hsa_amd_memory_unlock(host: Pointer) -> Status = |_, pass, next| unless_from_hip(pass, || {
         // Of several locks at one address, there is no telling which ends. So no bound is kept.
         let ended = LOCKS.lock().remove(&host);
         ended.into_iter().flatten().for_each(|span| checker().unregister(span));
-        pass()
+        next(host - padding_before(host))
     });
 
     fn hsa_amd_ipc_memory_create(address: Pointer, size: u64, out: Out<IpcHandle>) -> Status =
-        |_, pass, next| unless_from_hip(pass, || {
-            export(Span::new(address, size), out, |span| next(span.start, span.len, out))
+        |call, pass, next| unless_from_hip(pass, || {
+            let span = Span::new(address, size);
+            unless_refused(checker().pages(call, span), || export(span, out, |it| next(it.start, it.len, out)))
         });
     fn hsa_amd_ipc_memory_attach(
         handle: In<IpcHandle>, size: u64, count: u32, agents: Pointer, out: Out<Pointer>,
@@ -46,10 +50,10 @@ hooks! { pub static HOOKS in ROCR, exported = true;
 
     /// A dma-buf comes with an offset, which takes the padding into account by itself.
     fn hsa_amd_portable_export_dmabuf(address: Pointer, size: u64, fd: Pointer, offset: Pointer) -> Status =
-        |_, pass, _| pass().on_success(|| checker().share(address));
+        |call, pass, _| export_dmabuf(call, Span::new(address, size), pass);
     fn hsa_amd_portable_export_dmabuf_v2(
         address: Pointer, size: u64, fd: Pointer, offset: Pointer, flags: u64,
-    ) -> Status = |_, pass, _| pass().on_success(|| checker().share(address));
+    ) -> Status = |call, pass, _| export_dmabuf(call, Span::new(address, size), pass);
     fn hsa_amd_interop_map_buffer(
         count: u32, agents: Pointer, fd: i32, flags: u32, size: Out<u64>, out: Out<Pointer>,
         metadata_size: Pointer, metadata: Pointer,
@@ -60,9 +64,31 @@ hooks! { pub static HOOKS in ROCR, exported = true;
         |call, pass, next| unless_from_hip(pass, || memory::free(call, address, INTEROP, next));
 }
 
-fn locked(call: &Call, host: Pointer, for_agents: Span) {
-    memory::adopt(call, Origin::Registered, LOCKED, for_agents);
-    LOCKS.lock().entry(host).or_default().push(for_agents);
+/// How much of its block lies before `address`, if a buffer starts there.
+fn padding_before(address: Pointer) -> u64 {
+    let buffer = checker()
+        .lookup(address)
+        .filter(|it| it.user.start == address);
+    buffer.map_or(0, |it| it.offset())
+}
+
+fn lock(call: &Call, span: Span, out: Out<Pointer>, real: impl FnOnce(Span) -> Status) -> Status {
+    // ROCr knows one of its own buffers by its base, and treats a lock on that apart.
+    let padding = padding_before(span.start);
+    let named = Span::new(span.start - padding, span.len.saturating_add(padding));
+    unless_refused(checker().pages(call, span), || real(named)).on_success(|| {
+        out.set(out.value() + padding);
+        if session::current().is_some_and(|it| it.needs_locks) {
+            let for_agents = Span::new(out.value(), span.len);
+            memory::adopt(call, Origin::Registered, LOCKED, for_agents);
+            LOCKS.lock().entry(span.start).or_default().push(for_agents);
+        }
+    })
+}
+
+fn export_dmabuf(call: &Call, span: Span, real: impl Fn() -> Status + Copy) -> Status {
+    let status = unless_from_hip(real, || unless_refused(checker().pages(call, span), real));
+    status.on_success(|| checker().share(span.start))
 }
 
 pub fn forget_all() {
@@ -75,7 +101,6 @@ fn export(span: Span, out: Out<IpcHandle>, real: impl FnOnce(Span) -> Status) ->
     };
     match checker().lookup(span.start).filter(is_whole) {
         None => real(span),
-        Some(known) if !known.live => STATUS_ERROR_INVALID_ARGUMENT,
         Some(known) => {
             let whole = if known.is_padded() { known.block } else { span };
             real(whole).on_success(|| checker().export(&known, &out.value()))

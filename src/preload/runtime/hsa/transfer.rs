@@ -2,7 +2,7 @@
 //!
 //! ROCr has three queues for the copies of a GPU. Each runs in order, so one copy that depends on
 //! a signal holds back all that follows, perhaps until the very thread that is inside a hook sets
-//! it. Any of the three can copy either way. So once the program has made such a copy, a queue is
+//! it. So once the program has made such a copy, a queue is
 //! used only after a harmless probe has come through it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -60,7 +60,7 @@ impl Transfers {
     }
 
     pub fn fill(&self, gpu: Handle, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
-        self.with_channel(gpu, |channel, route| {
+        self.with_channel(gpu, Route::FOR_WRITES, |channel, route| {
             // Each piece starts in the staging area where the pattern is in step with its address.
             let pieces: Vec<_> = spans
                 .iter()
@@ -80,7 +80,7 @@ impl Transfers {
         const SLOT: u64 = STAGING / IN_FLIGHT as u64;
         let mut pieces: Vec<_> =
             split_for(spans.iter().flat_map(|span| span.pieces(SLOT)), bytes).collect();
-        self.with_channel(gpu, |channel, route| {
+        self.with_channel(gpu, Route::FOR_READS, |channel, route| {
             for pieces in pieces.chunks_mut(IN_FLIGHT) {
                 let slots = (channel.staging..).step_by(SLOT as usize);
                 let copies = slots
@@ -98,6 +98,7 @@ impl Transfers {
     fn with_channel(
         &self,
         gpu: Handle,
+        routes: &[Route],
         work: impl FnOnce(&mut Channel, Route) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
         let mut channels = self.channels.lock();
@@ -110,7 +111,7 @@ impl Transfers {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(room) => room.insert(Channel::open(self.host, gpu)?),
         };
-        let route = channel.clear_route(self.gated.load(Relaxed))?;
+        let route = channel.clear_route(routes, self.gated.load(Relaxed))?;
         work(channel, route)
     }
 }

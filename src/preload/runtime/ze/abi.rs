@@ -42,7 +42,9 @@ constants! {
     RAYTRACING_DESC = 0x1_0002 as ZE_STRUCTURE_TYPE_RAYTRACING_MEM_ALLOC_EXT_DESC;
     FREE_DESC = 0x1_000a as ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC;
     COMPRESSION_DESC = 0x1_000b as ZE_STRUCTURE_TYPE_MEMORY_COMPRESSION_HINTS_EXT_DESC;
+    RELAXED_LIMITS_EXT = 0x1_0016 as ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXT_DESC;
     RELAXED_LIMITS = 0x2_0001 as ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC;
+    IPC_TYPE_DESC = 0x2_003d as ZE_STRUCTURE_TYPE_IPC_MEM_HANDLE_TYPE_EXT_DESC;
 
     GROUP_COMPUTES = 1 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE;
     GROUP_COPIES = 2 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY;
@@ -56,12 +58,14 @@ constants! {
     IMAGE_1D = 0 as ZE_IMAGE_TYPE_1D;
     IMAGE_2D = 2 as ZE_IMAGE_TYPE_2D;
     IMAGE_3D = 4 as ZE_IMAGE_TYPE_3D;
+    DRIVER_HANDLE = 0 as ZEL_HANDLE_DRIVER;
+    KERNEL_HANDLE = 11 as ZEL_HANDLE_KERNEL;
     PROLOGUE = 0 as ZEL_REGISTER_PROLOGUE;
     EPILOGUE = 1 as ZEL_REGISTER_EPILOGUE;
 }
 
-/// `RELAXED_LIMITS`, as specification 1.17 numbers it.
-pub const RELAXED_LIMITS_EXT: u32 = 0x1_0016;
+/// Intel's extension that asks for write-combined memory.
+pub const WRITE_COMBINED_DESC: u32 = 0x5_0004;
 /// Intel's flag for a host "allocation" that wraps the memory at `*out`.
 pub const USE_HOST_POINTER: u32 = 1 << 30;
 /// The size of `ze_kernel_timestamp_result_t`.
@@ -163,6 +167,7 @@ structures! {
         flags: u32 as flags, kind: u32 as type, format: [u32; 6] as format, width: u64 as width,
         height: u32 as height, depth: u32 as depth,
     }
+    PhysicalDesc in Tagged as ze_physical_mem_desc_t { flags: u32 as flags, size: u64 as size }
     TracerDesc in Tagged as zel_tracer_desc_t { data: Opaque as pUserData }
     Box3 as ze_copy_region_t {
         x: u32 as originX, y: u32 as originY, z: u32 as originZ, width: u32 as width,

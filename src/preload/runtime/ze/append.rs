@@ -1,13 +1,13 @@
 //! What every appended command goes through, and the commands that name no memory.
 
-use devsan_shadow::{Step, Uses};
+use devsan_shadow::{Role, Span, Step, Uses};
 use smallvec::{SmallVec, smallvec};
 
 use super::abi::{Handle, Opaque, Status};
 use super::calls::calls;
 use super::event::{self, zeEventHostSignal};
 use super::objects::{self, Kind};
-use super::{API, graph, stream};
+use super::{API, device, graph, stream};
 use crate::checker::{Call, Code, Refused, Steps};
 use crate::process::checker;
 use crate::sys::In;
@@ -26,12 +26,35 @@ calls! { pub static CALLS, exported = true;
     Around fn zeCommandListAppendWaitOnEvents(list: Handle, count: u32, waits: In<Handle>) =
         // SAFETY: as above.
         |_, _, _| Append::new(list, Task::Nothing, 0, unsafe { waits.array(count) });
-    Before fn zeCommandListAppendEventReset(list: Handle, handle: Handle) = |_, pass, _| {
+    Around fn zeCommandListAppendEventReset(list: Handle, handle: Handle) = |_, _, _| {
         event::distrust(handle);
-        pass()
+        Append::new(list, Task::other(), 0, &[])
     };
-    Around fn zeCommandListAppendMemoryPrefetch(list: Handle, address: u64, length: u64) =
+    Around fn zeCommandListAppendSignalEventWithParameters(list: Handle, more: Opaque, event: Handle) =
+        |_, _, _| Append::new(list, Task::Nothing, event, &[]);
+    Around fn zeCommandListAppendWaitOnEventsWithParameters(list: Handle, more: Opaque, count: u32, waits: In<Handle>) =
+        // SAFETY: as above.
+        |_, _, _| Append::new(list, Task::Nothing, 0, unsafe { waits.array(count) });
+
+    Around fn zeCommandListAppendMemoryPrefetch(list: Handle, address: u64, size: u64) =
+        |call, _, _| Append::new(list, hint(call, address, size), 0, &[]);
+    Around fn zeCommandListAppendMemAdvise(list: Handle, gpu: Handle, address: u64, size: u64, advice: u32) =
+        |call, _, _| Append::new(list, hint(call, address, size), 0, &[]);
+
+    Around fn zetCommandListAppendMetricMemoryBarrier(list: Handle) = |_, _, _| Append::new(list, Task::other(), 0, &[]);
+    Around fn zetCommandListAppendMetricQueryBegin(list: Handle, query: Handle) =
         |_, _, _| Append::new(list, Task::other(), 0, &[]);
+    Around fn zetCommandListAppendMetricQueryEnd(list: Handle, query: Handle, signal: Handle, count: u32, waits: In<Handle>) =
+        // SAFETY: as above.
+        |_, _, _| Append::new(list, Task::other(), signal, unsafe { waits.array(count) });
+    Around fn zetCommandListAppendMetricStreamerMarker | zetCommandListAppendMarkerExp(list: Handle, of: Handle, value: u32) =
+        |_, _, _| Append::new(list, Task::other(), 0, &[]);
+}
+
+fn hint(call: &Call, address: u64, size: u64) -> Result<Uses, Refused> {
+    checker()
+        .range(call, Span::new(address, size))
+        .map(|()| Uses::new())
 }
 
 /// What a command does between its waits and its signal.
@@ -39,7 +62,9 @@ pub enum Task {
     Nothing,
     /// A copy or a fill. Its stack is captured only if it is going to be remembered.
     Transfer(Uses),
-    Steps(Vec<Step>),
+    Step(Step),
+    /// Those of recorded lists, which have been checked once already.
+    Replay(Vec<Step>),
     /// It has been reported. The events among these steps must fire all the same.
     Refused(Vec<Step>),
 }
@@ -52,7 +77,7 @@ impl Task {
 
     pub fn replay(call: &Call, lists: &[Handle]) -> Self {
         match graph::replay(call, lists) {
-            (steps, Ok(())) => Self::Steps(steps.into_vec()),
+            (steps, Ok(())) => Self::Replay(steps.into_vec()),
             (steps, Err(Refused)) => Self::Refused(steps.into_vec()),
         }
     }
@@ -60,7 +85,7 @@ impl Task {
 
 impl From<Step> for Task {
     fn from(step: Step) -> Self {
-        Self::Steps(vec![step])
+        Self::Step(step)
     }
 }
 
@@ -77,6 +102,8 @@ pub struct Append {
     task: Task,
     signal: Handle,
     waits: SmallVec<[Handle; 2]>,
+    /// The context of a copy's source, unless that is the list's.
+    pub source_context: Option<Handle>,
 }
 
 impl Append {
@@ -92,6 +119,7 @@ impl Append {
             task: task.into(),
             signal,
             waits,
+            source_context: None,
         }
     }
 
@@ -101,7 +129,7 @@ impl Append {
 
     #[inline(always)]
     pub fn complete(self, call: &Call, real: impl FnOnce() -> Status) -> Status {
-        let is_alone = self.waits.is_empty() && self.signal == 0;
+        let is_alone = self.waits.is_empty() && self.signal == 0 && !device::has_several_contexts();
         match self.task {
             // The call that programs make most.
             Task::Transfer(uses) if is_alone && objects::is_surely_regular(self.list) => {
@@ -113,7 +141,10 @@ impl Append {
 
     #[inline(never)]
     fn complete_any(self, call: &Call, real: impl FnOnce() -> Status) -> Status {
-        let list = objects::list(self.list);
+        let (list, _appending) = objects::begin_append(self.list).unzip();
+        if let Some(list) = list.filter(|_| device::has_several_contexts()) {
+            self.check_contexts(call, list.context);
+        }
         // The copy has finished when the call returns, and it has waited for nothing else.
         if matches!(self.task, Task::Transfer(_))
             && self.waits.is_empty()
@@ -140,6 +171,22 @@ impl Append {
         Status::INVALID_ARGUMENT
     }
 
+    fn check_contexts(&self, call: &Call, own: Handle) {
+        let context_for = |role| {
+            API.id(self
+                .source_context
+                .filter(|_| role == Role::Source)
+                .unwrap_or(own))
+        };
+        match &self.task {
+            Task::Transfer(uses) => {
+                checker().check_contexts(call, &call.work(uses.clone()), context_for)
+            }
+            Task::Step(step) => checker().check_contexts(call, step, context_for),
+            Task::Nothing | Task::Replay(_) | Task::Refused(_) => {}
+        }
+    }
+
     fn steps(self, call: &Call) -> Steps {
         let mut steps: Steps = self
             .waits
@@ -149,7 +196,8 @@ impl Append {
         match self.task {
             Task::Nothing => {}
             Task::Transfer(uses) => steps.push(call.work(uses)),
-            Task::Steps(own) | Task::Refused(own) => steps.extend(own),
+            Task::Step(step) => steps.push(step),
+            Task::Replay(own) | Task::Refused(own) => steps.extend(own),
         }
         steps.extend((self.signal != 0).then(|| Step::Signal(event::marker(self.signal))));
         steps

@@ -4,9 +4,11 @@ use super::abi::{self, Handle, Opaque, Status};
 use super::calls::calls;
 use super::objects::{self, List};
 use super::status::LOST;
-use super::{API, device, launch, tracer, unchecked};
+use super::{API, LOADER, device, driver, tracer, unchecked};
 use crate::checker::{Call, Code};
-use crate::process::checker;
+use crate::process::hook::hooks;
+use crate::process::{self, checker};
+use crate::stack::Module;
 use crate::sys::Out;
 
 calls! { pub static CALLS, exported = true;
@@ -14,10 +16,11 @@ calls! { pub static CALLS, exported = true;
     Before fn zeInitDrivers(count: Opaque, drivers: Opaque, desc: Opaque) =
         |_, pass, _| start(pass);
 
+    After fn zeDeviceGet(driver: Handle, count: Opaque, gpus: Opaque) = |_, pass, _| pass().on_success(|| driver::note(driver));
     After fn zeContextCreate(driver: Handle, desc: Opaque, out: Out<Handle>) =
-        |_, pass, _| pass().on_success(|| launch::note_driver(driver));
+        |_, pass, _| pass().on_success(|| driver::note(driver));
     After fn zeContextCreateEx(driver: Handle, desc: Opaque, count: u32, gpus: Opaque, out: Out<Handle>) =
-        |_, pass, _| pass().on_success(|| launch::note_driver(driver));
+        |_, pass, _| pass().on_success(|| driver::note(driver));
 
     Before fn zeContextDestroy(context: Handle) = |call, pass, _| {
         checker().shut_down(call, API.id(context));
@@ -39,6 +42,18 @@ calls! { pub static CALLS, exported = true;
     });
 }
 
+// A program that takes a default context makes none, and may get its devices by number.
+hooks! { pub static DEFAULTS in LOADER, exported = true;
+    fn zeDriverGetDefaultContext(driver: Handle) -> Handle = |_, pass, _| {
+        driver::note(driver);
+        pass()
+    };
+    fn zerGetDefaultContext() -> Handle = |_, pass, _| {
+        driver::note_first();
+        pass()
+    };
+}
+
 /// A library's constructor may get here before devsan's own has run.
 fn start(real: impl FnOnce() -> Status) -> Status {
     tracer::start();
@@ -53,6 +68,18 @@ pub fn watch(call: &Call, status: Status, suspect: impl Fn(&List) -> bool) -> St
         report_loss(call, objects::lists_where(suspect));
     }
     status
+}
+
+/// `module` is calling `abort` beneath a wait. Where the kernel tells Intel's driver the address of a
+/// fault, the driver prints that and aborts, and so the wait never returns its error.
+pub fn driver_aborts(module: &Module) {
+    let is_driver = driver::files()
+        .iter()
+        .any(|it| it.file_name() == module.path.file_name());
+    if let Some((_, list)) = objects::lists_where(|_| is_driver).first() {
+        let reason = "its driver aborted the process during a wait";
+        checker().device_fault(Some(&process::call("abort")), list.device, None, reason);
+    }
 }
 
 #[cold]

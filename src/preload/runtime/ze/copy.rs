@@ -3,8 +3,8 @@
 use devsan_shadow::{Region, Step, Uses};
 
 use super::abi::{self, Box3, Handle, Opaque, Status};
-use super::append::Task;
-use super::calls::appends;
+use super::append::{Append, Task};
+use super::calls::{appends, calls};
 use crate::checker::{Call, Refused, Sides};
 use crate::process::checker;
 use crate::sys::In;
@@ -13,8 +13,7 @@ appends! { pub static CALLS, exported = true;
     fn zeCommandListAppendMemoryCopy(to: u64, from: u64, size: u64) = |call| copy(call, to, from, size);
     fn zeCommandListAppendMemoryCopyWithParameters(to: u64, from: u64, size: u64, more: Opaque) =
         |call| copy(call, to, from, size);
-    fn zeCommandListAppendMemoryCopyFromContext(to: u64, context: Handle, from: u64, size: u64) =
-        |call| copy(call, to, from, size);
+    fn zeRTASBuilderCommandListAppendCopyExt(to: u64, from: u64, size: u64) = |call| copy(call, to, from, size);
     fn zeCommandListAppendMemoryCopyRegion(
         to: u64, to_box: In<Box3>, to_row: u32, to_slice: u32,
         from: u64, from_box: In<Box3>, from_row: u32, from_slice: u32,
@@ -52,6 +51,17 @@ appends! { pub static CALLS, exported = true;
     fn zeCommandListAppendHostFunction(function: Opaque, data: Opaque, more: Opaque) = |_| Step::Notify;
     fn zeCommandListAppendSignalExternalSemaphoreExt(count: u32, semaphores: Opaque, parameters: Opaque) = |_| Step::Notify;
     fn zeCommandListAppendWaitExternalSemaphoreExt(count: u32, semaphores: Opaque, parameters: Opaque) = |_| Step::Hold;
+}
+
+calls! { pub static ACROSS_CONTEXTS, exported = true;
+    Around fn zeCommandListAppendMemoryCopyFromContext(
+        list: Handle, to: u64, context: Handle, from: u64, size: u64, signal: Handle, count: u32, waits: In<Handle>,
+    ) = |call, _, _| {
+        // SAFETY: the program passes so many events.
+        let mut append = Append::new(list, copy(call, to, from, size), signal, unsafe { waits.array(count) });
+        append.source_context = Some(context);
+        append
+    };
 }
 
 pub fn copy(call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused> {

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
 use parking_lot::Mutex;
 
-use super::abi::{self, FreeDesc, Group, Handle, Status, Tagged};
+use super::abi::{Group, Handle, Status, Tagged};
 use super::calls::calls;
 use super::channel::Channel;
 use super::event::Probe;
-use super::memory::{zeMemFree, zeMemFreeExt};
+use super::memory::{DEFERRED, zeMemFree, zeMemFreeExt};
 use super::objects::{self, Kind};
 use super::{API, query, tracer, unchecked};
 use crate::checker::{Code, Device, DeviceError, Progress};
@@ -42,6 +43,21 @@ static EVER_STALLED: AtomicBool = AtomicBool::new(false);
 /// A deferred free has put a block in quarantine that may still be in use when it leaves.
 pub static RELEASE_DEFERRED: AtomicBool = AtomicBool::new(false);
 
+/// Spares the commands of most programs the check of their buffers' contexts.
+static SEVERAL_CONTEXTS: AtomicBool = AtomicBool::new(false);
+
+#[inline]
+pub fn has_several_contexts() -> bool {
+    SEVERAL_CONTEXTS.load(Relaxed)
+}
+
+fn change_gpus<T>(change: impl FnOnce(&mut Map<Handle, Vec<Arc<Gpu>>>) -> T) -> T {
+    let mut gpus = GPUS.lock();
+    let result = change(&mut gpus);
+    SEVERAL_CONTEXTS.store(gpus.len() > 1, Relaxed);
+    result
+}
+
 pub fn attach(context: Handle, gpu: Handle) -> DeviceId {
     API.attach(Some(context), gpu, Heap::Main, || {
         unchecked::note_call();
@@ -54,14 +70,14 @@ pub fn attach(context: Handle, gpu: Handle) -> DeviceId {
             channel,
             stalled,
         });
-        GPUS.lock().entry(context).or_default().push(made.clone());
+        change_gpus(|gpus| gpus.entry(context).or_default().push(made.clone()));
         made
     })
 }
 
 /// After the checker has let go of a context, and before the driver does.
 pub fn close_all(context: Handle) {
-    let closing = GPUS.lock().remove(&context).unwrap_or_default();
+    let closing = change_gpus(|gpus| gpus.remove(&context)).unwrap_or_default();
     for gpu in closing.iter().filter(|it| it.process == std::process::id()) {
         if let Some(channel) = gpu.channel.lock().take() {
             channel.close();
@@ -96,10 +112,10 @@ pub fn free_later(context: Handle, base: u64) -> bool {
 }
 
 impl Gpu {
-    fn transfer(
+    fn transfer<T>(
         &self,
-        work: impl FnOnce(&mut Channel) -> Result<(), Status>,
-    ) -> Result<(), DeviceError> {
+        work: impl FnOnce(&mut Channel) -> Result<T, Status>,
+    ) -> Result<T, DeviceError> {
         let mut slot = self.channel.lock();
         let channel = match slot.take() {
             Some(channel) => Ok(channel),
@@ -132,16 +148,10 @@ impl Device for Gpu {
         if free_later(context, base) {
             return;
         }
-        let defer = Tagged::new(
-            abi::FREE_DESC,
-            FreeDesc {
-                policy: abi::DEFER_FREE,
-            },
-        );
         // SAFETY: the checker hands over a block of this context, which is still running.
         unsafe {
             if !RELEASE_DEFERRED.load(Relaxed)
-                || !zeMemFreeExt(context, In::to(&defer), base).is_ok()
+                || !zeMemFreeExt(context, In::to(&DEFERRED), base).is_ok()
             {
                 zeMemFree(context, base);
             }
@@ -154,6 +164,26 @@ impl Device for Gpu {
 
     fn progress(&self, marker: Marker) -> Progress {
         objects::progress(marker)
+    }
+
+    /// Recent GPUs write down how far a list has come only when somebody asks, and the driver answers
+    /// before they have.
+    fn is_surely_ahead(&self, marker: Marker) -> bool {
+        const REPLY_TIME: Duration = Duration::from_micros(200);
+        let is_ahead = || objects::progress(marker) == Progress::Ahead;
+        let stays_ahead = || {
+            // Not a sleep, after which short work would be over.
+            let asked = Instant::now();
+            while asked.elapsed() < REPLY_TIME {
+                std::hint::spin_loop();
+            }
+            is_ahead()
+        };
+        is_ahead() && (matches!(marker, Marker::Event(_)) || stays_ahead())
+    }
+
+    fn scratch(&self) -> Option<Span> {
+        self.transfer(|channel| Ok(channel.scratch())).ok()
     }
 
     /// Older runtimes cannot be asked whether an immediate list is idle.

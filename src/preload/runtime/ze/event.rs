@@ -41,6 +41,11 @@ calls! { pub static CALLS, exported = true;
     Wait fn zeFenceHostSynchronize(fence: Handle, timeout: u64) = |call, pass, _| waited(call, fence, fence_marker(fence), pass());
     After fn zeFenceQueryStatus(fence: Handle) = |call, pass, _| waited(call, fence, fence_marker(fence), pass());
 
+    /// Programs poll these in place of the event's status.
+    After fn zeEventQueryKernelTimestamp(event: Handle, out: Opaque) = |call, pass, _| timed(call, event, pass());
+    After fn zeEventQueryKernelTimestampsExt | zeEventQueryTimestampsExp(event: Handle, gpu: Handle, count: Opaque, out: Opaque) =
+        |call, pass, _| timed(call, event, pass());
+
     /// A hook only so that devsan can call it, by whichever route the program has.
     After fn zeEventHostSignal(event: Handle) = |_, pass, _| pass();
 }
@@ -82,6 +87,11 @@ fn waited(call: &Call, handle: Handle, marker: Marker, status: Status) -> Status
         });
     }
     status.on_success(|| checker().waited(call, marker))
+}
+
+/// A call that only asks how many timestamps there are succeeds at any time.
+fn timed(call: &Call, event: Handle, status: Status) -> Status {
+    status.on_success(|| _ = waited(call, event, marker(event), query_event(event)))
 }
 
 pub fn query_event(event: Handle) -> Status {

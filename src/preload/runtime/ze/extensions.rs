@@ -1,25 +1,45 @@
 //! Functions that are no symbols of the loader: the driver hands out their addresses.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 
 use devsan_shadow::Step;
 
-use super::abi::{Handle, IpcHandle, Opaque, Status};
+use super::abi::{self, Handle, IpcHandle, Opaque, Status};
 use super::append::Append;
 use super::calls::{appends, calls};
-use super::{copy, graph, launch, sharing};
+use super::{RUNTIME, copy, driver, graph, launch, sharing};
 use crate::checker::{Code, View};
 use crate::process::checker;
+use crate::process::hook::Hook;
 use crate::sys::{In, Out, Text};
 
 calls! { pub static CALLS, exported = true;
     After fn zeDriverGetExtensionFunctionAddress(driver: Handle, name: Text, out: Out<*mut c_void>) =
-        |_, pass, _| pass().on_success(|| {
-            let mut hooks = INTEL.hooks.iter().chain(INTEL_APPENDS.hooks);
-            if let Some((hook, original)) = hooks.find(|hook| Some(hook.name()) == name.get()).zip(out.get()) {
-                out.set(hook.adopt(original));
-            }
+        |_, pass, _| pass().on_success(|| if let Some((name, original)) = name.get().zip(out.get()) {
+            out.set(substitute(driver, name, original));
         });
+}
+
+/// The hooks that no symbol leads to.
+pub fn hooks_by_name() -> impl Iterator<Item = &'static Hook> {
+    INTEL.hooks.iter().chain(INTEL_APPENDS.hooks).copied()
+}
+
+/// What to hand out in place of a driver's function.
+fn substitute(driver: Handle, name: &CStr, original: *mut c_void) -> *mut c_void {
+    let is_named = |hook: &&Hook| hook.name() == name;
+    if let Some(hook) = hooks_by_name().find(is_named) {
+        return hook.adopt(original);
+    }
+    // A driver may also hand out a function of the core, which its loader may be too old to have.
+    let takes_the_same_handles =
+        || driver::inner_handle(abi::DRIVER_HANDLE, driver).is_none_or(|it| it == driver);
+    match RUNTIME.hooks().find(is_named) {
+        Some(hook) if takes_the_same_handles() => return hook.take_over(original),
+        None if !RUNTIME.is_unknown(name) => {}
+        _ => RUNTIME.note_unknown(name),
+    }
+    original
 }
 
 calls! { static INTEL, exported = false;
@@ -57,7 +77,7 @@ calls! { static INTEL, exported = false;
             })
         };
     After fn zexMemFreeRegisterCallbackExt(context: Handle, desc: Opaque, address: u64) =
-        |_, pass, _| pass().on_success(|| checker().share(address));
+        |_, _, next| checker().query(address, |at| next(context, desc, at), drop).on_success(|| checker().share(address));
 
     After fn zeCommandListBeginGraphCaptureExp(list: Handle, more: Opaque) = |_, pass, _| graph::capture_began(pass());
     After fn zeCommandListBeginCaptureIntoGraphExp(list: Handle, graph: Handle, more: Opaque) =
@@ -69,5 +89,7 @@ calls! { static INTEL, exported = false;
 appends! { static INTEL_APPENDS, exported = false;
     fn zexCommandListAppendMemoryFillWithParameters(to: u64, pattern: Opaque, pattern_size: u64, size: u64, more: Opaque) =
         |call| copy::fill(call, to, size);
+    fn zexCommandListAppendCustomOperation(more: Opaque) = |_| Step::Notify;
+    fn zexCommandListAppendVariableLaunchKernel(kernel: Handle, grid: Handle) = |call| launch::launch_unknown(call);
     fn zeCommandListAppendGraphExp(graph: Handle, more: Opaque) = |call| launch::launch_unknown(call);
 }

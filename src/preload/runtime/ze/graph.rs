@@ -8,7 +8,7 @@ use super::abi::{Handle, Opaque, Status};
 use super::calls::calls;
 use super::objects::{self, List};
 use super::stream::{self, zeCommandListClose, zeCommandListDestroy};
-use super::{API, channel, tracer};
+use super::{API, engines, tracer};
 use crate::checker::{Call, Code, Refused, Steps};
 use crate::process::checker;
 use crate::sys::{In, Lock};
@@ -80,7 +80,7 @@ fn execute(
     real: impl FnOnce() -> Status,
 ) -> Status {
     let (mut steps, verdict) = replay(call, lists);
-    let Some(queue) = objects::list(handle) else {
+    let Some((queue, _appending)) = objects::begin_append(handle) else {
         return verdict.map_or(Status::INVALID_ARGUMENT, |()| {
             checker().submit(call, None, steps, real)
         });
@@ -103,7 +103,7 @@ fn run_stand_in(handle: Handle, queue: List, steps: &[Step], fence: Handle) -> R
     if stream::query_queue(handle).is_ok() {
         destroy_stand_ins(handle);
     }
-    let list = channel::new_list(queue.context, queue.gpu, queue.ordinal)?;
+    let list = engines::new_list(queue.context, queue.gpu, queue.ordinal)?;
     STAND_INS.lock().push((handle, list));
     stream::append_events(list, steps);
     // SAFETY: the list is devsan's own, and the queue and the fence are those of the refused call.

@@ -1,23 +1,29 @@
 //! Images. They are not buffers, but are copied to and from buffers, in units of their pixels.
 
-use devsan_shadow::{Region, Uses};
+use devsan_shadow::{Family, Origin, Region, Uses};
 
 use super::abi::{self, Box3, Desc, Handle, ImageDesc, Opaque, Status};
 use super::append::Task;
 use super::calls::{appends, calls};
+use super::{API, device};
 use crate::checker::{Call, Code, Refused, Sides};
 use crate::process::checker;
 use crate::sys::{In, Lock, Map, Out, map};
 
+const FAMILY: Family = Family(&"zeImageDestroy");
+
 calls! { pub static CALLS, exported = true;
-    After fn zeImageCreate(context: Handle, gpu: Handle, desc: Desc<ImageDesc>, out: Out<Handle>) = |_, pass, _| {
+    After fn zeImageCreate(context: Handle, gpu: Handle, desc: Desc<ImageDesc>, out: Out<Handle>) = |call, pass, _| {
         checker().with_memory(pass).on_success(|| {
             let plain = desc.fields().filter(|_| desc.extensions().next().is_none());
             IMAGES.lock().extend(plain.map(|desc| (out.value(), desc)));
+            let size = desc.fields().and_then(|desc| region(0, desc, None, [0; 2])).map_or(0, |it| it.hull().len);
+            checker().adopt_object(call, device::attach(context, gpu), (Origin::Image, FAMILY), API.id(out.value()), size);
         })
     };
     Before fn zeImageDestroy(image: Handle) = |_, pass, _| {
         IMAGES.lock().remove(&image);
+        checker().release_object(API.id(image));
         pass()
     };
 }

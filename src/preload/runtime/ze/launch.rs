@@ -1,17 +1,15 @@
 //! Kernels, their arguments and their launches.
 
-use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use devsan_shadow::Step;
 
-use super::abi::{self, Desc, Grid, Handle, KernelDesc, KernelProperties, Opaque, Status, Tagged};
+use super::abi::{Desc, Grid, Handle, KernelDesc, KernelProperties, Opaque, Status, Tagged};
 use super::calls::{appends, calls};
-use super::extensions::zeDriverGetExtensionFunctionAddress;
-use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
+use super::driver;
+use crate::checker::{Call, Code, Param, ParamKind, Signature};
 use crate::process::checker;
-use crate::sys::library::imports;
+use crate::report::sink;
 use crate::sys::{In, Lock, Map, Out, Text, map};
 
 calls! { pub static CALLS, exported = true;
@@ -96,19 +94,18 @@ impl Kernel {
     }
 }
 
-/// The driver that the program made a context of, which may know the sizes of arguments.
-static DRIVER: AtomicU64 = AtomicU64::new(0);
-
-pub fn note_driver(driver: Handle) {
-    DRIVER.store(driver, Relaxed);
-}
-
 /// For a launch that brings all its arguments, but not their sizes.
 ///
 /// # Safety
 /// There must be a value for each parameter of the kernel.
 unsafe fn set_all(kernel: Handle, values: In<In<u8>>) {
-    let sizes = argument_sizes(kernel);
+    let sizes = driver::argument_sizes(kernel);
+    if sizes.is_none() {
+        sink::warn(
+            "the arguments of zeCommandListAppendLaunchKernelWithArguments are not checked, as this \
+             driver does not give their sizes",
+        );
+    }
     change(kernel, |kernel| {
         kernel.arguments.fill(0);
         kernel.signature.anywhere |= sizes.is_none();
@@ -120,37 +117,6 @@ unsafe fn set_all(kernel: Handle, values: In<In<u8>>) {
             }
         }
     });
-}
-
-fn argument_sizes(kernel: Handle) -> Option<Vec<u32>> {
-    type SizeOf = unsafe extern "C" fn(Handle, u32, Out<u32>) -> Status;
-    let driver = Some(DRIVER.load(Relaxed)).filter(|&driver| driver != 0)?;
-    let name = Text::of(c"zexKernelGetArgumentSize");
-    // The whole structure is longer than the part that is read.
-    let mut properties =
-        [Tagged::new(abi::KERNEL_PROPERTIES, KernelProperties { arguments: 0 }); 8];
-    // SAFETY: the kernel is the launch's, and the extension has this type in Intel's header.
-    unsafe {
-        let address = output(|out| zeDriverGetExtensionFunctionAddress(driver, name, out)).ok()?;
-        let size_of = std::mem::transmute::<*mut c_void, Option<SizeOf>>(address)?;
-        zeKernelGetProperties(kernel, Out::to_all(&mut properties))
-            .result()
-            .ok()?;
-        let own = driver_handle(kernel)?;
-        (0..properties[0].fields.arguments)
-            .map(|index| output(|out| size_of(own, index, out)).ok())
-            .collect()
-    }
-}
-
-/// With several drivers the loader wraps handles, and an extension takes the one inside.
-fn driver_handle(kernel: Handle) -> Option<Handle> {
-    const KERNEL: u32 = 11;
-    imports! { in super::LOADER;
-        fn zelLoaderTranslateHandle(kind: u32, handle: Handle, out: Out<Handle>) -> Status;
-    }
-    // SAFETY: the handle is a kernel's.
-    output(|out| unsafe { zelLoaderTranslateHandle(KERNEL, kernel, out) }).ok()
 }
 
 fn launch(call: &Call, kernel: Handle) -> Step {

@@ -3,17 +3,25 @@
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{Family, Memory, PAGE};
+use devsan_shadow::{Family, Memory, PAGE, Span};
 
-use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Status};
+use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Status, Tagged};
 use super::calls::calls;
 use super::device::{self, HOST};
 use super::{API, sharing};
-use crate::checker::{Call, Code, Free, Request, Timing};
+use crate::checker::{Call, Code, Free, Known, Request, Timing};
+use crate::clients;
 use crate::process::checker;
 use crate::sys::{In, Out};
 
 pub const FAMILY: Family = Family(&"zeMemFree");
+
+pub static DEFERRED: Tagged<FreeDesc> = Tagged::new(
+    abi::FREE_DESC,
+    FreeDesc {
+        policy: abi::DEFER_FREE,
+    },
+);
 
 calls! { pub static CALLS, exported = true;
     Allocating fn zeMemAllocDevice(
@@ -32,23 +40,21 @@ calls! { pub static CALLS, exported = true;
         context: Handle, on_device: Desc<DeviceDesc>, on_host: Desc<HostDesc>, size: u64, align: u64,
         gpu: Handle, out: Out<u64>,
     ) = |call, _, next| {
-        // With no device to migrate to, it is host memory in all but name.
-        let memory = if gpu == HOST { Memory::Host } else { Memory::Shared };
-        let allocation = Allocation { context, gpu, memory, on_device, on_host, size, align };
+        let allocation = Allocation { context, gpu, memory: Memory::Shared, on_device, on_host, size, align };
         allocation.allocate(call, out, |size, align| next(context, on_device, on_host, size, align, gpu, out))
     };
 
     Freeing fn zeMemFree(context: Handle, address: u64) =
         |call, _, next| free(call, context, Free::new(address, &[FAMILY]), |base| next(context, base));
     Freeing fn zeMemFreeExt(context: Handle, desc: Desc<FreeDesc>, address: u64) = |call, pass, next| {
-        match desc.fields() {
-            Some(FreeDesc { policy }) => {
-                let (timing, hold) = timing_of(call, policy, address);
-                let request = Free { timing, hold, ..Free::new(address, &[FAMILY]) };
-                free(call, context, request, |base| next(context, desc, base))
-            }
-            None => pass(),
-        }
+        let Some(FreeDesc { policy }) = desc.fields() else { return pass().into() };
+        let (desc, policy) = match policy & abi::BLOCKING_FREE != 0 && would_be_pooled(call, address) {
+            true => (In::to(&DEFERRED), abi::DEFER_FREE),
+            false => (desc, policy),
+        };
+        let (timing, hold) = timing_of(call, policy, address);
+        let request = Free { timing, hold, ..Free::new(address, &[FAMILY]) };
+        free(call, context, request, |base| next(context, desc, base))
     };
 }
 
@@ -64,7 +70,9 @@ struct Allocation<'call> {
 }
 
 /// Extensions that leave a buffer an ordinary one.
-const HARMLESS: [u32; 4] = [
+const HARMLESS: [u32; 6] = [
+    abi::IPC_TYPE_DESC,
+    abi::WRITE_COMBINED_DESC,
     abi::RELAXED_LIMITS,
     abi::RELAXED_LIMITS_EXT,
     abi::COMPRESSION_DESC,
@@ -100,7 +108,8 @@ impl Allocation<'_> {
             .all(|stype| stype == abi::EXPORT_DESC || HARMLESS.contains(&stype));
         // Such a call may wrap memory that exists already, and goes on existing after the free.
         if !understood || self.host_flags() & abi::USE_HOST_POINTER != 0 {
-            return checker().with_memory(|| real(size, align));
+            let status = checker().with_memory(|| real(size, align));
+            return status.on_success(|| checker().note_untracked(Span::new(out.value(), size)));
         }
 
         let granted = align.max(PAGE);
@@ -108,8 +117,15 @@ impl Allocation<'_> {
             align,
             granted,
             pad: !exportable,
+            migrates: memory == Memory::Shared,
             class: self.class(),
-            ..Request::new(device, memory, FAMILY, size)
+            // With no device named, devsan has no queue to reach shared memory by.
+            ..Request::new(
+                device,
+                if gpu == HOST { Memory::Host } else { memory },
+                FAMILY,
+                size,
+            )
         };
         let address = checker().allocate(call, request, |block| {
             let align = if block == size { align } else { granted };
@@ -137,7 +153,7 @@ impl Allocation<'_> {
     fn class(&self) -> Option<NonZeroU32> {
         let (flags, ordinal) = match (self.on_device.fields(), self.on_host.fields()) {
             (Some(desc), None) if self.memory == Memory::Device => (desc.flags, desc.ordinal),
-            (None, Some(desc)) => (desc.flags, 0),
+            (None, Some(desc)) if self.memory == Memory::Host => (desc.flags, 0),
             _ => return None,
         };
         let plain =
@@ -151,6 +167,17 @@ impl Allocation<'_> {
         NonZeroU32::new(u32::from_le_bytes(bytes))
             .filter(|_| plain && !device::is_stalled(self.context))
     }
+}
+
+/// Whether the buffer would have gone back to SYCL's pool, were that on. Such a free waits for
+/// nothing, and a program may count on that: its kernel may be waiting for the host.
+fn would_be_pooled(call: &Call, address: u64) -> bool {
+    let is_small = |it: Known| match it.memory {
+        Memory::Device => it.user.len <= 4 << 20,
+        Memory::Host => it.user.len <= 2 << 20,
+        Memory::Shared => false,
+    };
+    clients::bypasses_pool(call.site().stack) && checker().lookup(address).is_some_and(is_small)
 }
 
 /// How a free under `policy` stands to pending work, and whether its block may be held back.

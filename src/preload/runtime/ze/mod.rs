@@ -10,6 +10,8 @@ mod channel;
 mod context;
 mod copy;
 mod device;
+mod driver;
+mod engines;
 mod event;
 mod extensions;
 mod graph;
@@ -30,6 +32,9 @@ mod unchecked;
 mod virtual_memory;
 
 use self::calls::Calls;
+pub use self::context::driver_aborts;
+#[cfg(test)]
+pub(super) use self::extensions::hooks_by_name;
 use super::{Api, Runtime};
 use crate::sys::library::Library;
 
@@ -43,8 +48,11 @@ macro_rules! runtime {
         static CORE: &[&Calls] = &[$(&$calls),*];
 
         pub static RUNTIME: Runtime = Runtime {
-            prefix: "ze",
-            hooks: &[$($calls.hooks,)* tables::GETTERS],
+            api: API,
+ library: &LOADER,
+ census: include_str!("census.txt"),
+ prefix: "ze",
+            hooks: &[$($calls.hooks,)* context::DEFAULTS, tables::GETTERS],
             start: tracer::start,
             warn_if_unchecked: unchecked::warn,
         };
@@ -64,6 +72,7 @@ runtime!(
     event::CALLS,
     append::CALLS,
     copy::CALLS,
+    copy::ACROSS_CONTEXTS,
     image::CALLS,
     image::APPENDS,
     launch::CALLS,

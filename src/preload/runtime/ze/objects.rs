@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use devsan_shadow::{DeviceId, Lane, Marker};
 
@@ -9,7 +10,11 @@ use super::abi::{Handle, Status};
 use super::{API, event, graph, stream};
 use crate::checker::Progress;
 use crate::process::checker;
-use crate::sys::{Backoff, Lock, Map, map};
+use crate::sys::lock::Guard;
+use crate::sys::{Backoff, Lock, Map, map, thread_id};
+
+/// An append that takes longer than this may be waiting for the thread that would wait for it.
+const APPEND_TIME: Duration = Duration::from_millis(50);
 
 /// A command list or a queue.
 #[derive(Clone, Copy)]
@@ -57,6 +62,9 @@ struct Objects {
     by_context: BTreeSet<(Handle, Handle)>,
     /// What devsan is asking the driver about right now, and in which process.
     in_use: Vec<(Handle, u32)>,
+    /// The lists and queues that are being given work right now, and by which thread. Intel's driver
+    /// tidies a list up when it is asked about it, with no lock against an append.
+    appending: Vec<(Handle, u32)>,
 }
 
 static OBJECTS: Lock<Objects> = Lock::new(Objects {
@@ -64,6 +72,7 @@ static OBJECTS: Lock<Objects> = Lock::new(Objects {
     signallers: map(),
     by_context: BTreeSet::new(),
     in_use: Vec::new(),
+    appending: Vec::new(),
 });
 
 /// Some of the regular lists, so that most appends need no lock to know that theirs is one.
@@ -131,12 +140,43 @@ pub fn signaller(handle: Handle) -> Option<Signaller> {
 
 /// Before an object is destroyed. Afterwards no thread of devsan's is using it, or will.
 pub fn remove(handle: Handle) {
-    let (mut objects, mut backoff) = (OBJECTS.lock(), Backoff::default());
+    let mut objects = unused(handle);
     objects.remove(handle);
+    objects.appending.retain(|it| it.0 != handle);
+}
+
+/// The objects, once no thread of devsan's is asking about this one.
+#[inline]
+fn unused(handle: Handle) -> Guard<'static, Objects> {
+    let (mut objects, mut backoff) = (OBJECTS.lock(), Backoff::default());
     while !objects.in_use.is_empty() && objects.in_use.contains(&(handle, std::process::id())) {
         drop(objects);
         backoff.pause();
         objects = OBJECTS.lock();
+    }
+    objects
+}
+
+/// While this lives, no other thread of devsan's asks the driver about the list.
+pub struct Appending(Handle, u32);
+
+/// Comes before a call that changes a list or gives a queue work.
+pub fn begin_append(handle: Handle) -> Option<(List, Appending)> {
+    let (thread, mut objects) = (thread_id(), unused(handle));
+    let list = *objects.lists.get(&handle)?;
+    objects.appending.push((handle, thread));
+    Some((list, Appending(handle, thread)))
+}
+
+impl Drop for Appending {
+    fn drop(&mut self) {
+        remove_one(&mut OBJECTS.lock().appending, (self.0, self.1));
+    }
+}
+
+fn remove_one(users: &mut Vec<(Handle, u32)>, user: (Handle, u32)) {
+    if let Some(at) = users.iter().position(|&it| it == user) {
+        users.swap_remove(at);
     }
 }
 
@@ -161,8 +201,20 @@ pub fn progress(marker: Marker) -> Progress {
         Marker::Event(id) | Marker::Fence(id) => id.1,
         Marker::Idle(lane) => lane.handle,
     };
-    let user = (handle, std::process::id());
-    let mut objects = OBJECTS.lock();
+    let (user, thread) = ((handle, std::process::id()), thread_id());
+    let (mut objects, mut backoff) = (OBJECTS.lock(), Backoff::default());
+    while objects
+        .appending
+        .iter()
+        .any(|it| it.0 == handle && it.1 != thread)
+    {
+        drop(objects);
+        if backoff.elapsed() > APPEND_TIME {
+            return Progress::Unknown;
+        }
+        backoff.pause();
+        objects = OBJECTS.lock();
+    }
     let exists =
         |owner| objects.signallers.contains_key(&owner) || objects.lists.contains_key(&owner);
     let reliable = objects
@@ -179,9 +231,6 @@ pub fn progress(marker: Marker) -> Progress {
     objects.in_use.push(user);
     drop(objects);
     let status = query(handle);
-    let in_use = &mut OBJECTS.lock().in_use;
-    if let Some(at) = in_use.iter().position(|&it| it == user) {
-        in_use.swap_remove(at);
-    }
+    remove_one(&mut OBJECTS.lock().in_use, user);
     status.progress()
 }

@@ -1,11 +1,11 @@
-//! Questions about an address.
+//! Questions about an address, and settings for a range.
 
 use devsan_shadow::Span;
 
 use super::abi::{self, Desc, Handle, KernelAllocation, Opaque, Status, Tagged};
 use super::calls::calls;
 use super::sharing;
-use crate::checker::{Code, View};
+use crate::checker::{Call, Code, View, unless_refused};
 use crate::process::checker;
 use crate::sys::Out;
 
@@ -24,11 +24,27 @@ calls! { pub static CALLS, exported = true;
             }
         })
     };
+    Before fn zeContextMakeMemoryResident(context: Handle, gpu: Handle, address: u64, size: u64) =
+        |call, pass, _| unless_refused(checker().range(call, Span::new(address, size)), || checker().with_memory(pass));
+    Before fn zeContextEvictMemory(context: Handle, gpu: Handle, address: u64, size: u64) =
+        |call, pass, _| unless_refused(checker().range(call, Span::new(address, size)), pass);
+    Before fn zeMemSetAtomicAccessAttributeExp(context: Handle, gpu: Handle, address: u64, size: u64, value: u32) =
+        |call, pass, _| lasting_setting(call, address, size, pass);
+    Before fn zeDeviceSetCacheAdviceExt(gpu: Handle, address: u64, size: u64, region: u32) =
+        |call, pass, _| lasting_setting(call, address, size, pass);
+    Twice fn zeMemGetAtomicAccessAttributeExp(context: Handle, gpu: Handle, address: u64, size: u64, out: Opaque) =
+        |_, _, next| checker().query(address, |at| next(context, gpu, at, size, out), drop);
     After fn zeKernelGetAllocationPropertiesExp(kernel: Handle, count: Out<u32>, out: Out<Tagged<KernelAllocation>>) =
         |_, pass, _| pass().on_success(|| for index in 0..count.value() as usize {
             // SAFETY: the driver has just filled in so many.
             hide_padding(unsafe { out.at(index) });
         });
+}
+
+/// For a setting that stays with the block.
+fn lasting_setting(call: &Call, address: u64, size: u64, real: impl FnOnce() -> Status) -> Status {
+    checker().never_reuse(address);
+    unless_refused(checker().range(call, Span::new(address, size)), real)
 }
 
 fn hide_padding(place: Out<Tagged<KernelAllocation>>) -> Option<()> {

@@ -3,7 +3,8 @@
 //! Intel's handles start with a descriptor. Older drivers leave it to the program to send that over
 //! a socket, after which it has another number, so the block's key is the file's identity. Newer
 //! ones add the exporter's process id and fetch the descriptor themselves; then the key is the
-//! handle as it is.
+//! handle as it is. The buffers of one of the driver's pools share a file, and differ in the offset
+//! that follows the descriptor.
 
 use devsan_shadow::{DeviceId, Family};
 
@@ -30,22 +31,31 @@ calls! { pub static CALLS, exported = true;
     };
 }
 
-type FileKey = [u8; 16];
+/// A file's device and inode, and an offset in it.
+type FileKey = [u8; 24];
 
 /// This process's own exports under a newer driver, by descriptor. A handle from elsewhere may
 /// well start with the same number.
 static OWN: Lock<Map<i32, FileKey>> = Lock::new(map());
 
-fn key_of(fd: i32) -> Option<FileKey> {
+fn key_of(fd: i32, offset: u64) -> Option<FileKey> {
     let mut stat = std::mem::MaybeUninit::<libc::stat>::uninit();
     // SAFETY: `fstat` takes any number, and fills `stat` if it succeeds.
     let stat = unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) }?;
-    Some((u128::from(stat.st_dev) << 64 | u128::from(stat.st_ino)).to_le_bytes())
+    [stat.st_dev, stat.st_ino, offset]
+        .map(u64::to_le_bytes)
+        .as_flattened()
+        .try_into()
+        .ok()
 }
 
 impl IpcHandle {
     fn fd(&self) -> i32 {
         i32::from_le_bytes(self.bytes.as_chunks().0[0])
+    }
+
+    fn key(&self) -> Option<FileKey> {
+        key_of(self.fd(), u64::from_le_bytes(self.bytes.as_chunks().0[1]))
     }
 
     fn names_this_process(&self) -> bool {
@@ -61,24 +71,26 @@ pub fn export(address: u64, out: Out<IpcHandle>, real: impl FnOnce(u64) -> Statu
     // The handle is to be the block's, also with a driver that would note an offset in it.
     real(address - buffer.offset()).on_success(|| {
         let Some(handle) = out.get() else { return };
-        export_fd(&buffer, handle.fd());
+        handle.key().inspect(|key| checker().export(&buffer, key));
         if handle.names_this_process() {
             checker().export(&buffer, &handle.bytes);
-            let file = key_of(handle.fd());
+            let file = key_of(handle.fd(), 0);
             OWN.lock().extend(file.map(|file| (handle.fd(), file)));
         }
     })
 }
 
 pub fn export_fd(buffer: &Known, fd: i32) {
-    if let Some(file) = key_of(fd) {
+    if let Some(file) = key_of(fd, 0) {
         checker().export(buffer, &file);
     }
 }
 
 /// After the driver has stored the address of an imported block in `out`.
 pub fn import(call: &Call, (context, gpu): (Handle, Handle), handle: IpcHandle, out: Out<u64>) {
-    let file = key_of(handle.fd()).filter(|file| OWN.lock().get(&handle.fd()) != Some(file));
+    let is_own =
+        key_of(handle.fd(), 0).is_some_and(|file| OWN.lock().get(&handle.fd()) == Some(&file));
+    let file = handle.key().filter(|_| !is_own);
     let keys = [Some(&handle.bytes[..]), file.as_ref().map(|file| &file[..])];
     out.set(adopt(
         call,
@@ -96,7 +108,7 @@ pub fn import_fd(call: &Call, context: Handle, device: DeviceId, base: u64, fd: 
         (context, device),
         memory::FAMILY,
         base,
-        [key_of(fd).as_ref().map(|file| &file[..])],
+        [key_of(fd, 0).as_ref().map(|file| &file[..])],
     )
 }
 

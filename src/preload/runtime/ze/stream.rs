@@ -34,8 +34,10 @@ calls! { pub static CALLS, exported = true;
         graph::destroy_stand_ins(handle);
         pass()
     };
-    After fn zeCommandListReset(list: Handle) =
-        |_, pass, _| pass().on_success(|| checker().discard_recording(API.id(list), true));
+    After fn zeCommandListReset(list: Handle) = |_, pass, _| {
+        let _appending = objects::begin_append(list);
+        pass().on_success(|| checker().discard_recording(API.id(list), true))
+    };
 
     Wait fn zeCommandQueueSynchronize | zeCommandListHostSynchronize(handle: Handle, timeout: u64) = |call, pass, _| {
         objects::list(handle).map_or_else(pass, |list| {

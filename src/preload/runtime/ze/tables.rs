@@ -35,14 +35,15 @@ macro_rules! tables {
 tables! {
     zeGetGlobalProcAddrTable { 0: zeInitByTable, 1: zeInitDriversByTable }
     zeGetDriverProcAddrTable {
-        5: extensions::zeDriverGetExtensionFunctionAddress,
+        5: extensions::zeDriverGetExtensionFunctionAddress, 8: context::zeDriverGetDefaultContext,
     }
     zeGetDeviceProcAddrTable {
-        5: device::zeDeviceGetCommandQueueGroupProperties, 13: context::zeDeviceGetStatus,
-        22: context::zeDeviceSynchronize,
+        0: context::zeDeviceGet, 5: device::zeDeviceGetCommandQueueGroupProperties,
+        13: context::zeDeviceGetStatus, 16: query::zeDeviceSetCacheAdviceExt, 22: context::zeDeviceSynchronize,
     }
     zeGetContextProcAddrTable {
         0: context::zeContextCreate, 1: context::zeContextDestroy, 2: context::zeContextGetStatus,
+        4: query::zeContextMakeMemoryResident, 5: query::zeContextEvictMemory,
         8: context::zeContextCreateEx,
     }
     zeGetCommandQueueProcAddrTable {
@@ -59,7 +60,8 @@ tables! {
         12: image::zeCommandListAppendImageCopy, 13: image::zeCommandListAppendImageCopyRegion,
         14: image::zeCommandListAppendImageCopyToMemory,
         15: image::zeCommandListAppendImageCopyFromMemory,
-        16: append::zeCommandListAppendMemoryPrefetch, 18: append::zeCommandListAppendSignalEvent,
+        16: append::zeCommandListAppendMemoryPrefetch, 17: append::zeCommandListAppendMemAdvise,
+        18: append::zeCommandListAppendSignalEvent,
         19: append::zeCommandListAppendWaitOnEvents, 20: append::zeCommandListAppendEventReset,
         21: copy::zeCommandListAppendQueryKernelTimestamps,
         22: launch::zeCommandListAppendLaunchKernel,
@@ -99,6 +101,9 @@ tables! {
         8: sharing::zeMemCloseIpcHandle, 9: memory::zeMemFreeExt,
         12: sharing::zeMemGetIpcHandleWithProperties,
     }
+    zeGetMemExpProcAddrTable {
+        2: query::zeMemSetAtomicAccessAttributeExp, 3: query::zeMemGetAtomicAccessAttributeExp,
+    }
     zeGetFenceProcAddrTable {
         0: event::zeFenceCreate, 1: event::zeFenceDestroy, 2: event::zeFenceHostSynchronize,
         3: event::zeFenceQueryStatus, 4: event::zeFenceReset,
@@ -109,8 +114,10 @@ tables! {
     zeGetEventProcAddrTable {
         0: event::zeEventCreate, 1: event::zeEventDestroy, 2: event::zeEventHostSignal,
         3: event::zeEventHostSynchronize, 4: event::zeEventQueryStatus,
-        5: event::zeEventHostReset,
+        5: event::zeEventHostReset, 6: event::zeEventQueryKernelTimestamp,
+        7: event::zeEventQueryKernelTimestampsExt,
     }
+    zeGetEventExpProcAddrTable { 0: event::zeEventQueryTimestampsExp }
     zeGetModuleProcAddrTable {
         0: module::zeModuleCreate, 1: module::zeModuleDestroy,
         4: module::zeModuleGetGlobalPointer,
@@ -124,12 +131,20 @@ tables! {
         3: query::zeKernelGetAllocationPropertiesExp,
     }
     zeGetPhysicalMemProcAddrTable {
-        0: virtual_memory::zePhysicalMemCreate,
+        0: virtual_memory::zePhysicalMemCreate, 1: virtual_memory::zePhysicalMemDestroy,
     }
     zeGetVirtualMemProcAddrTable {
         0: virtual_memory::zeVirtualMemReserve, 1: virtual_memory::zeVirtualMemFree,
         3: virtual_memory::zeVirtualMemMap, 4: virtual_memory::zeVirtualMemUnmap,
     }
+    zeGetRTASBuilderProcAddrTable { 3: copy::zeRTASBuilderCommandListAppendCopyExt }
+    zerGetGlobalProcAddrTable { 3: context::zerGetDefaultContext }
+    zetGetCommandListProcAddrTable {
+        0: append::zetCommandListAppendMetricStreamerMarker,
+        1: append::zetCommandListAppendMetricQueryBegin, 2: append::zetCommandListAppendMetricQueryEnd,
+        3: append::zetCommandListAppendMetricMemoryBarrier,
+    }
+    zetGetCommandListExpProcAddrTable { 0: append::zetCommandListAppendMarkerExp }
 }
 
 hooks! { static _STARTS in LOADER, exported = false;

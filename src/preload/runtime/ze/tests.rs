@@ -1,52 +1,14 @@
-//! The ABI against the installed headers, as assertions for the C compiler. Calls that are newer
-//! than the headers are passed over; `CPATH` can name newer ones.
-
-use std::io::Write;
-use std::process::{Command, Stdio};
+//! The ABI against the headers, as assertions for the C compiler.
 
 use regex_lite::Regex;
 
-use super::{CORE, abi, tables};
-
-const HEADERS: &str = "
-#include <stddef.h>
-#include <level_zero/ze_ddi.h>
-#include <level_zero/layers/zel_tracing_api.h>
-#include <level_zero/layers/zel_tracing_register_cb.h>
-";
-
-fn cc(flag: &str, source: &str) -> String {
-    let mut cc = Command::new("cc");
-    cc.args([flag, "-P", "-xc", "-"])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut cc = cc.spawn().expect("a C compiler");
-    cc.stdin
-        .take()
-        .unwrap()
-        .write_all(format!("{HEADERS}{source}").as_bytes())
-        .unwrap();
-    let output = cc.wait_with_output().unwrap();
-    let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.success(),
-        "{errors}\n(fixtures/setup installs the headers)"
-    );
-    String::from_utf8(output.stdout).unwrap()
-}
+use super::{API, CORE, abi, tables};
+use crate::runtime::headers::Headers;
 
 fn assert_in_c(at_least: usize, conditions: impl IntoIterator<Item = String>) {
-    let lines: Vec<_> = conditions
-        .into_iter()
-        .map(|it| format!("_Static_assert({it}, \"{it}\");\n"))
-        .collect();
-    assert!(
-        lines.len() >= at_least,
-        "only {} things were compared",
-        lines.len()
-    );
-    cc("-fsyntax-only", &lines.concat());
+    if let Some(headers) = Headers::of(API) {
+        headers.assert(at_least, conditions);
+    }
 }
 
 #[test]
@@ -77,57 +39,33 @@ fn structures_match() {
 }
 
 #[test]
-fn arguments_match() {
-    let declarations = cc("-E", "");
-    let mut conditions = Vec::new();
-    for call in CORE.iter().flat_map(|calls| calls.traced).map(|it| it()) {
-        let Some((_, rest)) = declarations.split_once(&format!("\n{}(", call.name)) else {
-            continue;
-        };
-        let parameters: Vec<_> = rest
-            .split_once(')')
-            .unwrap()
-            .0
-            .split(',')
-            .map(str::trim)
-            .collect();
-        assert_eq!(parameters.len(), call.arguments.len(), "{}", call.name);
-        for (parameter, (_, size)) in parameters.iter().zip(call.arguments) {
-            let kind = parameter.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_');
-            conditions.push(format!("sizeof({kind}) == {size} /* {} */", call.name));
-        }
-    }
-    assert_in_c(250, conditions);
-}
-
-#[test]
 fn table_slots_match() {
-    let declarations = cc("-E", "");
-    let table = Regex::new(r"struct _(ze_\w+_dditable_t)\s*\{([^}]*)\}").unwrap();
-    let slot = Regex::new(r"ze_pfn(\w+)_t\s+(pfn\w+)").unwrap();
+    let Some(headers) = Headers::of(API) else {
+        return;
+    };
+    let declarations = headers.compile(&["-E", "-P"], "");
+    let table = Regex::new(r"struct _((ze[rt]?)_(\w+)_dditable_t)\s*\{([^}]*)\}").unwrap();
+    let slot = Regex::new(r"_pfn(\w+)_t\s+(pfn\w+)").unwrap();
     let mut conditions = Vec::new();
     for table in table.captures_iter(&declarations) {
-        let getter = format!(
-            "zeget{}procaddrtable",
-            table[1][3..].replace("_dditable_t", "").replace('_', "")
-        );
+        let [kind, prefix, subject, members] = table.extract().1;
+        let getter = format!("{prefix}get{}procaddrtable", subject.replace('_', ""));
         let ours = tables::TABLES
             .iter()
             .filter(|(name, _)| name.to_lowercase() == getter);
         for (index, hook) in ours.flat_map(|(_, slots)| *slots) {
-            let name = hook.name().to_str().unwrap().trim_end_matches("ByTable");
+            let name = &hook.symbol.name().trim_end_matches("ByTable")[prefix.len()..];
             let member = slot
-                .captures_iter(&table[2])
-                .find(|slot| slot[1] == name[2..]);
-            conditions.extend(member.map(|it| {
-                format!(
-                    "offsetof({}, {}) == {index} * sizeof(void *)",
-                    &table[1], &it[2]
-                )
-            }));
+                .captures_iter(members)
+                .find(|slot| slot[1] == *name)
+                .expect(name);
+            conditions.push(format!(
+                "offsetof({kind}, {}) == {index} * sizeof(void *)",
+                &member[2]
+            ));
         }
     }
-    assert_in_c(70, conditions);
+    headers.assert(tables::TABLES.iter().map(|it| it.1.len()).sum(), conditions);
 }
 
 #[test]
@@ -135,9 +73,15 @@ fn every_hook_has_a_slot() {
     let slots = || tables::TABLES.iter().flat_map(|(_, slots)| *slots);
     let hooks = CORE.iter().flat_map(|calls| calls.hooks);
     let missing = hooks.filter(|&&hook| !slots().any(|&(_, in_slot)| std::ptr::eq(in_slot, hook)));
-    // These two have hooks of their own for the tables.
+    // Two have hooks of their own for the tables. The others are newer than the headers, and a client
+    // that has them takes each function by name too.
     assert_eq!(
         missing.map(|hook| hook.name()).collect::<Vec<_>>(),
-        [c"zeInit", c"zeInitDrivers"]
+        [
+            c"zeInit",
+            c"zeInitDrivers",
+            c"zeCommandListAppendSignalEventWithParameters",
+            c"zeCommandListAppendWaitOnEventsWithParameters"
+        ]
     );
 }

@@ -16,6 +16,7 @@ use super::abi::{self, DeviceDesc, Handle, HostDesc, Opaque, Status, Tagged, Tra
 use super::append::Append;
 use super::calls::{Arguments, Pretend, Reply, Traced};
 use super::memory::{self, zeMemAllocHost, zeMemFree};
+use super::objects::{self, Appending};
 use super::{CORE, unchecked};
 use crate::checker::{Call, Code, Free, NOWHERE, output};
 use crate::options::{self, ZeRoute};
@@ -52,7 +53,7 @@ pub struct Prepared {
     began: Time,
     /// The arguments that were rewritten, each with its own value.
     replaced: Vec<(*mut u64, u64)>,
-    append: Option<Append>,
+    append: Option<(Append, Option<Appending>)>,
     allocated: Option<u64>,
 }
 
@@ -247,7 +248,12 @@ impl Serving<'_> {
             }
             Phase::Around => match self.run(&|| None) {
                 Reply::Append(append) if append.is_refused() => replace("size", 0),
-                Reply::Append(append) => prepared.append = Some(append),
+                Reply::Append(append) => {
+                    prepared.append = Some((
+                        append,
+                        objects::begin_append(self.word("list")).map(|it| it.1),
+                    ));
+                }
                 Reply::Done(_) => {}
             },
             Phase::Allocating if self.succeeds(&|| driver_answers(None)) => {
@@ -303,7 +309,7 @@ impl Serving<'_> {
         if matches!(self.traced.phase, Phase::After | Phase::Wait | Phase::Twice) {
             self.run(&|| Some(status));
         }
-        if let Some(append) = append {
+        if let Some((append, _appending)) = append {
             append.complete(self.call, || status);
         }
         if let Some(buffer) = allocated {

@@ -1,11 +1,10 @@
 //! Noticing that a program used Level Zero by a route that devsan was not on.
 
-use std::ffi::OsString;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libloading::os::unix::Library;
 
-use super::LOADER;
+use super::{LOADER, driver};
 use crate::report::sink;
 
 static HAS_HAD_CALL: AtomicBool = AtomicBool::new(false);
@@ -26,14 +25,9 @@ pub fn warn() {
 
 /// The loader does so in `zeInit`.
 fn has_loaded_a_driver() -> bool {
-    let chosen = std::env::var("ZE_ENABLE_ALT_DRIVERS");
-    chosen
-        .as_deref()
-        .unwrap_or("libze_intel_gpu.so.1")
-        .split(',')
-        .any(|name| {
-            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-            // SAFETY: with `RTLD_NOLOAD` nothing is loaded, so no initializer runs.
-            unsafe { Library::open(Some(OsString::from(name).as_os_str()), flags) }.is_ok()
-        })
+    driver::files().iter().any(|file| {
+        // SAFETY: with `RTLD_NOLOAD` nothing is loaded, so no initializer runs.
+        unsafe { Library::open(Some(file.as_os_str()), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
+            .is_ok()
+    })
 }
