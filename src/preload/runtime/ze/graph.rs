@@ -40,7 +40,7 @@ pub fn unknown(call: &Call, may_launch: bool) -> Steps {
 }
 
 /// What such a list does is no longer what was recorded.
-fn mutated(call: &Call, list: Handle, status: Status) -> Status {
+pub fn mutated(call: &Call, list: Handle, status: Status) -> Status {
     checker().discard_recording(API.id(list), true);
     checker().record(API.id(list), unknown(call, true));
     status

@@ -49,9 +49,9 @@ macro_rules! runtime {
 
         pub static RUNTIME: Runtime = Runtime {
             api: API,
- library: &LOADER,
- census: include_str!("census.txt"),
- prefix: "ze",
+            library: &LOADER,
+            census: include_str!("census.txt"),
+            prefix: "ze",
             hooks: &[$($calls.hooks,)* context::DEFAULTS, tables::GETTERS],
             start: tracer::start,
             warn_if_unchecked: unchecked::warn,
