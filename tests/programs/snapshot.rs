@@ -25,6 +25,7 @@ static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"[^\s(]*/([^\s/]+)", "$1"),
         (r"(\.\w+:\d+):\d+", "$1"),
         (r"gpu_\w+\.h:\d+( in \w+)?", "gpu.h"),
+        (r"\w+\.rs:\d+ in devsan_sim_\S+", "the simulator"),
     ];
     rules
         .map(|(pattern, with)| (Regex::new(pattern).unwrap(), with))

@@ -79,8 +79,8 @@ fn umf() {
     }
 }
 
-#[test]
-fn sycl_through_dpctl() {
+/// `v2` chooses between the two adapters that Unified Runtime has for Level Zero.
+fn sycl_through_dpctl(v2: &str, adapter: &str) {
     let Some((stack, sycl)) = support::stack("ze-1.33").zip(support::dependency("sycl")) else {
         return;
     };
@@ -88,10 +88,77 @@ fn sycl_through_dpctl() {
         let mut command = stack.command(sycl.join("bin/python"));
         command
             .arg(support::repo(client("sycl.py")))
+            .env("SYCL_UR_USE_LEVEL_ZERO_V2", v2)
             .prepend("LD_LIBRARY_PATH", sycl.join("lib"));
         command
     };
-    assert_checked(command, "device b'through...'");
+    assert_checked(command, "device b'through...'").assert_says(adapter);
+}
+
+#[test]
+fn sycl_on_its_first_adapter() {
+    sycl_through_dpctl("0", "libur_adapter_level_zero.so");
+}
+
+#[test]
+fn sycl_on_its_v2_adapter() {
+    sycl_through_dpctl("1", "libur_adapter_level_zero_v2.so");
+}
+
+#[test]
+fn a_free_that_sycls_pool_would_have_taken_waits_for_nothing() {
+    let Some(stack) = support::stack("ze-1.33") else {
+        return;
+    };
+    let (program, folder) = (
+        stack.compile(client("pooled-free.c"), &[]),
+        tempfile::tempdir().unwrap(),
+    );
+    // devsan knows a client by the name of its file.
+    let adapter = folder.path().join("libur_adapter_level_zero_v2.so");
+    std::fs::copy(&program, &adapter).unwrap();
+    for (program, options, expected) in [
+        (&adapter, "", "returned\n"),
+        (&adapter, "pools=keep", "waited\n"),
+        (&program, "", "waited\n"),
+    ] {
+        let patience = if expected == "waited\n" {
+            "100"
+        } else {
+            "60000"
+        };
+        let outcome = stack.command(program).arg(patience).checked(options).run();
+        assert_eq!(outcome.assert_exit(0).stdout, expected, "{outcome}");
+    }
+}
+
+#[test]
+fn no_list_is_polled_while_another_thread_appends_to_it() {
+    const COMPLAINT: &str = "polled while another thread appends";
+    let Some(stack) = support::stack("ze-1.33") else {
+        return;
+    };
+    let program = stack.compile(client("append-race.c"), &["-DGPU_DLSYM"]);
+    let command = || {
+        let mut command = stack.command(&program);
+        command.env("SIM_APPEND_US", "500");
+        command
+    };
+    // The simulated driver does notice, if the program itself polls.
+    command().arg("poll").run().assert_says(COMPLAINT);
+    let checked = command().checked("require_device=1").run();
+    assert!(
+        !checked.assert_clean().stderr.contains(COMPLAINT),
+        "{checked}"
+    );
+}
+
+#[test]
+fn llvms_level_zero_pool_is_turned_off() {
+    let mut command = Command::new("printenv");
+    command.arg("LIBOMPTARGET_LEVEL_ZERO_MEMORY_POOL");
+    assert_eq!(command.checked("").run().stdout, "0\n");
+    assert_eq!(command.checked("pools=keep").run().stdout, "");
 }
 
 #[test]
@@ -193,8 +260,8 @@ fn the_tracer_works_on_intels_driver() {
 }
 
 /// Each way to share a buffer: a handle that names its process, one whose descriptor the program
-/// passes on under another number, and a descriptor alone.
-const WAYS: [&str; 3] = ["opaque", "descriptor", "dma-buf"];
+/// passes on under another number, the same for a part of the driver's pool, and a descriptor alone.
+const WAYS: [&str; 4] = ["opaque", "descriptor", "pooled", "dma-buf"];
 const SHARED: &str = "imported 1000 bytes at offset 0: exported\nlast byte: !\n";
 
 fn share(way: &str, count: &str, through: &str, options: &str) -> Option<Outcome> {

@@ -132,6 +132,22 @@ mod tests {
     }
 
     #[test]
+    fn math_and_communication_libraries_keep_their_buffers_until_exit() {
+        for library in [
+            "libmkl_sycl_blas.so.5",
+            "libdnnl.so.3",
+            "libccl.so.1",
+            "libmpi.so.12",
+            "libamdocl64.so",
+        ] {
+            assert!(
+                runtime_owns(&stack(&[(library, "call"), MAIN])),
+                "{library}"
+            );
+        }
+    }
+
+    #[test]
     fn what_a_plugin_allocates_is_the_users_whoever_called_it() {
         let plugin = ("/home/me/my_op.so", "forward");
         assert!(runtime_owns(&stack(&[CUDART, TORCH, MAIN])));
