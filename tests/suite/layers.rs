@@ -22,6 +22,7 @@ const LAYERS: [&str; 10] = [
 fn sources(path: PathBuf) -> Vec<PathBuf> {
     match fs::read_dir(&path) {
         Ok(entries) => entries.flat_map(|it| sources(it.unwrap().path())).collect(),
+        Err(_) if path.extension().is_some_and(|it| it != "rs") => Vec::new(),
         Err(_) => vec![path.with_extension("rs")],
     }
 }
