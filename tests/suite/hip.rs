@@ -33,6 +33,11 @@ fn types_and_constants_are_those_of_the_headers() {
         ("hipSuccess", SUCCESS.0),
         ("hipErrorInvalidValue", INVALID_VALUE.0),
         ("hipErrorOutOfMemory", OUT_OF_MEMORY.0),
+        ("hipErrorInvalidDevice", INVALID_DEVICE.0),
+        ("hipResourceTypeLinear", RESOURCE_LINEAR),
+        ("HIP_RESOURCE_TYPE_LINEAR", RESOURCE_LINEAR),
+        ("hipResourceTypePitch2D", RESOURCE_PITCH_2D),
+        ("HIP_RESOURCE_TYPE_PITCH2D", RESOURCE_PITCH_2D),
         ("hipErrorNotReady", NOT_READY.0),
         ("hipErrorNotSupported", NOT_SUPPORTED.0),
         ("hipStreamPerThread", STREAM_PER_THREAD as u32),
@@ -74,6 +79,12 @@ fn types_and_constants_are_those_of_the_headers() {
         srcPitch at src.pitch, srcHeight at src.height, dstXInBytes at dst.position,
         dstHeight at dst.height, WidthInBytes at extent);
     members!(hipMemPoolProps as PoolProperties; handleTypes at handle_types);
+    members!(hipLaunchParams as StubLaunch; args at arguments, stream at stream);
+    let address = offset_of!(Resource, address);
+    facts.extend(
+        ["hipResourceDesc", "HIP_RESOURCE_DESC"]
+            .map(|c| format!("offsetof({c}, res) == {address}")),
+    );
     assert_in_c(stack, "hip-types.c", facts);
 }
 
@@ -81,7 +92,12 @@ fn types_and_constants_are_those_of_the_headers() {
 #[test]
 fn correct_programs_pass_without_devsan_too() {
     for stack in ["hip-5", "hip-6"].into_iter().filter_map(support::stack) {
-        for name in ["queries", "free-waits"] {
+        let newer: &[_] = if stack.name == "hip-6" {
+            &["shapes", "rare-error"]
+        } else {
+            &[]
+        };
+        for name in ["queries", "free-waits"].iter().chain(newer) {
             let program = stack.compile(format!("fixtures/pass/hip/{name}.c"), &[]);
             stack.command(program).run().assert_exit(0);
         }
@@ -102,4 +118,26 @@ fn one_buffer_is_counted_once_and_one_bug_reported_once() {
             .count(),
         4
     );
+}
+
+#[test]
+fn the_calls_of_newer_versions_are_checked() {
+    let Some(stack) = support::stack("hip-6") else {
+        return;
+    };
+    let source = "fixtures/clients/hip/newer.c";
+    let stand_ins = stack.compile(source, &["-DLIBRARY", "-shared", "-fPIC"]);
+    let program = stack.compile(source, &[]);
+    let run = |size: &str| {
+        let mut command = stack.command(&program);
+        command
+            .arg(size)
+            .prepend("LD_PRELOAD", &stand_ins)
+            .checked("")
+            .run()
+    };
+    run("100").assert_clean();
+    let outcome = run("101");
+    outcome.assert_finds(&["out-of-bounds-copy", "use-after-free"]);
+    assert_eq!(outcome.reports().count(), 8, "{outcome}");
 }

@@ -189,3 +189,75 @@ fn every_copy_of_a_batch_is_checked() {
         3
     );
 }
+
+#[test]
+fn a_lock_on_a_buffer_of_a_pool_is_answered_as_without_devsan() {
+    for stack in both_versions() {
+        let mut command = stack.command(stack.compile("fixtures/clients/hsa/pool_lock.c", &[]));
+        let plain = command.run();
+        let is_refused = plain.assert_exit(0).stdout.contains("pinned: 0x1000");
+        assert_eq!(is_refused, stack.name == "rocr-6", "{plain}");
+        let checked = command.checked("").run();
+        assert_eq!(checked.assert_clean().stdout, plain.stdout);
+    }
+}
+
+#[test]
+fn a_programs_own_on_load_stays_its_own() {
+    for stack in both_versions() {
+        let source = "fixtures/clients/hsa/on_load.c";
+        let plugin = stack.compile(source, &["-DLIBRARY", "-shared", "-fPIC"]);
+        let linked = ["-Wl,--no-as-needed", plugin.to_str().unwrap()];
+        let mut command = stack.command(stack.compile(source, &linked));
+        command.run().assert_exit(0);
+        command.checked("").run().assert_clean();
+    }
+}
+
+#[test]
+fn nothing_is_read_through_the_upload_engine() {
+    let Some((stack, headers)) =
+        support::stack("rocr-6").zip(support::dependency("rocm/include/hsa"))
+    else {
+        return;
+    };
+    let flags = ["-shared", "-fPIC", "-isystem", headers.to_str().unwrap()];
+    let tool = stack.compile("fixtures/clients/hsa/engines.cpp", &flags);
+    let program = stack.compile("fixtures/clients/hsa/read_back.c", &[]);
+    for (arguments, engine) in [(&[][..], "download"), (&["held"], "compute")] {
+        let mut command = stack.command(&program);
+        command.args(arguments).env("HSA_TOOLS_LIB", &tool);
+        let outcome = command.checked("").run();
+        let reads = &outcome.assert_finds(&["buffer-overflow"]).stdout;
+        assert!(reads.contains(engine), "{outcome}");
+        assert!(!reads.contains("upload"), "{outcome}");
+    }
+}
+
+#[test]
+fn as_many_buffers_fit_as_the_manual_says() {
+    let manual = include_str!("../../docs/hsa.md");
+    let row = |name: &str| -> Vec<_> {
+        let cells = manual.lines().find_map(|line| line.strip_prefix(name));
+        cells
+            .unwrap()
+            .split(['|', ' '])
+            .filter(|it| !it.is_empty())
+            .collect()
+    };
+    for stack in both_versions() {
+        let mut command = stack.command(stack.compile("fixtures/clients/hsa/capacity.c", &[]));
+        command
+            .args(row("| size in KiB"))
+            .env("KFD_SIM_VRAM_MB", "256");
+        let counts = |run: &str| row(run).join("\n") + "\n";
+        assert_eq!(
+            command.run().assert_exit(0).stdout,
+            counts("| without devsan")
+        );
+        assert_eq!(
+            command.checked("").run().assert_exit(0).stdout,
+            counts("| with devsan")
+        );
+    }
+}

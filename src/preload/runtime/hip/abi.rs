@@ -15,6 +15,7 @@ pub type Ordinal = i32;
 pub const SUCCESS: Status = Status(0);
 pub const INVALID_VALUE: Status = Status(1);
 pub const OUT_OF_MEMORY: Status = Status(2);
+pub const INVALID_DEVICE: Status = Status(101);
 pub const NOT_READY: Status = Status(600);
 pub const NOT_SUPPORTED: Status = Status(801);
 
@@ -28,6 +29,8 @@ pub const MALLOC_SIGNAL_MEMORY: u32 = 2;
 pub const ATTRIBUTE_RANGE_START: u32 = 11;
 pub const ATTRIBUTE_RANGE_SIZE: u32 = 12;
 pub const MEMCPY_DEVICE_TO_HOST: u32 = 2;
+pub const RESOURCE_LINEAR: u32 = 2;
+pub const RESOURCE_PITCH_2D: u32 = 3;
 pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
 pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
 
@@ -60,7 +63,7 @@ pub struct Triple(pub [u64; 3]);
 
 /// `hipPitchedPtr`.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Pitched {
     pub address: Pointer,
     pub pitch: u64,
@@ -143,4 +146,109 @@ pub struct Copy3d<N> {
 pub struct PoolProperties {
     pub allocation_type: u32,
     pub handle_types: u32,
+}
+
+/// The start of `hipResourceDesc` and of `HIP_RESOURCE_DESC`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Resource {
+    pub kind: u32,
+    pub address: Pointer,
+}
+
+/// `hipLaunchParams`.
+#[repr(C)]
+pub struct StubLaunch {
+    pub stub: Pointer,
+    pub sizes: [Dim3; 2],
+    pub arguments: Pointer,
+    pub shared: u64,
+    pub stream: Handle,
+}
+
+/// `hipFunctionLaunchParams`.
+#[repr(C)]
+pub struct FunctionLaunch {
+    pub function: Handle,
+    pub sizes: [u32; 7],
+    pub stream: Handle,
+    pub arguments: Pointer,
+}
+
+/// What only releases after 6.3 have. It follows AMD's headers, but no test compares it with one.
+pub mod recent {
+    use super::{Handle, Ordinal, PitchedSide, Pointer, Triple};
+
+    pub const LOCATION_DEVICE: u32 = 1;
+    pub const OPERAND_POINTER: u32 = 1;
+    /// The flags of a copy that swaps its sides, or that reads its addresses from them.
+    pub const COPY_NOT_PLAIN: u32 = 0xe00;
+    /// The operations of a batch that wait for a word or write one, by its size.
+    pub const VALUE_OPERATIONS_32: [u32; 2] = [1, 2];
+    pub const VALUE_OPERATIONS_64: [u32; 2] = [4, 5];
+
+    /// `hipMemLocation`.
+    #[repr(C)]
+    #[derive(Clone, Copy)]
+    pub struct Location {
+        pub kind: u32,
+        pub id: Ordinal,
+    }
+
+    /// `hipStreamBatchMemOpParams`.
+    #[repr(C)]
+    pub struct ValueOperation {
+        pub kind: u32,
+        pub address: Pointer,
+        pub rest: [u64; 4],
+    }
+
+    /// The start of `hipLaunchConfig_t` and of `HIP_LAUNCH_CONFIG`.
+    #[repr(C)]
+    #[derive(Clone, Copy)]
+    pub struct LaunchConfig {
+        pub sizes: [u32; 7],
+        pub stream: Handle,
+    }
+
+    /// `hipMemcpyAttributes`.
+    #[repr(C)]
+    pub struct CopyAttributes {
+        pub order: u32,
+        pub hints: [Location; 2],
+        pub flags: u32,
+    }
+
+    /// `hipMemcpy3DOperand`, as a pointer.
+    #[repr(C)]
+    #[derive(Clone, Copy)]
+    pub struct Operand {
+        pub kind: u32,
+        pub address: Pointer,
+        pub pitch: u64,
+        pub height: u64,
+        pub hint: Location,
+    }
+
+    /// `hipMemcpy3DBatchOp`.
+    #[repr(C)]
+    #[derive(Clone, Copy)]
+    pub struct BatchCopy {
+        pub src: Operand,
+        pub dst: Operand,
+        pub extent: Triple,
+        pub order: u32,
+        pub flags: u32,
+    }
+
+    /// `hipMemcpy3DPeerParms`.
+    #[repr(C)]
+    #[derive(Clone, Copy)]
+    pub struct PeerCopy {
+        pub src: PitchedSide,
+        pub from: Ordinal,
+        pub dst: PitchedSide,
+        pub to: Ordinal,
+        pub extent: Triple,
+    }
 }

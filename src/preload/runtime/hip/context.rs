@@ -1,5 +1,7 @@
 //! HIP has no contexts to speak of: a thread has a current GPU, and a reset ends that GPU's memory.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use super::abi::*;
 use super::device::{self, Kind};
 use super::{API, HIP, memory};
@@ -12,6 +14,7 @@ use crate::sys::library::imports;
 imports! { in HIP;
     fn hipGetDevice(ordinal: Out<Ordinal>) -> Status;
     fn hipSetDevice(ordinal: Ordinal) -> Status;
+    fn hipRuntimeGetVersion(version: Out<u32>) -> Status;
 }
 
 hooks! { pub static HOOKS in HIP, exported = true;
@@ -26,6 +29,17 @@ hooks! { pub static HOOKS in HIP, exported = true;
         }
         pass()
     };
+}
+
+/// 0 if HIP does not say.
+pub fn major_version() -> u32 {
+    static KNOWN: AtomicU32 = AtomicU32::new(0);
+    if KNOWN.load(Relaxed) == 0 {
+        // SAFETY: it only fills in an integer.
+        let version = output(|version| unsafe { hipRuntimeGetVersion(version) });
+        KNOWN.store(version.unwrap_or(0) / 10_000_000, Relaxed);
+    }
+    KNOWN.load(Relaxed)
 }
 
 pub fn current() -> Result<Ordinal, Status> {

@@ -70,8 +70,17 @@ hooks! { pub static HOOKS in HIP, exported = true;
         |call, pass, _| run(call, sides_3d(copy).unwrap_or_default(), None, pass);
     fn hipDrvMemcpy3DAsync(copy: In<AnyCopy3d>, stream: Handle) -> Status =
         |call, pass, _| run(call, sides_3d(copy).unwrap_or_default(), Some(stream), pass);
+    fn hipMemcpy3DPeer(copy: In<recent::PeerCopy>) -> Status =
+        |call, pass, _| run(call, copy.get().map(|it| it.sides()).unwrap_or_default(), None, pass);
+    fn hipMemcpy3DPeerAsync(copy: In<recent::PeerCopy>, stream: Handle) -> Status =
+        |call, pass, _| run(call, copy.get().map(|it| it.sides()).unwrap_or_default(), Some(stream), pass);
 
     // Of a copy to or from an array, the other side is checked.
+    fn hipMemcpyAtoA(dst: Handle, dst_offset: u64, src: Handle, src_offset: u64, size: u64) -> Status =
+        |call, pass, _| run(call, Sides::default(), None, pass);
+    fn hipMemcpy2DArrayToArray(
+        dst: Handle, dst_x: u64, dst_y: u64, src: Handle, src_x: u64, src_y: u64, width: u64, rows: u64, kind: u32,
+    ) -> Status = |call, pass, _| run(call, Sides::default(), None, pass);
     fn hipMemcpyHtoA | hipMemcpyDtoA(array: Handle, offset: u64, src: Pointer, size: u64) -> Status =
         |call, pass, _| run(call, Sides::reading(line(src, size)), None, pass);
     fn hipMemcpyAtoH | hipMemcpyAtoD(dst: Pointer, array: Handle, offset: u64, size: u64) -> Status =
@@ -113,9 +122,11 @@ hooks! { pub static HOOKS in HIP, exported = true;
         |call, pass, _| run(call, elements(dst, count, 2), Some(stream), pass);
     fn hipMemsetD32Async(dst: Pointer, value: u32, count: u64, stream: Handle) -> Status =
         |call, pass, _| run(call, elements(dst, count, 4), Some(stream), pass);
-    fn hipMemset2D | hipMemset2D_spt(dst: Pointer, pitch: u64, value: u32, width: u64, rows: u64)
-        -> Status = |call, pass, _| run(call, Sides::writing(plane(dst, pitch, width, rows)), None, pass);
-    fn hipMemset2DAsync | hipMemset2DAsync_spt(
+    /// A row of the `D2D` forms is taken to have `width` bytes, which is the least that it can have.
+    fn hipMemset2D | hipMemset2D_spt | hipMemsetD2D8 | hipMemsetD2D16 | hipMemsetD2D32(
+        dst: Pointer, pitch: u64, value: u32, width: u64, rows: u64,
+    ) -> Status = |call, pass, _| run(call, Sides::writing(plane(dst, pitch, width, rows)), None, pass);
+    fn hipMemset2DAsync | hipMemset2DAsync_spt | hipMemsetD2D8Async | hipMemsetD2D16Async | hipMemsetD2D32Async(
         dst: Pointer, pitch: u64, value: u32, width: u64, rows: u64, stream: Handle,
     ) -> Status = |call, pass, _| run(call, Sides::writing(plane(dst, pitch, width, rows)), Some(stream), pass);
     fn hipMemset3D | hipMemset3D_spt(dst: Pitched, value: u32, extent: Triple) -> Status =

@@ -4,12 +4,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use devsan_shadow::Step;
+use smallvec::smallvec;
 
 use super::abi::*;
-use super::status::quietly;
-use super::stream::enqueue;
-use super::{HIP, module};
-use crate::checker::{Call, Signature};
+use super::status::{hipGetDeviceCount, quietly};
+use super::stream::{Stream, enqueue, enqueue_steps};
+use super::{HIP, event, module};
+use crate::checker::{Call, Code, Signature, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::report::sink;
@@ -34,7 +35,21 @@ hooks! { pub static HOOKS in HIP, exported = true;
         start: Handle, stop: Handle, flags: u32,
     ) -> Status =
         // SAFETY: as above.
-        |call, pass, _| enqueue(call, stream, unsafe { compiled_in(call, stub, each) }, pass);
+        |call, pass, _| enqueue_steps(call, stream, timed(unsafe { compiled_in(call, stub, each) }, start, stop), pass);
+    fn hipLaunchKernelExC(config: In<recent::LaunchConfig>, stub: Pointer, each: Each) -> Status =
+        |call, pass, _| match config.get() {
+            // SAFETY: as above.
+            Some(config) => enqueue(call, config.stream, unsafe { compiled_in(call, stub, each) }, pass),
+            None => pass(),
+        };
+    fn hipLaunchCooperativeKernelMultiDevice | hipExtLaunchMultiKernelMultiDevice(
+        list: In<StubLaunch>, count: i32, flags: u32,
+    ) -> Status =
+        // SAFETY: as above, for so many launches.
+        |call, pass, _| enqueue_each(call, unsafe { launches(list, count.into()) }.iter().map(|it| {
+            // SAFETY: as above.
+            (it.stream, unsafe { compiled_in(call, it.stub, In::from_raw(it.arguments as *const _)) })
+        }), pass);
 
     fn hipModuleLaunchKernel(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
@@ -56,11 +71,79 @@ hooks! { pub static HOOKS in HIP, exported = true;
     ) -> Status = |_, pass, _| {
         let call = &crate::process::call("hipExtModuleLaunchKernel");
         // SAFETY: as above.
-        enqueue(call, stream, unsafe { loaded(call, function, each, extra) }, pass)
+        enqueue_steps(call, stream, timed(unsafe { loaded(call, function, each, extra) }, start, stop), pass)
     };
+    fn hipHccModuleLaunchKernel
+        | _Z24hipHccModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_(
+        function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u64,
+        stream: Handle, each: Each, extra: Extra, start: Handle, stop: Handle,
+    ) -> Status = |_, pass, _| {
+        let call = &crate::process::call("hipHccModuleLaunchKernel");
+        // SAFETY: as above.
+        enqueue_steps(call, stream, timed(unsafe { loaded(call, function, each, extra) }, start, stop), pass)
+    };
+    fn hipDrvLaunchKernelEx(config: In<recent::LaunchConfig>, function: Handle, each: Each, extra: Extra) -> Status =
+        |call, pass, _| match config.get() {
+            // SAFETY: as above.
+            Some(config) => enqueue(call, config.stream, unsafe { loaded(call, function, each, extra) }, pass),
+            None => pass(),
+        };
+    fn hipModuleLaunchCooperativeKernelMultiDevice(list: In<FunctionLaunch>, count: u32, flags: u32) -> Status =
+        // SAFETY: as above, for so many launches.
+        |call, pass, _| enqueue_each(call, unsafe { launches(list, count.into()) }.iter().map(|it| {
+            // SAFETY: as above.
+            (it.stream, unsafe { loaded(call, it.function, In::from_raw(it.arguments as *const _), In::NULL) })
+        }), pass);
 
     fn hipGraphLaunch | hipGraphLaunch_spt(graph: Handle, stream: Handle) -> Status =
         |call, pass, _| enqueue(call, stream, checker().launch_unknown(call, "(a graph)"), pass);
+}
+
+/// A launch between the records of two events, either of which may be null.
+fn timed(launch: Step, start: Handle, stop: Handle) -> Steps {
+    let record = |event| (event != 0).then(|| event::record(event));
+    [record(start), Some(launch), record(stop)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// A launch for each of `count` GPUs. HIP reads none if there are not that many.
+///
+/// # Safety
+/// Otherwise, `list` must be null or point to so many.
+unsafe fn launches<T>(list: In<'_, T>, count: i64) -> &[T] {
+    // SAFETY: it only fills in an integer.
+    let gpus = output(|gpus| unsafe { hipGetDeviceCount(gpus) }).unwrap_or(0);
+    let count = if (0..=gpus.into()).contains(&count) {
+        count
+    } else {
+        0
+    };
+    // SAFETY: the caller's promise.
+    unsafe { list.array(count as usize) }
+}
+
+/// Makes a call that adds a step to each of several streams.
+fn enqueue_each(
+    call: &Call,
+    steps: impl Iterator<Item = (Handle, Step)>,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    let prepare = |(handle, step)| {
+        (
+            Stream::running(call, handle),
+            checker().prepare(smallvec![step]),
+        )
+    };
+    let prepared: Vec<_> = steps.map(prepare).collect();
+    real().on_success(|| {
+        for (stream, submission) in prepared {
+            if let Some(stream) = stream {
+                submission.accepted(call, stream.lane);
+            }
+        }
+    })
 }
 
 /// Checks the launch of the kernel that a function of the host stands for.
@@ -68,18 +151,19 @@ hooks! { pub static HOOKS in HIP, exported = true;
 /// # Safety
 /// The arguments must be those of that launch.
 unsafe fn compiled_in(call: &Call, stub: Pointer, each: Each) -> Step {
-    // HIP loads a code object when it is first needed, which is to be now.
+    // SAFETY: the caller's promise.
+    unsafe { arguments::launch(call, &signature_of_stub(stub), each, In::NULL) }
+}
+
+pub fn signature_of_stub(stub: Pointer) -> Arc<Signature> {
+    // HIP loads a code object when it is first needed, which is to be now. Until then, all that is
+    // known under the kernel's name may be another kernel.
     // SAFETY: HIP checks the stub, and the buffer is larger than `hipFuncAttributes`.
-    let load = || _ = quietly(|| unsafe { hipFuncGetAttributes(&mut [0; 32], stub) });
-    // SAFETY: HIP checks the stub. The rest is the caller's promise.
-    unsafe {
-        arguments::launch(
-            call,
-            &signature(hipKernelNameRefByPtr(stub, 0), load),
-            each,
-            In::NULL,
-        )
-    }
+    module::load_once(stub, || {
+        quietly(|| unsafe { hipFuncGetAttributes(&mut [0; 32], stub) })
+    });
+    // SAFETY: HIP checks the stub, and gives null or a C string.
+    unsafe { signature(hipKernelNameRefByPtr(stub, 0)) }
 }
 
 /// # Safety
@@ -92,13 +176,13 @@ unsafe fn loaded(call: &Call, function: Handle, each: Each, extra: Extra) -> Ste
         } else {
             hipKernelNameRef(function)
         };
-        arguments::launch(call, &signature(name, || ()), each, extra)
+        arguments::launch(call, &signature(name), each, extra)
     }
 }
 
 /// # Safety
 /// `name` must be null or a C string.
-unsafe fn signature(name: *mut c_void, load: impl FnOnce()) -> Arc<Signature> {
+unsafe fn signature(name: *mut c_void) -> Arc<Signature> {
     // SAFETY: the caller's promise.
     let Some(name) = unsafe { Text::from_raw(name.cast()) }
         .get()
@@ -106,11 +190,7 @@ unsafe fn signature(name: *mut c_void, load: impl FnOnce()) -> Arc<Signature> {
     else {
         return Arc::new(checker().signature("<unknown>", Vec::new(), true));
     };
-    let known = module::signature(&name).or_else(|| {
-        load();
-        module::signature(&name)
-    });
-    known.unwrap_or_else(|| {
+    module::signature(&name).unwrap_or_else(|| {
         sink::warn(
             "the arguments of some HIP kernels are not checked: their metadata was not seen",
         );

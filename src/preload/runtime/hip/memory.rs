@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use devsan_shadow::{Block, Family, Memory, Origin};
+use devsan_shadow::{Block, Family, Heap, Memory, Origin};
 
 use super::abi::*;
 use super::device::{self, Kind};
-use super::status::{answer, quietly};
+use super::status::{answer, answer_after, quietly};
 use super::{HIP, context, ordered};
 use crate::checker::{Call, Code, Free, Request, Timing, output};
 use crate::process::hook::hooks;
@@ -68,13 +68,20 @@ hooks! { pub static HOOKS in HIP, exported = true;
 
     // These need memory that the quarantine may hold.
     fn hipMallocArray(out: Pointer, format: Pointer, width: u64, height: u64, flags: u32)
-        -> Status = |_, pass, _| answer(checker().with_memory(pass));
+        -> Status = |_, pass, _| with_memory(pass);
     fn hipMalloc3DArray(out: Pointer, format: Pointer, extent: Triple, flags: u32) -> Status =
-        |_, pass, _| answer(checker().with_memory(pass));
+        |_, pass, _| with_memory(pass);
     fn hipArrayCreate | hipArray3DCreate(out: Pointer, description: Pointer) -> Status =
-        |_, pass, _| answer(checker().with_memory(pass));
-    fn hipMemCreate(out: Pointer, size: u64, properties: Pointer, flags: u64) -> Status =
-        |_, pass, _| answer(checker().with_memory(pass));
+        |_, pass, _| with_memory(pass);
+    fn hipMallocMipmappedArray(out: Pointer, format: Pointer, extent: Triple, levels: u32, flags: u32) -> Status =
+        |_, pass, _| with_memory(pass);
+    fn hipMipmappedArrayCreate(out: Pointer, description: Pointer, levels: u32) -> Status =
+        |_, pass, _| with_memory(pass);
+}
+
+/// Makes a call again if it runs out of memory that the quarantine holds.
+pub fn with_memory(real: impl Fn() -> Status) -> Status {
+    answer_after(|| checker().with_memory(real))
 }
 
 /// Which call made a buffer, and so what it is.
@@ -106,13 +113,15 @@ pub fn serve(
     if out.is_null() {
         return real(out, request.size);
     }
-    let result = checker().allocate(call, request, |size| {
-        real(out, size).result().map(|()| out.value())
-    });
-    if result == Err(OUT_OF_MEMORY) {
-        out.set(0);
-    }
-    answer(Status::of(result.map(|address| out.set(address))))
+    answer_after(|| {
+        let result = checker().allocate(call, request, |size| {
+            real(out, size).result().map(|()| out.value())
+        });
+        if result == Err(OUT_OF_MEMORY) {
+            out.set(0);
+        }
+        Status::of(result.map(|address| out.set(address)))
+    })
 }
 
 /// What HIP rounds rows up to, or 0 until it has been asked.
@@ -127,7 +136,8 @@ pub fn forget_pitch() {
 fn pitch_for(width: u64) -> Option<u64> {
     if PITCH_UNIT.load(Relaxed) == 0 {
         // SAFETY: it only allocates.
-        let unit = output(|pitch| unsafe { hipMallocPitch(Out::to(&mut 0), pitch, 1, 1) });
+        let unit =
+            quietly(|| output(|pitch| unsafe { hipMallocPitch(Out::to(&mut 0), pitch, 1, 1) }));
         PITCH_UNIT.store(unit.ok()?, Relaxed);
     }
     width.checked_next_multiple_of(PITCH_UNIT.load(Relaxed))
@@ -147,9 +157,26 @@ fn allocate_pitched(
     let Some((pitch, size)) = shape else {
         return pass();
     };
-    // SAFETY: it only allocates.
-    let linear = |out: Out<Pointer>, size| unsafe { hipMalloc(out, size) };
-    allocate(call, ON_DEVICE, (out, size), linear).on_success(|| pitch_out.set(pitch))
+    // HIP remembers the shape, and checks the fills of a graph against it.
+    let shaped = |out: Out<Pointer>, size| {
+        let extent = Triple(grown([width, height, depth], pitch, size));
+        // SAFETY: it only allocates.
+        let block = output(|block| unsafe { hipMalloc3D(block, extent) });
+        Status::of(block.map(|block| out.set(block.address)))
+    };
+    allocate(call, ON_DEVICE, (out, size), shaped).on_success(|| pitch_out.set(pitch))
+}
+
+/// A shape that has at least `size` bytes. It gets more rows, unless they are few and so long that
+/// one would waste much.
+fn grown([width, height, depth]: [u64; 3], pitch: u64, size: u64) -> [u64; 3] {
+    let row = pitch * depth;
+    match size.div_ceil(row) {
+        rows if rows == height || row <= 1 << 20 || pitch / height <= PITCH_UNIT.load(Relaxed) => {
+            [width, rows, depth]
+        }
+        _ => [size.div_ceil(height * depth), height, depth],
+    }
 }
 
 /// A free that waits for all the streams of the buffer's GPU.
@@ -164,6 +191,8 @@ pub fn free(
         .filter(|it| it.live && it.origin == Origin::Allocated);
     let waited = match buffer.and_then(|it| checker().place_of(it.device)) {
         Some(_) if checker().is_exiting() => false,
+        // Since HIP 7, a pool takes its memory back with no wait.
+        Some(place) if place.heap == Heap::Ordered && context::major_version() >= 7 => false,
         Some(place) => wait_as_a_free_would(call, place.gpu.1 as Ordinal).is_ok(),
         // HIP has the last word on a pointer that devsan does not know.
         None => address != 0 && device::attach_current(Kind::Device).is_ok(),
@@ -199,7 +228,13 @@ pub fn end_foreign(
 /// Frees a decoy, since a buffer that goes into quarantine is not really freed. Unlike
 /// `hipDeviceSynchronize`, this spoils a stream capture only where the program's free would have.
 pub fn wait_as_a_free_would(call: &Call, ordinal: Ordinal) -> Result<(), Status> {
-    context::on(ordinal, || reentry::waiting(free_decoy))?;
+    let wait = || context::on(ordinal, || reentry::waiting(free_decoy));
+    // Before HIP 7, the program's free would have cleared the last error too.
+    if context::major_version() >= 7 {
+        quietly(wait)
+    } else {
+        wait()
+    }?;
     checker().waited_for_device(call, device::attach(ordinal, Kind::Device));
     Ok(())
 }

@@ -3,6 +3,8 @@
 //! Buffers are padded and tracked here alone: the HSA hooks let HIP's calls pass.
 
 pub(super) mod abi;
+mod batch;
+mod configured;
 mod context;
 mod copy;
 mod device;
@@ -12,6 +14,7 @@ mod memory;
 mod module;
 mod ordered;
 mod query;
+mod range;
 mod shape;
 mod sharing;
 mod status;
@@ -31,6 +34,8 @@ pub static RUNTIME: Runtime = Runtime {
     census: include_str!("census.txt"),
     prefix: "hip",
     hooks: &[
+        batch::HOOKS,
+        configured::HOOKS,
         context::HOOKS,
         copy::HOOKS,
         event::HOOKS,
@@ -40,7 +45,9 @@ pub static RUNTIME: Runtime = Runtime {
         module::ROCR_HOOKS,
         ordered::HOOKS,
         query::HOOKS,
+        range::HOOKS,
         sharing::HOOKS,
+        status::HOOKS,
         stream::HOOKS,
         virtual_memory::HOOKS,
     ],

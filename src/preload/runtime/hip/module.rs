@@ -44,6 +44,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
     };
     fn __hipUnregisterFatBinary(modules: Handle) -> () = |_, pass, _| {
         checker().unload(API.id(COMPILED_IN));
+        LOADED.lock().clear();
         pass()
     };
 }
@@ -73,6 +74,16 @@ pub fn variable(call: &Call, symbol: Pointer) -> Option<Pointer> {
 fn adopt(call: &Call, module: Handle, span: Span) {
     if let Ok(device) = device::attach_current(Kind::Lasting) {
         checker().adopt_global(call, device, (API.id(module), FAMILY), span);
+    }
+}
+
+/// The stubs whose code objects HIP has loaded.
+static LOADED: Lock<Map<Pointer, ()>> = Lock::new(map());
+
+pub fn load_once(stub: Pointer, load: impl FnOnce() -> Status) {
+    let is_loaded = LOADED.lock().contains_key(&stub);
+    if !is_loaded && load().is_ok() {
+        LOADED.lock().insert(stub, ());
     }
 }
 

@@ -35,6 +35,8 @@ hooks! { pub static HOOKS in HIP, exported = true;
         });
     fn hipPointerGetAttributes | hipHostGetFlags(out: Pointer, address: Pointer) -> Status =
         |_, _, next| checker().query(address, |at| next(out, at), drop);
+    fn hipPointerSetAttribute(value: Pointer, attribute: u32, address: Pointer) -> Status =
+        |_, _, next| checker().query(address, |at| next(value, attribute, at), drop);
     fn hipHostGetDevicePointer(out: Pointer, address: Pointer, flags: u32) -> Status =
         |_, _, next| checker().query(address, |at| next(out, at, flags), drop);
 

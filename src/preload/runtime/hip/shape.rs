@@ -2,15 +2,10 @@
 
 use devsan_shadow::Region;
 
-use super::HIP;
 use super::abi::*;
-use crate::checker::{Sides, output};
-use crate::sys::library::imports;
-use crate::sys::{In, Out};
-
-imports! { in HIP;
-    fn hipRuntimeGetVersion(version: Out<u32>) -> Status;
-}
+use super::context;
+use crate::checker::Sides;
+use crate::sys::In;
 
 /// `region` gives `None` for a side that is an array, which has no address.
 fn sides<S>(dst: S, src: S, region: impl Fn(S) -> Option<Region>) -> Sides {
@@ -21,8 +16,7 @@ fn sides<S>(dst: S, src: S, region: impl Fn(S) -> Option<Region>) -> Sides {
 }
 
 fn is_hip_5() -> bool {
-    // SAFETY: it only fills in an integer.
-    output(|version| unsafe { hipRuntimeGetVersion(version) }).is_ok_and(|it| it < 60_000_000)
+    context::major_version() == 5
 }
 
 /// HIP takes a pitch or a height of 0 to mean that there are no gaps.
@@ -51,6 +45,31 @@ impl PitchedCopy {
         sides(self.dst, self.src, |side| {
             let [x, y, z] = side.position.0;
             (side.pitched.address != 0).then(|| side.pitched.region(self.extent).at(x, y, z))
+        })
+    }
+}
+
+impl recent::PeerCopy {
+    pub fn sides(self) -> Sides {
+        let Self {
+            src, dst, extent, ..
+        } = self;
+        PitchedCopy {
+            src,
+            dst,
+            extent,
+            kind: 0,
+        }
+        .sides()
+    }
+}
+
+impl recent::BatchCopy {
+    /// As for a [`PitchedCopy`], this is the least that is copied.
+    pub fn sides(self) -> Sides {
+        sides(self.dst, self.src, |side| {
+            (side.kind == recent::OPERAND_POINTER)
+                .then(|| volume(side.address, side.pitch, side.height, self.extent.0))
         })
     }
 }

@@ -3,14 +3,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use devsan_shadow::{Lane, Marker, Step};
+use devsan_shadow::{Lane, Marker, Step, Uses};
 use smallvec::smallvec;
 
 use super::abi::*;
 use super::device::{self, Kind};
 use super::status::quietly;
-use super::{HIP, context};
-use crate::checker::{Call, Code, Progress, output};
+use super::{HIP, context, range};
+use crate::checker::{Call, Code, Progress, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::library::imports;
@@ -56,9 +56,15 @@ hooks! { pub static HOOKS in HIP, exported = true;
     };
 
     fn hipStreamWaitValue32(stream: Handle, word: Pointer, value: u32, test: u32, mask: u32) -> Status =
-        |call, pass, _| enqueue(call, stream, Step::Hold, pass);
+        |call, pass, _| range::checked(call, word, 4, || enqueue(call, stream, Step::Hold, pass));
     fn hipStreamWaitValue64(stream: Handle, word: Pointer, value: u64, test: u32, mask: u64) -> Status =
+        |call, pass, _| range::checked(call, word, 8, || enqueue(call, stream, Step::Hold, pass));
+    fn hipWaitExternalSemaphoresAsync(list: Pointer, values: Pointer, count: u32, stream: Handle) -> Status =
         |call, pass, _| enqueue(call, stream, Step::Hold, pass);
+    fn hipSignalExternalSemaphoresAsync(list: Pointer, values: Pointer, count: u32, stream: Handle) -> Status =
+        |call, pass, _| enqueue(call, stream, Step::Notify, pass);
+    fn hipGraphicsMapResources | hipGraphicsUnmapResources | hipMemMapArrayAsync(first: u64, second: u64, stream: Handle)
+        -> Status = |call, pass, _| enqueue(call, stream, call.work(Uses::new()), pass);
     fn hipLaunchHostFunc | hipLaunchHostFunc_spt(stream: Handle, function: Pointer, data: Pointer) -> Status =
         |call, pass, _| enqueue(call, stream, Step::Notify, pass);
     fn hipStreamAddCallback | hipStreamAddCallback_spt(
@@ -132,8 +138,17 @@ impl Stream {
 
 /// Makes a call that adds `step` to a stream.
 pub fn enqueue(call: &Call, handle: Handle, step: Step, real: impl FnOnce() -> Status) -> Status {
+    enqueue_steps(call, handle, smallvec![step], real)
+}
+
+pub fn enqueue_steps(
+    call: &Call,
+    handle: Handle,
+    steps: Steps,
+    real: impl FnOnce() -> Status,
+) -> Status {
     let lane = Stream::running(call, handle).map(|stream| stream.lane);
-    checker().submit(call, lane, smallvec![step], real)
+    checker().submit(call, lane, steps, real)
 }
 
 /// The call has found a stream idle.

@@ -36,13 +36,30 @@ hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_counted_queue_acquire(
         agent: Handle, kind: u32, priority: u32, callback: Pointer, data: Pointer, flags: u64, out: Out<In<Queue>>,
     ) -> Status = |_, pass, _| create(agent, out, pass);
-    fn hsa_queue_destroy | hsa_amd_counted_queue_release(queue: In<Queue>) -> Status = |_, pass, _| {
-        // After a shutdown, the queue is gone already.
-        if let Some(queue) = session::current().and_then(|_| queue.get()) {
-            unfollow(queue.doorbell);
-        }
+    fn hsa_queue_inactivate(queue: In<Queue>) -> Status =
+        |call, pass, _| pass().on_success(|| _ = stop(call, queue));
+    fn hsa_queue_destroy(queue: In<Queue>) -> Status = |call, pass, _| {
+        stop(call, queue);
+        unfollow(queue);
         pass()
     };
+    fn hsa_amd_counted_queue_release(queue: In<Queue>) -> Status = |_, pass, _| {
+        unfollow(queue);
+        pass()
+    };
+}
+
+/// After a shutdown, the queue is gone already.
+fn doorbell_of(queue: In<Queue>) -> Option<Handle> {
+    Some(session::current().and_then(|_| queue.get())?.doorbell)
+}
+
+/// What is left in a stopped queue never runs, and its signals never move.
+fn stop(call: &Call, queue: In<Queue>) -> Option<()> {
+    let doorbell = doorbell_of(queue)?;
+    let device = RINGS.lock().get(&doorbell)?.device;
+    checker().waited(call, Marker::Idle(Lane::new(device, doorbell)));
+    Some(())
 }
 
 fn create(agent: Handle, out: Out<In<Queue>>, real: impl Fn() -> Status + Copy) -> Status {
@@ -75,7 +92,10 @@ fn follow(agent: Handle, out: Out<In<Queue>>) -> Option<()> {
     Some(())
 }
 
-fn unfollow(doorbell: Handle) {
+fn unfollow(queue: In<Queue>) {
+    let Some(doorbell) = doorbell_of(queue) else {
+        return;
+    };
     let mut rings = RINGS.lock();
     let Some(ring) = rings.get_mut(&doorbell) else {
         return;
