@@ -1,9 +1,9 @@
 //! Host memory that is locked, and memory that is shared with other processes and other drivers.
 
-use devsan_shadow::{Family, Origin, PAGE, Span};
+use devsan_shadow::{Family, Memory, Origin, PAGE, Span};
 
 use super::abi::*;
-use super::{ROCR, driver, memory, session, unless_from_hip};
+use super::{ROCR, driver, memory, query, session, unless_from_hip};
 use crate::checker::ipc::Layout;
 use crate::checker::{Call, Code, Known, unless_refused};
 use crate::process::checker;
@@ -31,7 +31,7 @@ hooks! { pub static HOOKS in ROCR, exported = true;
         // Of several locks at one address, there is no telling which ends. So no bound is kept.
         let ended = LOCKS.lock().remove(&host);
         ended.into_iter().flatten().for_each(|span| checker().unregister(span));
-        next(host - padding_before(host))
+        next(host - padding_before(host)).on_success(|| _ = map_again(host))
     });
 
     fn hsa_amd_ipc_memory_create(address: Pointer, size: u64, out: Out<IpcHandle>) -> Status =
@@ -84,6 +84,16 @@ fn lock(call: &Call, span: Span, out: Out<Pointer>, real: impl FnOnce(Span) -> S
             LOCKS.lock().entry(span.start).or_default().push(for_agents);
         }
     })
+}
+
+/// ROCr 5 accepts a lock on device memory, and its unlock takes the block from the GPU that owns it.
+/// Reading the redzones would then fault.
+fn map_again(address: Pointer) -> Option<Status> {
+    let is_padded_on_device = |it: &Known| it.memory == Memory::Device && it.is_padded();
+    let block = checker().lookup(address).filter(is_padded_on_device)?.block;
+    let owner = driver::describe(block.start)?.owner;
+    // SAFETY: the list has that one agent.
+    Some(unsafe { query::hsa_amd_agents_allow_access(1, In::to(&owner), 0, block.start) })
 }
 
 fn export_dmabuf(call: &Call, span: Span, real: impl Fn() -> Status + Copy) -> Status {
