@@ -141,3 +141,23 @@ fn the_calls_of_newer_versions_are_checked() {
     outcome.assert_finds(&["out-of-bounds-copy", "use-after-free"]);
     assert_eq!(outcome.reports().count(), 8, "{outcome}");
 }
+
+#[test]
+fn an_error_that_outlasts_success_is_never_devsans() {
+    let Some(stack) = support::stack("hip-6") else {
+        return;
+    };
+    let source = "fixtures/clients/hip/sticky.c";
+    let flags = ["-DLIBRARY", "-shared", "-fPIC", "-Wl,--no-as-needed"];
+    // Under this name, the library is taken for HIP itself.
+    let folder = tempfile::tempdir().unwrap();
+    let recent = folder.path().join("libamdhip64-recent.so");
+    fs::copy(stack.compile(source, &flags), &recent).unwrap();
+    let mut command = stack.command(stack.compile(source, &[]));
+    command.prepend("LD_PRELOAD", recent).run().assert_exit(0);
+    command
+        .checked("")
+        .run()
+        .assert_exit(0)
+        .assert_says("did not fit with its redzones");
+}

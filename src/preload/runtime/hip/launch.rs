@@ -158,8 +158,8 @@ unsafe fn compiled_in(call: &Call, stub: Pointer, each: Each) -> Step {
 pub fn signature_of_stub(stub: Pointer) -> Arc<Signature> {
     // HIP loads a code object when it is first needed, which is to be now. Until then, all that is
     // known under the kernel's name may be another kernel.
-    // SAFETY: HIP checks the stub, and the buffer is larger than `hipFuncAttributes`.
     module::load_once(stub, || {
+        // SAFETY: HIP checks the stub, and the buffer is larger than `hipFuncAttributes`.
         quietly(|| unsafe { hipFuncGetAttributes(&mut [0; 32], stub) })
     });
     // SAFETY: HIP checks the stub, and gives null or a C string.
