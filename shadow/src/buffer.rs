@@ -142,6 +142,8 @@ pub struct Buffer {
     pub(crate) intact_in: u64,
     /// A use after its free has been reported, so what that use wrote is no second finding.
     pub(crate) misused: bool,
+    /// A kernel has pointed into it since its free, so its poison goes on to its end.
+    pub(crate) suspect: bool,
     /// A kernel has had it since its canaries were last read, the latest in `launch_scope`.
     pub(crate) launched: bool,
     pub(crate) launch_scope: Option<ScopeId>,
@@ -182,6 +184,7 @@ impl Buffer {
             claimed: false,
             intact_in: 0,
             misused: false,
+            suspect: false,
             launched: false,
             launch_scope: None,
             launches: [None; 3],

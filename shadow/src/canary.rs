@@ -14,6 +14,15 @@ pub enum Piece {
     Words { address: u64, count: u64 },
 }
 
+impl Piece {
+    pub fn span(self) -> Span {
+        match self {
+            Self::Byte { address, .. } => Span::new(address, 1),
+            Self::Words { address, count } => Span::new(address, 4 * count),
+        }
+    }
+}
+
 /// A stretch of canary that was overwritten, from its first changed byte to its last.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Damage {

@@ -166,10 +166,20 @@ pub enum Role {
     Destination,
     /// The call names it, and neither reads nor writes it: a hint, a lock or an export.
     Range,
-    /// The kernel argument with this index.
+    /// The kernel argument with this index, which is the start of the buffer.
     Argument(u16),
+    /// One that points further in. It may be a biased pointer, which the kernel moves into another
+    /// buffer before it follows it.
+    Within(u16),
     /// A kernel may reach it, but no argument is known to name it.
     Indirect,
+}
+
+impl Role {
+    /// Whether a finding may rest on this use alone.
+    pub fn is_certain(self) -> bool {
+        !matches!(self, Self::Within(_) | Self::Indirect)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

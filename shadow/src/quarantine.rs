@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::num::NonZeroU32;
 
 use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 
 use crate::{BufferRef, DeviceId, PAGE};
 
@@ -28,12 +29,15 @@ pub(crate) fn cost(block_len: u64) -> u64 {
     block_len.max(PAGE)
 }
 
+type Turn = u64;
+
 #[derive(Default)]
 pub(crate) struct Quarantine {
-    /// The cost of each block that is waiting.
-    waiting: HashMap<BufferRef, u64>,
-    /// Their order. It may still name blocks that were [removed](Self::remove).
-    order: VecDeque<BufferRef>,
+    /// The cost of each block that is waiting, and its turn.
+    waiting: HashMap<BufferRef, (u64, Turn)>,
+    /// It may still name blocks that were [removed](Self::remove), or that have a later turn now.
+    order: VecDeque<(BufferRef, Turn)>,
+    turns: Turn,
     waiting_bytes: u64,
     spares: VecDeque<(Key, BufferRef, u64)>,
     spare_bytes: u64,
@@ -45,9 +49,10 @@ impl Quarantine {
     }
 
     pub fn admit(&mut self, buffer: BufferRef, cost: u64) {
-        let earlier = self.waiting.insert(buffer, cost);
+        self.turns += 1;
+        let earlier = self.waiting.insert(buffer, (cost, self.turns));
         debug_assert!(earlier.is_none(), "a block is in quarantine once");
-        self.order.push_back(buffer);
+        self.order.push_back((buffer, self.turns));
         self.waiting_bytes += cost;
     }
 
@@ -58,8 +63,11 @@ impl Quarantine {
             let low_water = budget - budget / BATCH as u64;
             let level = |left: usize| if left < BATCH { low_water } else { budget };
             while self.waiting.len() > 1 && self.waiting_bytes > level(leaving.len()) {
-                let oldest = self.order.pop_front().expect("a waiting block");
-                if let Some(cost) = self.waiting.remove(&oldest) {
+                let (oldest, turn) = self.order.pop_front().expect("a waiting block");
+                if let Entry::Occupied(entry) = self.waiting.entry(oldest)
+                    && entry.get().1 == turn
+                {
+                    let (cost, _) = entry.remove();
                     self.waiting_bytes -= cost;
                     leaving.push(oldest);
                 }
@@ -70,25 +78,24 @@ impl Quarantine {
 
     /// Takes out one block, waiting or spare. Returns whether it was here.
     pub fn remove(&mut self, buffer: BufferRef) -> bool {
-        let Some(cost) = self.waiting.remove(&buffer) else {
+        let Some((cost, _)) = self.waiting.remove(&buffer) else {
             let position = self.spares.iter().position(|spare| spare.1 == buffer);
             return position.and_then(|at| self.remove_spare(at)).is_some();
         };
         self.waiting_bytes -= cost;
         if self.order.len() > 2 * self.waiting.len() {
             self.order
-                .retain(|buffer| self.waiting.contains_key(buffer));
+                .retain(|(buffer, turn)| self.waiting.get(buffer).is_some_and(|it| it.1 == *turn));
         }
         true
     }
 
-    /// Takes out every block.
-    pub fn drain(self) -> impl Iterator<Item = BufferRef> {
-        let waiting = self
-            .order
-            .into_iter()
-            .filter(move |it| self.waiting.contains_key(it));
-        waiting.chain(self.spares.into_iter().map(|spare| spare.1))
+    /// Every block, oldest first, and then the spares.
+    pub fn blocks(&self) -> impl Iterator<Item = BufferRef> {
+        let is_current =
+            |(buffer, turn): &&(_, _)| self.waiting.get(buffer).is_some_and(|it| it.1 == *turn);
+        let waiting = self.order.iter().filter(is_current).map(|it| it.0);
+        waiting.chain(self.spares.iter().map(|spare| spare.1))
     }
 
     pub fn keep_spare(&mut self, key: Key, buffer: BufferRef, cost: u64) {

@@ -49,13 +49,49 @@ fn the_abi_is_that_of_the_header() {
             "dst": dst, "pitch": pitch, "elementSize": element_size, "width": width,
             "height": height,
         }),
-        &[(
-            "offsetof(CUmemPoolProps, handleTypes)",
-            offset_of!(PoolProperties, handle_types),
-        )],
+        &[
+            (
+                "offsetof(CUmemPoolProps, handleTypes)",
+                offset_of!(PoolProperties, handle_types),
+            ),
+            (
+                "offsetof(CUmemPoolProps, location.type)",
+                offset_of!(PoolProperties, location_type),
+            ),
+            (
+                "offsetof(CUmemPoolProps, maxSize)",
+                offset_of!(PoolProperties, max_size),
+            ),
+            (
+                "offsetof(CUgraphNodeParams, memset)",
+                offset_of!(AnyNode<Memset>, parameters),
+            ),
+            (
+                "offsetof(CUDA_RESOURCE_DESC, res.linear.devPtr)",
+                offset_of!(Resource, address),
+            ),
+            (
+                "offsetof(CUDA_RESOURCE_DESC, res.linear.sizeInBytes)",
+                offset_of!(Resource, width),
+            ),
+            (
+                "offsetof(CUDA_RESOURCE_DESC, res.pitch2D.height)",
+                offset_of!(Resource, height),
+            ),
+            (
+                "offsetof(CUDA_RESOURCE_DESC, res.pitch2D.pitchInBytes)",
+                offset_of!(Resource, pitch),
+            ),
+        ],
+        layout!("CUDA_MEM_ALLOC_NODE_PARAMS" = AllocationNode { "bytesize": size, "dptr": address }),
+        layout!("CUDA_MEMCPY_NODE_PARAMS" = CopyNode { "copyParams": copy }),
+        layout!("CUstreamBatchMemOpParams" = WordOperation { "waitValue.address": address, "writeValue.address": address }),
+        layout!("CUmemDecompressParams" = Decompression { "srcNumBytes": src_size, "src": src, "dst": dst }),
+        layout!("CUDA_LAUNCH_PARAMS" = DeviceLaunch { "hStream": stream, "kernelParams": arguments }),
+        layout!("CUDA_KERNEL_NODE_PARAMS_v1" = KernelNodeStart { "extra": extra }),
         layout!("CUlaunchConfig" = LaunchConfig { "hStream": stream }),
         layout!("CUDA_KERNEL_NODE_PARAMS" = KernelNode {
-            "func": function, "kernelParams": arguments, "extra": extra, "kern": kernel,
+            "func": start.function, "kernelParams": start.arguments, "kern": kernel,
         }),
     ];
     let mut source = String::from("#include <cuda.h>\n#include <stddef.h>\nint main(void) {\n");

@@ -131,6 +131,13 @@ impl Index {
         if settled { located } else { Located::Unsure }
     }
 
+    /// Whether `address` is the first byte of a buffer that it has just been located inside.
+    #[inline]
+    pub fn starts_at(&self, buffer: BufferRef, address: u64) -> bool {
+        let slot = self.slots.at(buffer.slot);
+        address.wrapping_sub(slot.block().start) == slot.front.load(Relaxed).into()
+    }
+
     #[inline(always)]
     fn find(&self, tier: Tier, address: u64) -> Option<(BufferRef, &Slot)> {
         let number = self.nodes.candidate(&self.roots[tier as usize], address)?;

@@ -1,7 +1,9 @@
 //! The range check, in full. [`Index::locate`](crate::Index::locate) is its fast path.
 
 use crate::index::Tier;
-use crate::{Buffer, BufferRef, Finding, Id, Origin, Problem, Role, Shadow, Span, State, Use};
+use crate::{
+    Buffer, BufferRef, Finding, Id, Origin, Problem, Region, Role, Shadow, Span, State, Use,
+};
 
 impl Shadow {
     /// Whether a call may use `span`, and the buffer that it is in. The caller gives a finding its
@@ -22,6 +24,25 @@ impl Shadow {
         };
         let buffer = start.or_else(runs_into);
         buffer.map(|it| self.judge(it, span, role)).transpose()
+    }
+
+    /// The same for rows. In a reservation, what lies between them need not be mapped.
+    pub fn check_region(
+        &self,
+        region: Region,
+        role: Role,
+    ) -> Result<Option<BufferRef>, Box<Finding>> {
+        let hull = region.hull();
+        self.check(hull, role).or_else(|finding| {
+            let around = self.block_at(hull.start).map(|it| &self[it]);
+            let is_sparse =
+                around.is_some_and(|it| it.origin == Origin::Reserved && it.user.covers(hull));
+            let mut rows = region.each_row().map(|row| self.check(row, role));
+            match rows.next() {
+                Some(Ok(first)) if is_sparse && rows.all(|row| row.is_ok()) => Ok(first),
+                _ => Err(finding),
+            }
+        })
     }
 
     /// The same for a call that only names `span`. It may go on to the end of the buffer's last
@@ -129,51 +150,5 @@ impl Shadow {
             site: None,
             buffer: Some(record.describe()),
         })
-    }
-
-    /// Whether a kernel may be given `address`, and the buffer that it points into. Kernels take
-    /// end pointers and biased pointers, so only a buffer that is no longer live is wrong.
-    pub fn check_argument(
-        &self,
-        address: u64,
-        role: Role,
-    ) -> Result<Option<BufferRef>, Box<Finding>> {
-        let Some(buffer) = self.innermost(address) else {
-            return Ok(None);
-        };
-        let record = &self[buffer];
-        let is_end_of_live = || {
-            let before = self
-                .innermost(address.wrapping_sub(1))
-                .map(|before| &self[before]);
-            before.is_some_and(|b| b.state == State::Live && b.user.end() == address.into())
-        };
-        if record.state == State::Live {
-            Ok(Some(buffer))
-        } else if role == Role::Indirect || !record.user.contains(address) || is_end_of_live() {
-            Ok(None)
-        } else {
-            let problem = Problem::StaleUse {
-                role,
-                len: None,
-                kernel: None,
-            };
-            Err(Box::new(Finding {
-                problem,
-                address,
-                site: None,
-                buffer: Some(record.describe()),
-            }))
-        }
-    }
-
-    /// Notes that a use of the freed buffer at `address` has been reported, so that what the same
-    /// work then writes there is not reported again.
-    pub fn note_misuse(&mut self, address: u64) {
-        if let Some(buffer) = self.block_at(address)
-            && self[buffer].state == State::Held
-        {
-            self[buffer].misused = true;
-        }
     }
 }

@@ -213,12 +213,31 @@ impl Shadow {
         }
     }
 
-    /// The start of a buffer, in whole words so that one fill does it.
+    /// Whether a freed buffer has poison that does not yet go on to its end.
+    pub fn is_poisoned_in_part(&self, buffer: BufferRef) -> bool {
+        self.get(buffer)
+            .is_some_and(|it| it.state == State::Held && it.poison != Canary::Absent && !it.suspect)
+    }
+
+    /// Extends such poison before the next launch. What was there must have been verified.
+    pub fn poison_whole(&mut self, buffer: BufferRef) {
+        if self.is_poisoned_in_part(buffer) {
+            let record = &mut self[buffer];
+            (record.suspect, record.poison) = (true, Canary::Due);
+            self.launches.due.push(buffer);
+            self.requarantine(buffer);
+        }
+    }
+
+    /// The start of a buffer, in whole words so that one fill does it; or all of a suspect.
     pub fn poison_of(&self, record: &Buffer) -> Span {
-        Span::new(
-            record.user.start,
-            record.user.len.min(self.limits.poison) & !3,
-        )
+        match record.suspect {
+            true => record.user,
+            false => Span::new(
+                record.user.start,
+                record.user.len.min(self.limits.poison) & !3,
+            ),
+        }
     }
 
     /// The zones of a buffer that `job` is about.

@@ -2,6 +2,8 @@
 
 use std::num::NonZeroU32;
 
+use hashbrown::HashSet;
+
 use crate::index::Tier;
 use crate::quarantine::{self, Key, Quarantine};
 use crate::{
@@ -68,6 +70,10 @@ impl Shadow {
         };
         let record = self[buffer].clone();
         if let Some(problem) = self.objection(&record, call) {
+            // The program meant to free it. One mistake is one finding, so it is no leak as well.
+            if record.state == State::Live {
+                self[buffer].owner = Owner::Nobody;
+            }
             return refuse(problem, Some(record.describe()));
         }
         if record.reopened > 0 {
@@ -217,6 +223,29 @@ impl Shadow {
         }
     }
 
+    /// Takes a buffer out of quarantine, for the caller to verify and release. Returns whether it was there.
+    pub fn discharge(&mut self, buffer: BufferRef) -> bool {
+        let device = self
+            .get(buffer)
+            .filter(|it| it.state == State::Held)
+            .map(|it| it.device);
+        device
+            .and_then(|it| self.quarantine(it))
+            .is_some_and(|it| it.remove(buffer))
+    }
+
+    /// Makes a buffer in quarantine the newest there. A spare is then verified once more.
+    pub(super) fn requarantine(&mut self, buffer: BufferRef) {
+        if self.discharge(buffer) {
+            self.readmit(buffer);
+        }
+    }
+
+    /// Whether freed buffers are held at all. If not, their addresses come back at once.
+    pub fn has_quarantine(&self) -> bool {
+        self.limits.quarantine > 0
+    }
+
     /// Keeps a buffer that has left the quarantine for reuse, if it is fit for that. The caller
     /// must then release the [`excess_spare`](Self::excess_spare)s.
     pub fn keep_spare(&mut self, buffer: BufferRef) -> bool {
@@ -270,17 +299,11 @@ impl Shadow {
     /// Empties the quarantine of one device, or of all. The caller releases what comes out.
     pub fn drain(&mut self, device: Option<DeviceId>) -> Vec<BufferRef> {
         let Some(device) = device else {
-            return self
-                .quarantines
-                .drain()
-                .flat_map(|(_, it)| it.drain())
-                .collect();
+            let all = std::mem::take(&mut self.quarantines);
+            return all.values().flat_map(Quarantine::blocks).collect();
         };
         let mut held = self.own(Some(device));
-        held.retain(|&buffer| {
-            self[buffer].state == State::Held
-                && self.quarantine(device).is_some_and(|it| it.remove(buffer))
-        });
+        held.retain(|&buffer| self.discharge(buffer));
         held
     }
 
@@ -290,6 +313,31 @@ impl Shadow {
         place
             .and_then(|place| self.quarantines.get(&(place.gpu, place.heap)))
             .map_or(0, Quarantine::bytes)
+    }
+
+    /// The device memory that a driver would get back if the quarantines of `devices` were emptied.
+    /// It hands that out by the `granule`, and keeps one that a live buffer has a part of.
+    pub fn reclaimable(&self, devices: &[DeviceId], granule: u64) -> u64 {
+        let places = devices
+            .iter()
+            .filter_map(|it| Some(self.devices.get(it)?.place));
+        let quarantines = places.filter_map(|it| self.quarantines.get(&(it.gpu, it.heap)));
+        let held = quarantines
+            .flat_map(Quarantine::blocks)
+            .filter_map(|it| self.get(it));
+        let blocks = held
+            .filter(|it| it.memory == Memory::Device)
+            .map(|it| it.block);
+        let granules: HashSet<_> = blocks
+            .flat_map(|it| it.start / granule..=it.last() / granule)
+            .collect();
+        let is_unused = |&number: &u64| {
+            let blocks = self
+                .index
+                .overlapping(Tier::Block, Span::new(number * granule, granule));
+            blocks.iter().all(|&it| self[it].state != State::Live)
+        };
+        granules.into_iter().filter(is_unused).count() as u64 * granule
     }
 
     /// Records that a held block goes back to the driver. This comes before the real free: after

@@ -1,6 +1,7 @@
 //! The shadow map proper. This file keeps the records; its neighbours each add one topic.
 
 mod access;
+mod arguments;
 mod canaries;
 mod damage;
 mod free;

@@ -3,8 +3,8 @@
 use hashbrown::{HashMap, HashSet};
 
 use crate::{
-    Buffer, BufferRef, Described, Finding, Id, Origin, Problem, Role, Shadow, Site, State, Step,
-    Use, Work,
+    Buffer, BufferRef, Described, Finding, Id, Origin, Problem, Shadow, Site, State, Step, Use,
+    Work,
 };
 
 #[derive(Default)]
@@ -63,6 +63,15 @@ impl Shadow {
         }
     }
 
+    /// The freed buffers that the kernels of `list` point into, and cannot be accused of.
+    pub fn suspects_in(&self, list: Id) -> Vec<BufferRef> {
+        let work = self.recording(list).iter().filter_map(Step::work);
+        let uses = work.flat_map(|it| &it.uses);
+        uses.filter(|used| self.is_suspect(used))
+            .map(|it| it.buffer)
+            .collect()
+    }
+
     /// The recorded commands of `list` whose buffers have ended since.
     pub fn check_replay(&self, list: Id, site: Site) -> Vec<Finding> {
         let ended = |buffer| match self.get(buffer) {
@@ -70,7 +79,7 @@ impl Shadow {
             None => self.recordings.gone.get(&buffer).copied(),
         };
         let stale = |work: &Work| {
-            let mut operands = work.uses.iter().filter(|used| used.role != Role::Indirect);
+            let mut operands = work.uses.iter().filter(|used| self.is_certain(used));
             operands.find_map(|&Use { buffer, role }| {
                 let buffer = ended(buffer)?;
                 Some(Finding {

@@ -178,14 +178,49 @@ impl Shadow {
     /// For each lane, the last work that certainly uses `buffer`.
     pub fn unfinished(&mut self, buffer: BufferRef) -> Vec<Unfinished> {
         self.pending.index();
-        let describe = |last: LastWork| Unfinished {
+        self.pending
+            .last_work(buffer)
+            .map(|it| self.describe(it))
+            .collect()
+    }
+
+    /// Those of them that the next step of `lane` does not wait for. `common` is a lane that may wait
+    /// for the others with no marker, and they for it.
+    pub fn unordered(
+        &mut self,
+        buffer: BufferRef,
+        lane: Lane,
+        common: Option<Lane>,
+    ) -> Vec<Unfinished> {
+        if common.is_some_and(|it| it == lane || self.pending.is_pending(it)) {
+            return Vec::new();
+        }
+        self.pending.index();
+        let unordered = self.pending.unordered_work(buffer, lane).into_iter();
+        unordered
+            .filter(|it| it.unwaited)
+            .map(|it| self.describe(it))
+            .collect()
+    }
+
+    fn describe(&self, last: LastWork) -> Unfinished {
+        Unfinished {
             device: last.device,
             operation: self.operation(last.work),
             proofs: last.proofs,
             ends: last.ends,
             unwaited: last.unwaited,
-        };
-        self.pending.last_work(buffer).map(describe).collect()
+        }
+    }
+
+    /// Those with pending work.
+    pub fn lanes(&self) -> Vec<Lane> {
+        self.pending.lanes().collect()
+    }
+
+    /// Whether a lane has a step that can take long.
+    pub fn is_occupied(&self, lane: Lane) -> bool {
+        self.pending.is_occupied(lane)
     }
 
     /// None of the proofs of [`unfinished`](Self::unfinished) held.

@@ -4,7 +4,7 @@ use hashbrown::HashSet;
 use smallvec::SmallVec;
 
 use super::{LogId, Pending, uses};
-use crate::{BufferRef, Role, Step};
+use crate::{BufferRef, Step};
 
 /// The latest steps are all kept, for the report of a fault.
 const RECENT: usize = 64;
@@ -44,7 +44,7 @@ impl Pending {
             let entry = log.entries.pop_back().expect("counted");
             let is_needed = match &entry.step {
                 Step::Work(work) => work.uses.iter().fold(false, |needed, it| {
-                    let is_last = used.insert((it.buffer, it.role == Role::Indirect));
+                    let is_last = used.insert((it.buffer, it.role.is_certain()));
                     needed || is_last && matters(it.buffer)
                 }),
                 &Step::Signal(marker) => is_marked(marker, entry.time) && markers.insert(marker),

@@ -8,6 +8,7 @@
 //! Every operation costs a logarithm, over time, however much is pending.
 
 mod compact;
+mod order;
 mod uses;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -26,7 +27,7 @@ pub type Time = u64;
 const MOST_LANES: usize = 1 << 16;
 
 /// A lane for as long as it has pending work. Unlike its handle, this is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LogId(DeviceId, Time);
 
 impl LogId {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Log, LogId, Pending, Position, Time};
-use crate::{BufferRef, DeviceId, Lane, Marker, Role, Step, Work};
+use crate::{BufferRef, DeviceId, Lane, Marker, Step, Work};
 
 /// The last steps of one lane that use one buffer.
 #[derive(Clone, Copy, Default)]
@@ -59,7 +59,7 @@ impl Pending {
                 for used in entry.step.work().into_iter().flat_map(|work| &work.uses) {
                     let last = self.last_uses.entry((used.buffer, id)).or_default();
                     last.possible = entry.time;
-                    if used.role != Role::Indirect {
+                    if used.role.is_certain() {
                         last.certain = entry.time;
                     }
                 }
@@ -83,11 +83,16 @@ impl Pending {
 
     /// One for each lane. It takes a fresh [`index`](Self::index).
     pub fn last_work(&self, buffer: BufferRef) -> impl Iterator<Item = LastWork<'_>> {
-        let uses = self.uses_of(buffer).filter(|(_, last)| last.certain != 0);
-        uses.map(|(id, last)| self.work_at(id, last.certain))
+        self.certain_uses(buffer)
+            .map(|(id, time)| self.work_at(id, time))
     }
 
-    fn work_at(&self, id: LogId, time: Time) -> LastWork<'_> {
+    pub(super) fn certain_uses(&self, buffer: BufferRef) -> impl Iterator<Item = Position> {
+        let uses = self.uses_of(buffer).map(|(id, last)| (id, last.certain));
+        uses.filter(|&(_, time)| time != 0)
+    }
+
+    pub(super) fn work_at(&self, id: LogId, time: Time) -> LastWork<'_> {
         let log = &self.logs[&id];
         let work = log.entries[log.position_of(time)].step.work();
         let gates = self.gates_between(log, 0, time).rev();

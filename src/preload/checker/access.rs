@@ -67,6 +67,11 @@ impl Call<'_> {
             uses,
         })
     }
+
+    /// Work of this call's that names no buffer. It counts, as it can be why a lane is busy.
+    pub fn other_work(&self) -> Step {
+        self.work(Uses::new())
+    }
 }
 
 impl Checker {
@@ -134,6 +139,8 @@ impl Checker {
         }
         if let (Some(to), Some(from)) = (to, from)
             && to.hull().intersection(from.hull()).is_some()
+            // Null pointers are the runtime's to refuse.
+            && to.start.min(from.start) >= PAGE
             && let Some(shared) = to.overlap(from)
         {
             return Err(self.refuse_overlap(call, to.hull(), from.hull(), shared));
@@ -149,11 +156,10 @@ impl Checker {
         role: Role,
         uses: &mut Uses,
     ) -> Result<(), Refused> {
-        let span = region.hull();
-        let buffer = match self.index.locate(span) {
+        let buffer = match self.index.locate(region.hull()) {
             Located::Inside(buffer) => Some(buffer),
             Located::Outside => None,
-            Located::Unsure => self.check_fully(call, span, role)?,
+            Located::Unsure => self.check_fully(call, region, role)?,
         };
         match buffer {
             Some(buffer) => uses.push(Use { buffer, role }),
@@ -167,10 +173,10 @@ impl Checker {
     fn check_fully(
         &self,
         call: &Call,
-        span: Span,
+        region: Region,
         role: Role,
     ) -> Result<Option<BufferRef>, Refused> {
-        let checked = self.state().shadow.check(span, role);
+        let checked = self.state().shadow.check_region(region, role);
         match checked {
             Ok(buffer) => Ok(buffer),
             Err(finding) if self.has_new_owner(&finding, true) => Ok(None),

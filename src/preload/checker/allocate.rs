@@ -4,12 +4,16 @@ use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::{
-    Buffer, DeviceId, Family, Memory, Origin, PAGE, Pattern, Placement, Site, Span,
+    Buffer, DeviceId, Family, Id, Memory, Origin, PAGE, Pattern, Placement, Site, Span,
 };
 
 use super::device::{Attached, whereabouts};
 use super::{Call, Checker, Code, Counter, Stream};
 use crate::options::CheckAt;
+
+/// Drivers align a buffer of this size to a page of the GPU, and RDMA code rounds down to those.
+const LARGE: u64 = 1 << 20;
+const GPU_PAGE: u64 = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -30,6 +34,8 @@ pub struct Request<'a> {
     pub class: Option<NonZeroU32>,
     /// For memory that does not exist until this stream gets to the allocation.
     pub stream: Option<&'a dyn Stream>,
+    /// The runtime's pool that such memory comes from.
+    pub pool: Option<Id>,
 }
 
 impl Request<'_> {
@@ -45,6 +51,7 @@ impl Request<'_> {
             migrates: false,
             class: None,
             stream: None,
+            pool: None,
         }
     }
 }
@@ -84,7 +91,8 @@ impl Checker {
             }
             return real(size);
         };
-        request.pad &= !(request.stream.is_some() && state.ordered.has_exportable_pool);
+        let pool = state.pools.traits(request.pool);
+        request.pad &= !pool.is_exact;
         let spare = (request.class).and_then(|class| state.shadow.take_spare(device, class, size));
         drop(state);
 
@@ -98,10 +106,11 @@ impl Checker {
         // Whoever sets `check_at` is hunting a writer, which may be one that no hook sees.
         buffer.exposed = !is_announced || self.check_at != CheckAt::Free;
         buffer.migrates = request.migrates;
+        buffer.holdable &= !pool.is_exact;
         let address = buffer.user.start;
         let buffer = buffer.in_scope(call.scope());
         match request.stream {
-            Some(stream) => self.adopt_in_order(call, &attached, buffer, request.pad, stream),
+            Some(stream) => self.adopt_in_order(call, &attached, buffer, &request, stream),
             None => self.adopt_at_once(&attached, buffer, request.pad),
         }
         Ok(address)
@@ -125,6 +134,11 @@ impl Checker {
         real: &mut dyn FnMut(u64) -> Result<u64, E>,
     ) -> Result<Buffer, E> {
         let wanted = pad && self.padding.back > 0 && (align == 0 || align.is_power_of_two());
+        let align = if size >= LARGE {
+            align.max(GPU_PAGE)
+        } else {
+            align
+        };
         let len = self
             .padding
             .block_size(size, align, granted)

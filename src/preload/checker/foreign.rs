@@ -1,6 +1,6 @@
 //! Memory that devsan did not allocate. It has bounds, and never redzones of this process's.
 
-use devsan_shadow::{Buffer, DeviceId, Family, Id, Memory, Origin, Span};
+use devsan_shadow::{Buffer, DeviceId, Family, Id, Memory, Operation, Origin, Span};
 
 use super::{Call, Checker, Code, Counter};
 
@@ -103,7 +103,11 @@ impl Checker {
                 let record = self.state().shadow.get(mapping).cloned();
                 // An unmap need not wait for the work that uses the mapping.
                 if let Some(record) = record.filter(|it| span.covers(it.user)) {
-                    self.report_if_in_flight(call, mapping, &record);
+                    // A kernel may have been given its start to reach another mapping from.
+                    let counts = |work: &Operation| {
+                        work.kernel.is_none() || !self.state().shadow.has_mappings_beside(span)
+                    };
+                    self.report_if_in_flight(call, mapping, &record, counts);
                 }
                 self.state().shadow.unmap(mapping, span, site);
             }

@@ -1,13 +1,10 @@
 //! Freeing: validate, verify, and then hold the block or give it back.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use devsan_shadow::{
-    Buffer, BufferRef, Family, Finding, FreeCall, Id, Marker, Problem, Unfinished,
-};
+use devsan_shadow::{Family, Finding, FreeCall, Id};
 
 use super::canaries::Reason;
-use super::{Call, Checker, Code, Counter, Progress, Stream};
+use super::in_flight::is_allocation;
+use super::{Call, Checker, Code, Counter, Stream};
 
 /// How a free stands to work that still uses the buffer.
 #[derive(Clone, Copy)]
@@ -99,6 +96,7 @@ impl Checker {
             drop(state);
             return real(record.block.start);
         }
+        state.pools.freed(buffer, &record);
         let is_usable = state
             .devices
             .get(&record.device)
@@ -115,13 +113,16 @@ impl Checker {
             ..Reason::default()
         };
         let held = match timing {
+            Timing::InOrder(stream) if self.report_if_unordered(call, buffer, &record, stream) => {
+                may_hold && self.defer(buffer)
+            }
             Timing::InOrder(stream) => {
                 self.free_in_order(call, buffer, &record, may_quarantine, stream)
             }
             Timing::Deferred if may_hold && self.defer(buffer) => true,
             _ => {
                 let in_flight = matches!(timing, Timing::Eager)
-                    && self.report_if_in_flight(call, buffer, &record);
+                    && self.report_if_in_flight(call, buffer, &record, |it| !is_allocation(it));
                 self.verify(&[buffer], reason);
                 // Work that is known to be running gets to finish in memory that nothing else has.
                 (in_flight && may_hold && self.defer(buffer))
@@ -147,73 +148,5 @@ impl Checker {
             None => self.allocation_at(finding.address).is_some(),
             Some(_) => self.has_new_owner(finding, false),
         }
-    }
-
-    /// Whether the runtime proves that `work`, which uses `buffer`, is unfinished.
-    fn is_confirmed(&self, buffer: BufferRef, work: &Unfinished) -> bool {
-        let is_ahead =
-            |&&proof: &&Marker| self.ask(work.device, |it| it.is_surely_ahead(proof)) == Some(true);
-        let Some(proof) = work.proofs.iter().find(is_ahead) else {
-            return false;
-        };
-        let is_reached =
-            |end: &Marker| end != proof && self.progress(work.device, *end) == Progress::Reached;
-        // Another thread may have given the lane more work meanwhile, which would explain the answer.
-        !work.ends.iter().any(is_reached)
-            && self
-                .state()
-                .shadow
-                .unfinished(buffer)
-                .iter()
-                .any(|it| it.proofs.contains(proof))
-    }
-
-    /// Returns whether the buffer, which was live as `record`, is in use.
-    pub(super) fn report_if_in_flight(
-        &self,
-        call: &Call,
-        buffer: BufferRef,
-        record: &Buffer,
-    ) -> bool {
-        let mut unfinished = self.state().shadow.unfinished(buffer);
-        if unfinished.is_empty() {
-            return false;
-        }
-        unfinished.retain(|work| {
-            self.place_of(work.device)
-                .is_some_and(|it| self.is_trusted(it))
-        });
-        let confirmed = unfinished
-            .iter()
-            .position(|work| self.is_confirmed(buffer, work));
-        let is_required = self.require_wait.load(Relaxed);
-        let unwaited = || {
-            unfinished
-                .iter()
-                .position(|work| is_required && work.unwaited)
-        };
-        let Some(guilty) = confirmed.or_else(unwaited) else {
-            self.state().shadow.acquit(buffer);
-            return false;
-        };
-        // A handler for Ctrl-C that cleans up and exits has no way to finish the wait.
-        if call.caller.is_interrupting_a_wait() {
-            return true;
-        }
-        let (pending, confirmed) = (
-            unfinished.swap_remove(guilty).operation,
-            confirmed.is_some(),
-        );
-        let problem = Problem::FreeInFlight { pending, confirmed };
-        self.report(
-            call,
-            Finding {
-                problem,
-                address: record.user.start,
-                site: None,
-                buffer: Some(record.describe()),
-            },
-        );
-        true
     }
 }

@@ -43,25 +43,30 @@ pub struct Layout {
     offset: u64,
     size: u64,
     pub block_len: u64,
+    /// No note said so.
+    is_assumed: bool,
 }
 
 impl Layout {
-    /// `None` unless the exporter runs under devsan, and has padded the buffer.
+    /// `None` unless the exporter runs under devsan, as this user and with the same `/dev/shm`.
     pub fn of(key: &[u8]) -> Option<Self> {
-        let [exporter, offset, size, block_len] = read(&path_of(key)).ok()?;
+        let [_, offset, size, block_len, _] = read(&path_of(key)).ok()?;
         let fits = Span::new(0, block_len).covers(Span::new(offset, size));
-        (fits && is_running(exporter)).then_some(Self {
+        fits.then_some(Self {
             offset,
             size,
             block_len,
+            is_assumed: false,
         })
     }
 
+    /// What is left to assume when there is no note.
     pub fn unpadded(size: u64) -> Self {
         Self {
             offset: 0,
             size,
             block_len: size,
+            is_assumed: true,
         }
     }
 }
@@ -72,9 +77,6 @@ impl Checker {
         let Known { user, block, .. } = *buffer;
         // Some runtimes keep exported memory alive for its importers, so it must not be poisoned.
         self.share(user.start);
-        if !buffer.is_padded() {
-            return;
-        }
         if buffer.offset() > 0 {
             self.warn(
                 "a buffer with a front redzone was exported; if a process that imports it does not run \
@@ -102,6 +104,7 @@ impl Checker {
             buffer.offset(),
             user.len,
             block.len,
+            namespace(),
         ];
         let _ = fs::remove_file(&path);
         let file = File::options()
@@ -135,6 +138,12 @@ impl Checker {
         base: u64,
         layout: Layout,
     ) -> u64 {
+        if layout.is_assumed {
+            self.warn(
+                "an imported buffer came with no note of where it starts; if its exporter runs under \
+                 devsan as another user or in another container, that process needs front_redzone=0",
+            );
+        }
         let user = Span::new(base + layout.offset, layout.size);
         let mut record = Buffer::new(user, device, Origin::Imported, family, call.site());
         record.block = Span::new(base, layout.block_len);
@@ -151,21 +160,28 @@ fn remove_stale_notes() {
             .file_name()
             .as_encoded_bytes()
             .starts_with(prefix.as_bytes());
-        if ours && read(&entry.path()).is_ok_and(|[exporter, ..]| !is_running(exporter)) {
+        let is_stale =
+            |[exporter, .., theirs]: [u64; 5]| theirs == namespace() && !is_running(exporter);
+        if ours && read(&entry.path()).is_ok_and(is_stale) {
             let _ = fs::remove_file(entry.path());
         }
     }
 }
 
-fn read(path: &Path) -> io::Result<[u64; 4]> {
+fn read(path: &Path) -> io::Result<[u64; 5]> {
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let mut file = File::options().read(true).custom_flags(flags).open(path)?;
     if file.metadata()?.uid() != user() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    let mut words = [[0; 8]; 4];
+    let mut words = [[0; 8]; 5];
     file.read_exact(words.as_flattened_mut())?;
     Ok(words.map(u64::from_le_bytes))
+}
+
+/// Where the number of a process means something.
+fn namespace() -> u64 {
+    fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino())
 }
 
 fn is_running(process: u64) -> bool {

@@ -4,6 +4,7 @@ use devsan_shadow::{
     BufferRef, Finding, Kernel, KernelId, Located, Problem, Role, Span, Step, Use, Uses, Work,
 };
 
+use super::canaries::Reason;
 use super::{Call, Checker, Counter};
 
 const WORD: usize = size_of::<u64>();
@@ -84,15 +85,19 @@ impl Checker {
                 .map(|&it| u64::from_ne_bytes(it))
                 .filter(|it| bounds.contains(it))
             {
-                let buffer = match self.index.locate(Span::new(address, 1)) {
-                    Located::Inside(buffer) => Some(buffer),
+                let used = match self.index.locate(Span::new(address, 1)) {
+                    Located::Inside(buffer) if self.index.starts_at(buffer, address) => {
+                        Some(Use { buffer, role })
+                    }
+                    Located::Inside(buffer) => Some(Use {
+                        buffer,
+                        role: role.within(),
+                    }),
                     Located::Outside => None,
                     Located::Unsure => self.check_argument(call, name, role, address),
                 };
                 let is_repeat = |used: &Use| role == Role::Indirect && uses.last() == Some(used);
-                let used = buffer
-                    .map(|buffer| Use { buffer, role })
-                    .filter(|it| !is_repeat(it));
+                let used = used.filter(|it| !is_repeat(it));
                 if let Some(used) = used {
                     uses.push(used);
                 }
@@ -110,6 +115,21 @@ impl Checker {
         self.launch(call, &self.signature(name, Vec::new(), true), |_| &[])
     }
 
+    /// Sees to it that a write anywhere in a freed buffer is found, from the next launch on.
+    pub(super) fn poison_whole(&self, buffer: BufferRef) {
+        let state = self.state();
+        let record = state
+            .shadow
+            .get(buffer)
+            .filter(|_| state.shadow.is_poisoned_in_part(buffer));
+        let attached = record.and_then(|it| state.devices.get(&it.device).cloned());
+        drop(state);
+        if attached.is_some_and(|it| it.enter(|| self.has_caught_up(&it, buffer)) == Some(true)) {
+            self.verify(&[buffer], Reason::default());
+            self.state().shadow.poison_whole(buffer);
+        }
+    }
+
     #[cold]
     fn check_argument(
         &self,
@@ -117,10 +137,14 @@ impl Checker {
         kernel: KernelId,
         role: Role,
         address: u64,
-    ) -> Option<BufferRef> {
+    ) -> Option<Use> {
         let checked = self.state().shadow.check_argument(address, role);
         let finding = match checked {
-            Ok(buffer) => return buffer,
+            Ok(used) => {
+                let suspect = used.filter(|it| self.state().shadow.is_suspect(it));
+                suspect.inspect(|it| self.poison_whole(it.buffer));
+                return used;
+            }
             Err(finding) if self.has_new_owner(&finding, true) => return None,
             Err(finding) => finding,
         };

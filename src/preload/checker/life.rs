@@ -7,7 +7,7 @@ use devsan_shadow::{DeviceId, Finding, Heap, Id, Leak, Place, Problem, RuntimeId
 
 use super::canaries::Reason;
 use super::device::Attached;
-use super::{Call, Checker, Counter};
+use super::{Call, Checker, Counter, State};
 
 /// How much pending work the report of a fault lists.
 const PENDING_SHOWN: usize = 8;
@@ -53,6 +53,11 @@ impl Checker {
             frees.extend(state.deferred.end(attached.id));
             for buffer in state.shadow.own(Some(attached.id)) {
                 fences.extend(state.ordered.fences.remove(&buffer));
+                let State { shadow, pools, .. } = &mut *state;
+                if shadow[buffer].ended.is_none() {
+                    pools.freed(buffer, &shadow[buffer]);
+                }
+                pools.released(buffer);
             }
         }
         let leaks = state.shadow.end_devices(&ids, site);
@@ -179,6 +184,11 @@ impl Checker {
             buffer,
         };
         self.sink.finding(finding, call.map_or(scope, Call::scope));
+    }
+
+    /// A kernel has given up on purpose. That is no finding, but its runtime refuses every free from now on.
+    pub fn device_stopped(&self) {
+        self.life.faulted.store(true, Relaxed);
     }
 
     pub(super) fn report_leaks(

@@ -13,10 +13,13 @@ mod deferred;
 mod device;
 mod foreign;
 mod free;
+mod graph;
+mod in_flight;
 pub mod ipc;
 mod launch;
 mod life;
 mod ordered;
+mod ordered_pools;
 mod pools;
 mod quarantine;
 mod query;
@@ -41,8 +44,10 @@ pub use self::allocate::Request;
 pub use self::call::{Call, Caller, Code, output};
 pub use self::device::{Device, DeviceError, Progress, read_host, split_for, write_host};
 pub use self::free::{Free, Timing};
+pub use self::graph::{Command, Node};
 pub use self::launch::{Param, ParamKind, Signature};
 pub use self::ordered::{Fence, Stream};
+pub use self::ordered_pools::{PoolFigure, PoolTraits};
 pub use self::query::{Known, NOWHERE, View};
 pub use self::work::Steps;
 use crate::options::{CheckAt, Options};
@@ -128,6 +133,8 @@ struct State {
     traffic: quarantine::Traffic,
     deferred: deferred::Frees,
     ordered: ordered::Blocks,
+    pools: ordered_pools::Pools,
+    graphs: HashMap<Id, graph::Graph>,
     /// Under `check_at`, the kernels that waits have retired and whose buffers are being read.
     suspects: Vec<Arc<[Work]>>,
 }
@@ -156,6 +163,8 @@ impl Checker {
                 traffic: quarantine::Traffic::default(),
                 deferred: deferred::Frees::default(),
                 ordered: ordered::Blocks::default(),
+                pools: ordered_pools::Pools::default(),
+                graphs: HashMap::new(),
                 suspects: Vec::new(),
             }),
         }

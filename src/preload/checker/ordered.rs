@@ -12,13 +12,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::{
     Block, Breach, Buffer, BufferRef, Damage, DeviceId, Heap, Job, Lane, Memory, Pattern, Piece,
-    Span, Uses, Zones,
+    Role, Span, Step, Use, Work, Zones,
 };
 use hashbrown::HashMap;
 
 use super::deferred::{Evidence, Unsettled};
 use super::device::Attached;
-use super::{Call, Checker, DeviceError, read_host, split_for};
+use super::{Call, Checker, DeviceError, Request, read_host, split_for};
 
 /// Pinned memory for saved redzones is allocated in at least this amount.
 const CHUNK: u64 = 1 << 20;
@@ -26,6 +26,11 @@ const CHUNK: u64 = 1 << 20;
 /// A stream of the program's that runs what it is given. None of these may wait for it.
 pub trait Stream {
     fn lane(&self) -> Lane;
+
+    /// The lane that may wait for this stream with no event, as it does for others, and they for it.
+    fn common_lane(&self) -> Option<Lane> {
+        None
+    }
 
     /// Whether the stream's GPU can write the memory at `address`.
     fn reaches(&self, _address: u64) -> Result<(), DeviceError> {
@@ -55,6 +60,9 @@ pub trait Stream {
 /// A point in a stream. Dropping one may call the driver.
 pub trait Fence: Send + Sync {
     fn is_reached(&self) -> bool;
+
+    /// Has a lane's later work wait for this point. The call must be about that lane's stream.
+    fn hold_back(&self, _lane: Lane) {}
 
     /// Gives a block back to its pool, but not before this point.
     fn release_after(&self, block: Block);
@@ -93,8 +101,6 @@ pub(super) struct Blocks {
     pub fences: HashMap<BufferRef, Behind>,
     /// The starts of unused slots, by device and size.
     slots: HashMap<DeviceId, HashMap<u64, Vec<u64>>>,
-    /// A pointer from such a pool may go to another process, which would not know of padding.
-    pub has_exportable_pool: bool,
 }
 
 impl Blocks {
@@ -113,17 +119,12 @@ impl Blocks {
 }
 
 impl Checker {
-    /// The program has made a pool whose memory other processes can import.
-    pub fn note_exportable_pool(&self) {
-        self.state().ordered.has_exportable_pool = true;
-    }
-
     pub(super) fn adopt_in_order(
         &self,
         call: &Call,
         attached: &Attached,
         record: Buffer,
-        may_fill: bool,
+        request: &Request,
         stream: &dyn Stream,
     ) {
         let arms = self.can_arm(attached, &record);
@@ -132,7 +133,7 @@ impl Checker {
             .filter(|_| arms)
             .map(|zone| (zone.1, Pattern::CANARY));
         let nans =
-            may_fill && self.nan_fill.load(Relaxed) && self.can_guard(attached, record.memory);
+            request.pad && self.nan_fill.load(Relaxed) && self.can_guard(attached, record.memory);
         let fills: Vec<_> = redzones
             .chain(nans.then_some((record.user, Pattern::NAN)))
             .collect();
@@ -145,21 +146,33 @@ impl Checker {
             Ok(())
         });
 
-        let (step, scope) = (call.work(Uses::new()), call.scope());
-        let mut state = self.state();
-        self.note_steps(
-            &mut state,
-            (stream.lane().device, Some(stream.lane())),
-            [step],
-            scope,
-        );
-        if let Some((buffer, behind)) = state.shadow.insert(record).zip(behind.as_ref()) {
+        let (site, scope, lane) = (call.site(), call.scope(), stream.lane());
+        let state = &mut *self.state();
+        let buffer = state.shadow.insert(record);
+        // Behind nothing slow, a lane is busy with devsan's own fills, which prove nothing.
+        let awaited = buffer.filter(|_| state.shadow.is_occupied(lane));
+        let uses = awaited
+            .map(|buffer| Use {
+                buffer,
+                role: Role::Range,
+            })
+            .into_iter()
+            .collect();
+        let step = Step::Work(Work {
+            site,
+            kernel: None,
+            uses,
+        });
+        self.note_steps(state, (lane.device, Some(lane)), [step], scope);
+        if let Some((buffer, pool)) = buffer.zip(request.pool) {
+            state.pools.allocated(pool, buffer, &state.shadow[buffer]);
+        }
+        if let Some((buffer, behind)) = buffer.zip(behind.as_ref()) {
             state.ordered.fences.insert(buffer, behind.clone());
             if arms {
                 state.shadow.armed_in_order(buffer);
             }
         }
-        drop(state);
     }
 
     /// Has `work` add to a stream if that is `wanted`, and returns the fence after it.
@@ -201,7 +214,7 @@ impl Checker {
         let attached = state.devices.get(&record.device).cloned();
         drop(state);
         let Some(attached) = attached
-            .filter(|it| record.memory == Memory::Device && self.can_guard(it, record.memory))
+            .filter(|it| record.memory != Memory::Shared && self.can_guard(it, record.memory))
         else {
             return false;
         };
@@ -210,6 +223,13 @@ impl Checker {
         let behind = self.in_order(&attached, stream, hold || !zones.is_empty(), || {
             if zones.is_empty() || stream.reaches(record.user.start).is_err() {
                 return Ok(());
+            }
+            // A correct program has this order already. Without it, unwritten canaries would be saved.
+            if let Some(arming) = self
+                .unreached_fence(&attached, buffer)
+                .filter(|it| it.lane != lane)
+            {
+                arming.fence.hold_back(lane);
             }
             let mut to = slot
                 .insert(self.take_slot(stream, zones.iter().map(|it| it.1.len).sum())?)
@@ -227,7 +247,7 @@ impl Checker {
             Ok(())
         });
 
-        let (step, scope) = (call.work(Uses::new()), call.scope());
+        let (step, scope) = (call.other_work(), call.scope());
         let mut state = self.state();
         self.note_steps(&mut state, (lane.device, Some(lane)), [step], scope);
         let Some((behind, freed)) = behind.clone().zip(state.shadow.get(buffer).cloned()) else {

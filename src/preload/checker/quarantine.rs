@@ -133,7 +133,7 @@ impl Checker {
         !unsettled.is_empty()
     }
 
-    fn release(&self, buffer: BufferRef, stream: Option<&dyn Stream>) {
+    pub(super) fn release(&self, buffer: BufferRef, stream: Option<&dyn Stream>) {
         let attached = {
             let state = self.state();
             state
@@ -178,6 +178,7 @@ impl Checker {
             state.shadow.release(buffer),
             state.ordered.fences.remove(&buffer),
         );
+        state.pools.released(buffer);
         let has_filled = state.shadow.history_full() && !was_full;
         drop(state);
         drop(fence);
@@ -191,11 +192,9 @@ impl Checker {
     /// Corrects a driver's count of free memory. What is in quarantine counts as free, as an
     /// allocation that needs it gets it.
     pub fn free_memory(&self, devices: &[DeviceId], free: u64, total: Option<u64>) -> u64 {
-        let shadow = &self.state().shadow;
-        let held: u64 = devices
-            .iter()
-            .map(|&device| shadow.held_bytes(device))
-            .sum();
+        /// Both NVIDIA's driver and ROCr take device memory by this much.
+        const GRANULE: u64 = 2 << 20;
+        let held = self.state().shadow.reclaimable(devices, GRANULE);
         (free + held).min(total.unwrap_or(u64::MAX))
     }
 }

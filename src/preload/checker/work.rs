@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use devsan_shadow::{
-    DeviceId, Finding, Id, Lane, Marker, Problem, Role, ScopeId, Step, Time, Uses, Work,
+    DeviceId, Finding, Id, Lane, Marker, Problem, Role, RuntimeId, ScopeId, Step, Time, Uses, Work,
 };
 use smallvec::SmallVec;
 
@@ -110,7 +110,22 @@ impl Checker {
         status
     }
 
-    /// The same where another thread, or a fault, may tell of the steps before `real` returns. So
+    /// Adds a step to every lane of a runtime that has pending work.
+    pub fn interject(&self, call: &Call, runtime: RuntimeId, step: Step) {
+        let (scope, state) = (call.scope(), &mut *self.state());
+        let mut lanes = state.shadow.lanes();
+        lanes.retain(|lane| {
+            state
+                .devices
+                .get(&lane.device)
+                .is_some_and(|it| it.place.gpu.0 == runtime)
+        });
+        for lane in lanes {
+            self.note_steps(state, (lane.device, Some(lane)), [step.clone()], scope);
+        }
+    }
+
+    /// The same as [`submit`](Self::submit) where another thread, or a fault, may tell of the steps before `real` returns. So
     /// they are noted first. With no lane, nothing but their markers orders them.
     pub fn submit_early<T>(
         &self,
@@ -214,14 +229,15 @@ impl Checker {
     pub fn check_replay(&self, call: &Call, list: Id) -> Result<(), Refused> {
         self.sink.count(Counter::OtherCalls);
         let site = call.site();
-        let findings = {
+        let (findings, suspects) = {
             let shadow = &mut self.state().shadow;
             let findings = shadow.check_replay(list, site);
             findings
                 .iter()
                 .for_each(|finding| shadow.note_misuse(finding.address));
-            findings
+            (findings, shadow.suspects_in(list))
         };
+        suspects.into_iter().for_each(|it| self.poison_whole(it));
         let is_copy = |finding: &Finding| {
             matches!(
                 finding.problem,

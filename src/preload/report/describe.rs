@@ -302,7 +302,9 @@ fn whereabouts(address: u64, buffer: Option<&Described>) -> String {
 fn usage(role: Role, len: Option<u64>, kernel: Option<&str>, object: &str) -> String {
     let kernel = kernel.map_or_else(|| "a kernel".into(), kernel_named);
     match role {
-        Role::Argument(index) => format!("launches {kernel} with argument {index} in {object}"),
+        Role::Argument(index) | Role::Within(index) => {
+            format!("launches {kernel} with argument {index} in {object}")
+        }
         Role::Indirect => format!("launches {kernel} with access to {object}"),
         Role::Source | Role::Destination | Role::Range => {
             format!("{} {object}", transfer(role, len))
@@ -370,7 +372,7 @@ fn operand((role, buffer): &(Role, Described)) -> String {
     let role = match role {
         Role::Source => "source".into(),
         Role::Destination => "destination".into(),
-        Role::Argument(index) => format!("argument {index}"),
+        Role::Argument(index) | Role::Within(index) => format!("argument {index}"),
         Role::Range => "range".into(),
         Role::Indirect => "reachable".into(),
     };

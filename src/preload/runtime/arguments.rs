@@ -1,10 +1,12 @@
 //! The arguments of a launch, as CUDA and HIP take them.
 
+use std::sync::Arc;
+
 use devsan_shadow::Step;
 
 use super::cuda::abi::{LAUNCH_PARAM_BUFFER_POINTER, LAUNCH_PARAM_BUFFER_SIZE};
 use super::hip;
-use crate::checker::{Call, Param, Signature};
+use crate::checker::{Call, Command, Param, Signature};
 use crate::process::checker;
 use crate::sys::In;
 
@@ -24,9 +26,36 @@ const _: () = assert!(
 /// The arguments must be those of a launch of a kernel with this signature.
 #[inline]
 pub unsafe fn launch(call: &Call, signature: &Signature, each: Each, extra: Extra) -> Step {
+    // SAFETY: the caller's promise.
+    checker().launch(call, signature, unsafe { reader(each, extra) })
+}
+
+/// Keeps a launch for later, as a node of a graph does.
+///
+/// # Safety
+/// As for [`launch`].
+pub unsafe fn command(signature: Arc<Signature>, each: Each, extra: Extra) -> Command {
+    // SAFETY: the caller's promise.
+    let read = unsafe { reader(each, extra) };
+    let count = signature
+        .params
+        .iter()
+        .map(|it| usize::from(it.index) + 1)
+        .max();
+    let mut arguments = vec![Box::default(); count.unwrap_or(0)];
+    for param in &signature.params {
+        arguments[usize::from(param.index)] = read(param).into();
+    }
+    Command::Kernel(signature, arguments.into())
+}
+
+/// # Safety
+/// It must be asked only for parameters of the kernel that these are the arguments of.
+#[inline]
+unsafe fn reader<'call>(each: Each<'call>, extra: Extra<'call>) -> impl Fn(&Param) -> &'call [u8] {
     // SAFETY: the caller's promise. The runtime reads the same bytes.
     let block = unsafe { packed(extra) };
-    let read = |param: &Param| {
+    move |param| {
         let index = usize::from(param.index);
         // SAFETY: as above.
         match unsafe { each.array(index + 1) }.get(index) {
@@ -34,8 +63,7 @@ pub unsafe fn launch(call: &Call, signature: &Signature, each: Each, extra: Extr
             Some(argument) => unsafe { argument.array(param.size) },
             None => (block.get(param.offset..param.offset + param.size)).unwrap_or_default(),
         }
-    };
-    checker().launch(call, signature, read)
+    }
 }
 
 /// # Safety

@@ -69,7 +69,10 @@ impl Headers {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let mut cc = cc.spawn().expect("a C compiler");
-        let source = format!("#include <stdbool.h>\n#include <stddef.h>\n{}\n{source}", self.prelude);
+        let source = format!(
+            "#include <stdbool.h>\n#include <stddef.h>\n{}\n{source}",
+            self.prelude
+        );
         cc.stdin
             .take()
             .unwrap()

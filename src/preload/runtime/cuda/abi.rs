@@ -38,6 +38,7 @@ pub const MEMORYTYPE_ARRAY: u32 = 3;
 pub const MEMCPY_OPERAND_TYPE_POINTER: u32 = 1;
 
 pub const POINTER_ATTRIBUTE_MEMORY_TYPE: u32 = 2;
+pub const POINTER_ATTRIBUTE_BUFFER_ID: u32 = 7;
 pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: u32 = 9;
 pub const POINTER_ATTRIBUTE_RANGE_START_ADDR: u32 = 11;
 pub const POINTER_ATTRIBUTE_RANGE_SIZE: u32 = 12;
@@ -47,6 +48,23 @@ pub const GRAPH_NODE_TYPE_MEMCPY: u32 = 1;
 pub const GRAPH_NODE_TYPE_MEMSET: u32 = 2;
 pub const GRAPH_NODE_TYPE_GRAPH: u32 = 4;
 pub const GRAPH_NODE_TYPE_EMPTY: u32 = 5;
+pub const GRAPH_NODE_TYPE_EVENT_RECORD: u32 = 7;
+pub const GRAPH_NODE_TYPE_MEM_ALLOC: u32 = 10;
+pub const LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE: u32 = 13;
+pub const DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: u32 = 89;
+
+pub const MEM_LOCATION_TYPE_HOST: u32 = 2;
+pub const MEM_LOCATION_TYPE_HOST_NUMA_CURRENT: u32 = 4;
+pub const MEMPOOL_ATTR_RESERVED_MEM_CURRENT: u32 = 5;
+pub const MEMPOOL_ATTR_USED_MEM_CURRENT: u32 = 7;
+pub const MEMPOOL_ATTR_USED_MEM_HIGH: u32 = 8;
+
+pub const RESOURCE_TYPE_LINEAR: u32 = 2;
+pub const RESOURCE_TYPE_PITCH2D: u32 = 3;
+pub const STREAM_MEM_OP_WAIT_VALUE_32: u32 = 1;
+pub const STREAM_MEM_OP_WRITE_VALUE_32: u32 = 2;
+pub const STREAM_MEM_OP_WAIT_VALUE_64: u32 = 4;
+pub const STREAM_MEM_OP_WRITE_VALUE_64: u32 = 5;
 
 /// `CUipcMemHandle`.
 #[repr(C)]
@@ -60,6 +78,83 @@ pub struct PoolProperties {
     pub allocation_type: u32,
     /// The ways in which the pool can be exported.
     pub handle_types: u32,
+    pub location_type: u32,
+    pub location: i32,
+    pub security: Pointer,
+    /// Zero for no limit.
+    pub max_size: u64,
+}
+
+/// `CUDA_MEM_ALLOC_NODE_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct AllocationNode {
+    pub pool_and_access: [u64; 13],
+    pub size: u64,
+    pub address: Pointer,
+}
+
+/// The start of `CUgraphNodeParams`. What follows depends on `kind`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct AnyNode<T> {
+    pub kind: u32,
+    pub reserved: [u32; 3],
+    pub parameters: T,
+}
+
+/// `CUDA_MEMCPY_NODE_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CopyNode {
+    pub flags: u64,
+    pub context: Handle,
+    pub copy: Copy3d,
+}
+
+/// The start of `CUDA_RESOURCE_DESC`. The rest means something for linear and pitched memory.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Resource {
+    pub kind: u32,
+    pub address: Pointer,
+    pub format: u64,
+    /// In bytes if linear, and in elements if pitched.
+    pub width: u64,
+    pub height: u64,
+    pub pitch: u64,
+}
+
+/// `CUstreamBatchMemOpParams`. Only waits and writes have their address there.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct WordOperation {
+    pub kind: u32,
+    pub address: Pointer,
+    pub rest: [u64; 4],
+}
+
+/// `CUmemDecompressParams`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Decompression {
+    pub src_size: u64,
+    /// Only an estimate.
+    pub dst_size: u64,
+    pub written: Pointer,
+    pub src: Pointer,
+    pub dst: Pointer,
+    pub rest: [u64; 3],
+}
+
+/// `CUDA_LAUNCH_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct DeviceLaunch {
+    pub function: Handle,
+    pub shape: [u32; 7],
+    pub stream: Handle,
+    pub arguments: Arguments,
 }
 
 /// The `src…` or the `dst…` fields of `CUDA_MEMCPY2D`.
@@ -165,16 +260,21 @@ pub struct LaunchConfig {
     pub attribute_count: u32,
 }
 
-/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+/// `CUDA_KERNEL_NODE_PARAMS_v1`, which is also how later versions start.
 #[repr(C)]
-#[derive(Default)]
-pub struct KernelNode {
+#[derive(Clone, Copy, Default)]
+pub struct KernelNodeStart {
     pub function: Handle,
-    pub grid: [u32; 3],
-    pub block: [u32; 3],
-    pub shared_bytes: u32,
+    pub shape: [u32; 7],
     pub arguments: Arguments,
     pub extra: Arguments,
+}
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct KernelNode {
+    pub start: KernelNodeStart,
     /// Used when `function` is null.
     pub kernel: Handle,
     pub context: Handle,

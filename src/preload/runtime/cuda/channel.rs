@@ -14,6 +14,7 @@ use super::abi::*;
 use super::driver::*;
 use super::launch::cuLaunchKernel;
 use super::memory::cuMemHostAlloc;
+use super::module::cuModuleLoadData;
 use super::stream::{cuStreamCreateWithPriority, cuStreamQuery};
 use crate::checker::{Code, DeviceError, Progress, output};
 use crate::sys::{In, Out, Text};

@@ -1,7 +1,7 @@
 //! Contexts: which there are, working in one, and their ends.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use devsan_shadow::DeviceId;
@@ -24,7 +24,7 @@ pub struct Context {
     pub device: DeviceId,
     pub shared: Arc<Shared>,
     is_primary: bool,
-    /// The references to a primary context that the hooks have seen. The driver may know more.
+    /// The references that the hooks have seen. Of a primary context, the driver may know more.
     references: AtomicU32,
 }
 
@@ -33,7 +33,9 @@ pub struct Shared {
     pub handle: Handle,
     /// Read while devsan works in the context, and written across a call that may end it.
     is_alive: RwLock<bool>,
-    pub channel: Result<Channel, DeviceError>,
+    channel: Result<Channel, DeviceError>,
+    /// The host may not touch managed memory here while any kernel runs, and the program has some.
+    bars_kernels: AtomicBool,
 }
 
 static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
@@ -47,6 +49,15 @@ impl Shared {
             .filter(|alive| **alive)
             .ok_or(DeviceError::Gone)?;
         Ok(with_current(self.handle, || apart_from_captures(work))?)
+    }
+
+    pub fn channel(&self) -> Result<&Channel, DeviceError> {
+        if self.bars_kernels.load(Relaxed) {
+            let why =
+                "on this GPU a kernel of devsan's would take managed memory away from the host";
+            return Err(DeviceError::Failed(why.into()));
+        }
+        self.channel.as_ref().map_err(DeviceError::clone)
     }
 
     pub fn is_alive(&self) -> bool {
@@ -110,7 +121,7 @@ impl Context {
     fn behind(handle: Handle) -> Option<Arc<Self>> {
         // SAFETY: it only reads a setting of this thread.
         let ordinal = || output(|ordinal| unsafe { cuCtxGetDevice(ordinal) }).ok();
-        Self::primary((handle != 0).then(ordinal)??)
+        Self::primary((handle != 0).then(|| with_current(handle, ordinal).ok())???)
     }
 
     fn primary(ordinal: i32) -> Option<Arc<Self>> {
@@ -125,9 +136,10 @@ impl Context {
             handle,
             is_alive: RwLock::new(true),
             channel,
+            bars_kernels: AtomicBool::new(false),
         });
         let device = Gpu::attach_context(&shared, ordinal);
-        let references = AtomicU32::new(0);
+        let references = AtomicU32::new((!is_primary).into());
         let context = Arc::new(Self {
             handle,
             ordinal,
@@ -169,10 +181,33 @@ impl Context {
         status
     }
 
+    /// Takes a reference away. Returns whether it may have been the last.
+    fn release(&self) -> bool {
+        self.references
+            .update(Relaxed, Relaxed, |count| count.saturating_sub(1))
+            <= 1
+    }
+
+    pub fn allow_for_managed_memory(&self) {
+        // SAFETY: it only fills in an integer.
+        let is_concurrent = output(|out| unsafe {
+            cuDeviceGetAttribute(
+                out,
+                DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+                self.ordinal,
+            )
+        });
+        self.shared
+            .bars_kernels
+            .store(is_concurrent == Ok(0), Relaxed);
+    }
+
     /// Reports the fault that `status` may tell of.
     fn watch(&self, call: &Call, status: Status) {
         if let Some(reason) = status.fault() {
             checker().device_fault(Some(call), self.device, None, reason);
+        } else if status.is_stop() {
+            checker().device_stopped();
         }
     }
 }
@@ -180,7 +215,7 @@ impl Context {
 /// Passes a status on to the program. News of a fault may come with any call after it.
 #[inline]
 pub fn watched(call: &Call, status: Status) -> Status {
-    if status.fault().is_some()
+    if (status.fault().is_some() || status.is_stop())
         && let Some(context) = Context::current()
     {
         context.watch(call, status);
@@ -209,6 +244,37 @@ fn create(real: impl Fn() -> Status, out: Out<Handle>, ordinal: i32) -> Status {
         .on_success(|| drop(Context::started(out.value(), ordinal, false)))
 }
 
+fn retain_primary(real: impl Fn() -> Status, out: Out<Handle>, ordinal: i32) -> Status {
+    checker().with_memory(real).on_success(|| {
+        let start = || Context::started(out.value(), ordinal, true);
+        Context::primary(ordinal)
+            .unwrap_or_else(start)
+            .references
+            .fetch_add(1, Relaxed);
+    })
+}
+
+fn release_primary(call: &Call, real: impl FnOnce() -> Status, ordinal: i32) -> Status {
+    match Context::primary(ordinal).filter(|it| it.release()) {
+        Some(context) => context.end(call, real, || is_inactive(ordinal)),
+        None => real(),
+    }
+}
+
+/// The GPU of each green context, which holds a reference to the primary context there.
+static GREEN: Lock<Map<Handle, i32>> = Lock::new(map());
+
+fn note_green(green: Handle, ordinal: i32) {
+    GREEN.lock().insert(green, ordinal);
+    let mut primary = 0;
+    let out = Out::to(&mut primary);
+    // SAFETY: the green context keeps the primary one alive. This only learns its handle.
+    unsafe {
+        retain_primary(|| cuDevicePrimaryCtxRetain(out, ordinal), out, ordinal)
+            .on_success(|| _ = cuDevicePrimaryCtxRelease_v2(ordinal));
+    }
+}
+
 hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuCtxCreate_v2(out: Out<Handle>, flags: u32, ordinal: i32) -> Status =
         |_, pass, _| create(pass, out, ordinal);
@@ -224,22 +290,28 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         }
     };
 
-    fn cuDevicePrimaryCtxRetain(out: Out<Handle>, ordinal: i32) -> Status = |_, pass, _| one_at_a_time(|| {
-        pass().on_success(|| {
-            let start = || Context::started(out.value(), ordinal, true);
-            Context::primary(ordinal).unwrap_or_else(start).references.fetch_add(1, Relaxed);
-        })
+    fn cuCtxAttach(out: Out<Handle>, flags: u32) -> Status = |_, pass, _| pass().on_success(|| {
+        if let Some(context) = Context::known(out.value()) {
+            context.references.fetch_add(1, Relaxed);
+        }
     });
-
-    fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2(ordinal: i32) -> Status =
-    |call, pass, _| one_at_a_time(|| {
-        let may_be_last = |context: &Arc<Context>| {
-            context.references.update(Relaxed, Relaxed, |count| count.saturating_sub(1)) <= 1
-        };
-        match Context::primary(ordinal).filter(may_be_last) {
-            Some(context) => context.end(call, pass, || is_inactive(ordinal)),
+    fn cuCtxDetach(handle: Handle) -> Status = |call, pass, _| one_at_a_time(|| {
+        match Context::known(handle).filter(|it| it.release()) {
+            Some(it) => it.end(call, pass, || !it.is_primary || is_inactive(it.ordinal)),
             None => pass(),
         }
+    });
+
+    fn cuDevicePrimaryCtxRetain(out: Out<Handle>, ordinal: i32) -> Status =
+        |_, pass, _| one_at_a_time(|| retain_primary(pass, out, ordinal));
+    fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2(ordinal: i32) -> Status =
+        |call, pass, _| one_at_a_time(|| release_primary(call, pass, ordinal));
+
+    fn cuGreenCtxCreate(out: Out<Handle>, resources: Handle, ordinal: i32, flags: u32) -> Status =
+        |_, pass, _| one_at_a_time(|| pass().on_success(|| note_green(out.value(), ordinal)));
+    fn cuGreenCtxDestroy(green: Handle) -> Status = |call, pass, _| one_at_a_time(|| {
+        let ordinal = GREEN.lock().remove(&green);
+        ordinal.map_or_else(pass, |ordinal| release_primary(call, pass, ordinal))
     });
 
     fn cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2(ordinal: i32) -> Status =

@@ -171,6 +171,34 @@ with_memsets! {{
     | cuMemcpyDtoDAsync_v2_ptsz(dst: Pointer, src: Pointer, size: u64, stream: Handle) -> Status =
         |call, pass, _| copy(call, Copy3d::linear(dst, src, size), Some(stream), pass);
 
+    fn cuMemcpyWithAttributesAsync | cuMemcpyWithAttributesAsync_ptsz(
+        dst: Pointer, src: Pointer, size: u64, attributes: Pointer, stream: Handle,
+    ) -> Status = |call, pass, _| copy(call, Copy3d::linear(dst, src, size), Some(stream), pass);
+
+    fn cuMemcpy3DWithAttributesAsync | cuMemcpy3DWithAttributesAsync_ptsz(
+        copy: In<BatchCopy3d>, flags: u64, stream: Handle,
+    ) -> Status = |call, pass, _| batch(call, copy.get().iter().map(Copy3d::from), (Out::NULL, stream), pass);
+
+    fn cuMemcpyAtoA_v2 | cuMemcpyAtoA_v2_ptds(dst: Handle, to: u64, src: Handle, from: u64, size: u64) -> Status =
+        |call, pass, _| transfer(call, Sides::default(), BLOCKING, pass);
+
+    /// How much it writes is known only afterwards.
+    fn cuMemBatchDecompressAsync | cuMemBatchDecompressAsync_ptsz(
+        jobs: In<Decompression>, count: usize, flags: u32, failed: Out<usize>, stream: Handle,
+    ) -> Status = |call, pass, _| {
+        let (mut all, step) = (Vec::new(), checker().launch_unknown(call, "(a decompression)"));
+        // SAFETY: the driver reads `count` of them.
+        for (index, job) in unsafe { jobs.array(count) }.iter().enumerate() {
+            let sides = Sides::copy(Region::linear(job.dst, job.dst_size.min(1)), Region::linear(job.src, job.src_size));
+            let Ok(uses) = checker().transfer(call, sides) else {
+                failed.set(index);
+                return ERROR_INVALID_VALUE;
+            };
+            all.extend(uses);
+        }
+        Stream::named(call, stream).submit(call, [step, call.work(all.into())].into_iter().collect(), pass)
+    };
+
     fn cuMemcpyPeer | cuMemcpyPeer_ptds(
         dst: Pointer, to: Handle, src: Pointer, from: Handle, size: u64,
     ) -> Status = |call, pass, _| copy(call, Copy3d::linear(dst, src, size), BLOCKING, pass);

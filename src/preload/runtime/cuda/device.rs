@@ -52,7 +52,7 @@ impl Gpu {
         &self,
         work: impl FnOnce(&Channel) -> Result<T, DeviceError>,
     ) -> Result<T, DeviceError> {
-        self.enter(|context| work(context.channel.as_ref().map_err(DeviceError::clone)?))?
+        self.enter(|context| work(context.channel()?))?
     }
 }
 

@@ -15,7 +15,6 @@ imports! { in DRIVER;
     fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) -> Status;
     fn cuStreamGetCtx(stream: Handle, context: Out<Handle>) -> Status;
     fn cuEventCreate(event: Out<Handle>, flags: u32) -> Status;
-    fn cuModuleLoadData(module: Out<Handle>, image: Text) -> Status;
     fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: Text) -> Status;
     fn cuFuncGetName(name: Out<Text>, function: Handle) -> Status;
     fn cuKernelGetName(name: Out<Text>, kernel: Handle) -> Status;
@@ -26,6 +25,11 @@ imports! { in DRIVER;
     fn cuGraphKernelNodeGetParams_v2(node: Handle, parameters: Out<KernelNode>) -> Status;
     fn cuGraphMemcpyNodeGetParams(node: Handle, parameters: Out<Copy3d>) -> Status;
     fn cuGraphMemsetNodeGetParams(node: Handle, parameters: Out<Memset>) -> Status;
+    fn cuGraphKernelNodeGetAttribute(node: Handle, name: u32, value: Out<[u64; 8]>) -> Status;
+    fn cuGraphEventRecordNodeGetEvent(node: Handle, event: Out<Handle>) -> Status;
+    fn cuGraphMemAllocNodeGetParams(node: Handle, parameters: Out<AllocationNode>) -> Status;
+    fn cuDeviceGetMemPool(pool: Out<Handle>, ordinal: i32) -> Status;
+    fn cuDeviceGetAttribute(value: Out<i32>, name: u32, ordinal: i32) -> Status;
     fn cuGraphChildGraphNodeGetGraph(node: Handle, graph: Out<Handle>) -> Status;
 }
 

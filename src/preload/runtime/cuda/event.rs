@@ -17,6 +17,15 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         |call, pass, _| record(call, event, stream, pass);
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) -> Status =
         |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), pass);
+    /// The event stands for all the streams of a context, and the host may wait for it.
+    fn cuCtxRecordEvent | cuGreenCtxRecordEvent(context: Handle, event: Handle) -> Status = |call, pass, _| {
+        checker().forget(marker(event));
+        pass().on_success(|| checker().interject(call, API.id(0).0, Step::Notify))
+    };
+    fn cuCtxWaitEvent | cuGreenCtxWaitEvent(context: Handle, event: Handle) -> Status = |call, pass, _| {
+        checker().lose_sight_of(marker(event));
+        pass().on_success(|| checker().interject(call, API.id(0).0, Step::Hold))
+    };
     @Wait fn cuEventSynchronize(event: Handle) -> Status = |call, pass, _| waited(call, event, pass());
     fn cuEventQuery(event: Handle) -> Status = |call, pass, _| waited(call, event, pass());
     fn cuEventDestroy | cuEventDestroy_v2(event: Handle) -> Status = |_, pass, _| {
@@ -25,7 +34,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     };
 }
 
-fn marker(event: Handle) -> Marker {
+pub fn marker(event: Handle) -> Marker {
     Marker::Event(API.id(event as u64))
 }
 

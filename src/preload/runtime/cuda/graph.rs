@@ -1,160 +1,273 @@
-//! Graphs. A captured call is checked but not submitted. What a graph does is read from its nodes
-//! when it is instantiated, however they were made, and checked again at each launch.
+//! Graphs. What one does is read from its nodes when it is instantiated, however they were made.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
-
-use devsan_shadow::{Step, Uses};
+use devsan_shadow::{Id, Span};
 
 use super::abi::*;
 use super::driver::*;
-use super::stream::Stream;
-use super::{API, DRIVER, launch};
-use crate::checker::{Call, Code, output};
+use super::stream::{Stream, enqueue};
+use super::{API, DRIVER, event, launch};
+use crate::checker::{Call, Code, Command, Node, output, unless_refused};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::arguments;
 use crate::sys::{In, Out};
 
-/// Never cleared: a capture can end in more ways than there are hooks.
-static MAY_BE_CAPTURING: AtomicBool = AtomicBool::new(false);
-/// How many threads are in [`unless_capturing`].
-static SPOILERS: AtomicU32 = AtomicU32::new(0);
-
-#[inline]
-pub fn may_be_capturing() -> bool {
-    MAY_BE_CAPTURING.load(SeqCst)
-}
-
-/// Makes a call that would spoil any thread's capture, unless there may be one.
-pub fn unless_capturing<T>(spoiler: impl FnOnce() -> T) -> Option<T> {
-    SPOILERS.fetch_add(1, SeqCst);
-    let result = (!may_be_capturing()).then(spoiler);
-    SPOILERS.fetch_sub(1, SeqCst);
-    result
-}
-
-fn begin_capture(real: impl FnOnce() -> Status) -> Status {
-    if !MAY_BE_CAPTURING.swap(true, SeqCst) {
-        // Not for ever: a spoiler may wait for this thread, and is harmless once it is waiting.
-        for _ in (0..100).take_while(|_| SPOILERS.load(SeqCst) > 0) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-    }
-    real()
-}
-
-/// Adds a step for each node that is understood. Returns whether they all are: the bodies of
-/// conditional nodes, for one, may never run.
-fn add_steps(call: &Call, graph: Handle, steps: &mut Vec<Step>) -> Result<bool, Status> {
-    // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
-    let nodes = unsafe {
-        let mut count = output(|count| cuGraphGetNodes(graph, Out::NULL, count))?;
-        let mut nodes = vec![0; count];
-        cuGraphGetNodes(graph, Out::to_all(&mut nodes), Out::to(&mut count)).result()?;
-        nodes
-    };
-    let transfer = |sides| checker().transfer(call, sides).map(|uses| call.work(uses));
-    let mut is_understood = true;
-    for node in nodes {
-        // SAFETY: the node is the graph's, each query is the one for its type, and the driver gives
-        // the arguments of a kernel as a launch takes them.
-        unsafe {
-            match output(|kind| cuGraphNodeGetType(node, kind))? {
-                GRAPH_NODE_TYPE_MEMCPY => steps.extend(transfer(
-                    output(|it| cuGraphMemcpyNodeGetParams(node, it))?.sides(),
-                )),
-                GRAPH_NODE_TYPE_MEMSET => steps.extend(transfer(
-                    output(|it| cuGraphMemsetNodeGetParams(node, it))?.sides(),
-                )),
-                GRAPH_NODE_TYPE_KERNEL => {
-                    let node = output(|it| cuGraphKernelNodeGetParams_v2(node, it))?;
-                    let function = if node.function == 0 {
-                        node.kernel
-                    } else {
-                        node.function
-                    };
-                    let (each, extra) = (
-                        In::from_raw(node.arguments.cast()),
-                        In::from_raw(node.extra.cast()),
-                    );
-                    steps.push(launch::check(call, function, each, extra));
-                }
-                GRAPH_NODE_TYPE_GRAPH => {
-                    is_understood &= add_steps(
-                        call,
-                        output(|child| cuGraphChildGraphNodeGetGraph(node, child))?,
-                        steps,
-                    )?;
-                }
-                kind => is_understood &= kind == GRAPH_NODE_TYPE_EMPTY,
-            }
-        }
-    }
-    Ok(is_understood)
-}
-
-/// Stands for nodes that may launch any kernel, or tell the host of their progress.
-fn unknown_nodes(call: &Call) -> [Step; 2] {
-    [checker().launch_unknown(call, "(a graph)"), Step::Notify]
-}
-
-/// Notes that `executable` does what `graph` does now.
-fn record(call: &Call, executable: Handle, graph: Handle) {
-    let mut steps = Vec::new();
-    if apart_from_captures(|| add_steps(call, graph, &mut steps)) != Ok(true) {
-        steps.extend(unknown_nodes(call));
-    }
-    checker().discard_recording(API.id(executable as u64), false);
-    checker().record(API.id(executable as u64), steps);
-}
-
-/// Makes a call after which `executable` no longer does what was recorded.
-fn discard(executable: Handle, real: impl FnOnce() -> Status) -> Status {
-    checker().discard_recording(API.id(executable as u64), false);
-    real()
-}
-
 hooks! { pub static HOOKS in DRIVER, exported = true;
-    fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: Handle) -> Status = |_, pass, _| begin_capture(pass);
-    fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: u32) -> Status =
-        |_, pass, _| begin_capture(pass);
-    fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(
-        stream: Handle, graph: Handle, nodes: Pointer, edges: Pointer, count: usize, mode: u32,
-    ) -> Status = |_, pass, _| begin_capture(pass);
-
     fn cuGraphInstantiate | cuGraphInstantiate_v2(
         out: Out<Handle>, graph: Handle, failed: Pointer, log: Pointer, log_size: usize,
-    ) -> Status = |call, pass, _| pass().on_success(|| record(call, out.value(), graph));
+    ) -> Status = |call, pass, _| instantiate(call, out, graph, pass);
     fn cuGraphInstantiateWithFlags | cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(
         out: Out<Handle>, graph: Handle, how: u64,
-    ) -> Status = |call, pass, _| pass().on_success(|| record(call, out.value(), graph));
-
+    ) -> Status = |call, pass, _| instantiate(call, out, graph, pass);
     fn cuGraphExecUpdate(executable: Handle, graph: Handle, failed: Pointer, outcome: Pointer) -> Status =
-        |call, pass, _| pass().on_success(|| record(call, executable, graph));
+        |call, pass, _| pass().on_success(|| define(call, executable, graph));
     fn cuGraphExecUpdate_v2(executable: Handle, graph: Handle, outcome: Pointer) -> Status =
-        |call, pass, _| pass().on_success(|| record(call, executable, graph));
-
-    fn cuGraphExecKernelNodeSetParams | cuGraphExecKernelNodeSetParams_v2 | cuGraphExecNodeSetParams
-    | cuGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, parameters: Pointer) -> Status =
-        |_, pass, _| discard(executable, pass);
-    fn cuGraphExecMemcpyNodeSetParams | cuGraphExecMemsetNodeSetParams(
-        executable: Handle, node: Handle, parameters: Pointer, context: Handle,
-    ) -> Status = |_, pass, _| discard(executable, pass);
-    fn cuGraphNodeSetEnabled(executable: Handle, node: Handle, enabled: u32) -> Status =
-        |_, pass, _| discard(executable, pass);
-    fn cuGraphExecDestroy(executable: Handle) -> Status = |_, pass, _| discard(executable, pass);
+        |call, pass, _| pass().on_success(|| define(call, executable, graph));
+    fn cuGraphExecDestroy(executable: Handle) -> Status = |_, pass, _| {
+        checker().forget_graph(id(executable));
+        pass()
+    };
 
     fn cuGraphLaunch | cuGraphLaunch_ptsz(executable: Handle, stream: Handle) -> Status = |call, pass, _| {
-        let executable = API.id(executable as u64);
-        if checker().check_replay(call, executable).is_err() {
-            return ERROR_INVALID_VALUE;
+        match checker().launch_graph(call, id(executable)) {
+            Ok(steps) => Stream::named(call, stream).submit(call, steps, || checker().with_memory(pass)),
+            Err(_) => ERROR_INVALID_VALUE,
         }
-        let mut steps = checker().recording(executable);
-        if steps.is_empty() {
-            steps.extend(unknown_nodes(call));
-        }
-        // Nodes run in any order, so a busy stream must not be blamed on the last of them.
-        steps.push(call.work(Uses::new()));
-        Stream::named(call, stream).submit(call, steps, pass)
     };
+    fn cuGraphUpload | cuGraphUpload_ptsz(executable: Handle, stream: Handle) -> Status =
+        |call, pass, _| enqueue(call, stream, call.other_work(), || checker().with_memory(pass));
+
+    fn cuGraphAddMemcpyNode(
+        out: Pointer, graph: Handle, after: Pointer, count: usize, copy: In<Copy3d>, context: Handle,
+    ) -> Status = |call, pass, _| admit(call, &copying(copy), pass);
+    fn cuGraphAddMemsetNode(
+        out: Pointer, graph: Handle, after: Pointer, count: usize, memset: In<Memset>, context: Handle,
+    ) -> Status = |call, pass, _| admit(call, &setting(memset), pass);
+    fn cuGraphAddMemAllocNode(
+        out: Pointer, graph: Handle, after: Pointer, count: usize, allocation: In<AllocationNode>,
+    ) -> Status = |_, pass, _| pass().on_success(|| allocation.get().into_iter().for_each(note_allocation));
+    fn cuGraphAddNode(out: Pointer, graph: Handle, after: Pointer, count: usize, any: Any) -> Status =
+        |call, pass, _| add(call, any, pass);
+    fn cuGraphAddNode_v2 | cuGraphAddNode_v3(
+        out: Pointer, graph: Handle, after: Pointer, edges: Pointer, count: usize, any: Any,
+    ) -> Status = |call, pass, _| add(call, any, pass);
+    fn cuGraphMemcpyNodeSetParams(node: Handle, copy: In<Copy3d>) -> Status =
+        |call, pass, _| admit(call, &copying(copy), pass);
+    fn cuGraphMemsetNodeSetParams(node: Handle, memset: In<Memset>) -> Status =
+        |call, pass, _| admit(call, &setting(memset), pass);
+    fn cuGraphNodeSetParams | cuGraphNodeSetParams_v2(node: Handle, any: Any) -> Status =
+        |call, pass, _| admit(call, &transferring(any), pass);
+
+    fn cuGraphExecMemcpyNodeSetParams(executable: Handle, node: Handle, copy: In<Copy3d>, context: Handle) -> Status =
+        |call, pass, _| admit(call, &copying(copy), || edit(call, (executable, node), pass, || vec![copying(copy)]));
+    fn cuGraphExecMemsetNodeSetParams(executable: Handle, node: Handle, memset: In<Memset>, context: Handle) -> Status =
+        |call, pass, _| admit(call, &setting(memset), || edit(call, (executable, node), pass, || vec![setting(memset)]));
+    fn cuGraphExecKernelNodeSetParams(executable: Handle, node: Handle, start: In<KernelNodeStart>) -> Status =
+    |call, pass, _| edit(call, (executable, node), pass, || {
+        // SAFETY: the driver has accepted these parameters. Likewise below.
+        vec![unsafe { launching(node, start.get().map(|start| KernelNode { start, ..KernelNode::default() })) }]
+    });
+    fn cuGraphExecKernelNodeSetParams_v2(executable: Handle, node: Handle, kernel: In<KernelNode>) -> Status =
+        // SAFETY: as above.
+        |call, pass, _| edit(call, (executable, node), pass, || vec![unsafe { launching(node, kernel.get()) }]);
+    fn cuGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, child: Handle) -> Status =
+        |call, pass, _| edit(call, (executable, node), pass, || commands_in(child));
+    fn cuGraphExecEventRecordNodeSetEvent(executable: Handle, node: Handle, event: Handle) -> Status =
+        |call, pass, _| edit(call, (executable, node), pass, || vec![Command::Record(event::marker(event))]);
+    fn cuGraphExecNodeSetParams(executable: Handle, node: Handle, any: Any) -> Status = |call, pass, _| {
+        // SAFETY: as above.
+        admit(call, &transferring(any), || edit(call, (executable, node), pass, || unsafe { commands_from(node, any) }))
+    };
+    fn cuGraphNodeSetEnabled(executable: Handle, node: Handle, enabled: u32) -> Status =
+        |call, pass, _| pass().on_success(|| checker().enable_node(call, id(executable), node as u64, enabled != 0));
+}
+
+/// A `CUgraphNodeParams`.
+type Any<'call> = In<'call, AnyNode<()>>;
+
+fn id(executable: Handle) -> Id {
+    API.id(executable as u64)
+}
+
+fn instantiate(call: &Call, out: Out<Handle>, graph: Handle, real: impl Fn() -> Status) -> Status {
+    checker().with_memory(real).on_success(|| {
+        checker().forget_graph(id(out.value()));
+        define(call, out.value(), graph);
+    })
+}
+
+fn define(call: &Call, executable: Handle, graph: Handle) {
+    checker().define_graph(
+        call,
+        id(executable),
+        apart_from_captures(|| nodes_of(graph)),
+    );
+}
+
+/// Makes a call that gives a node this command, unless the driver alone would have refused it.
+fn admit(call: &Call, command: &Command, real: impl FnOnce() -> Status) -> Status {
+    match *command {
+        Command::Transfer(sides) => unless_refused(checker().admit_node(call, sides), real),
+        _ => real(),
+    }
+}
+
+fn add(call: &Call, any: Any, real: impl FnOnce() -> Status) -> Status {
+    admit(call, &transferring(any), real).on_success(|| {
+        // SAFETY: that is what such a node has.
+        unsafe { parameters(any, GRAPH_NODE_TYPE_MEM_ALLOC) }
+            .into_iter()
+            .for_each(note_allocation);
+    })
+}
+
+fn edit(
+    call: &Call,
+    (executable, node): (Handle, Handle),
+    real: impl FnOnce() -> Status,
+    commands: impl FnOnce() -> Vec<Command>,
+) -> Status {
+    real().on_success(|| {
+        let node = Node {
+            handle: node as u64,
+            commands: apart_from_captures(commands),
+        };
+        checker().edit_node(call, id(executable), node);
+    })
+}
+
+/// A graph's own memory is unknown to the driver's queries, and may be where a buffer once was.
+fn note_allocation(allocation: AllocationNode) {
+    checker().note_untracked(Span::new(allocation.address, allocation.size));
+}
+
+fn copying(copy: In<Copy3d>) -> Command {
+    copy.get()
+        .map_or(Command::Unknown, |it| Command::Transfer(it.sides()))
+}
+
+fn setting(memset: In<Memset>) -> Command {
+    memset
+        .get()
+        .map_or(Command::Unknown, |it| Command::Transfer(it.sides()))
+}
+
+/// # Safety
+/// The parameters must be ones that the driver has accepted for `node`.
+unsafe fn launching(node: Handle, parameters: Option<KernelNode>) -> Command {
+    // SAFETY: there is room for any attribute.
+    let attribute = output(|out| unsafe {
+        cuGraphKernelNodeGetAttribute(node, LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE, out)
+    });
+    // Kernels can change the arguments of such a node, or disable it.
+    let is_device_updatable = attribute.is_ok_and(|it| it[0] as u32 != 0);
+    let Some(KernelNode { start, kernel, .. }) = parameters.filter(|_| !is_device_updatable) else {
+        return Command::Unknown;
+    };
+    let signature = launch::signature(if start.function == 0 {
+        kernel
+    } else {
+        start.function
+    });
+    // SAFETY: the caller's promise. A node has its arguments as a launch takes them.
+    unsafe {
+        arguments::command(
+            signature,
+            In::from_raw(start.arguments.cast()),
+            In::from_raw(start.extra.cast()),
+        )
+    }
+}
+
+/// # Safety
+/// A node of this `kind` must have a `T`.
+unsafe fn parameters<T: Copy>(any: Any, kind: u32) -> Option<T> {
+    any.get().filter(|it| it.kind == kind)?;
+    // SAFETY: the caller's promise.
+    Some(unsafe { any.cast::<AnyNode<T>>() }.get()?.parameters)
+}
+
+fn transferring(any: Any) -> Command {
+    // SAFETY: that is what such nodes have.
+    let sides = unsafe {
+        let copy = parameters(any, GRAPH_NODE_TYPE_MEMCPY).map(|it: CopyNode| it.copy.sides());
+        copy.or_else(|| parameters(any, GRAPH_NODE_TYPE_MEMSET).map(|it: Memset| it.sides()))
+    };
+    sides.map_or(Command::Unknown, Command::Transfer)
+}
+
+/// # Safety
+/// The parameters must be ones that the driver has accepted for `node`.
+unsafe fn commands_from(node: Handle, any: Any) -> Vec<Command> {
+    // SAFETY: that is what such nodes have, and the caller's promise.
+    unsafe {
+        if let Some(child) = parameters(any, GRAPH_NODE_TYPE_GRAPH) {
+            commands_in(child)
+        } else if let Some(event) = parameters(any, GRAPH_NODE_TYPE_EVENT_RECORD) {
+            vec![Command::Record(event::marker(event))]
+        } else if let Some(kernel) = parameters(any, GRAPH_NODE_TYPE_KERNEL) {
+            vec![launching(node, Some(kernel))]
+        } else {
+            vec![transferring(any)]
+        }
+    }
+}
+
+fn commands_in(child: Handle) -> Vec<Command> {
+    nodes_of(child)
+        .into_iter()
+        .flat_map(|it| it.commands)
+        .collect()
+}
+
+fn nodes_of(graph: Handle) -> Vec<Node> {
+    // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
+    let handles = || unsafe {
+        let mut count = output(|count| cuGraphGetNodes(graph, Out::NULL, count))?;
+        let mut nodes = vec![0; count];
+        if count > 0 {
+            cuGraphGetNodes(graph, Out::to_all(&mut nodes), Out::to(&mut count)).result()?;
+        }
+        Ok::<_, Status>(nodes)
+    };
+    let node = |handle| Node {
+        handle: handle as u64,
+        commands: commands_of(handle).unwrap_or_else(|_| vec![Command::Unknown]),
+    };
+    handles().map_or_else(
+        |_| vec![Node::unknown()],
+        |it| it.into_iter().map(node).collect(),
+    )
+}
+
+/// The bodies of conditional nodes may never run, so they are among what is unknown.
+fn commands_of(node: Handle) -> Result<Vec<Command>, Status> {
+    // SAFETY: the node exists, and each query is the one for its type.
+    let command = unsafe {
+        match output(|kind| cuGraphNodeGetType(node, kind))? {
+            GRAPH_NODE_TYPE_EMPTY => return Ok(Vec::new()),
+            GRAPH_NODE_TYPE_GRAPH => {
+                return output(|it| cuGraphChildGraphNodeGetGraph(node, it)).map(commands_in);
+            }
+            GRAPH_NODE_TYPE_MEMCPY => {
+                Command::Transfer(output(|it| cuGraphMemcpyNodeGetParams(node, it))?.sides())
+            }
+            GRAPH_NODE_TYPE_MEMSET => {
+                Command::Transfer(output(|it| cuGraphMemsetNodeGetParams(node, it))?.sides())
+            }
+            GRAPH_NODE_TYPE_KERNEL => launching(
+                node,
+                Some(output(|it| cuGraphKernelNodeGetParams_v2(node, it))?),
+            ),
+            GRAPH_NODE_TYPE_EVENT_RECORD => Command::Record(event::marker(output(|it| {
+                cuGraphEventRecordNodeGetEvent(node, it)
+            })?)),
+            GRAPH_NODE_TYPE_MEM_ALLOC => {
+                note_allocation(output(|it| cuGraphMemAllocNodeGetParams(node, it))?);
+                Command::Unknown
+            }
+            _ => Command::Unknown,
+        }
+    };
+    Ok(vec![command])
 }

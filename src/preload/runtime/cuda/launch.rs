@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use devsan_shadow::Step;
+use smallvec::smallvec;
 
 use super::DRIVER;
 use super::abi::*;
 use super::driver::*;
-use super::stream::enqueue;
-use crate::checker::{Call, Param, ParamKind, Signature, output};
+use super::stream::{Stream, enqueue};
+use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::report::sink;
@@ -21,21 +22,36 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         shared_bytes: u32, stream: Handle, each: Each, extra: Extra,
     ) -> Status =
         // SAFETY: they are this launch's. Likewise below.
-        |call, pass, _| enqueue(call, stream, unsafe { check(call, function, each, extra) }, pass);
+        |call, pass, _| unsafe { launch(call, stream, (function, each, extra), pass) };
 
     fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
         function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, x: u32, y: u32, z: u32,
         shared_bytes: u32, stream: Handle, each: Each,
     ) -> Status =
         // SAFETY: as above.
-        |call, pass, _| enqueue(call, stream, unsafe { check(call, function, each, In::NULL) }, pass);
+        |call, pass, _| unsafe { launch(call, stream, (function, each, In::NULL), pass) };
 
     fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(
         config: In<LaunchConfig>, function: Handle, each: Each, extra: Extra,
     ) -> Status = |call, pass, _| {
         let Some(config) = config.get() else { return pass() };
         // SAFETY: as above.
-        enqueue(call, config.stream, unsafe { check(call, function, each, extra) }, pass)
+        unsafe { launch(call, config.stream, (function, each, extra), pass) }
+    };
+
+    fn cuLaunchCooperativeKernelMultiDevice(launches: In<DeviceLaunch>, count: u32, flags: u32) -> Status =
+    |call, pass, _| {
+        // SAFETY: the driver reads `count` of them, and each has its own arguments.
+        let step = |it: &DeviceLaunch| unsafe { arguments::launch(call, &signature(it.function), In::from_raw(it.arguments.cast()), In::NULL) };
+        // Each kernel also waits for the streams of the others.
+        let prepare = |it: &DeviceLaunch| (Stream::named(call, it.stream), checker().prepare(smallvec![Step::Hold, step(it), Step::Notify]));
+        // SAFETY: as above.
+        let prepared: Vec<_> = unsafe { launches.array(count) }.iter().map(prepare).collect();
+        pass().on_success(|| for (stream, submission) in prepared {
+            if let Some(lane) = stream.lane() {
+                submission.accepted(call, lane);
+            }
+        })
     };
 
     // The oldest launches take arguments that earlier calls have set.
@@ -53,14 +69,25 @@ pub fn forget_kernels() {
     KERNELS.lock().clear();
 }
 
-/// Checks a launch.
+/// Checks a launch and makes it. One that is captured is checked when its graph runs.
 ///
 /// # Safety
 /// The arguments must be those of a launch of `function`.
 #[inline]
-pub unsafe fn check(call: &Call, function: Handle, each: Each, extra: Extra) -> Step {
+unsafe fn launch(
+    call: &Call,
+    stream: Handle,
+    (function, each, extra): (Handle, Each, Extra),
+    real: impl Fn() -> Status,
+) -> Status {
+    let stream = Stream::named(call, stream);
+    if stream.is_capturing() {
+        return real();
+    }
     // SAFETY: the caller's promise.
-    unsafe { arguments::launch(call, &signature(function), each, extra) }
+    let step = unsafe { arguments::launch(call, &signature(function), each, extra) };
+    // A first launch loads the kernel, and may grow the memory for local variables.
+    stream.submit(call, smallvec![step], || checker().with_memory(real))
 }
 
 fn unseen_arguments(call: &Call, function: Handle) -> Step {
@@ -73,7 +100,7 @@ fn unseen_arguments(call: &Call, function: Handle) -> Step {
 }
 
 #[inline]
-fn signature(function: Handle) -> Arc<Signature> {
+pub fn signature(function: Handle) -> Arc<Signature> {
     let known = KERNELS.lock().get(&function).cloned();
     known.unwrap_or_else(|| {
         let signature = Arc::new(apart_from_captures(|| describe(function)));

@@ -6,7 +6,7 @@ use devsan_shadow::{Family, Memory};
 
 use super::abi::*;
 use super::context::{Context, watched, with_current};
-use super::{DRIVER, graph, ordered, stream};
+use super::{DRIVER, capture, ordered, stream};
 use crate::checker::{Call, Code, Free, Request, Timing, output};
 use crate::process::hook::hooks;
 use crate::process::{checker, reentry};
@@ -18,6 +18,7 @@ const PINNED: Family = Family(&"cuMemFreeHost");
 
 /// Of every allocation, and of the pitch of a pitched one.
 pub const ALIGNMENT: u64 = 512;
+const LARGE_PAGE: u64 = 2 << 20;
 
 /// Allocates in the current context. `real` takes the place for the address, and a size.
 pub fn allocate<'a>(
@@ -45,6 +46,12 @@ fn device(size: u64) -> impl FnOnce(&Context) -> Request<'static> {
     let class = Some(NonZeroU32::MIN);
     move |context| Request {
         class,
+        // A caching allocator's segments are such buffers, and the driver starts them on a large page.
+        align: if size > LARGE_PAGE && size.is_multiple_of(LARGE_PAGE) {
+            LARGE_PAGE
+        } else {
+            0
+        },
         ..Request::new(context.device, Memory::Device, DEVICE, size)
     }
 }
@@ -80,7 +87,7 @@ pub fn wait_as_a_free_would(call: &Call, context: &Context, family: Family) -> S
         )
     };
     let wait = || {
-        let plain = Context::is_the_only_one().then(|| graph::unless_capturing(synchronize));
+        let plain = Context::is_the_only_one().then(|| capture::unless_capturing(synchronize));
         plain.flatten().unwrap_or_else(free_token)
     };
     let status = with_current(context.handle, wait).unwrap_or(ERROR_NOT_SUPPORTED);
@@ -101,8 +108,11 @@ pub fn release(family: Family, block: Pointer) -> Status {
 /// Has the checker judge a free, and gives the status for the program.
 pub fn free(call: &Call, request: Free, real: impl Fn(Pointer) -> Status) -> Status {
     // Memory from a graph's own allocations is unknown here, and to the driver's queries.
-    if checker().lookup(request.address).is_none() && real(request.address) == SUCCESS {
-        return SUCCESS;
+    if checker().lookup(request.address).is_none() {
+        let status = real(request.address);
+        if status.is_ok() || status.is_stop() || status.fault().is_some() {
+            return watched(call, status);
+        }
     }
     let mut status = SUCCESS;
     let verdict = checker().free(call, request, |block| {
@@ -150,10 +160,10 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 
     /// Its blocks are never reused: they keep the program's advice and the place of their pages.
     fn cuMemAllocManaged(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
-        let managed = |context: &Context| Request {
+        let managed = |context: &Context| {
+            context.allow_for_managed_memory();
             // Until it is attached to a stream, not every device may touch other managed memory.
-            pad: flags == MEM_ATTACH_GLOBAL,
-            ..Request::new(context.device, Memory::Shared, DEVICE, size)
+            Request { pad: flags == MEM_ATTACH_GLOBAL, ..Request::new(context.device, Memory::Shared, DEVICE, size) }
         };
         allocate(call, (out, size), managed, |out, size| next(out, size, flags))
     };
@@ -175,6 +185,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         |_, pass, _| checker().with_memory(pass);
     fn cuArrayCreate_v2 | cuArray3DCreate_v2(out: Pointer, descriptor: Pointer) -> Status =
         |_, pass, _| checker().with_memory(pass);
+    fn cuCtxSetLimit(limit: u32, value: u64) -> Status = |_, pass, _| checker().with_memory(pass);
     fn cuMipmappedArrayCreate(out: Pointer, descriptor: Pointer, levels: u32) -> Status =
         |_, pass, _| checker().with_memory(pass);
 }

@@ -4,6 +4,7 @@
 //! by the programs in `fixtures/{pass,fail}/cuda`, which run there too.
 
 pub(super) mod abi;
+mod capture;
 mod channel;
 mod context;
 mod copy;
@@ -11,13 +12,16 @@ mod device;
 mod driver;
 mod event;
 mod graph;
+mod hint;
 mod launch;
 mod memory;
 mod module;
 mod ordered;
+mod pool;
 mod proc_address;
 mod query;
 mod sharing;
+mod signal;
 mod status;
 mod stream;
 mod virtual_memory;
@@ -35,17 +39,21 @@ pub static RUNTIME: Runtime = Runtime {
     census: include_str!("census.txt"),
     prefix: "cu",
     hooks: &[
+        capture::HOOKS,
         context::HOOKS,
         copy::HOOKS,
         event::HOOKS,
         graph::HOOKS,
+        hint::HOOKS,
         launch::HOOKS,
         memory::HOOKS,
         module::HOOKS,
         ordered::HOOKS,
+        pool::HOOKS,
         proc_address::HOOKS,
         query::HOOKS,
         sharing::HOOKS,
+        signal::HOOKS,
         stream::HOOKS,
         virtual_memory::HOOKS,
     ],

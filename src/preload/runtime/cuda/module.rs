@@ -8,7 +8,7 @@ use super::{API, DRIVER, launch};
 use crate::checker::Code;
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::Out;
+use crate::sys::{Out, Text};
 
 const FAMILY: Family = Family(&"cuModuleUnload");
 /// Libraries hold modules, so which handles and addresses end with an unload is not known.
@@ -22,6 +22,12 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
             checker().adopt_global(call, context.device, (ANY_MODULE, FAMILY), Span::new(start, size));
         }
     });
+
+    // Code needs memory that the quarantine may hold.
+    fn cuModuleLoad | cuModuleLoadData | cuModuleLoadFatBinary(out: Out<Handle>, code: Text) -> Status =
+        |_, pass, _| checker().with_memory(pass);
+    fn cuModuleLoadDataEx(out: Pointer, code: Pointer, count: u32, options: Pointer, values: Pointer) -> Status =
+        |_, pass, _| checker().with_memory(pass);
 
     fn cuModuleUnload | cuLibraryUnload(code: Handle) -> Status = |_, pass, _| {
         checker().unload(ANY_MODULE);

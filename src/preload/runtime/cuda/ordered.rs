@@ -10,52 +10,61 @@ use super::copy::{cuMemcpyDtoHAsync_v2, cuMemsetD8Async, cuMemsetD32Async};
 use super::device::Gpu;
 use super::driver::*;
 use super::stream::{self, Stream};
-use super::{DRIVER, event, memory, query};
+use super::{DRIVER, event, memory, pool, query, signal};
 use crate::checker::{
-    self, Call, Code, DeviceError, Fence, Free, Progress, Request, Timing, output,
+    self, Call, Code, DeviceError, Fence, Free, Progress, Request, Timing, output, write_host,
 };
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::{In, Out};
+use crate::sys::Out;
 
 pub const FAMILY: Family = Family(&"cuMemFreeAsync");
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: Out<Pointer>, size: u64, stream: Handle) -> Status =
-        |call, _, next| allocate(call, out, size, stream, |out, size| next(out, size, stream));
+        |call, _, next| allocate(call, (out, size), (None, stream), |out, size| next(out, size, stream));
 
     fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(
         out: Out<Pointer>, size: u64, pool: Handle, stream: Handle,
-    ) -> Status = |call, _, next| allocate(call, out, size, stream, |out, size| next(out, size, pool, stream));
+    ) -> Status =
+        |call, _, next| allocate(call, (out, size), (Some(pool), stream), |out, size| next(out, size, pool, stream));
 
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Pointer, stream: Handle) -> Status = |call, pass, next| {
-        let Some(running) = Running::of(call, stream) else { return pass() };
+        let Some(mut running) = Running::of(call, stream) else { return pass() };
+        running.is_for_host = checker().lookup(address).is_some_and(|it| it.memory == Memory::Host);
         let request = Free { timing: Timing::InOrder(&running), ..Free::new(address, &[FAMILY, memory::DEVICE]) };
         memory::free(call, request, |block| next(block, stream))
-    };
-
-    fn cuMemPoolCreate(out: Pointer, properties: In<PoolProperties>) -> Status = |_, pass, _| {
-        if properties.get().is_some_and(|pool| pool.handle_types != 0) {
-            checker().note_exportable_pool();
-        }
-        pass()
     };
 }
 
 fn allocate(
     call: &Call,
-    out: Out<Pointer>,
-    size: u64,
-    stream: Handle,
+    (out, size): (Out<Pointer>, u64),
+    (pool, stream): (Option<Handle>, Handle),
     real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
-    let Some(running) = Running::of(call, stream) else {
-        return real(out, size);
+    let Some(mut running) = Running::of(call, stream) else {
+        return real(out, size)
+            .on_success(|| checker().note_untracked(Span::new(out.value(), size)));
     };
+    // SAFETY: it only fills in a handle.
+    let current = || output(|out| unsafe { cuDeviceGetMemPool(out, running.context.ordinal) }).ok();
+    let pool = pool.or_else(current).map(pool::id);
+    running.is_for_host = checker().pool_traits(pool).is_on_host;
     let device = Gpu::attach_itself(running.context.ordinal);
     let request = Request {
         stream: Some(&running),
-        ..Request::new(device, Memory::Device, FAMILY, size)
+        pool,
+        ..Request::new(
+            device,
+            if running.is_for_host {
+                Memory::Host
+            } else {
+                Memory::Device
+            },
+            FAMILY,
+            size,
+        )
     };
     memory::allocate(call, (out, size), |_| request, real)
 }
@@ -64,6 +73,8 @@ fn allocate(
 struct Running {
     stream: Stream,
     context: Arc<Context>,
+    /// The call is about a pool of host memory, which the GPU may have no access to.
+    is_for_host: bool,
 }
 
 impl Running {
@@ -73,11 +84,26 @@ impl Running {
         Some(Self {
             stream,
             context: stream.running_context()?,
+            is_for_host: false,
         })
     }
 
     fn enter<T>(&self, work: impl FnOnce() -> Result<T, Status>) -> Result<T, DeviceError> {
         Ok(self.context.shared.enter(work)??)
+    }
+
+    /// Has the host do `work` when the stream gets to it.
+    fn on_host<F: FnOnce() + Send + 'static>(&self, work: F) -> Result<(), DeviceError> {
+        unsafe extern "C" fn run<F: FnOnce()>(work: *mut F) {
+            // SAFETY: it is the box from below, and the driver calls this once at most.
+            unsafe { Box::from_raw(work)() }
+        }
+        let (function, work) = (run::<F> as *const (), Box::into_raw(Box::new(work)));
+        // SAFETY: the stream is the call's, and the function makes no call to the driver.
+        Ok(unsafe {
+            signal::cuLaunchHostFunc(self.stream.handle(), function as Pointer, work as Pointer)
+        }
+        .result()?)
     }
 }
 
@@ -86,15 +112,23 @@ impl checker::Stream for Running {
         self.stream.lane_in(&self.context)
     }
 
+    fn common_lane(&self) -> Option<Lane> {
+        stream::common_lane(&self.context)
+    }
+
     fn reaches(&self, address: Pointer) -> Result<(), DeviceError> {
         let elsewhere =
             || DeviceError::Failed("their pool is not on the GPU of their stream".into());
-        (query::home_of(address) == Some(self.context.ordinal))
+        (self.is_for_host || query::home_of(address) == Some(self.context.ordinal))
             .then_some(())
             .ok_or_else(elsewhere)
     }
 
     unsafe fn fill(&self, piece: Piece, pattern: Pattern) -> Result<(), DeviceError> {
+        if self.is_for_host {
+            // SAFETY: the caller's promise.
+            return self.on_host(move || _ = unsafe { write_host(&[piece.span()], pattern) });
+        }
         let stream = self.stream.handle();
         // SAFETY: the caller's promise.
         let status = unsafe {
@@ -109,6 +143,12 @@ impl checker::Stream for Running {
     }
 
     unsafe fn save(&self, from: Span, to: Pointer) -> Result<(), DeviceError> {
+        if self.is_for_host {
+            // SAFETY: the caller's promise.
+            return self.on_host(move || unsafe {
+                (to as *mut u8).copy_from(from.start as _, from.len as _)
+            });
+        }
         // SAFETY: the caller's promise.
         Ok(
             unsafe { cuMemcpyDtoHAsync_v2(to, from.start, from.len, self.stream.handle()) }
@@ -152,6 +192,11 @@ impl Fence for Event {
             self.context.enter(|| event::progress(self.handle)),
             Ok(Progress::Ahead)
         )
+    }
+
+    fn hold_back(&self, lane: Lane) {
+        // SAFETY: the event lives as long as `self`, and the stream is the call's.
+        unsafe { event::cuStreamWaitEvent(lane.handle as Handle, self.handle, 0) };
     }
 
     fn release_after(&self, block: Block) {

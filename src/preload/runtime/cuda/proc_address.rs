@@ -13,7 +13,8 @@ use crate::report::sink;
 use crate::sys::{Out, Text};
 
 fn intercept(status: Status, name: Text, out: Out<*mut c_void>) -> Status {
-    let (SUCCESS, Some(name), Some(function)) = (status, name.get(), out.get()) else {
+    let function = out.get().filter(|it| !it.is_null());
+    let (SUCCESS, Some(name), Some(function)) = (status, name.get(), function) else {
         return status;
     };
     let is_variant = |hook: &&Hook| {
@@ -30,11 +31,13 @@ fn intercept(status: Status, name: Text, out: Out<*mut c_void>) -> Status {
     };
     if let Some(hook) = variants().find(is_answer) {
         out.set(hook.adopt(function));
-    } else if !function.is_null() && variants().next().is_some() {
+    } else if variants().next().is_some() {
         let name = name.to_string_lossy();
         sink::warn(format_args!(
             "calls of {name} are not checked in a version that devsan does not know"
         ));
+    } else if RUNTIME.is_unknown(name) {
+        RUNTIME.note_unknown(name);
     }
     status
 }

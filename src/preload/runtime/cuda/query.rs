@@ -21,6 +21,11 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuPointerGetAttribute(out: Out<u64>, name: u32, address: Pointer) -> Status =
         |_, _, next| checker().query(address, |at| next(out, name, at), |buffer| correct(name, out, buffer));
 
+    fn cuMemHostGetFlags(out: Pointer, address: Pointer) -> Status =
+        |_, _, next| checker().query(address, |at| next(out, at), drop);
+    fn cuMemHostGetDevicePointer_v2(out: Pointer, address: Pointer, flags: u32) -> Status =
+        |_, _, next| checker().query(address, |at| next(out, at, flags), drop);
+
     fn cuPointerGetAttributes(count: u32, names: In<u32>, outs: In<Out<u64>>, address: Pointer) -> Status =
         |_, _, next| checker().query(address, |at| next(count, names, outs, at), |buffer| {
             // SAFETY: the program gives `count` of each.
@@ -51,11 +56,13 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     });
 }
 
-/// Other attributes than these two may take less than the 8 bytes of `out`.
+/// Other attributes than these may take less than the 8 bytes of `out`.
 fn correct(attribute: u32, out: Out<u64>, buffer: Span) {
     match attribute {
         POINTER_ATTRIBUTE_RANGE_START_ADDR => out.set(buffer.start),
         POINTER_ATTRIBUTE_RANGE_SIZE => out.set(buffer.len),
+        // No later buffer may have it.
+        POINTER_ATTRIBUTE_BUFFER_ID => checker().never_reuse(buffer.start),
         _ => {}
     }
 }

@@ -6,7 +6,7 @@ use super::abi::*;
 use super::context::Context;
 use super::{DRIVER, memory, query};
 use crate::checker::ipc::Layout;
-use crate::checker::{Call, Code, Free, Timing};
+use crate::checker::{Call, Code, Free, Timing, unless_refused};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::Out;
@@ -26,11 +26,13 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     };
 
     /// The driver takes any address in a block, and exports all of it.
-    fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: Pointer) -> Status = |_, pass, _| pass().on_success(|| {
-        if let Some((buffer, handle)) = checker().lookup(address).zip(out.get()) {
-            checker().export(&buffer, &handle.0);
-        }
-    });
+    fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: Pointer) -> Status = |call, pass, _| {
+        unless_refused(checker().range(call, Span::new(address, 1)), pass).on_success(|| {
+            if let Some((buffer, handle)) = checker().lookup(address).zip(out.get()) {
+                checker().export(&buffer, &handle.0);
+            }
+        })
+    };
     fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out: Out<Pointer>, handle: IpcHandle, flags: u32) -> Status =
         |call, pass, _| pass().on_success(|| _ = import(call, &handle, out));
     fn cuIpcCloseMemHandle(start: Pointer) -> Status = |call, _, next| {

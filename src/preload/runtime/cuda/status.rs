@@ -16,6 +16,12 @@ impl Status {
         matches!(self.0, 3 | 4 | 700 | 702 | 709 | 710 | 714..=719)
     }
 
+    /// Whether a kernel has failed in a way that may be on purpose, as by an assertion or a trap.
+    #[inline]
+    pub fn is_stop(self) -> bool {
+        matches!(self.0, 702 | 710 | 714 | 715 | 718 | 719)
+    }
+
     /// The name of the fault that this tells of.
     #[inline]
     pub fn fault(self) -> Option<&'static str> {

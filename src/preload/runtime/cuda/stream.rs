@@ -9,7 +9,7 @@ use smallvec::smallvec;
 use super::abi::*;
 use super::context::{Context, watched};
 use super::driver::*;
-use super::{DRIVER, graph};
+use super::{DRIVER, capture};
 use crate::checker::{Call, Code, Progress, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -43,7 +43,7 @@ impl Stream {
     pub fn is_capturing(self) -> bool {
         // SAFETY: the program passes this stream to the driver too.
         let status = || output(|status| unsafe { cuStreamIsCapturing(self.0, status) });
-        graph::may_be_capturing()
+        capture::may_be_capturing()
             && status().is_ok_and(|status| status != STREAM_CAPTURE_STATUS_NONE)
     }
 
@@ -77,7 +77,7 @@ impl Stream {
     }
 
     #[inline]
-    fn lane(self) -> Option<Lane> {
+    pub fn lane(self) -> Option<Lane> {
         Some(self.lane_in(&*self.running_context()?))
     }
 
@@ -124,6 +124,13 @@ fn allow_for_blocking_stream(flags: u32) {
     }
 }
 
+/// The legacy stream of a context, if any stream is ordered with it.
+pub fn common_lane(context: &Context) -> Option<Lane> {
+    HAS_BLOCKING_STREAMS
+        .load(Relaxed)
+        .then(|| Stream(STREAM_LEGACY).lane_in(context))
+}
+
 /// `handle` is the context that has been waited for, or null for the current one.
 fn synchronized(call: &Call, status: Status, handle: Handle) -> Status {
     let context = || {
@@ -162,22 +169,4 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         |call, pass, _| Stream::named(call, stream).waited(call, pass());
     fn cuStreamQuery | cuStreamQuery_ptsz(stream: Handle) -> Status =
         |call, pass, _| Stream::named(call, stream).waited(call, pass());
-
-    fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, function: Pointer, data: Pointer) -> Status =
-        |call, pass, _| enqueue(call, stream, Step::Notify, pass);
-    fn cuStreamAddCallback | cuStreamAddCallback_ptsz(
-        stream: Handle, function: Pointer, data: Pointer, flags: u32,
-    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
-    fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(
-        stream: Handle, address: Pointer, value: u32, flags: u32,
-    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Hold, pass);
-    fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz(
-        stream: Handle, address: Pointer, value: u64, flags: u32,
-    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Hold, pass);
-    fn cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(
-        stream: Handle, address: Pointer, value: u32, flags: u32,
-    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
-    fn cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(
-        stream: Handle, address: Pointer, value: u64, flags: u32,
-    ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
 }

@@ -31,6 +31,16 @@ pub const ATTRIBUTE_RANGE_SIZE: u32 = 12;
 pub const MEMCPY_DEVICE_TO_HOST: u32 = 2;
 pub const RESOURCE_LINEAR: u32 = 2;
 pub const RESOURCE_PITCH_2D: u32 = 3;
+pub const STREAM_NON_BLOCKING: u32 = 1;
+pub const POOL_RESERVED: u32 = 5;
+pub const POOL_USED: u32 = 7;
+pub const POOL_MOST_USED: u32 = 8;
+/// In HIP 5 each of these five is one more.
+pub const NODE_KERNEL: u32 = 0;
+pub const NODE_MEMSET: u32 = 2;
+pub const NODE_GRAPH: u32 = 4;
+pub const NODE_EMPTY: u32 = 5;
+pub const NODE_EVENT_RECORD: u32 = 7;
 pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
 pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
 
@@ -146,6 +156,36 @@ pub struct Copy3d<N> {
 pub struct PoolProperties {
     pub allocation_type: u32,
     pub handle_types: u32,
+    pub location: [u32; 2],
+    pub security: Pointer,
+    /// Zero for no limit, and in versions that have none.
+    pub max_size: u64,
+}
+
+/// `hipKernelNodeParams`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct KernelNode {
+    pub block: [u32; 3],
+    pub extra: Pointer,
+    /// A function of the host that stands for a kernel, or a kernel of a module.
+    pub function: Pointer,
+    pub grid: [u32; 3],
+    pub arguments: Pointer,
+    pub shared_bytes: u32,
+}
+
+/// `hipMemsetParams`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct MemsetNode {
+    pub dst: Pointer,
+    pub element_size: u32,
+    pub height: u64,
+    pub pitch: u64,
+    pub value: u32,
+    /// In elements.
+    pub width: u64,
 }
 
 /// The start of `hipResourceDesc` and of `HIP_RESOURCE_DESC`.

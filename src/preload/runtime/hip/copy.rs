@@ -5,7 +5,7 @@ use devsan_shadow::Region;
 use super::abi::*;
 use super::shape::{AnyCopy3d, sides_3d};
 use super::status::answer;
-use super::{HIP, module, stream};
+use super::{HIP, graph, module, stream};
 use crate::checker::{Call, Code, Sides};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -168,5 +168,12 @@ fn run(call: &Call, sides: Sides, stream: Option<Handle>, real: impl FnOnce() ->
     if stream.is_none() && sides.to.and(sides.from).is_some() && uses.len() == 1 {
         return real().on_success(|| stream::waited(call, 0));
     }
-    stream::enqueue(call, stream.unwrap_or(0), call.work(uses), real)
+    let status = stream::enqueue(call, stream.unwrap_or(0), call.work(uses), real);
+    if let Some(stream) = stream
+        .and_then(|it| stream::captured(call, it))
+        .filter(|_| status.is_ok())
+    {
+        graph::captured_copy(stream, sides);
+    }
+    status
 }

@@ -35,6 +35,6 @@ pub fn record(event: Handle) -> Step {
     Step::Signal(marker(event))
 }
 
-fn marker(event: Handle) -> Marker {
+pub fn marker(event: Handle) -> Marker {
     Marker::Event(API.id(event))
 }

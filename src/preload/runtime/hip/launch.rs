@@ -8,9 +8,9 @@ use smallvec::smallvec;
 
 use super::abi::*;
 use super::status::{hipGetDeviceCount, quietly};
-use super::stream::{Stream, enqueue, enqueue_steps};
+use super::stream::{self, Stream, enqueue_steps};
 use super::{HIP, event, module};
-use crate::checker::{Call, Code, Signature, Steps, output};
+use crate::checker::{Call, Code, Signature, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::report::sink;
@@ -29,17 +29,17 @@ hooks! { pub static HOOKS in HIP, exported = true;
         stub: Pointer, grid: Dim3, block: Dim3, each: Each, shared: u64, stream: Handle,
     ) -> Status =
         // SAFETY: they are this launch's. Likewise below.
-        |call, pass, _| enqueue(call, stream, unsafe { compiled_in(call, stub, each) }, pass);
+        |call, pass, _| launch(call, stream, UNTIMED, || unsafe { compiled_in(call, stub, each) }, pass);
     fn hipExtLaunchKernel(
         stub: Pointer, grid: Dim3, block: Dim3, each: Each, shared: u64, stream: Handle,
         start: Handle, stop: Handle, flags: u32,
     ) -> Status =
         // SAFETY: as above.
-        |call, pass, _| enqueue_steps(call, stream, timed(unsafe { compiled_in(call, stub, each) }, start, stop), pass);
+        |call, pass, _| launch(call, stream, [start, stop], || unsafe { compiled_in(call, stub, each) }, pass);
     fn hipLaunchKernelExC(config: In<recent::LaunchConfig>, stub: Pointer, each: Each) -> Status =
         |call, pass, _| match config.get() {
             // SAFETY: as above.
-            Some(config) => enqueue(call, config.stream, unsafe { compiled_in(call, stub, each) }, pass),
+            Some(config) => launch(call, config.stream, UNTIMED, || unsafe { compiled_in(call, stub, each) }, pass),
             None => pass(),
         };
     fn hipLaunchCooperativeKernelMultiDevice | hipExtLaunchMultiKernelMultiDevice(
@@ -56,13 +56,13 @@ hooks! { pub static HOOKS in HIP, exported = true;
         stream: Handle, each: Each, extra: Extra,
     ) -> Status =
         // SAFETY: as above.
-        |call, pass, _| enqueue(call, stream, unsafe { loaded(call, function, each, extra) }, pass);
+        |call, pass, _| launch(call, stream, UNTIMED, || unsafe { loaded(call, function, each, extra) }, pass);
     fn hipModuleLaunchCooperativeKernel(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Handle, each: Each,
     ) -> Status =
         // SAFETY: as above.
-        |call, pass, _| enqueue(call, stream, unsafe { loaded(call, function, each, In::NULL) }, pass);
+        |call, pass, _| launch(call, stream, UNTIMED, || unsafe { loaded(call, function, each, In::NULL) }, pass);
     /// HIP 5 has only the C++ name.
     fn hipExtModuleLaunchKernel
         | _Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j(
@@ -71,7 +71,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
     ) -> Status = |_, pass, _| {
         let call = &crate::process::call("hipExtModuleLaunchKernel");
         // SAFETY: as above.
-        enqueue_steps(call, stream, timed(unsafe { loaded(call, function, each, extra) }, start, stop), pass)
+        launch(call, stream, [start, stop], || unsafe { loaded(call, function, each, extra) }, pass)
     };
     fn hipHccModuleLaunchKernel
         | _Z24hipHccModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_(
@@ -80,12 +80,12 @@ hooks! { pub static HOOKS in HIP, exported = true;
     ) -> Status = |_, pass, _| {
         let call = &crate::process::call("hipHccModuleLaunchKernel");
         // SAFETY: as above.
-        enqueue_steps(call, stream, timed(unsafe { loaded(call, function, each, extra) }, start, stop), pass)
+        launch(call, stream, [start, stop], || unsafe { loaded(call, function, each, extra) }, pass)
     };
     fn hipDrvLaunchKernelEx(config: In<recent::LaunchConfig>, function: Handle, each: Each, extra: Extra) -> Status =
         |call, pass, _| match config.get() {
             // SAFETY: as above.
-            Some(config) => enqueue(call, config.stream, unsafe { loaded(call, function, each, extra) }, pass),
+            Some(config) => launch(call, config.stream, UNTIMED, || unsafe { loaded(call, function, each, extra) }, pass),
             None => pass(),
         };
     fn hipModuleLaunchCooperativeKernelMultiDevice(list: In<FunctionLaunch>, count: u32, flags: u32) -> Status =
@@ -94,18 +94,27 @@ hooks! { pub static HOOKS in HIP, exported = true;
             // SAFETY: as above.
             (it.stream, unsafe { loaded(call, it.function, In::from_raw(it.arguments as *const _), In::NULL) })
         }), pass);
-
-    fn hipGraphLaunch | hipGraphLaunch_spt(graph: Handle, stream: Handle) -> Status =
-        |call, pass, _| enqueue(call, stream, checker().launch_unknown(call, "(a graph)"), pass);
 }
 
-/// A launch between the records of two events, either of which may be null.
-fn timed(launch: Step, start: Handle, stop: Handle) -> Steps {
+const UNTIMED: [Handle; 2] = [0; 2];
+
+/// Makes a launch between the records of two events, either of which may be null. One that is
+/// captured is checked when its graph runs.
+fn launch(
+    call: &Call,
+    handle: Handle,
+    [start, stop]: [Handle; 2],
+    check: impl FnOnce() -> Step,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    if stream::captured(call, handle).is_some() {
+        return real();
+    }
     let record = |event| (event != 0).then(|| event::record(event));
-    [record(start), Some(launch), record(stop)]
+    let steps = [record(start), Some(check()), record(stop)]
         .into_iter()
-        .flatten()
-        .collect()
+        .flatten();
+    enqueue_steps(call, handle, steps.collect(), real)
 }
 
 /// A launch for each of `count` GPUs. HIP reads none if there are not that many.
@@ -177,6 +186,23 @@ unsafe fn loaded(call: &Call, function: Handle, each: Each, extra: Extra) -> Ste
             hipKernelNameRef(function)
         };
         arguments::launch(call, &signature(name), each, extra)
+    }
+}
+
+/// For a node of a graph, which may name its kernel in either way.
+///
+/// # Safety
+/// `kernel` must be a function of the host that stands for one, or a kernel of a module.
+pub unsafe fn signature_of_either(kernel: Pointer) -> Arc<Signature> {
+    // SAFETY: HIP looks a stub up and does not follow it. The rest is the caller's promise.
+    unsafe {
+        let is_stub = hipFuncGetAttributes(&mut [0; 32], kernel) == SUCCESS;
+        let name = if is_stub {
+            hipKernelNameRefByPtr(kernel, 0)
+        } else {
+            hipKernelNameRef(kernel)
+        };
+        signature(name)
     }
 }
 

@@ -9,10 +9,12 @@ mod context;
 mod copy;
 mod device;
 mod event;
+mod graph;
 mod launch;
 mod memory;
 mod module;
 mod ordered;
+mod pool;
 mod query;
 mod range;
 mod shape;
@@ -39,11 +41,13 @@ pub static RUNTIME: Runtime = Runtime {
         context::HOOKS,
         copy::HOOKS,
         event::HOOKS,
+        graph::HOOKS,
         launch::HOOKS,
         memory::HOOKS,
         module::HOOKS,
         module::ROCR_HOOKS,
         ordered::HOOKS,
+        pool::HOOKS,
         query::HOOKS,
         range::HOOKS,
         sharing::HOOKS,

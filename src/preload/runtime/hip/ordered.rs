@@ -7,51 +7,36 @@ use devsan_shadow::{Block, Family, Lane, Memory, Pattern, Piece, Span};
 use super::abi::*;
 use super::copy::{hipMemcpyAsync, hipMemsetD8Async, hipMemsetD32Async};
 use super::device::{self, Kind};
-use super::event::{hipEventDestroy, hipEventQuery, hipEventRecord};
+use super::event::{hipEventDestroy, hipEventQuery, hipEventRecord, hipStreamWaitEvent};
 use super::status::{answer, quietly};
 use super::stream::{self, Stream};
-use super::{HIP, memory};
+use super::{HIP, memory, pool};
 use crate::checker::{self, Call, Code, DeviceError, Fence, Free, Request, Timing, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::sys::Out;
 use crate::sys::library::imports;
-use crate::sys::{In, Out};
 
 pub const FAMILY: Family = Family(&"hipFreeAsync");
 
 imports! { in HIP;
     fn hipEventCreateWithFlags(event: Out<Handle>, flags: u32) -> Status;
+    fn hipDeviceGetMemPool(pool: Out<Handle>, ordinal: Ordinal) -> Status;
 }
 
 hooks! { pub static HOOKS in HIP, exported = true;
     fn hipMallocAsync(out: Out<Pointer>, size: u64, stream: Handle) -> Status =
-        |call, _, next| allocate(call, (out, size), stream, |out, size| next(out, size, stream));
+        |call, _, next| allocate(call, (out, size), (None, stream), |out, size| next(out, size, stream));
     fn hipMallocFromPoolAsync(out: Out<Pointer>, size: u64, pool: Handle, stream: Handle) -> Status =
-        |call, _, next| allocate(call, (out, size), stream, |out, size| next(out, size, pool, stream));
+        |call, _, next| allocate(call, (out, size), (Some(pool), stream), |out, size| next(out, size, pool, stream));
     fn hipFreeAsync(address: Pointer, stream: Handle) -> Status =
         |call, _, next| free(call, address, stream, |base| next(base, stream));
-
-    fn hipMemPoolCreate(pool: Pointer, properties: In<PoolProperties>) -> Status = |_, pass, _| pass().on_success(|| {
-        if properties.get().is_some_and(|pool| pool.handle_types != 0) {
-            checker().note_exportable_pool();
-        }
-    });
-    fn hipMemPoolDestroy(pool: Handle) -> Status = |_, pass, _| drained(pass);
-    fn hipMemPoolTrimTo(pool: Handle, keep: u64) -> Status = |_, pass, _| drained(pass);
-}
-
-/// Makes a call that needs a pool to have its blocks back.
-fn drained(real: impl FnOnce() -> Status) -> Status {
-    if let Ok(pools) = device::attach_current(Kind::Ordered) {
-        checker().drain(Some(pools));
-    }
-    real()
 }
 
 fn allocate(
     call: &Call,
     (out, size): (Out<Pointer>, u64),
-    handle: Handle,
+    (pool, handle): (Option<Handle>, Handle),
     real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
     // In a capture this only adds a node to the graph.
@@ -59,7 +44,10 @@ fn allocate(
         return real(out, size);
     };
     let device = device::attach(stream.ordinal, Kind::Ordered);
+    // SAFETY: it only fills in a handle.
+    let current = || output(|out| unsafe { hipDeviceGetMemPool(out, stream.ordinal) }).ok();
     let request = Request {
+        pool: pool.or_else(current).map(pool::id),
         stream: Some(&stream),
         ..Request::new(device, Memory::Device, FAMILY, size)
     };
@@ -78,9 +66,11 @@ fn free(
         Stream::running(call, handle),
     );
     let (timing, hold) = match (buffer, &stream) {
-        // For other memory, HIP falls back on its ordinary free.
+        // For other memory, HIP falls back on its ordinary free, but spoils no capture with it.
         (Some(buffer), Some(_)) if buffer.family != FAMILY => {
-            return memory::free(call, address, ACCEPTS, real);
+            return answer(memory::apart_from_captures(|| {
+                memory::free(call, address, ACCEPTS, real)
+            }));
         }
         (_, Some(stream)) => (Timing::InOrder(stream), true),
         // What a graph allocates does not exist until it runs.
@@ -101,6 +91,10 @@ fn free(
 impl checker::Stream for Stream {
     fn lane(&self) -> Lane {
         self.lane
+    }
+
+    fn common_lane(&self) -> Option<Lane> {
+        Some(Lane::new(self.lane.device, 0))
     }
 
     unsafe fn fill(&self, piece: Piece, pattern: Pattern) -> Result<(), DeviceError> {
@@ -164,6 +158,13 @@ impl Fence for Event {
         // Asking spoils a capture that has since begun on the event's stream.
         // SAFETY: the event lives as long as `self`.
         !stream::any_capture() && quietly(|| unsafe { hipEventQuery(self.0) }) != NOT_READY
+    }
+
+    fn hold_back(&self, lane: Lane) {
+        if !stream::any_capture() {
+            // SAFETY: the event lives as long as `self`, and the stream is the call's.
+            quietly(|| unsafe { hipStreamWaitEvent(lane.handle, self.0, 0) });
+        }
     }
 
     fn release_after(&self, block: Block) {

@@ -93,6 +93,11 @@ fn is_capturing(handle: Handle) -> bool {
     handle != 0 && any_capture() && quietly(ask).is_ok_and(|it| it != CAPTURE_STATUS_NONE)
 }
 
+/// The stream that a call names, if it is being captured.
+pub fn captured(call: &Call, handle: Handle) -> Option<Handle> {
+    Some(resolve(call, handle)).filter(|&it| is_capturing(it))
+}
+
 /// The handle that means the same in any call. In the `_spt` forms, the default is per thread.
 fn resolve(call: &Call, handle: Handle) -> Handle {
     match handle {

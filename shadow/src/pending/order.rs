@@ -1,0 +1,67 @@
+//! Whether the next step of a lane comes after the work of other lanes.
+
+use hashbrown::HashMap;
+
+use super::{LastWork, LogId, Pending, Time};
+use crate::{BufferRef, Lane, Step};
+
+impl Pending {
+    /// The last work on `buffer` of each lane that the next step of `lane` surely does not wait for.
+    /// It takes a fresh [`index`](Self::index).
+    pub fn unordered_work(&self, buffer: BufferRef, lane: Lane) -> Vec<LastWork<'_>> {
+        let own = self.lanes.get(&lane).copied();
+        let others = self.certain_uses(buffer).filter(|&(id, _)| Some(id) != own);
+        let mut others: Vec<_> = others.collect();
+        if let Some(own) = own.filter(|_| !others.is_empty()) {
+            let Some(before) = self.predecessors(own) else {
+                return Vec::new();
+            };
+            others.retain(|(id, time)| before.get(id).is_none_or(|last| last < time));
+        }
+        others
+            .into_iter()
+            .map(|(id, time)| self.work_at(id, time))
+            .collect()
+    }
+
+    /// For each log, the last step that the end of `from` waits for. `None` if it also waits for
+    /// something that is not recorded, which may in turn wait for anything.
+    fn predecessors(&self, from: LogId) -> Option<HashMap<LogId, Time>> {
+        let (mut before, mut ends) = (HashMap::new(), vec![(from, self.now)]);
+        while let Some((id, end)) = ends.pop() {
+            let seen: &mut Time = before.entry(id).or_default();
+            let Some(log) = self.logs.get(&id).filter(|_| *seen < end) else {
+                continue;
+            };
+            if log.compacted > 0 {
+                return None;
+            }
+            for entry in log
+                .entries
+                .range(log.position_of(*seen + 1)..log.position_of(end + 1))
+            {
+                match entry.step {
+                    Step::Wait(_) => ends.push(entry.cause?),
+                    Step::Hold | Step::Notify => return None,
+                    Step::Work(_) | Step::Signal(_) => {}
+                }
+            }
+            *seen = end;
+        }
+        Some(before)
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = Lane> {
+        self.lanes.keys().copied()
+    }
+
+    pub fn is_pending(&self, lane: Lane) -> bool {
+        self.lanes.contains_key(&lane)
+    }
+
+    /// Whether a lane has a step that can take long.
+    pub fn is_occupied(&self, lane: Lane) -> bool {
+        let log = self.lanes.get(&lane).map(|id| &self.logs[id]);
+        log.is_some_and(|it| it.last_kernel != 0 || it.last_hold != 0 || !it.gates.is_empty())
+    }
+}

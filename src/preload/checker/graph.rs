@@ -1,0 +1,213 @@
+//! Executable graphs. One is judged when it is launched, as it then is: until then its nodes may be
+//! edited or disabled, and their memory mapped. That launch ties the nodes to their buffers, and
+//! later ones are replays until the graph changes again.
+
+use std::sync::Arc;
+
+use devsan_shadow::{Id, Marker, Origin, Region, Site, Step, Work};
+use hashbrown::HashSet;
+
+use super::{Call, Checker, Param, Refused, Sides, Signature, Steps};
+
+#[derive(Clone)]
+pub enum Command {
+    Transfer(Sides),
+    /// With the bytes of each argument, by its index.
+    Kernel(Arc<Signature>, Arc<[Box<[u8]>]>),
+    /// It gives an event a new meaning.
+    Record(Marker),
+    /// It may launch any kernel, wait for anything, or tell the host of its progress.
+    Unknown,
+}
+
+pub struct Node {
+    pub handle: u64,
+    /// Several for a child graph, and none for an empty node.
+    pub commands: Vec<Command>,
+}
+
+impl Node {
+    /// Stands for all the nodes of a graph that cannot be read.
+    pub fn unknown() -> Self {
+        Self {
+            handle: 0,
+            commands: vec![Command::Unknown],
+        }
+    }
+}
+
+pub(super) struct Graph {
+    nodes: Vec<Node>,
+    /// An update of the whole graph leaves these as they are.
+    disabled: HashSet<u64>,
+    /// The call that changed it last.
+    changed: Site,
+    /// Its recording is what it does now.
+    is_recorded: bool,
+    /// The events that its nodes record.
+    events: Vec<Marker>,
+}
+
+impl Graph {
+    fn commands(&self) -> Vec<Command> {
+        let enabled = self
+            .nodes
+            .iter()
+            .filter(|it| !self.disabled.contains(&it.handle));
+        // After an update from another graph, the runtime alone knows which node was meant.
+        if enabled.clone().count() + self.disabled.len() != self.nodes.len() {
+            return vec![Command::Unknown];
+        }
+        enabled.flat_map(|it| it.commands.clone()).collect()
+    }
+}
+
+impl Checker {
+    /// Checks a copy or a fill that is being made a node, for what the runtime would have refused
+    /// now but for padding and the quarantine.
+    pub fn admit_node(&self, call: &Call, Sides { to, from }: Sides) -> Result<(), Refused> {
+        let may_hide = |side: &Region| {
+            self.lookup(side.start)
+                .is_some_and(|it| it.origin != Origin::Reserved)
+        };
+        self.transfer(
+            call,
+            Sides {
+                to: to.filter(may_hide),
+                from: from.filter(may_hide),
+            },
+        )
+        .map(drop)
+    }
+
+    /// `graph` has been instantiated with these nodes, or updated to them.
+    pub fn define_graph(&self, call: &Call, graph: Id, nodes: Vec<Node>) {
+        let changed = call.site();
+        let commands = nodes.iter().flat_map(|it| &it.commands);
+        let event = |command: &Command| match *command {
+            Command::Record(event) => Some(event),
+            _ => None,
+        };
+        let events = commands.filter_map(event).collect();
+        let graphs = &mut self.state().graphs;
+        let disabled = graphs
+            .remove(&graph)
+            .map(|it| it.disabled)
+            .unwrap_or_default();
+        graphs.insert(
+            graph,
+            Graph {
+                nodes,
+                disabled,
+                changed,
+                is_recorded: false,
+                events,
+            },
+        );
+    }
+
+    /// One of its nodes does something else now.
+    pub fn edit_node(&self, call: &Call, graph: Id, node: Node) {
+        self.change_graph(call, graph, |graph| {
+            for command in &node.commands {
+                if let Command::Record(event) = command
+                    && !graph.events.contains(event)
+                {
+                    graph.events.push(*event);
+                }
+            }
+            match graph.nodes.iter_mut().find(|it| it.handle == node.handle) {
+                Some(known) => *known = node,
+                None => graph.nodes = vec![Node::unknown()],
+            }
+        });
+    }
+
+    pub fn enable_node(&self, call: &Call, graph: Id, node: u64, is_enabled: bool) {
+        self.change_graph(call, graph, |graph| {
+            match is_enabled {
+                true => graph.disabled.remove(&node),
+                false => graph.disabled.insert(node),
+            };
+        });
+    }
+
+    fn change_graph(&self, call: &Call, graph: Id, change: impl FnOnce(&mut Graph)) {
+        let site = call.site();
+        if let Some(graph) = self.state().graphs.get_mut(&graph) {
+            (graph.changed, graph.is_recorded) = (site, false);
+            change(graph);
+        }
+    }
+
+    pub fn forget_graph(&self, graph: Id) {
+        let mut state = self.state();
+        state.graphs.remove(&graph);
+        state.shadow.discard_recording(graph, false);
+    }
+
+    /// Checks a launch, and returns its steps. A bad copy or fill refuses it.
+    pub fn launch_graph(&self, call: &Call, graph: Id) -> Result<Steps, Refused> {
+        let mut state = self.state();
+        // With no quarantine, a program may count on a new buffer at the address of the old one.
+        let may_replay = state.shadow.has_quarantine();
+        let Some(known) = state.graphs.get_mut(&graph) else {
+            drop(state);
+            return Ok(self.unknown_nodes(call).into_iter().collect());
+        };
+        let is_recorded = std::mem::replace(&mut known.is_recorded, true) && may_replay;
+        let (due, changed, events) = (
+            (!is_recorded).then(|| known.commands()),
+            known.changed,
+            known.events.clone(),
+        );
+        events
+            .into_iter()
+            .for_each(|event| state.shadow.forget_marker(event));
+        drop(state);
+
+        match due {
+            None => self.check_replay(call, graph)?,
+            Some(commands) => {
+                let steps = self.judge(call, &commands, changed);
+                let mut state = self.state();
+                state.shadow.discard_recording(graph, true);
+                if let Some(known) = state.graphs.get_mut(&graph) {
+                    known.is_recorded &= steps.is_ok();
+                }
+                state.shadow.record(graph, steps?);
+            }
+        }
+        let mut steps = self.recording(graph);
+        // Nodes run in any order, so a busy stream must not be blamed on the last of them.
+        steps.push(call.other_work());
+        Ok(steps)
+    }
+
+    fn judge(&self, call: &Call, commands: &[Command], site: Site) -> Result<Vec<Step>, Refused> {
+        let (mut steps, mut is_understood) = (Vec::new(), true);
+        for command in commands {
+            match command {
+                &Command::Transfer(sides) => steps.push(call.work(self.transfer(call, sides)?)),
+                Command::Kernel(signature, arguments) => {
+                    let read = |param: &Param| &*arguments[usize::from(param.index)];
+                    steps.push(self.launch(call, signature, read));
+                }
+                Command::Record(_) | Command::Unknown => is_understood = false,
+            }
+        }
+        for step in &mut steps {
+            if let Step::Work(Work { site: recorded, .. }) = step {
+                *recorded = site;
+            }
+        }
+        if !is_understood {
+            steps.extend(self.unknown_nodes(call));
+        }
+        Ok(steps)
+    }
+
+    fn unknown_nodes(&self, call: &Call) -> [Step; 2] {
+        [self.launch_unknown(call, "(a graph)"), Step::Notify]
+    }
+}
