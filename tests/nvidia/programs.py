@@ -122,7 +122,10 @@ def run(bench: Bench) -> None:
     sources = [path for folder in [*folders, HERE / "beyond"] for path in sorted(folder.iterdir())]
     programs = [Program(path) for path in sources if path.suffix in {".c", ".cpp"}]
     programs = [it for it in programs if it.suits_hardware() and bench.wants(it.name)]
-    rows = [row for row in in_parallel(judge, programs) if row]
+    # Every other process changes how much memory is free.
+    alone = [it for it in programs if "memory_info" in it.words("needs")]
+    judged = list(in_parallel(judge, [it for it in programs if it not in alone]))
+    rows = [row for row in [*judged, *map(judge, alone)] if row]
     print_table(["program", "devsan", "Compute Sanitizer"], rows)
     print(
         f"\n{len(rows)} programs with a bug, their twins, and {len(programs) - len(rows)} without"
