@@ -51,7 +51,7 @@ CASES = [
     ),
     Case("with_cudart.cu stale-free", "", ("double-free",), "with_cudart.cu:"),
     Case("with_cudart.cu leak", "", ("leak",), "with_cudart.cu:"),
-    Case("with_cudart.cu late-free", "", ("leak",), "with_cudart.cu:"),
+    Case("with_cudart.cu late-free"),
     Case("with_cudart.cu reset", "", ("leak", "use-after-shutdown"), "with_cudart.cu:"),
     Case("with_cudart.cu fault", "", ("device-fault",), "fill_with_ones(float*, int)"),
 ]

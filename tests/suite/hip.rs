@@ -58,6 +58,14 @@ fn types_and_constants_are_those_of_the_headers() {
             "HIP_LAUNCH_PARAM_BUFFER_SIZE",
             LAUNCH_PARAM_BUFFER_SIZE as u32,
         ),
+        ("hipGraphNodeTypeKernel - 1", NODE_KERNEL),
+        ("hipGraphNodeTypeMemset - 1", NODE_MEMSET),
+        ("hipGraphNodeTypeGraph - 1", NODE_GRAPH),
+        ("hipGraphNodeTypeEmpty - 1", NODE_EMPTY),
+        ("hipGraphNodeTypeEventRecord - 1", NODE_EVENT_RECORD),
+        ("hipMemPoolAttrReservedMemCurrent", POOL_RESERVED),
+        ("hipMemPoolAttrUsedMemCurrent", POOL_USED),
+        ("hipMemPoolAttrUsedMemHigh", POOL_MOST_USED),
         ("hipMemcpyDeviceToHost", MEMCPY_DEVICE_TO_HOST),
         ("hipMemoryTypeHost", MEMORY_TYPES_5.host),
         ("hipMemoryTypeArray", MEMORY_TYPES_5.array),
@@ -79,6 +87,8 @@ fn types_and_constants_are_those_of_the_headers() {
         srcPitch at src.pitch, srcHeight at src.height, dstXInBytes at dst.position,
         dstHeight at dst.height, WidthInBytes at extent);
     members!(hipMemPoolProps as PoolProperties; handleTypes at handle_types);
+    members!(hipKernelNodeParams as KernelNode; extra at extra, func at function, kernelParams at arguments);
+    members!(hipMemsetParams as MemsetNode; elementSize at element_size, height at height, pitch at pitch, width at width);
     members!(hipLaunchParams as StubLaunch; args at arguments, stream at stream);
     let address = offset_of!(Resource, address);
     facts.extend(
@@ -93,7 +103,7 @@ fn types_and_constants_are_those_of_the_headers() {
 fn correct_programs_pass_without_devsan_too() {
     for stack in ["hip-5", "hip-6"].into_iter().filter_map(support::stack) {
         let newer: &[_] = if stack.name == "hip-6" {
-            &["shapes", "rare-error"]
+            &["shapes", "rare-error", "pools"]
         } else {
             &[]
         };

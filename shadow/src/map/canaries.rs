@@ -229,6 +229,13 @@ impl Shadow {
         }
     }
 
+    /// A stream of the program's is writing the rest of the poison, in its own order.
+    pub fn poisoned_whole_in_order(&mut self, buffer: BufferRef) {
+        if let Some(record) = self.get_mut(buffer) {
+            record.suspect = true;
+        }
+    }
+
     /// The start of a buffer, in whole words so that one fill does it; or all of a suspect.
     pub fn poison_of(&self, record: &Buffer) -> Span {
         match record.suspect {

@@ -79,9 +79,9 @@ impl Shadow {
             None => self.recordings.gone.get(&buffer).copied(),
         };
         let stale = |work: &Work| {
-            let mut operands = work.uses.iter().filter(|used| self.is_certain(used));
-            operands.find_map(|&Use { buffer, role }| {
-                let buffer = ended(buffer)?;
+            let mut operands = work.uses.iter();
+            operands.find_map(|used @ &Use { buffer, role }| {
+                let buffer = ended(buffer).filter(|_| self.is_certain(used))?;
                 Some(Finding {
                     problem: Problem::StaleReplay {
                         role,

@@ -192,15 +192,15 @@ impl Shadow {
         lane: Lane,
         common: Option<Lane>,
     ) -> Vec<Unfinished> {
-        if common.is_some_and(|it| it == lane || self.pending.is_pending(it)) {
+        self.pending.index();
+        let mut unordered = self.pending.unordered_work(buffer, lane);
+        unordered.retain(|it| it.unwaited);
+        // Each device has such a lane, and the order may pass through any of them.
+        let is_common = |it: Lane| common.is_some_and(|common| common.handle == it.handle);
+        if unordered.is_empty() || self.pending.lanes().chain([lane]).any(is_common) {
             return Vec::new();
         }
-        self.pending.index();
-        let unordered = self.pending.unordered_work(buffer, lane).into_iter();
-        unordered
-            .filter(|it| it.unwaited)
-            .map(|it| self.describe(it))
-            .collect()
+        unordered.into_iter().map(|it| self.describe(it)).collect()
     }
 
     fn describe(&self, last: LastWork) -> Unfinished {
@@ -211,6 +211,10 @@ impl Shadow {
             ends: last.ends,
             unwaited: last.unwaited,
         }
+    }
+
+    pub fn is_pending(&self, lane: Lane) -> bool {
+        self.pending.is_pending(lane)
     }
 
     /// Those with pending work.

@@ -78,6 +78,8 @@ struct Record {
     user: Span,
     block: Span,
     state: State,
+    /// A free of it was refused, so it is no leak.
+    is_excused: bool,
 }
 
 struct Pair {
@@ -116,6 +118,7 @@ impl Pair {
         let id = self.shadow.insert(new).unwrap();
         self.model.retain(|old| apart(old.block));
         self.model.push(Record {
+            is_excused: false,
             id,
             user,
             block,
@@ -140,7 +143,13 @@ impl Pair {
                 .map_err(|it| it.kind()),
             expected
         );
-        let Ok(freed) = expected else { return };
+        let Ok(freed) = expected else {
+            let named = self
+                .model
+                .iter_mut()
+                .filter(|it| it.block.contains(address));
+            return named.for_each(|it| it.is_excused = true);
+        };
         self.set_state(freed, State::Held);
         let fits = self.shadow.fits_quarantine(&self.shadow[freed]);
         let leaving = self.shadow.admit(freed);
@@ -216,7 +225,7 @@ impl Pair {
         let live = self
             .model
             .iter()
-            .filter(|record| record.state == State::Live)
+            .filter(|record| record.state == State::Live && !record.is_excused)
             .count();
         assert_eq!(
             leaks.iter().map(|leak| leak.count).sum::<u64>(),

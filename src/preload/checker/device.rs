@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use devsan_shadow::{Block, Damage, DeviceId, Gate, Lane, Marker, Memory, Pattern, Place, Span};
 
-use super::Checker;
+use super::{Checker, Stream};
 use crate::sys::lock::assert_none_held;
 use crate::sys::{is_readable, with_room};
 
@@ -97,6 +97,11 @@ pub trait Device: Send + Sync {
     /// For a lane whose `progress` is unknown, another way to ask whether it has done what it has
     /// now. Only the thread that has just submitted to it calls this.
     fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    /// The stream of a lane with pending work, if this thread can add to it now.
+    fn stream(&self, _lane: Lane) -> Option<Box<dyn Stream>> {
         None
     }
 

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use devsan_shadow::{Id, Marker, Origin, Region, Site, Step, Work};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
 use super::{Call, Checker, Param, Refused, Sides, Signature, Steps};
 
@@ -38,27 +38,47 @@ impl Node {
 
 pub(super) struct Graph {
     nodes: Vec<Node>,
+    /// Where each handle is among them.
+    positions: HashMap<u64, usize>,
     /// An update of the whole graph leaves these as they are.
     disabled: HashSet<u64>,
     /// The call that changed it last.
     changed: Site,
     /// Its recording is what it does now.
     is_recorded: bool,
-    /// The events that its nodes record.
+    /// The events that its nodes recorded then.
     events: Vec<Marker>,
 }
 
 impl Graph {
     fn commands(&self) -> Vec<Command> {
+        // After an update from another graph, the runtime alone knows which node was meant.
+        if !self
+            .disabled
+            .iter()
+            .all(|it| self.positions.contains_key(it))
+        {
+            return vec![Command::Unknown];
+        }
         let enabled = self
             .nodes
             .iter()
             .filter(|it| !self.disabled.contains(&it.handle));
-        // After an update from another graph, the runtime alone knows which node was meant.
-        if enabled.clone().count() + self.disabled.len() != self.nodes.len() {
-            return vec![Command::Unknown];
-        }
         enabled.flat_map(|it| it.commands.clone()).collect()
+    }
+
+    fn lose_track(&mut self) {
+        self.nodes = vec![Node::unknown()];
+        self.positions.clear();
+    }
+}
+
+impl Command {
+    fn event(&self) -> Option<Marker> {
+        match *self {
+            Self::Record(event) => Some(event),
+            _ => None,
+        }
     }
 }
 
@@ -70,55 +90,46 @@ impl Checker {
             self.lookup(side.start)
                 .is_some_and(|it| it.origin != Origin::Reserved)
         };
-        self.transfer(
-            call,
-            Sides {
-                to: to.filter(may_hide),
-                from: from.filter(may_hide),
-            },
-        )
-        .map(drop)
+        // Each side alone: a node may be made with one placeholder on both.
+        let [to, from] = [to.map(Sides::writing), from.map(Sides::reading)];
+        let mut sides = to
+            .into_iter()
+            .chain(from)
+            .filter(|it| it.to.or(it.from).as_ref().is_some_and(may_hide));
+        sides.try_for_each(|side| self.transfer(call, side).map(drop))
     }
 
     /// `graph` has been instantiated with these nodes, or updated to them.
     pub fn define_graph(&self, call: &Call, graph: Id, nodes: Vec<Node>) {
-        let changed = call.site();
-        let commands = nodes.iter().flat_map(|it| &it.commands);
-        let event = |command: &Command| match *command {
-            Command::Record(event) => Some(event),
-            _ => None,
+        let mut new = Graph {
+            positions: nodes.iter().map(|it| it.handle).zip(0..).collect(),
+            nodes,
+            disabled: HashSet::new(),
+            changed: call.site(),
+            is_recorded: false,
+            events: Vec::new(),
         };
-        let events = commands.filter_map(event).collect();
         let graphs = &mut self.state().graphs;
-        let disabled = graphs
-            .remove(&graph)
-            .map(|it| it.disabled)
-            .unwrap_or_default();
-        graphs.insert(
-            graph,
-            Graph {
-                nodes,
-                disabled,
-                changed,
-                is_recorded: false,
-                events,
-            },
-        );
+        if let Some(old) = graphs.remove(&graph) {
+            // The handle of a node that is gone may have come back for another.
+            if old
+                .disabled
+                .iter()
+                .any(|it| old.positions.get(it) != new.positions.get(it))
+            {
+                new.lose_track();
+            }
+            new.disabled = old.disabled;
+        }
+        graphs.insert(graph, new);
     }
 
     /// One of its nodes does something else now.
     pub fn edit_node(&self, call: &Call, graph: Id, node: Node) {
         self.change_graph(call, graph, |graph| {
-            for command in &node.commands {
-                if let Command::Record(event) = command
-                    && !graph.events.contains(event)
-                {
-                    graph.events.push(*event);
-                }
-            }
-            match graph.nodes.iter_mut().find(|it| it.handle == node.handle) {
-                Some(known) => *known = node,
-                None => graph.nodes = vec![Node::unknown()],
+            match graph.positions.get(&node.handle) {
+                Some(&position) => graph.nodes[position] = node,
+                None => graph.lose_track(),
             }
         });
     }
@@ -149,18 +160,18 @@ impl Checker {
     /// Checks a launch, and returns its steps. A bad copy or fill refuses it.
     pub fn launch_graph(&self, call: &Call, graph: Id) -> Result<Steps, Refused> {
         let mut state = self.state();
-        // With no quarantine, a program may count on a new buffer at the address of the old one.
-        let may_replay = state.shadow.has_quarantine();
+        // Where nothing is held, a program may count on a new buffer at the address of the old one.
+        let may_replay = state.shadow.has_quarantine() && !state.pools.has_exact_one;
         let Some(known) = state.graphs.get_mut(&graph) else {
             drop(state);
             return Ok(self.unknown_nodes(call).into_iter().collect());
         };
         let is_recorded = std::mem::replace(&mut known.is_recorded, true) && may_replay;
-        let (due, changed, events) = (
-            (!is_recorded).then(|| known.commands()),
-            known.changed,
-            known.events.clone(),
-        );
+        let due = (!is_recorded).then(|| known.commands());
+        if let Some(commands) = &due {
+            known.events = commands.iter().filter_map(Command::event).collect();
+        }
+        let (changed, events) = (known.changed, known.events.clone());
         events
             .into_iter()
             .for_each(|event| state.shadow.forget_marker(event));

@@ -124,9 +124,14 @@ impl Checker {
             .filter(|_| state.shadow.is_poisoned_in_part(buffer));
         let attached = record.and_then(|it| state.devices.get(&it.device).cloned());
         drop(state);
-        if attached.is_some_and(|it| it.enter(|| self.has_caught_up(&it, buffer)) == Some(true)) {
-            self.verify(&[buffer], Reason::default());
-            self.state().shadow.poison_whole(buffer);
+        let Some(attached) = attached else { return };
+        match attached.enter(|| self.unreached_fence(&attached, buffer)) {
+            Some(Some(free)) => self.poison_whole_in_order(&attached, buffer, free.lane),
+            Some(None) => {
+                self.verify(&[buffer], Reason::default());
+                self.state().shadow.poison_whole(buffer);
+            }
+            None => {}
         }
     }
 

@@ -279,6 +279,41 @@ impl Checker {
         hold
     }
 
+    /// Extends the poison of a buffer to its end, in the `lane` that has yet to get to its free.
+    pub(super) fn poison_whole_in_order(&self, attached: &Attached, buffer: BufferRef, lane: Lane) {
+        let mut state = self.state();
+        let record = state
+            .shadow
+            .get(buffer)
+            .filter(|it| it.memory == Memory::Device);
+        let spans = record.map(|it| (it.user, state.shadow.poison_of(it).len));
+        // Out of the quarantine, no other thread can release it.
+        let Some((user, done)) =
+            spans.filter(|_| state.shadow.is_pending(lane) && state.shadow.discharge(buffer))
+        else {
+            return;
+        };
+        drop(state);
+        let rest = Span::new(user.start + done, user.len - done);
+        let behind = self
+            .ask(lane.device, |it| it.stream(lane))
+            .flatten()
+            .and_then(|stream| {
+                // SAFETY: the block is held, and the stream gets to its free first.
+                self.in_order(attached, &*stream, true, || unsafe {
+                    fill(&*stream, rest, Pattern::CANARY)
+                })
+            });
+        let mut state = self.state();
+        let earlier = behind.and_then(|behind| {
+            state.shadow.poisoned_whole_in_order(buffer);
+            state.ordered.fences.insert(buffer, behind)
+        });
+        state.shadow.readmit(buffer);
+        drop(state);
+        drop(earlier);
+    }
+
     fn take_slot(&self, stream: &dyn Stream, len: u64) -> Result<Span, DeviceError> {
         let (device, len) = (stream.lane().device, len.next_power_of_two());
         if let Some(start) = self.state().ordered.slots(device, len).pop() {

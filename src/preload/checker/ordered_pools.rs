@@ -39,6 +39,7 @@ struct Pool {
 pub(super) struct Pools {
     by_handle: HashMap<Id, Pool>,
     homes: HashMap<BufferRef, Id>,
+    pub has_exact_one: bool,
 }
 
 impl Pools {
@@ -95,6 +96,7 @@ impl Checker {
     pub fn note_pool(&self, handle: Id, traits: PoolTraits) {
         let pools = &mut self.state().pools;
         pools.forget(handle);
+        pools.has_exact_one |= traits.is_exact;
         pools.by_handle.entry(handle).or_default().traits = traits;
     }
 

@@ -1,7 +1,9 @@
 //! The driver knows blocks, and the program knows buffers. This translates between the two, so that
 //! to the program redzones and the quarantine are unallocated memory.
 
-use devsan_shadow::{Buffer, BufferRef, DeviceId, Family, Located, Memory, Origin, Span, State};
+use devsan_shadow::{
+    Buffer, BufferRef, DeviceId, Family, Located, Memory, Origin, Owner, Span, State,
+};
 
 use super::{Checker, Code};
 
@@ -120,6 +122,15 @@ impl Checker {
     /// The program has changed the block in a way that a later buffer must not inherit.
     pub fn never_reuse(&self, address: u64) {
         self.change(address, |buffer| buffer.class = None);
+    }
+
+    /// The program has tried to free the buffer that starts here, if one does, so that is no leak.
+    pub fn excuse(&self, address: u64) {
+        self.change(address, |buffer| {
+            if (buffer.user.start, buffer.state) == (address, State::Live) {
+                buffer.owner = Owner::Nobody;
+            }
+        });
     }
 
     /// Others see the block, so its free must go straight to the driver, with no poison. They may

@@ -7,6 +7,7 @@ pub mod library;
 pub mod linkage;
 pub mod lock;
 mod map;
+pub mod registers;
 mod room;
 pub mod sanitizers;
 mod thread;

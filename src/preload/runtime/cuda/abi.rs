@@ -14,6 +14,7 @@ pub type Handle = usize;
 pub const SUCCESS: Status = Status(0);
 pub const ERROR_INVALID_VALUE: Status = Status(1);
 pub const ERROR_OUT_OF_MEMORY: Status = Status(2);
+pub const ERROR_DEINITIALIZED: Status = Status(4);
 pub const ERROR_NOT_READY: Status = Status(600);
 pub const ERROR_ILLEGAL_ADDRESS: Status = Status(700);
 pub const ERROR_MISALIGNED_ADDRESS: Status = Status(716);

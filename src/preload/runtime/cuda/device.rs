@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{Block, DeviceId, Heap, Marker, Pattern, Span};
+use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
 
 use super::abi::*;
 use super::channel::Channel;
 use super::context::{Context, Shared};
-use super::{API, event, memory, query, stream};
-use crate::checker::{Device, DeviceError, Progress, split_for};
+use super::{API, event, memory, ordered, query, stream};
+use crate::checker::{Device, DeviceError, Progress, Stream, split_for};
 
 pub enum Gpu {
     /// The memory of one context.
@@ -91,6 +91,10 @@ impl Device for Gpu {
             Marker::Fence(_) => Progress::Unknown,
         });
         progress.unwrap_or(Progress::Unknown)
+    }
+
+    fn stream(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+        ordered::stream_of(lane)
     }
 
     fn is_alive(&self) -> bool {

@@ -13,6 +13,7 @@ mod driver;
 mod event;
 mod graph;
 mod hint;
+mod late;
 mod launch;
 mod memory;
 mod module;
@@ -45,6 +46,7 @@ pub static RUNTIME: Runtime = Runtime {
         event::HOOKS,
         graph::HOOKS,
         hint::HOOKS,
+        late::HOOKS,
         launch::HOOKS,
         memory::HOOKS,
         module::HOOKS,

@@ -69,6 +69,16 @@ fn allocate(
     memory::allocate(call, (out, size), |_| request, real)
 }
 
+pub fn stream_of(lane: Lane) -> Option<Box<dyn checker::Stream>> {
+    let stream = Stream::of(lane)?;
+    let context = stream.context().filter(|it| it.device == lane.device)?;
+    Some(Box::new(Running {
+        stream,
+        context,
+        is_for_host: false,
+    }))
+}
+
 /// A stream that the program has just named.
 struct Running {
     stream: Stream,

@@ -34,6 +34,12 @@ impl Stream {
         })
     }
 
+    /// `None` if it is another thread's own, or is being captured.
+    pub fn of(lane: Lane) -> Option<Self> {
+        Some(Self(lane.handle as Handle))
+            .filter(|it| [0, thread_id()].contains(&lane.thread) && !it.is_capturing())
+    }
+
     pub fn handle(self) -> Handle {
         self.0
     }
@@ -104,10 +110,9 @@ pub fn enqueue(call: &Call, stream: Handle, step: Step, real: impl FnOnce() -> S
 
 /// Asks the driver. The lane's context must be current.
 pub fn progress(lane: Lane) -> Progress {
-    let stream = Stream(lane.handle as Handle);
-    if ![0, thread_id()].contains(&lane.thread) || stream.is_capturing() {
+    let Some(stream) = Stream::of(lane) else {
         return Progress::Unknown;
-    }
+    };
     // SAFETY: a stream is forgotten before it is destroyed.
     match unsafe { cuStreamQuery(stream.0) }.progress() {
         Progress::Ahead if stream.0 == STREAM_LEGACY && HAS_BLOCKING_STREAMS.load(Relaxed) => {

@@ -175,6 +175,15 @@ pub struct KernelNode {
     pub shared_bytes: u32,
 }
 
+/// `hipMemAllocNodeParams`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct AllocationNode {
+    pub pool_and_access: [u64; 13],
+    pub size: u64,
+    pub address: Pointer,
+}
+
 /// `hipMemsetParams`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]

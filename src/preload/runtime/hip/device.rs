@@ -5,12 +5,14 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{Block, DeviceId, Heap, Marker, Pattern, Span};
+use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
 
 use super::abi::*;
 use super::status::{hipGetDeviceCount, quietly};
 use super::{API, context, memory, query, stream};
-use crate::checker::{Device, DeviceError, Progress, output, read_host, split_for, write_host};
+use crate::checker::{
+    Device, DeviceError, Progress, Stream, output, read_host, split_for, write_host,
+};
 use crate::runtime::hsa;
 use crate::sys;
 
@@ -106,6 +108,13 @@ impl Device for Gpu {
 
     fn release(&self, block: Block) {
         memory::release(block);
+    }
+
+    fn stream(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+        let ordinal = self.ordinal;
+        let is_ours =
+            context::current() == Ok(ordinal) && [0, sys::thread_id()].contains(&lane.thread);
+        (is_ours && !stream::any_capture()).then(|| Box::new(stream::Stream { ordinal, lane }) as _)
     }
 
     fn release_waits(&self) -> bool {

@@ -3,15 +3,15 @@
 //! HIP cannot tell what a linear copy node does. So every copy is noted as it becomes a node, and one
 //! that was not, as in a clone or a child, is unknown.
 
-use devsan_shadow::{Id, Region};
+use devsan_shadow::{Id, Region, Span};
 use hashbrown::HashMap;
 
 use super::abi::*;
 use super::shape::{AnyCopy3d, sides_3d};
-use super::status::{answer, quietly};
+use super::status::{answer, quietly, unless_refused};
 use super::stream::Stream;
-use super::{API, HIP, context, event, launch};
-use crate::checker::{Call, Code, Command, Node, Sides, output, unless_refused};
+use super::{API, HIP, context, event, launch, memory};
+use crate::checker::{Call, Code, Command, Node, Sides, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::runtime::arguments;
@@ -32,9 +32,9 @@ imports! { in HIP;
 
 hooks! { pub static HOOKS in HIP, exported = true;
     fn hipGraphInstantiate(out: Out<Handle>, graph: Handle, failed: Pointer, log: Pointer, log_size: usize) -> Status =
-        |call, pass, _| pass().on_success(|| instantiated(call, out.value(), graph));
+        |call, pass, _| memory::with_memory(pass).on_success(|| instantiated(call, out.value(), graph));
     fn hipGraphInstantiateWithFlags | hipGraphInstantiateWithParams(out: Out<Handle>, graph: Handle, how: u64) -> Status =
-        |call, pass, _| pass().on_success(|| instantiated(call, out.value(), graph));
+        |call, pass, _| memory::with_memory(pass).on_success(|| instantiated(call, out.value(), graph));
     fn hipGraphExecUpdate(executable: Handle, graph: Handle, failed: Pointer, outcome: Pointer) -> Status =
     |call, pass, _| {
         let status = pass();
@@ -54,7 +54,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
 
     fn hipGraphLaunch | hipGraphLaunch_spt(executable: Handle, stream: Handle) -> Status = |call, pass, _| {
         match checker().launch_graph(call, id(executable)) {
-            Ok(steps) => checker().submit(call, Stream::running(call, stream).map(|it| it.lane), steps, pass),
+            Ok(steps) => checker().submit(call, Stream::running(call, stream).map(|it| it.lane), steps, || memory::with_memory(pass)),
             Err(_) => answer(INVALID_VALUE),
         }
     };
@@ -67,6 +67,10 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipGraphAddMemcpyNode1D(
         out: Out<Handle>, graph: Handle, after: Pointer, count: usize, dst: Pointer, src: Pointer, size: u64, kind: u32,
     ) -> Status = |call, pass, _| add_copy(call, (out, graph), Some(Sides::linear(dst, src, size)), pass);
+    fn hipGraphAddMemAllocNode(out: Pointer, graph: Handle, after: Pointer, count: usize, node: In<AllocationNode>) -> Status =
+    |_, pass, _| pass().on_success(|| if let Some(it) = node.get() {
+        checker().note_untracked(Span::new(it.address, it.size));
+    });
     fn hipGraphAddMemsetNode(out: Pointer, graph: Handle, after: Pointer, count: usize, memset: In<MemsetNode>) -> Status =
         |call, pass, _| admit(call, memset.get().map(MemsetNode::sides), pass);
 
@@ -126,10 +130,7 @@ fn instantiated(call: &Call, executable: Handle, graph: Handle) {
 
 /// Makes a call that gives a node this transfer, unless HIP alone would have refused it.
 fn admit(call: &Call, sides: Option<Sides>, real: impl FnOnce() -> Status) -> Status {
-    answer(unless_refused(
-        checker().admit_node(call, sides.unwrap_or_default()),
-        real,
-    ))
+    unless_refused(checker().admit_node(call, sides.unwrap_or_default()), real)
 }
 
 fn add_copy(

@@ -41,7 +41,8 @@ fn allocate(
 ) -> Status {
     // In a capture this only adds a node to the graph.
     let Some(stream) = Stream::running(call, handle) else {
-        return real(out, size);
+        return real(out, size)
+            .on_success(|| checker().note_untracked(Span::new(out.value(), size)));
     };
     let device = device::attach(stream.ordinal, Kind::Ordered);
     // SAFETY: it only fills in a handle.
