@@ -36,8 +36,8 @@
 //!
 //! # What happens to the process
 //!
-//! A program that uses anything here but [`pool`] and [`is_active`] is checked as under
-//! `devsan run`, from before `main` to its exit: findings outside any scope are printed too, and
+//! A program that uses anything here but [`pool`], [`ignore`] and [`is_active`] is checked as
+//! under `devsan run`, from before `main` to its exit: findings outside any scope are printed too, and
 //! any finding makes the exit code 23. The crate carries the checker, `libdevsan.so`, and unpacks
 //! it to `$DEVSAN_CACHE_DIR` or the user's cache folder. If one is preloaded, that one is used.
 
@@ -52,7 +52,7 @@ mod embed;
 pub use self::api::{
     OptionsError, check, fail_alloc,
     finding::{Finding, Kind, Site},
-    is_active, pool,
+    ignore, is_active, pool,
     scope::{Scope, assert_clean},
     set_options,
 };

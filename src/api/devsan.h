@@ -41,6 +41,10 @@ void devsan_scope_hand_over(uint64_t scope, uint64_t heir);
  * until this thread ends another scope. */
 const char *devsan_scope_report(void);
 
+/* The buffer or chunk that `ptr` points into is meant to last: it is never a leak. Its other
+ * checks go on. NULL is ignored. */
+void devsan_ignore(const void *ptr);
+
 /* Reads every redzone of the process now. Returns the number of new findings. */
 size_t devsan_check(void);
 
@@ -91,6 +95,7 @@ DEVSAN_OPTIONAL_(uint64_t, devsan_scope_begin, (const char *a), (void)a; return 
 DEVSAN_OPTIONAL_(size_t, devsan_scope_end, (uint64_t a), (void)a; return 0)
 DEVSAN_OPTIONAL_(void, devsan_scope_hand_over, (uint64_t a, uint64_t b), (void)a; (void)b)
 DEVSAN_OPTIONAL_(const char *, devsan_scope_report, (void), return "")
+DEVSAN_OPTIONAL_(void, devsan_ignore, (const void *a), (void)a)
 DEVSAN_OPTIONAL_(size_t, devsan_check, (void), return 0)
 DEVSAN_OPTIONAL_(void, devsan_fail_alloc, (uint64_t a), (void)a)
 DEVSAN_OPTIONAL_(void, devsan_pool_create, (const void *a, size_t b), (void)a; (void)b)
@@ -108,6 +113,7 @@ DEVSAN_OPTIONAL_(void, devsan_pool_destroy, (const void *a), (void)a)
 #define devsan_scope_end devsan_scope_end_()
 #define devsan_scope_hand_over devsan_scope_hand_over_()
 #define devsan_scope_report devsan_scope_report_()
+#define devsan_ignore devsan_ignore_()
 #define devsan_check devsan_check_()
 #define devsan_fail_alloc devsan_fail_alloc_()
 #define devsan_pool_create devsan_pool_create_()

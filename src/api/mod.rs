@@ -82,6 +82,24 @@ pub fn check() -> usize {
     (link::required().check)()
 }
 
+/// The buffer or chunk that `buffer` points into is meant to last, as a cache is: it is never a
+/// leak. This does nothing unless the checker [is active](is_active), and does not bring it in.
+///
+/// ```
+/// # let arena = [0_u8; 64];
+/// # devsan::pool::create(&arena, 64);
+/// # let allocate = |size| { devsan::pool::alloc(&arena, size); &raw const arena };
+/// devsan::assert_clean(|| {
+///     let table = allocate(64);
+///     devsan::ignore(table);
+/// });
+/// ```
+pub fn ignore<T>(buffer: *const T) {
+    if let Some(ignore) = link::present().and_then(|checker| checker.ignore) {
+        ignore(buffer.cast());
+    }
+}
+
 /// Makes the `nth` GPU allocation from now, counted from 1, fail as out of memory; 0 takes that
 /// back. Only allocations of the current scope count, and the request ends with it.
 ///

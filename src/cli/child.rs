@@ -32,9 +32,28 @@ pub(super) fn run(command: &mut Command) -> io::Result<ExitStatus> {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
+        stop_with(child.id());
         if let Some(signal) = signals.next() {
             // SAFETY: the child has not been waited for, so the id is still its own.
             unsafe { libc::kill(child.id().cast_signed(), signal) };
+        }
+    }
+}
+
+/// Stops this process if the program has stopped itself for job control. The shell waits for us, and
+/// would otherwise never get its terminal back.
+fn stop_with(child: u32) {
+    // SAFETY: zeroes are a valid `siginfo_t`, and its status stays zero if there is no news.
+    unsafe {
+        let mut info: libc::siginfo_t = zeroed();
+        libc::waitid(
+            libc::P_PID,
+            child,
+            &raw mut info,
+            libc::WSTOPPED | libc::WNOHANG,
+        );
+        if let signal @ (libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) = info.si_status() {
+            libc::raise(signal);
         }
     }
 }

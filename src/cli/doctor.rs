@@ -52,6 +52,15 @@ impl Args {
                 "A static or setuid program ignores LD_PRELOAD; `devsan doctor PROGRAM` looks at yours.",
             )?,
         }
+        if let Some(program) = &self.program {
+            for api in preloadable::unchecked_apis(program) {
+                line(&format!(
+                    "warning: {} {}",
+                    program.display(),
+                    devsan_common::unchecked::remark(api)
+                ))?;
+            }
+        }
         line("sudo, ssh, `env -i` and containers drop LD_PRELOAD: put `devsan run` inside them.")?;
         Ok(
             if obstacle.is_some() || runtimes.contains(&Health::Failed) {

@@ -1,5 +1,6 @@
 //! Every option as a flag: `report_dir` is `--report-dir`.
 
+use std::path::Path;
 use std::{env, io};
 
 use clap::{Arg, ArgMatches, Command, ValueHint};
@@ -20,21 +21,8 @@ impl Flags {
             append(&mut text, name, value)?;
         }
         // The program's children may start in other folders.
-        let Options {
-            suppressions,
-            report_dir,
-            log_path,
-            ..
-        } = &options;
-        for (name, path) in [
-            ("suppressions", suppressions),
-            ("report_dir", report_dir),
-            ("log_path", log_path),
-        ] {
-            if let Some(path) = path {
-                let not_text = || io::Error::other(format!("the path of '{name}' is not UTF-8"));
-                append(&mut text, name, path.to_str().ok_or_else(not_text)?)?;
-            }
+        for (name, path) in options.paths() {
+            append_path(&mut text, name, path)?;
         }
         // The launcher answers for the whole tree of processes.
         if options.require_device {
@@ -44,7 +32,12 @@ impl Flags {
     }
 }
 
-fn append(text: &mut String, name: &str, value: &str) -> io::Result<()> {
+pub(super) fn append_path(text: &mut String, name: &str, path: &Path) -> io::Result<()> {
+    let not_text = || io::Error::other(format!("the path of '{name}' is not UTF-8"));
+    append(text, name, path.to_str().ok_or_else(not_text)?)
+}
+
+pub(super) fn append(text: &mut String, name: &str, value: &str) -> io::Result<()> {
     let unquotable = || io::Error::other(format!("the value of '{name}' has both kinds of quote"));
     let separator = if text.is_empty() { "" } else { ":" };
     *text += &format!(

@@ -9,6 +9,7 @@ mod launcher;
 mod preloadable;
 mod probe;
 mod report;
+mod rules;
 mod run;
 
 use std::fmt::Display;

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, ptr};
 
-use object::elf::{FileHeader64, PT_INTERP};
+use object::elf::{DT_NEEDED, FileHeader64, PT_INTERP};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{FileKind, LittleEndian, ReadCache};
 
@@ -34,6 +34,20 @@ pub(super) fn obstacle(program: &OsStr) -> io::Result<Option<String>> {
         return Ok(reason.map(|reason| format!("{} {reason}", path.display())));
     }
     Ok(None)
+}
+
+/// The APIs that devsan does not check, among the libraries that `program` itself links.
+pub(super) fn unchecked_apis(program: &OsStr) -> Vec<&'static str> {
+    let linked = || {
+        let image = &ReadCache::new(open(&find(program)).ok()?);
+        let header = FileHeader64::<LittleEndian>::parse(image).ok()?;
+        let sections = header.sections(LittleEndian, image).ok()?;
+        let table = sections.dynamic_table(LittleEndian, image).ok()?;
+        let needed = table.iter().filter(|entry| entry.tag == DT_NEEDED);
+        let names = needed.filter_map(|entry| table.string(entry).ok());
+        Some(names.filter_map(devsan_common::unchecked::api_of).collect())
+    };
+    linked().unwrap_or_default()
 }
 
 fn open(path: &Path) -> io::Result<File> {

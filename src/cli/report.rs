@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use super::{cannot, say};
-use devsan_common::options::Options;
+use devsan_common::options::{Options, USAGE_EXIT};
 use devsan_common::report::format::Format;
 use devsan_common::report::merge::{Merged, Merger};
 use devsan_common::report::record::{NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
@@ -29,7 +29,7 @@ pub(super) struct Args {
     /// Name the suppression rules that hid nothing, in the runs or now
     #[arg(long)]
     list_unused: bool,
-    /// Exit with 23 if there is a finding
+    /// Exit with 23 if there is a finding; else with 2 if some input was skipped, or 24 if there is none
     #[arg(long)]
     fail_on_findings: bool,
     /// Exit with 24 if no device call was checked
@@ -74,6 +74,16 @@ impl Args {
         } else {
             0
         };
+        if self.fail_on_findings && merged.bugs.is_empty() {
+            if !merged.skipped.is_empty() {
+                say("--fail-on-findings does not pass on input that could not be read");
+                return Ok(USAGE_EXIT);
+            }
+            if merged.processes.is_empty() {
+                say("--fail-on-findings does not pass with no report to read");
+                return Ok(NO_DEVICE_EXIT);
+            }
+        }
         Ok(verdict(&merged, on_findings, self.require_device))
     }
 }
@@ -116,6 +126,25 @@ pub(super) fn name_skipped(merged: &Merged) {
         .skipped
         .iter()
         .for_each(|what| say(format_args!("skipped {what}")));
+}
+
+/// `devsan report` on a reused folder would show bugs that may have been fixed since.
+pub(super) fn name_old_findings(folder: &Path) {
+    let has_finding = |path: &PathBuf| {
+        let mut merger = Merger::default();
+        path.is_file() && merger.read_file(path).is_ok() && !merger.finish().bugs.is_empty()
+    };
+    let entries = list(folder).unwrap_or_default();
+    if entries
+        .iter()
+        .map(DirEntry::path)
+        .any(|path| has_finding(&path))
+    {
+        say(format_args!(
+            "{} already holds findings of another run; `devsan report` will show those too",
+            folder.display()
+        ));
+    }
 }
 
 pub(super) fn name_unused(rules: &Suppressions, merged: &Merged) {

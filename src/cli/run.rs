@@ -7,8 +7,9 @@ use std::process::Command;
 
 use clap::ValueHint;
 
-use super::flags::Flags;
+use super::flags::{self, Flags};
 use super::report::{self, Output};
+use super::rules::{self, Spool};
 use super::{child, launcher, preloadable, say};
 use devsan_common::options::USAGE_EXIT;
 use devsan_common::report::format::{Format, summary};
@@ -29,6 +30,9 @@ pub(super) struct Args {
     /// Name the suppression rules that hid nothing
     #[arg(long)]
     list_unused: bool,
+    /// Rewrite the --suppressions file: add this run's findings, and drop fingerprints that hid nothing
+    #[arg(long)]
+    update_baseline: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -38,7 +42,19 @@ pub(super) struct Args {
 
 impl Args {
     pub fn execute(self) -> io::Result<u8> {
-        let (options, text) = self.flags.resolve()?;
+        let (mut options, mut text) = self.flags.resolve()?;
+        let mut baseline = None;
+        if self.update_baseline {
+            baseline = Some(rules::open_baseline(options.suppressions.as_deref())?);
+            // Findings are expected, and must not keep a script from running the rest.
+            options.exitcode = 0;
+            flags::append(&mut text, "exitcode", "0")?;
+        }
+        let spool = options
+            .suppressions
+            .as_mut()
+            .map(|path| Spool::unless_file(path, &mut text))
+            .transpose()?;
         let rules = report::load_rules(options.suppressions.as_deref(), self.list_unused)?;
         let files = [(Format::Junit, &self.junit), (Format::Sarif, &self.sarif)];
         let files = files
@@ -46,10 +62,17 @@ impl Args {
             .filter_map(|(format, path)| Some(Output::new(format, path.as_ref()?)));
         let files = files.collect::<io::Result<Vec<_>>>()?;
 
+        if let Some(folder) = &options.report_dir {
+            report::name_old_findings(folder);
+        }
+
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
         let (status, merged) =
             launcher::launch(&mut command, &text, options.report_dir.as_deref())?;
+
+        // This process may go on to die of the program's signal, with no destructor.
+        drop(spool);
 
         report::name_skipped(&merged);
         if self.list_unused {
@@ -57,7 +80,9 @@ impl Args {
         }
         let failures = files
             .iter()
-            .filter_map(|file| file.write(&merged).err())
+            .map(|file| file.write(&merged))
+            .chain(baseline.map(|path| rules::update_baseline(&path, &merged, status.success())))
+            .filter_map(Result::err)
             .map(say)
             .count();
         if merged.totals().is_zero()
@@ -66,7 +91,8 @@ impl Args {
             say(obstacle);
         }
         let verdict = report::verdict(&merged, options.exitcode, options.require_device);
-        let closing = summary::closing(&merged, Style::choose(options.color, &io::stderr()));
+        let style = Style::choose(options.color, &io::stderr());
+        let closing = summary::list(&merged, style) + &summary::closing(&merged, style);
         let _ = io::stderr().write_all(closing.as_bytes());
         Ok(match (child::imitate(status), verdict) {
             (0, 0) if failures > 0 => USAGE_EXIT,

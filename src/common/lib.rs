@@ -2,6 +2,7 @@
 
 pub mod options;
 pub mod report;
+pub mod unchecked;
 
 /// How `devsan inject` and the processes below it agree on the one allocation that fails in a run.
 ///

@@ -28,6 +28,24 @@ pub fn get() -> &'static Options {
     })
 }
 
+/// Makes the relative paths of the environment absolute, since a child may start in another folder.
+pub fn anchor_paths() {
+    let Ok(mut text) = std::env::var(VARIABLE) else {
+        return;
+    };
+    let given = text.len();
+    for (name, path) in get().paths() {
+        if let Some(value) = path.to_str().and_then(quote)
+            && is_relative(&text, name)
+        {
+            text += &format!(":{name}={value}");
+        }
+    }
+    if text.len() > given {
+        crate::sys::set_variable(VARIABLE, text);
+    }
+}
+
 /// Replaces the options by what `change`, which runs under a lock, makes of them.
 pub fn change<E>(change: impl FnOnce(&Options) -> Result<Options, E>) -> Result<(), E> {
     /// Other threads may still be reading any of these.

@@ -3,6 +3,7 @@
 mod cli;
 mod cuda;
 mod fuzzing;
+mod gate;
 mod hip;
 mod hsa;
 mod layers;

@@ -225,9 +225,11 @@ fn a_baseline_hides_known_bugs_and_no_others() {
         .assert_says("double-free:fingerprint=");
     run("leak big-leak")
         .assert_finds(&["leak"])
-        .assert_says("The new one may instead be:\n    make_weights:");
+        .assert_says("Leak of 5000 byte(s)")
+        .assert_says("This leak has outgrown the rule leak:");
     run("double-free-twice")
         .assert_finds(&["double-free"])
+        .assert_says("The new one may instead be:\n    clean_up:")
         .assert_says("1 finding (1 suppressed)");
     shell
         .run("$devsan report old --suppressions known.supp --fail-on-findings --require-device")

@@ -84,7 +84,12 @@ fn the_workflow_is_valid() {
 }
 
 fn pytest(arguments: &[&str]) -> Option<Outcome> {
+    pytest_with("", arguments)
+}
+
+fn pytest_with(options: &str, arguments: &[&str]) -> Option<Outcome> {
     let mut pytest = command(stack(STACK)?, dependency("runners/bin/pytest")?);
+    pytest.env("DEVSAN_OPTIONS", options);
     pytest
         .env("PYTHONPATH", repo("src/integrations"))
         .env("PYTEST_PLUGINS", "pytest_devsan");
@@ -159,6 +164,35 @@ fn pytest_charges_each_finding_to_its_test_and_shows_the_python_line() {
 }
 
 #[test]
+fn pytest_can_hold_leaks_back_until_exit() {
+    let Some(outcome) = pytest_with("defer_leaks=1", &["caches.py"]) else {
+        return;
+    };
+    outcome
+        .assert_finds(&["leak"])
+        .assert_says("/caches.py::test_leaks\n")
+        .assert_says("devsan: 1 finding;");
+    assert!(outcome.stdout.contains(" 2 passed "), "{outcome}");
+}
+
+#[test]
+fn a_baseline_of_pytest_holds_with_workers_and_in_another_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let (found, known) = (folder.path().join("found"), folder.path().join("known"));
+    let tests = ["test_bugs.py::test_leak", "test_bugs.py::test_double_free"];
+    let Some(first) = pytest_with(&format!("report_dir='{}'", found.display()), &tests) else {
+        return;
+    };
+    first.assert_exit(1);
+    let mut report = devsan();
+    report.args(["report", "--format", "suppressions", "-o"]);
+    report.arg(&known).arg(found).run().assert_exit(0);
+    let options = format!("suppressions='{}'", known.display());
+    let again = pytest_with(&options, &["-n2", tests[1], tests[0]]).unwrap();
+    again.assert_clean().assert_says(" suppressed)");
+}
+
+#[test]
 fn googletest_charges_each_finding_to_its_test() {
     let Some(gpu) = stack(STACK) else { return };
     let config = devsan().args(["config", "--cflags"]).run();
@@ -177,6 +211,16 @@ fn googletest_charges_each_finding_to_its_test() {
         stdout.contains("[  PASSED  ] 3 tests") && stdout.contains("Leak of 300"),
         "{outcome}"
     );
+
+    let mut deferred = command(gpu, &tests);
+    let outcome = deferred
+        .arg("--gtest_filter=*.Leak:After.*")
+        .checked("defer_leaks=1")
+        .run();
+    outcome
+        .assert_finds(&["leak"])
+        .assert_says("in scope Bugs.Leak\n");
+    assert!(outcome.stdout.contains("[  PASSED  ] 2 tests"), "{outcome}");
 
     let filter = "--gtest_filter=-Bugs.*";
     command(gpu, &tests)

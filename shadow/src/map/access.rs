@@ -1,5 +1,6 @@
 //! The range check, in full. [`Index::locate`](crate::Index::locate) is its fast path.
 
+use crate::buffer::Canary;
 use crate::index::Tier;
 use crate::{
     Buffer, BufferRef, Finding, Id, Origin, Problem, Region, Role, Shadow, Span, State, Use,
@@ -63,6 +64,21 @@ impl Shadow {
             span = span.intersection(user).unwrap_or(user);
         }
         self.judge(buffer, span, Role::Range).map(drop)
+    }
+
+    /// Lets an access that starts in a live buffer run on into its back redzone, and no further.
+    /// After a write the buffer's redzones are not read again, as they no longer hold the canary.
+    pub fn tolerate(&mut self, span: Span, role: Role) -> Option<BufferRef> {
+        let buffer = self.innermost(span.start)?;
+        let record = &self[buffer];
+        let (_, back) = record.redzones().last()?;
+        let is_harmless = record.state == State::Live
+            && record.user.contains(span.start)
+            && back.contains(span.last());
+        if is_harmless && role != Role::Source {
+            self[buffer].redzones = Canary::Absent;
+        }
+        is_harmless.then_some(buffer)
     }
 
     fn judge(&self, buffer: BufferRef, span: Span, role: Role) -> Result<BufferRef, Box<Finding>> {

@@ -31,6 +31,25 @@ impl Shadow {
         }
     }
 
+    /// The buffers and objects that `scope` would leak if it ended now.
+    pub fn live_in(&self, scope: ScopeId) -> Vec<Described> {
+        let members = self.members(scope);
+        let buffers = members.into_iter().filter_map(|buffer| self.get(buffer));
+        buffers
+            .chain(self.objects.values())
+            .filter(|it| it.owner == Owner::Scope(scope) && it.state == State::Live)
+            .map(Buffer::describe)
+            .collect()
+    }
+
+    /// The live buffer that `address` is in is meant to last. Returns whether there is one.
+    pub fn ignore(&mut self, address: u64) -> bool {
+        let is_it =
+            |&it: &BufferRef| self[it].state == State::Live && self[it].user.contains(address);
+        let buffer = self.innermost(address).filter(is_it);
+        buffer.map(|it| self[it].owner = Owner::Nobody).is_some()
+    }
+
     fn members(&self, scope: ScopeId) -> Vec<BufferRef> {
         let members = self.scopes.get(&scope).into_iter().flatten();
         let mut members: Vec<_> = members

@@ -6,7 +6,7 @@ mod value;
 
 use std::fmt;
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use self::syntax::quote;
 use self::value::{Bounded, Value, choices};
@@ -52,6 +52,9 @@ options! {
     exitcode: u8 = "23";
     /// Report buffers that are live when their context, their runtime or the process ends.
     detect_leaks: bool = "1";
+    /// Hold back the leaks of a test or other scope until exit, so that a cache which is freed in
+    /// the end fails nothing.
+    defer_leaks: bool = "0";
     /// The least number of guarded bytes on each side of a buffer.
     redzone: u64 as Bounded<{ 1 << 30 }> = "4096";
     /// Put a redzone before each buffer. Without it a buffer keeps the driver's base address, which
@@ -86,6 +89,8 @@ options! {
     fail_alloc: Option<NonZeroU64> = "";
     /// The most frames to keep of each stack.
     stack_depth: usize as Bounded<256> = "64";
+    /// Comma-separated patterns of your own wrappers, which a report's summary passes over.
+    skip_frames: String = "";
     /// Print file names without everything up to and including this text.
     strip_path_prefix: String = "";
     /// When to colour reports.
@@ -166,6 +171,17 @@ impl Options {
             .try_for_each(|(key, value)| self.set(key, value.unwrap_or_default()))
     }
 
+    /// The options that name a file or a folder, with their absolute paths.
+    pub fn paths(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let all = [
+            ("suppressions", &self.suppressions),
+            ("report_dir", &self.report_dir),
+            ("log_path", &self.log_path),
+        ];
+        all.into_iter()
+            .filter_map(|(name, path)| Some((name, path.as_deref()?)))
+    }
+
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), Error> {
         let Declared { name, set, .. } = declared(key)?;
         set(self, value).map_err(|why| Error(format!("bad value '{value}' for '{name}': {why}")))
@@ -182,6 +198,16 @@ fn declared(key: &str) -> Result<&'static Declared, Error> {
                 "unknown option '{key}'; the nearest is '{nearest}'"
             ))
         })
+}
+
+/// Whether the value that `text` gives the option `name` in the end is a relative path.
+pub fn is_relative(text: &str, name: &str) -> bool {
+    let pairs = syntax::pairs(text).flatten();
+    let last = pairs
+        .filter(|(key, _)| key.eq_ignore_ascii_case(name))
+        .last();
+    last.and_then(|(_, value)| value)
+        .is_some_and(|value| Path::new(value).is_relative())
 }
 
 /// The valid spelling that is most like `typed`.

@@ -2,17 +2,78 @@
 //!
 //! Suppression files hold these names, so what goes into them must never change.
 
+use std::collections::BTreeSet;
+
+use devsan_shadow::Kind;
+
 use super::record::{Finding, Frame};
 
 /// Enough to get past a project's own wrappers, and few enough that `stack_depth` and the way a
 /// test was started rarely matter.
 const FRAMES: usize = 8;
 
-/// Hashes the kind with the functions and file names of the user's innermost frames.
+/// Version 1. Hashes the kind with the functions and file names of the user's innermost frames.
 pub fn of(finding: &Finding) -> String {
     let frames = finding.blamed().into_iter().take(FRAMES);
     let names = frames.flat_map(|frame| [function(frame), container(frame)]);
     hash([finding.kind.as_str()].into_iter().chain(names))
+}
+
+/// Begins a fingerprint of version 2, in rules and in text.
+pub const V2: &str = "v2:";
+
+/// Version 2. Hashes the kind, the suspect kernels, and all the user's frames out to the test or
+/// `main`, so that callers differ beneath an allocator of any depth.
+pub fn v2(finding: &Finding) -> String {
+    let blamed = finding.blamed();
+    let is_blamed = |frame: &&Frame| blamed.iter().any(|&it| std::ptr::eq(it, *frame));
+    let stack = finding
+        .stacks()
+        .find(|stack| stack.iter().any(|it| is_blamed(&it)));
+    let frames = stack.unwrap_or_default().iter();
+    let frames = frames
+        .take_while(|frame| !is_runner(frame))
+        .filter(is_blamed);
+    let mut calls: Vec<_> = frames
+        .filter(|frame| function(frame) != "_start")
+        .map(|frame| [function(frame), container_but_program(frame)])
+        .collect();
+    // How deep a function recurses follows its input.
+    calls.dedup();
+    let is_suspect = |_: &&String| blames_kernels(&finding.kind);
+    let kernels = finding.kernels.iter().filter(is_suspect);
+    let kernels: BTreeSet<_> = kernels.map(String::as_str).collect();
+    let head = [finding.kind.as_str()].into_iter().chain(kernels);
+    hash(head.chain([V2]).chain(calls.into_iter().flatten()))
+}
+
+/// Whether other kernels make it another bug. Which ones are unfinished is a matter of timing.
+pub fn blames_kernels(kind: &str) -> bool {
+    ![Kind::FreeInFlight, Kind::DeviceFault]
+        .map(Kind::name)
+        .contains(&kind)
+}
+
+/// Whether the frame calls tests. What lies beyond it tells only how the tests were started.
+fn is_runner(frame: &Frame) -> bool {
+    const FUNCTIONS: [&str; 3] = [
+        "ExceptionsInMethodIfSupported<",
+        "testing::Test::Run",
+        "test::__rust_begin_short_backtrace",
+    ];
+    let file = frame.file.as_deref().unwrap_or_default();
+    file.contains("/_pytest/") || FUNCTIONS.iter().any(|part| function(frame).contains(part))
+}
+
+/// An executable may be renamed, and Cargo renames it by itself.
+fn container_but_program(frame: &Frame) -> &str {
+    let name = container(frame);
+    let is_library = name.rsplit('.').next() == Some("so");
+    if frame.file.is_some() || is_library {
+        name
+    } else {
+        ""
+    }
 }
 
 /// Tells apart the findings of one build that share a fingerprint, and sorts them in source order.

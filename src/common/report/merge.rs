@@ -35,6 +35,8 @@ pub struct Bug {
     /// The first one read. The second bug with one fingerprint has `-2` appended to it, and so on.
     pub finding: Finding,
     pub count: u64,
+    /// For a leak, the most that one occurrence lost.
+    pub most_leaked: Option<u64>,
     /// Indices into [`Merged::processes`]; never empty.
     pub processes: BTreeSet<usize>,
     /// The process that `finding` is from.
@@ -59,7 +61,11 @@ impl Merged {
     /// Hides bugs after the fact.
     pub fn suppress(&mut self, rules: &mut Suppressions) {
         self.bugs.retain(|bug| {
-            let rule = rules.claim(&bug.finding).map(ToString::to_string);
+            let largest = Finding {
+                leaked_bytes: bug.most_leaked,
+                ..bug.finding.clone()
+            };
+            let rule = rules.claim(&largest).map(ToString::to_string);
             let count = rule.map(|rule| self.suppressed.entry(rule).or_default());
             count
                 .map(|count| *count = count.saturating_add(bug.processes.len() as u64))
@@ -81,7 +87,8 @@ pub struct Merger {
     by_token: HashMap<String, usize>,
     /// Findings that agree in fingerprint and position.
     sites: Vec<Bug>,
-    families: HashMap<String, Family>,
+    /// By both versions of the fingerprint.
+    families: BTreeMap<(String, String), Family>,
 }
 
 /// The sites with one fingerprint: the same calls, made from different lines or builds.
@@ -178,10 +185,17 @@ impl Merger {
                 let site = self.add_finding(*finding, index);
                 self.merged.processes[index].findings.insert(id, (site, 1));
             }
-            Event::Repeat { id, count, scope } => {
+            Event::Repeat {
+                id,
+                count,
+                scope,
+                leaked_bytes,
+            } => {
                 if let Some((site, known)) = run.findings.get_mut(&id) {
-                    raise(known, count, &mut self.sites[*site].count);
-                    self.sites[*site].scopes.extend(scope);
+                    let site = &mut self.sites[*site];
+                    raise(known, count, &mut site.count);
+                    site.scopes.extend(scope);
+                    site.most_leaked = site.most_leaked.max(leaked_bytes);
                 }
             }
             Event::Suppressed { rule, count } => {
@@ -201,11 +215,18 @@ impl Merger {
         if !fingerprint::is_hash(&finding.fingerprint) {
             finding.fingerprint = fingerprint::of(&finding);
         }
+        finding
+            .fingerprint_v2
+            .take_if(|name| !fingerprint::is_hash(name));
+        let v2 = finding
+            .fingerprint_v2
+            .clone()
+            .unwrap_or_else(|| fingerprint::v2(&finding));
         let position = fingerprint::position(&finding);
-        let scope = finding.scope.clone();
+        let (scope, leaked) = (finding.scope.clone(), finding.leaked_bytes);
         let family = self
             .families
-            .entry(finding.fingerprint.clone())
+            .entry((finding.fingerprint.clone(), v2))
             .or_default();
         family
             .builds
@@ -217,6 +238,7 @@ impl Merger {
             self.sites.push(Bug {
                 finding,
                 count: 0,
+                most_leaked: None,
                 processes,
                 witness: process,
                 scopes,
@@ -225,6 +247,7 @@ impl Merger {
         });
         let site = &mut self.sites[index];
         site.count = site.count.saturating_add(1);
+        site.most_leaked = site.most_leaked.max(leaked);
         site.processes.insert(process);
         site.scopes.extend(scope);
         index
@@ -233,13 +256,23 @@ impl Merger {
     pub fn finish(self) -> Merged {
         let mut sites: Vec<_> = self.sites.into_iter().map(Some).collect();
         let mut bugs = Vec::new();
-        for family in self.families.values() {
-            for (ordinal, members) in family.bugs().into_iter().enumerate() {
+        let mut seen = HashMap::new();
+        let mut number = |name: &mut String| {
+            let ordinal: &mut u64 = seen.entry(name.clone()).or_default();
+            *ordinal += 1;
+            if *ordinal > 1 {
+                *name += &format!("-{ordinal}");
+            }
+        };
+        // Ordinals go in source order.
+        let mut families: Vec<_> = self.families.values().collect();
+        families.sort_by_key(|family| family.sites.keys().min());
+        for family in families {
+            for members in family.bugs() {
                 let members = members.into_iter().filter_map(|index| sites[index].take());
                 bugs.extend(members.reduce(Bug::absorb).map(|mut bug| {
-                    if ordinal > 0 {
-                        bug.finding.fingerprint += &format!("-{}", ordinal + 1);
-                    }
+                    number(&mut bug.finding.fingerprint);
+                    bug.finding.fingerprint_v2.iter_mut().for_each(&mut number);
                     bug
                 }));
             }
@@ -290,6 +323,7 @@ impl Family {
 impl Bug {
     fn absorb(mut self, other: Self) -> Self {
         self.count = self.count.saturating_add(other.count);
+        self.most_leaked = self.most_leaked.max(other.most_leaked);
         self.processes.extend(other.processes);
         self.scopes.extend(other.scopes);
         self

@@ -60,6 +60,9 @@ pub enum Event {
         id: usize,
         count: u64,
         scope: Option<String>,
+        /// For a leak, the most that one occurrence has lost.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        leaked_bytes: Option<u64>,
     },
     /// This rule has now hidden `count` distinct findings.
     Suppressed {
@@ -122,8 +125,14 @@ pub struct Finding {
     /// The test or other scope that was running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scope: Option<String>,
-    /// See [`super::fingerprint`].
+    /// The kernels that the report names, most recent first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kernels: Vec<String>,
+    /// See [`super::fingerprint::of`].
     pub fingerprint: String,
+    /// See [`super::fingerprint::v2`]. Older files have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint_v2: Option<String>,
     /// Differs between builds of the user's code, whose line numbers cannot be compared.
     #[serde(default)]
     pub build: String,
@@ -156,9 +165,18 @@ impl Finding {
             .unwrap_or_default()
     }
 
+    /// The blamed frames without the user's wrappers, unless there are no others.
+    pub fn callers(&self) -> Vec<&Frame> {
+        let mut frames = self.blamed();
+        if frames.iter().any(|frame| !frame.wrapper) {
+            frames.retain(|frame| !frame.wrapper);
+        }
+        frames
+    }
+
     /// The line to look at.
     pub fn site(&self) -> Option<&Frame> {
-        self.blamed().first().copied()
+        self.callers().first().copied()
     }
 }
 
@@ -189,4 +207,15 @@ pub struct Frame {
     /// In a runtime, a framework or the system, rather than in the user's code.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub vendor: bool,
+    /// The user's, but named by `skip_frames`. Fingerprints take no notice of that.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub wrapper: bool,
+}
+
+impl Frame {
+    /// What a pattern is tried against.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let names = [&self.function, &self.file, &self.module];
+        names.into_iter().flatten().map(String::as_str)
+    }
 }

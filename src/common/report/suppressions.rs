@@ -5,13 +5,19 @@ use std::path::Path;
 
 use devsan_shadow::Kind;
 
-use super::fingerprint::{self, Position};
+use super::fingerprint::{self, Position, V2};
 use super::record::{Finding, Frame};
 use super::text::inert;
 use crate::options::nearest;
 
 /// Begins a pattern that names one bug.
 pub const FINGERPRINT: &str = "fingerprint=";
+
+/// Follows the fingerprint of a leak, and precedes the most bytes that the rule hides.
+pub const MAX_BYTES: &str = "max_bytes=";
+
+/// Begins a pattern for the names of kernels.
+const KERNEL: &str = "kernel=";
 
 pub const ANY_KIND: &str = "*";
 
@@ -28,6 +34,8 @@ pub struct Rule {
     pub line: usize,
     kind: &'static str,
     pattern: String,
+    /// A larger leak is not the one that was known.
+    max_bytes: Option<u64>,
 }
 
 /// The rules for one fingerprint. Each hides the findings of one source position, so a second
@@ -35,8 +43,16 @@ pub struct Rule {
 #[derive(Debug, Default)]
 struct Known {
     rules: Vec<usize>,
-    /// The positions that have taken a rule, each also in words.
-    claimed: Vec<(Position, String)>,
+    claims: Vec<Claim>,
+}
+
+/// A position that has taken a rule.
+#[derive(Debug)]
+struct Claim {
+    position: Position,
+    rule: usize,
+    /// The position in words.
+    calls: String,
 }
 
 impl Suppressions {
@@ -51,11 +67,7 @@ impl Suppressions {
     /// The error begins with the line's number.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let mut all = Self::default();
-        for (text, line) in decode(bytes)
-            .replace("\r\n", "\n")
-            .split(['\n', '\r'])
-            .zip(1..)
-        {
+        for (text, line) in lines(bytes).iter().zip(1..) {
             let text = without_comment(trim(text));
             if !text.is_empty() {
                 Rule::parse(text, line)
@@ -69,23 +81,29 @@ impl Suppressions {
     fn add(&mut self, mut rule: Rule) -> Result<(), String> {
         let index = self.rules.len();
         let key = rule.pattern.split_once('=');
-        match key.filter(|(key, _)| trim(key).eq_ignore_ascii_case("fingerprint")) {
-            None => self.globs.push(index),
-            Some((_, name)) => {
-                let name = trim(name).to_ascii_lowercase();
-                let (hash, ordinal) = name.split_once('-').unwrap_or((&name, "1"));
+        match key.map(|(key, value)| (trim(key).to_ascii_lowercase(), trim(value))) {
+            Some((key, value)) if key == "fingerprint" => {
+                let (name, max_bytes) = split_limit(&value.to_ascii_lowercase())?;
+                let (family, ordinal) = name.split_once('-').unwrap_or((&name, "1"));
+                let hash = family.strip_prefix(V2).unwrap_or(family);
                 if !fingerprint::is_hash(hash) || ordinal.parse::<usize>().is_err() {
                     return Err(format!(
                         "'{name}' is no fingerprint; those have 16 hexadecimal digits"
                     ));
                 }
                 rule.pattern = format!("{FINGERPRINT}{name}");
-                self.baseline
-                    .entry(hash.into())
-                    .or_default()
-                    .rules
-                    .push(index);
+                rule.max_bytes = max_bytes;
+                let known = self.baseline.entry(family.into()).or_default();
+                known.rules.push(index);
             }
+            Some((key, "")) if key == "kernel" => {
+                return Err(format!("no pattern after '{KERNEL}'"));
+            }
+            Some((key, value)) if key == "kernel" => {
+                rule.pattern = format!("{KERNEL}{value}");
+                self.globs.push(index);
+            }
+            _ => self.globs.push(index),
         }
         self.rules.push(rule);
         Ok(())
@@ -103,39 +121,87 @@ impl Suppressions {
             .copied()
             .find(|&index| self.rules[index].matches(finding));
         let index = glob.or_else(|| {
-            let known = self.baseline.get_mut(Self::hash_of(finding))?;
-            let position = fingerprint::position(finding);
-            let nth = known
-                .claimed
-                .iter()
-                .position(|(claimed, _)| *claimed == position);
-            let mut rules = known
-                .rules
-                .iter()
-                .filter(|&&index| self.rules[index].covers(finding));
-            let index = *rules.nth(nth.unwrap_or(known.claimed.len()))?;
-            known
-                .claimed
-                .extend(nth.is_none().then(|| (position, call_chain(finding))));
-            Some(index)
+            families(finding)
+                .find_map(|family| self.baseline.get_mut(&family)?.claim(&self.rules, finding))
         })?;
         Some(&self.rules[index])
     }
 
-    /// Lines for the report of a finding that is one more than its fingerprint has rules for.
+    /// Lines for the report of a finding that has rules for its fingerprint, and yet is not hidden.
     pub fn remarks(&self, finding: &Finding) -> Vec<String> {
-        let known = self.baseline.get(Self::hash_of(finding));
-        let others = known.iter().flat_map(|known| &known.claimed);
-        let mut lines: Vec<_> = others.map(|(_, chain)| format!("    {chain}")).collect();
+        let Some(known) = families(finding).find_map(|family| self.baseline.get(&family)) else {
+            return Vec::new();
+        };
+        let position = fingerprint::position(finding);
+        let others = known
+            .claims
+            .iter()
+            .filter(|claim| claim.position != position);
+        let mut lines: Vec<_> = others.map(|claim| format!("    {}", claim.calls)).collect();
         if !lines.is_empty() {
             let allowed = lines.len();
             lines.insert(0, format!("The suppressions allow {allowed} with these functions. The new one may instead be:"));
         }
+        let rules = known.rules.iter().map(|&index| &self.rules[index]);
+        let outgrown = rules.filter(|rule| !rule.has_room_for(finding));
+        lines.extend(outgrown.map(|rule| format!("This leak has outgrown the rule {rule}")));
         lines
     }
+}
 
-    fn hash_of(finding: &Finding) -> &str {
-        finding.fingerprint.split('-').next().unwrap_or_default()
+/// The keys of [`Suppressions::baseline`] for a finding, the newest version first.
+fn families(finding: &Finding) -> impl Iterator<Item = String> {
+    let names = [
+        (V2, finding.fingerprint_v2.as_ref()),
+        ("", Some(&finding.fingerprint)),
+    ];
+    names
+        .into_iter()
+        .filter_map(|(version, name)| Some(format!("{version}{}", name?.split('-').next()?)))
+}
+
+/// `NAME max_bytes=N` in its two parts.
+fn split_limit(text: &str) -> Result<(String, Option<u64>), String> {
+    let Some((name, limit)) = text.split_once(char::is_whitespace) else {
+        return Ok((text.into(), None));
+    };
+    let pair = limit
+        .split_once('=')
+        .filter(|(key, _)| trim(key) == "max_bytes");
+    match pair.and_then(|(_, bytes)| trim(bytes).parse().ok()) {
+        Some(bytes) => Ok((name.into(), Some(bytes))),
+        None => Err(format!(
+            "expected {MAX_BYTES}N after the fingerprint, but found '{}'",
+            trim(limit)
+        )),
+    }
+}
+
+impl Known {
+    /// Takes the tightest free rule that fits, so that the order of findings does not matter.
+    fn claim(&mut self, rules: &[Rule], finding: &Finding) -> Option<usize> {
+        let position = fingerprint::position(finding);
+        let is_free = |index| {
+            let mut claims = self.claims.iter();
+            claims.all(|claim| claim.rule != index || claim.position == position)
+        };
+        let fits =
+            |&index: &usize| rules[index].covers(finding) && rules[index].has_room_for(finding);
+        let own = self.claims.iter().find(|claim| claim.position == position);
+        if let Some(rule) = own.map(|claim| claim.rule).filter(fits) {
+            return Some(rule);
+        }
+        let free = self.rules.iter().copied().filter(|&index| is_free(index));
+        let rule = free
+            .filter(fits)
+            .min_by_key(|&index| rules[index].max_bytes.unwrap_or(u64::MAX))?;
+        self.claims.retain(|claim| claim.position != position);
+        self.claims.push(Claim {
+            position,
+            rule,
+            calls: call_chain(finding),
+        });
+        Some(rule)
     }
 }
 
@@ -165,6 +231,7 @@ impl Rule {
                 line,
                 kind,
                 pattern: pattern.into(),
+                max_bytes: None,
             }),
         }
     }
@@ -173,19 +240,32 @@ impl Rule {
         self.kind == ANY_KIND || self.kind == finding.kind
     }
 
+    fn has_room_for(&self, finding: &Finding) -> bool {
+        let sizes = finding.leaked_bytes.zip(self.max_bytes);
+        sizes.is_none_or(|(leaked, most)| leaked <= most)
+    }
+
+    /// The fingerprint that the rule names, with its version and ordinal.
+    pub fn fingerprint(&self) -> Option<&str> {
+        self.pattern.strip_prefix(FINGERPRINT)
+    }
+
     fn matches(&self, finding: &Finding) -> bool {
-        let frames = finding.stacks().flatten();
-        let mut names = frames
-            .flat_map(|frame| [&frame.function, &frame.file, &frame.module])
-            .flatten();
-        self.covers(finding) && (self.pattern == "*" || names.any(|name| glob(&self.pattern, name)))
+        let mut names = finding.stacks().flatten().flat_map(Frame::names);
+        self.covers(finding)
+            && match self.pattern.strip_prefix(KERNEL) {
+                Some(pattern) => finding.kernels.iter().any(|name| glob(pattern, name)),
+                None => self.pattern == "*" || names.any(|name| glob(&self.pattern, name)),
+            }
     }
 }
 
 /// The rule in its one clean spelling, by which report files name it.
 impl std::fmt::Display for Rule {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{}:{}", self.kind, self.pattern)
+        write!(out, "{}:{}", self.kind, self.pattern)?;
+        let limit = |bytes| write!(out, " {MAX_BYTES}{bytes}");
+        self.max_bytes.map_or(Ok(()), limit)
     }
 }
 
@@ -207,7 +287,7 @@ fn call_chain(finding: &Finding) -> String {
 }
 
 /// A pattern matches anywhere in `text` unless `^` or `$` anchors it; `*` is any run of characters.
-fn glob(pattern: &str, text: &str) -> bool {
+pub fn glob(pattern: &str, text: &str) -> bool {
     let (at_start, pattern) = pattern
         .strip_prefix('^')
         .map_or((false, pattern), |rest| (true, rest));
@@ -229,6 +309,14 @@ fn glob(pattern: &str, text: &str) -> bool {
     middle
         .and_then(|middle| parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)))
         .is_some()
+}
+
+/// The lines of a file, as rules number them.
+pub fn lines(bytes: &[u8]) -> Vec<String> {
+    let text = decode(bytes).replace("\r\n", "\n");
+    text.split_terminator(['\n', '\r'])
+        .map(Into::into)
+        .collect()
 }
 
 /// UTF-8, or the UTF-16 that some Windows programs save.

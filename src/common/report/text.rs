@@ -101,7 +101,11 @@ impl Style {
             let address = frame.address.map(|address| format!(" {address:#x}"));
             let function = frame.function.as_ref().map(|name| format!(" in {name}"));
             let (address, function) = (address.unwrap_or_default(), function.unwrap_or_default());
-            let color = if frame.vendor { DIM } else { "" };
+            let color = if frame.vendor || frame.wrapper {
+                DIM
+            } else {
+                ""
+            };
             self.line(
                 out,
                 color,
@@ -127,7 +131,7 @@ pub fn headline(finding: &Finding) -> String {
 /// same for every leak of a scope.
 pub fn dedup_token(finding: &Finding) -> String {
     // A binding's own wrappers are often three deep.
-    let frames = finding.blamed().into_iter().take(5);
+    let frames = finding.callers().into_iter().take(5);
     frames.fold(format!("DEDUP_TOKEN: {}", finding.kind), |token, frame| {
         let function = frame.function.as_deref().unwrap_or_default();
         let place = frame.line.map(u64::from).or(frame.offset).unwrap_or(0);

@@ -81,6 +81,8 @@ exports! {
         lend(&RECORDS, &serde_json::to_string(&ended()).unwrap_or_default())
     };
 
+    fn devsan_ignore(buffer: *const c_void) = |call| checker().ignore(call, buffer as u64);
+
     fn devsan_check() -> usize = |call| checker().verify_all(call);
 
     fn devsan_fail_alloc(nth: u64) = |_| injection::fail_nth(scope::current(), nth);

@@ -180,8 +180,27 @@ impl Checker {
         match checked {
             Ok(buffer) => Ok(buffer),
             Err(finding) if self.has_new_owner(&finding, true) => Ok(None),
-            Err(finding) => Err(self.refuse(call, *finding)),
+            Err(finding) => self.refuse_unless_tolerated(call, *finding, region.hull(), role),
         }
+    }
+
+    /// A suppressed overrun that ends in the buffer's own redzone goes ahead, so that a program
+    /// which passes without devsan passes with its baseline.
+    fn refuse_unless_tolerated(
+        &self,
+        call: &Call,
+        finding: Finding,
+        span: Span,
+        role: Role,
+    ) -> Result<Option<BufferRef>, Refused> {
+        if self.report(call, finding) {
+            return Err(Refused);
+        }
+        let tolerated = self.state().shadow.tolerate(span, role);
+        if tolerated.is_none() {
+            self.sink.refused(call.name);
+        }
+        tolerated.map(Some).ok_or(Refused)
     }
 
     /// Whether the finding is about a buffer that is history, and its address has since gone to an
@@ -270,8 +289,10 @@ impl Checker {
         )
     }
 
-    fn refuse(&self, call: &Call, finding: Finding) -> Refused {
-        self.report(call, finding);
+    pub(super) fn refuse(&self, call: &Call, finding: Finding) -> Refused {
+        if !self.report(call, finding) {
+            self.sink.refused(call.name);
+        }
         Refused
     }
 }

@@ -158,6 +158,7 @@ impl Checker {
             return id;
         }
         let device = make();
+        self.sink.attached();
         let state = &mut *self.state();
         *state.places.entry(place).or_insert_with(|| {
             let id = state.shadow.attach(place);

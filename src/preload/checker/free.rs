@@ -88,7 +88,7 @@ impl Checker {
                 if self.is_someone_elses(&finding) {
                     return real(address);
                 }
-                self.report(call, *finding);
+                self.refuse(call, *finding);
                 return E::INVALID_ARGUMENT;
             }
         };

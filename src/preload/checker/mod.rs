@@ -92,6 +92,12 @@ pub trait Sink: Send + Sync {
 
     fn leaks(&self, leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>);
 
+    /// The call fails, although its finding is suppressed.
+    fn refused(&self, _call: &str) {}
+
+    /// A device has answered, so that calls may reach one from now on.
+    fn attached(&self) {}
+
     /// A check cannot run. Each message is shown once, however often it is given.
     fn warn(&self, message: &str);
 
@@ -188,9 +194,10 @@ impl Checker {
     }
 
     /// Reports a finding in a call, and charges it to the caller's scope.
-    fn report(&self, call: &Call, finding: Finding) {
+    /// Returns `false` if it is suppressed.
+    fn report(&self, call: &Call, finding: Finding) -> bool {
         let site = Some(call.site());
-        self.sink.finding(Finding { site, ..finding }, call.scope());
+        self.sink.finding(Finding { site, ..finding }, call.scope()) > 0
     }
 
     fn warn(&self, message: impl Display) {

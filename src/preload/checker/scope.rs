@@ -1,6 +1,6 @@
 //! Scopes: tests and fuzz inputs, each of which is charged for its own findings and no other's.
 
-use devsan_shadow::ScopeId;
+use devsan_shadow::{Described, ScopeId};
 
 use super::canaries::Reason;
 use super::deferred::Evidence;
@@ -20,6 +20,24 @@ impl Checker {
     /// Makes `heir`, or else the process, answer for the buffers of `scope` that are live now.
     pub fn hand_over(&self, scope: ScopeId, heir: Option<ScopeId>) {
         self.state().shadow.hand_over(scope, heir);
+    }
+
+    /// Hands the live buffers of `scope` over to the process, and returns them.
+    pub fn defer_leaks(&self, scope: ScopeId) -> Vec<Described> {
+        let shadow = &mut self.state().shadow;
+        let live = shadow.live_in(scope);
+        shadow.hand_over(scope, None);
+        live
+    }
+
+    /// The buffer that `address` is in is meant to last, and is never a leak.
+    pub fn ignore(&self, call: &Call, address: u64) {
+        if address != 0 && !self.state().shadow.ignore(address) {
+            self.warn(format_args!(
+                "{} was given an address that is in no live buffer",
+                call.name
+            ));
+        }
     }
 
     /// Verifies the scope's buffers and reports its leaks.

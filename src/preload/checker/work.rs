@@ -248,9 +248,10 @@ impl Checker {
             )
         };
         let refused = findings.iter().any(is_copy);
-        findings
-            .into_iter()
-            .for_each(|finding| self.report(call, finding));
+        findings.into_iter().for_each(|finding| match refused {
+            true => _ = self.refuse(call, finding),
+            false => _ = self.report(call, finding),
+        });
         if refused { Err(Refused) } else { Ok(()) }
     }
 }

@@ -88,6 +88,14 @@ impl Sink for Reports {
         }
     }
 
+    fn refused(&self, call: &str) {
+        sink::refused(call);
+    }
+
+    fn attached(&self) {
+        sink::attached();
+    }
+
     fn warn(&self, message: &str) {
         sink::warn(message);
     }

@@ -81,6 +81,9 @@ pub fn end(call: &Call, scope: ScopeId) -> bool {
         open.scopes.remove(at);
         open.publish();
     }
+    if crate::options::get().defer_leaks {
+        sink::defer(scope, &checker().defer_leaks(scope));
+    }
     checker().end_scope(call, scope);
     true
 }

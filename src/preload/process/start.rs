@@ -27,6 +27,7 @@ fn start_once(late: bool) {
     exit::register(late);
     // SAFETY: the handlers are functions of this library, which is never unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    options::anchor_paths();
     sink::start();
     clients::turn_pools_off();
 }

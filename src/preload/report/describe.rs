@@ -360,12 +360,7 @@ fn operation(lead: &str, work: &Operation) -> Passage {
 }
 
 fn kernel_named(symbol: &str) -> String {
-    // Without the prefix a short name such as `f` would be read as a type.
-    let mangled = symbol
-        .starts_with("_Z")
-        .then(|| cpp_demangle::Symbol::new(symbol).ok());
-    let name = mangled.flatten().and_then(|symbol| symbol.demangle().ok());
-    format!("kernel {}", name.as_deref().unwrap_or(symbol))
+    format!("kernel {}", super::kernels::demangled(symbol))
 }
 
 fn operand((role, buffer): &(Role, Described)) -> String {

@@ -4,5 +4,7 @@
 //! and stores it.
 
 mod describe;
+mod kernels;
 pub mod sink;
+mod split_dwarf;
 pub mod symbolize;

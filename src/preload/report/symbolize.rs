@@ -9,6 +9,7 @@ use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 use devsan_shadow::StackId;
 use hashbrown::HashMap;
 
+use super::split_dwarf;
 use crate::stack::{self, Line};
 use crate::sys::Lock;
 use devsan_common::report::record::Frame;
@@ -100,14 +101,21 @@ fn native(symbolizer: &Symbolizer, call: &stack::Frame, detail: Detail) -> Vec<F
             .map(u32::from),
         ..bare.clone()
     };
+    let outermost = frame(&symbol.name, symbol.code_info.as_deref());
+    if detail == Detail::Source
+        && symbol.inlined.is_empty()
+        && module.file().is_some_and(split_dwarf::is_used_by)
+        // SAFETY: the symbolizer is borrowed from the cache, whose lock is therefore held.
+        && let Some(frames) = unsafe { split_dwarf::expand(&outermost) }
+    {
+        return frames;
+    }
     let inlined = symbol
         .inlined
         .iter()
         .rev()
         .map(|call| frame(&call.name, call.code_info.as_ref()));
-    inlined
-        .chain([frame(&symbol.name, symbol.code_info.as_deref())])
-        .collect()
+    inlined.chain([outermost]).collect()
 }
 
 fn look_up<'a>(

@@ -1,6 +1,6 @@
 //! The forms that merged reports can take, one file each.
 
-mod baseline;
+pub mod baseline;
 mod json;
 mod junit;
 mod sarif;
@@ -53,7 +53,11 @@ fn bug_text(merged: &Merged, bug: &Bug, style: Style) -> String {
         counted(bug.processes.len() as u64, "process"),
         summary::some_of(bug.processes.iter().map(|&index| &merged.processes[index])),
     );
-    let remarks = [seen, format!("fingerprint {}", bug.finding.fingerprint)];
+    let mut names = format!("fingerprint {}", bug.finding.fingerprint);
+    if let Some(name) = &bug.finding.fingerprint_v2 {
+        names += &format!(", {}{name}", super::fingerprint::V2);
+    }
+    let remarks = [seen, names];
     style.finding(
         merged.processes[bug.witness].process.pid,
         &bug.finding,

@@ -54,7 +54,7 @@ pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
 
 fn result(bug: &Bug, root: &Path) -> Value {
     let finding = &bug.finding;
-    let blamed = finding.blamed();
+    let blamed = finding.callers();
     let site = blamed
         .iter()
         .find(|frame| frame.file.is_some())
@@ -77,6 +77,10 @@ fn result(bug: &Bug, root: &Path) -> Value {
             stacks.push(stack);
         }
     }
+    let mut fingerprints = json!({ "devsan/v1": finding.fingerprint });
+    if let Some(name) = &finding.fingerprint_v2 {
+        fingerprints["devsan/v2"] = name.as_str().into();
+    }
     json!({
         "ruleId": finding.kind,
         "level": "error",
@@ -84,7 +88,7 @@ fn result(bug: &Bug, root: &Path) -> Value {
         "locations": site.map(|frame| location(frame, root)).as_slice(),
         "stacks": stacks,
         "occurrenceCount": bug.count,
-        "partialFingerprints": { "devsan/v1": finding.fingerprint },
+        "partialFingerprints": fingerprints,
     })
 }
 

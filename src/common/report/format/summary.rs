@@ -1,7 +1,17 @@
 //! The closing line: what was found, and how much was looked at.
 
 use crate::report::merge::{Merged, Run};
-use crate::report::text::{GREEN, RED, Style, counted};
+use crate::report::text::{GREEN, RED, Style, counted, headline};
+
+/// A line for each bug, as its report may have been lost with the standard error of its process.
+pub fn list(merged: &Merged, style: Style) -> String {
+    let mut out = String::new();
+    for bug in &merged.bugs {
+        let (what, count) = (headline(&bug.finding), counted(bug.count, "time"));
+        style.line(&mut out, "", format_args!("devsan: {what} ({count})"));
+    }
+    out
+}
 
 /// The closing line, after one that names the processes with no leak check, if there are any.
 pub fn closing(merged: &Merged, style: Style) -> String {

@@ -1,8 +1,9 @@
 //! What this process has reported so far.
 
-use devsan_shadow::{Kind, ScopeId, StackId};
+use devsan_shadow::{Described, ScopeId, StackId};
 use hashbrown::{HashMap, HashSet};
 
+use super::case::{Case, Key};
 use super::journal::Journal;
 use super::{counters, output, required, resolve};
 use devsan_common::report::record::{Event, Finding};
@@ -16,16 +17,18 @@ const MOST_MESSAGES: usize = 1_000;
 /// The first repeats of a finding are each stored; later ones when their count doubles, and at exit.
 const REPEATS_STORED: u64 = 64;
 
-/// The same kind at the same stack is one bug.
-type Key = (Kind, StackId);
-
 #[derive(Default)]
 pub(super) struct Ledger {
     pub suppressions: Suppressions,
     verdicts: HashMap<Key, Verdict>,
-    /// The headline and the count of each printed finding, by its id.
-    printed: Vec<(String, u64)>,
-    suppressed: HashMap<String, u64>,
+    /// What the rules made of each history of a bug.
+    rulings: HashMap<(Key, u64), Ruling>,
+    /// By their ids.
+    printed: Vec<Printed>,
+    /// The bugs that each rule has hidden.
+    suppressed: HashMap<String, HashSet<Key>>,
+    /// Under `defer_leaks`, the scope that left a buffer, by its allocation stack and address.
+    deferred: HashMap<(StackId, u64), String>,
     said: HashSet<String>,
     scopes: HashMap<ScopeId, Scope>,
     journal: Option<Journal>,
@@ -34,12 +37,24 @@ pub(super) struct Ledger {
 }
 
 #[derive(Clone, Copy)]
-enum Verdict {
-    /// Suppressed, or a runtime's own.
-    Hidden,
-    Printed {
-        id: usize,
+enum Ruling {
+    /// Suppressed, or a runtime's own. A leak that is larger must be judged again.
+    Hidden {
+        leaked_bytes: Option<u64>,
     },
+    Counted,
+}
+
+#[derive(Clone)]
+struct Printed {
+    headline: String,
+    count: u64,
+    most_leaked: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    Printed { id: usize },
     OverCap,
 }
 
@@ -58,12 +73,18 @@ pub(super) enum Occurrence {
 
 impl Ledger {
     /// Counts an occurrence if that takes no symbols.
-    pub fn repeat(&mut self, key: Key, scope: Option<ScopeId>) -> Occurrence {
+    pub fn repeat(&mut self, case: Case, scope: Option<ScopeId>) -> Occurrence {
         let scope = scope.and_then(|scope| self.scopes.get(&scope));
-        match self.verdicts.get(&key) {
-            Some(Verdict::Hidden) => Occurrence::Hidden,
-            Some(&verdict) if scope.is_none_or(|scope| scope.keys.contains(&key)) => {
-                self.count(verdict, None);
+        let ruling = self.rulings.get(&(case.key, case.history));
+        match (ruling, self.verdicts.get(&case.key)) {
+            (Some(&Ruling::Hidden { leaked_bytes }), _) if case.leaked_bytes <= leaked_bytes => {
+                Occurrence::Hidden
+            }
+            (Some(Ruling::Counted), Some(&verdict))
+                if case.leaked_bytes.is_none()
+                    && scope.is_none_or(|scope| scope.keys.contains(&case.key)) =>
+            {
+                self.count(verdict, None, None);
                 Occurrence::Counted
             }
             _ => Occurrence::News,
@@ -71,26 +92,29 @@ impl Ledger {
     }
 
     /// Returns whether the finding counts.
-    pub fn enter(&mut self, key: Key, scope: Option<ScopeId>, finding: Option<Finding>) -> bool {
-        // Another thread may have entered it while this one was looking up symbols.
-        let known = self.verdicts.get(&key).copied();
-        let shown = finding.filter(|finding| match known {
-            Some(verdict) => !matches!(verdict, Verdict::Hidden),
-            None => !self.suppress(finding),
-        });
-        let Some(mut finding) = shown else {
-            self.verdicts.entry(key).or_insert(Verdict::Hidden);
+    pub fn enter(&mut self, case: Case, scope: Option<ScopeId>, finding: Option<Finding>) -> bool {
+        let Case {
+            key,
+            history,
+            leaked_bytes,
+        } = case;
+        let Some(mut finding) = finding.filter(|finding| !self.suppress(key, finding)) else {
+            self.rulings
+                .insert((key, history), Ruling::Hidden { leaked_bytes });
             return false;
         };
+        self.rulings.insert((key, history), Ruling::Counted);
         resolve::shorten_paths(&mut finding);
         if let Some(scope) = scope.and_then(|scope| self.scopes.get_mut(&scope)) {
-            finding.scope = Some(scope.name.clone()).filter(|name| !name.is_empty());
+            let name = Some(scope.name.clone()).filter(|name| !name.is_empty());
+            finding.scope = finding.scope.or(name);
             if scope.keys.insert(key) {
                 scope.findings.push(finding.clone());
             }
         }
-        match known {
-            Some(verdict) => self.count(verdict, finding.scope),
+        // Another thread may have entered it while this one was looking up symbols.
+        match self.verdicts.get(&key) {
+            Some(&verdict) => self.count(verdict, finding.scope, leaked_bytes),
             None => {
                 let verdict = self.publish(finding);
                 self.verdicts.insert(key, verdict);
@@ -99,18 +123,16 @@ impl Ledger {
         true
     }
 
-    fn suppress(&mut self, finding: &Finding) -> bool {
+    fn suppress(&mut self, key: Key, finding: &Finding) -> bool {
         let Some(rule) = self.suppressions.claim(finding).map(ToString::to_string) else {
             return false;
         };
         self.note(&format!("{rule} suppresses {}", headline(finding)));
-        let count = self.suppressed.entry_ref(&rule).or_default();
-        *count += 1;
-        let event = Event::Suppressed {
-            rule,
-            count: *count,
-        };
-        self.store(event);
+        let hidden = self.suppressed.entry_ref(&rule).or_default();
+        if hidden.insert(key) {
+            let count = hidden.len() as u64;
+            self.store(Event::Suppressed { rule, count });
+        }
         true
     }
 
@@ -122,7 +144,11 @@ impl Ledger {
             ));
             return Verdict::OverCap;
         }
-        self.printed.push((headline(&finding), 1));
+        self.printed.push(Printed {
+            headline: headline(&finding),
+            count: 1,
+            most_leaked: finding.leaked_bytes,
+        });
         // Stored first: printing may block on a pipe until the process is killed.
         self.store_totals();
         self.store(Event::Finding {
@@ -136,12 +162,19 @@ impl Ledger {
         Verdict::Printed { id }
     }
 
-    fn count(&mut self, verdict: Verdict, scope: Option<String>) {
+    fn count(&mut self, verdict: Verdict, scope: Option<String>, leaked_bytes: Option<u64>) {
         if let Verdict::Printed { id } = verdict {
-            self.printed[id].1 += 1;
-            let count = self.printed[id].1;
+            let printed = &mut self.printed[id];
+            printed.count += 1;
+            printed.most_leaked = printed.most_leaked.max(leaked_bytes);
+            let (count, leaked_bytes) = (printed.count, printed.most_leaked);
             if count <= REPEATS_STORED || count.is_power_of_two() {
-                self.store(Event::Repeat { id, count, scope });
+                self.store(Event::Repeat {
+                    id,
+                    count,
+                    scope,
+                    leaked_bytes,
+                });
             }
         }
     }
@@ -158,8 +191,14 @@ impl Ledger {
     }
 
     pub fn note(&mut self, message: &str) {
-        let wanted = crate::options::get().verbosity > 0 && self.said.len() < MOST_MESSAGES;
-        if wanted && self.said.insert(message.into()) {
+        if crate::options::get().verbosity > 0 {
+            self.tell(message);
+        }
+    }
+
+    /// A note that is shown at any verbosity.
+    pub fn tell(&mut self, message: &str) {
+        if self.said.len() < MOST_MESSAGES && self.said.insert(message.into()) {
             output::print(|style| style.note(std::process::id(), message));
         }
     }
@@ -187,6 +226,26 @@ impl Ledger {
                 findings: Vec::new(),
             },
         );
+    }
+
+    pub fn defer(&mut self, scope: ScopeId, buffers: &[Described]) {
+        if let Some(scope) = self
+            .scopes
+            .get(&scope)
+            .filter(|scope| !scope.name.is_empty())
+        {
+            let keys = buffers
+                .iter()
+                .map(|buffer| (buffer.allocated.stack, buffer.span.start));
+            self.deferred
+                .extend(keys.map(|key| (key, scope.name.clone())));
+        }
+    }
+
+    pub fn left_by(&self, buffer: &Described) -> Option<String> {
+        self.deferred
+            .get(&(buffer.allocated.stack, buffer.span.start))
+            .cloned()
     }
 
     pub fn close_scope(&mut self, id: ScopeId) -> Vec<Finding> {
@@ -219,12 +278,18 @@ impl Ledger {
     /// Gives the final counts. Returns whether there was a finding.
     pub fn close(&mut self, leak_check: bool) -> bool {
         if !std::mem::replace(&mut self.closed, true) {
-            for (id, (headline, count)) in self.printed.clone().into_iter().enumerate() {
+            for (id, printed) in self.printed.clone().into_iter().enumerate() {
+                let Printed {
+                    headline,
+                    count,
+                    most_leaked,
+                } = printed;
                 if count > 1 {
                     self.store(Event::Repeat {
                         id,
                         count,
                         scope: None,
+                        leaked_bytes: most_leaked,
                     });
                     let message = format!("{headline} occurred {count} times");
                     output::print(|style| style.note(std::process::id(), &message));

@@ -3,6 +3,7 @@
 //! Callers hold no lock. Symbols are looked up before ours is taken, and all output happens under
 //! it, so reports never interleave and a process cannot exit between counting one and printing it.
 
+mod case;
 mod counters;
 mod journal;
 mod ledger;
@@ -16,18 +17,23 @@ use std::time::Duration;
 
 use devsan_common::report::record::{Event, Finding, NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
 use devsan_common::report::suppressions::Suppressions;
-use devsan_shadow::{self as shadow, Kind, Leak, ScopeId, Site, StackId};
+use devsan_common::unchecked;
+use devsan_shadow::{self as shadow, Described, Kind, Leak, ScopeId, Site};
 
+use self::case::Case;
 pub use self::counters::Counter;
 use self::ledger::{Ledger, Occurrence};
 pub use self::output::follow_stderr;
-use super::{describe, symbolize};
+use super::{describe, kernels, symbolize};
 use crate::sys::{self, Lock, with_room};
 use crate::{clients, options};
 
 static LEDGER: Lock<Option<Ledger>> = Lock::new(None);
 /// What the ledger knows too, for an exit that cannot wait for its lock.
 static FOUND: AtomicBool = AtomicBool::new(false);
+/// Without rules, nothing depends on the other stacks of a finding.
+static HAS_RULES: AtomicBool = AtomicBool::new(false);
+static HAS_DEVICE: AtomicBool = AtomicBool::new(false);
 
 fn with_ledger<T>(action: impl FnOnce(&mut Ledger) -> T) -> T {
     with_room(|| action(LEDGER.lock().get_or_insert_default()))
@@ -56,6 +62,7 @@ pub fn start() {
 
 /// Replaces the rules, before there has been a finding to judge by them.
 pub fn set_suppressions(rules: Suppressions) {
+    HAS_RULES.store(!rules.rules().is_empty(), Relaxed);
     with_ledger(|ledger| ledger.suppressions = rules);
 }
 
@@ -63,12 +70,20 @@ pub fn set_suppressions(rules: Suppressions) {
 pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
     let kind = finding.kind();
     let stack = describe::guilty_stack(&finding);
-    let counted = submit((kind, stack), scope, || {
+    let kernels = kernels::of(&finding);
+    let mut case = Case::new(kind, stack, &kernels);
+    if HAS_RULES.load(Relaxed) {
+        let stacks = describe::finding(&finding)
+            .into_iter()
+            .map(|(_, stack)| stack);
+        case = case.with_history((stacks.collect::<Vec<_>>(), &kernels));
+    }
+    let counted = submit(case, scope, || {
         // Libraries such as MPI's copy in a context of their own, and know that their driver allows it.
         let is_on_purpose =
             kind == Kind::WrongContext && clients::runtime_owns(&symbolize::names(stack));
         (!is_on_purpose)
-            .then(|| resolve::finding(kind, finding.address, describe::finding(&finding)))
+            .then(|| resolve::finding(kind, finding.address, describe::finding(&finding), &kernels))
     });
     halt_if_asked(usize::from(counted))
 }
@@ -77,33 +92,33 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
 pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) -> usize {
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
     let counted = leaks.iter().filter(|leak| {
-        let stack = leak.first.allocated.stack;
-        submit((Kind::Leak, stack), scope, || {
+        let (stack, address) = (leak.first.allocated.stack, leak.first.span.start);
+        let ending = ended_by.filter(|_| HAS_RULES.load(Relaxed));
+        let case = Case::leak(stack, leak.bytes).with_history(ending.map(|site| site.stack));
+        submit(case, scope, || {
             (!clients::runtime_owns(&symbolize::names(stack))).then(|| Finding {
                 leaked_bytes: Some(leak.bytes),
-                ..resolve::finding(
-                    Kind::Leak,
-                    leak.first.span.start,
-                    describe::leak(leak, ended_by),
-                )
+                scope: with_ledger(|ledger| ledger.left_by(&leak.first)),
+                ..resolve::finding(Kind::Leak, address, describe::leak(leak, ended_by), &[])
             })
         })
     });
     halt_if_asked(counted.count())
 }
 
+/// Remembers that `scope` left these buffers, so that the report of their leak can name it.
+pub fn defer(scope: ScopeId, buffers: &[Described]) {
+    with_ledger(|ledger| ledger.defer(scope, buffers));
+}
+
 /// Whether it counts. `resolve` is called only for news, and gives `None` for what is no bug.
-fn submit(
-    key: (Kind, StackId),
-    scope: Option<ScopeId>,
-    resolve: impl FnOnce() -> Option<Finding>,
-) -> bool {
-    let counts = match with_ledger(|ledger| ledger.repeat(key, scope)) {
+fn submit(case: Case, scope: Option<ScopeId>, resolve: impl FnOnce() -> Option<Finding>) -> bool {
+    let counts = match with_ledger(|ledger| ledger.repeat(case, scope)) {
         Occurrence::Hidden => false,
         Occurrence::Counted => true,
         Occurrence::News => {
             let finding = with_room(resolve);
-            with_ledger(|ledger| ledger.enter(key, scope, finding))
+            with_ledger(|ledger| ledger.enter(case, scope, finding))
         }
     };
     FOUND.fetch_or(counts, Relaxed);
@@ -128,6 +143,12 @@ pub fn warn(message: impl Display) {
     with_ledger(|ledger| ledger.warn(message));
 }
 
+/// Says once for each function that a call failed although its finding is suppressed.
+pub fn refused(call: &str) {
+    let message = format!("a suppressed finding in {call} still makes that call fail");
+    with_ledger(|ledger| ledger.tell(&message));
+}
+
 /// Says once what devsan itself is doing, if `verbosity` asks for that.
 pub fn note(message: impl Display) {
     if options::get().verbosity > 0 {
@@ -136,12 +157,24 @@ pub fn note(message: impl Display) {
     }
 }
 
+/// There is a device, or a pool that stands for one. Calls count as checked from now on.
+pub fn attached() {
+    HAS_DEVICE.store(true, Relaxed);
+}
+
 /// Totals are stored each time that one doubles, so a killed process accounts for half its work.
 #[inline]
 pub fn count(counter: Counter) {
     #[cold]
     fn store_totals() {
         with_ledger(Ledger::store_totals);
+    }
+    // On a machine with no GPU, programs still call the runtime, if only to learn that.
+    if !HAS_DEVICE.load(Relaxed) {
+        match counter {
+            Counter::Allocations => attached(),
+            Counter::Copies | Counter::OtherCalls => return,
+        }
     }
     if counters::add(counter).is_power_of_two() {
         store_totals();
@@ -177,9 +210,24 @@ pub enum Ending {
     Interrupted,
 }
 
+/// Only for a process that checked nothing: runtimes such as SYCL's load these beside their own.
+fn warn_of_other_apis() {
+    let mut loaded = Vec::new();
+    sys::library::each_module(|path, _| {
+        loaded.extend(unchecked::api_of(path.to_bytes()));
+        true
+    });
+    for api in loaded {
+        warn(format_args!("this process {}", unchecked::remark(api)));
+    }
+}
+
 /// Closes the report, and returns the status with which the process should exit.
 pub fn exit_status(status: i32, ending: Ending) -> i32 {
     let idle = counters::totals().is_zero();
+    if idle && ending == Ending::Orderly {
+        with_room(warn_of_other_apis);
+    }
     // The thread that holds the ledger may be waiting for a lock of the interrupted `malloc`.
     let ledger = match ending {
         Ending::Orderly => Some(LEDGER.lock()),
@@ -198,12 +246,12 @@ pub fn exit_status(status: i32, ending: Ending) -> i32 {
             })
         });
     let found = closed.unwrap_or(FOUND.load(Relaxed));
-    let unchecked = required::is_unmet_below() && idle;
+    let unmet = required::is_unmet_below() && idle;
     if status & 0xff != 0 {
         status
     } else if found {
         options::get().exitcode.into()
-    } else if unchecked {
+    } else if unmet {
         output::print(|_| format!("devsan: {NO_DEVICE_MESSAGE}\n"));
         NO_DEVICE_EXIT.into()
     } else {

@@ -7,12 +7,18 @@ use std::os::unix::fs::MetadataExt;
 use devsan_shadow::{Kind, StackId};
 
 use crate::report::describe::Passage;
-use crate::report::symbolize;
+use crate::report::{kernels, symbolize};
 use crate::{clients, options};
 use devsan_common::report::fingerprint;
 use devsan_common::report::record::{Finding, Frame, Note};
+use devsan_common::report::suppressions::glob;
 
-pub(super) fn finding(kind: Kind, address: u64, passages: Vec<Passage>) -> Finding {
+pub(super) fn finding(
+    kind: Kind,
+    address: u64,
+    passages: Vec<Passage>,
+    kernels: &[&str],
+) -> Finding {
     let mut notes = passages.into_iter().map(|(message, stack)| Note {
         message,
         stack: frames(stack),
@@ -25,9 +31,11 @@ pub(super) fn finding(kind: Kind, address: u64, passages: Vec<Passage>) -> Findi
         message,
         stack,
         notes,
+        kernels: kernels.iter().copied().map(kernels::demangled).collect(),
         ..Finding::default()
     };
     finding.fingerprint = fingerprint::of(&finding);
+    finding.fingerprint_v2 = Some(fingerprint::v2(&finding));
     finding.build = build(&finding);
     finding
 }
@@ -43,8 +51,16 @@ fn frames(stack: StackId) -> Vec<Frame> {
     });
     for frame in &mut frames {
         frame.vendor = clients::is_vendor_frame(frame);
+        frame.wrapper = !frame.vendor && is_wrapper(frame);
     }
     frames
+}
+
+fn is_wrapper(frame: &Frame) -> bool {
+    let patterns = options::get().skip_frames.split(',').map(str::trim);
+    patterns
+        .filter(|pattern| !pattern.is_empty())
+        .any(|pattern| frame.names().any(|name| glob(pattern, name)))
 }
 
 /// Changes whenever one of the files that hold the user's frames does.

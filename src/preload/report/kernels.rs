@@ -1,0 +1,35 @@
+//! The kernels that a finding names.
+
+use devsan_shadow::{Finding, Operation, Problem};
+
+/// Their symbols, most recent first.
+pub(super) fn of(finding: &Finding) -> Vec<&str> {
+    let operations: &[Operation] = match &finding.problem {
+        Problem::StaleUse { kernel, .. } | Problem::WrongContext { kernel, .. } => {
+            return kernel.as_deref().into_iter().collect();
+        }
+        Problem::StaleReplay { recorded: one, .. } | Problem::FreeInFlight { pending: one, .. } => {
+            std::slice::from_ref(one)
+        }
+        Problem::Written {
+            kernels,
+            certain: true,
+            ..
+        } => kernels.get(..1).unwrap_or_default(),
+        Problem::Written { kernels: all, .. } | Problem::DeviceFault { pending: all, .. } => all,
+        _ => &[],
+    };
+    operations
+        .iter()
+        .filter_map(|work| work.kernel.as_deref())
+        .collect()
+}
+
+pub(super) fn demangled(symbol: &str) -> String {
+    // Without the prefix a short name such as `f` would be read as a type.
+    let mangled = symbol
+        .starts_with("_Z")
+        .then(|| cpp_demangle::Symbol::new(symbol).ok());
+    let name = mangled.flatten().and_then(|symbol| symbol.demangle().ok());
+    name.unwrap_or_else(|| symbol.into())
+}

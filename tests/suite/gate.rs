@@ -1,0 +1,302 @@
+//! What a CI job relies on: a baseline hides old bugs and no others, and nothing passes by accident.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::cli::Shell;
+use crate::support::{self, Outcome, Run};
+
+fn build(flags: &[&str]) -> PathBuf {
+    let header = format!("-I{}", support::repo("src/api").display());
+    let stack = support::stack("ze-1.8").unwrap();
+    stack.compile("fixtures/clients/gate.cpp", &[flags, &[&header]].concat())
+}
+
+/// In the script, `$gate` is `fixtures/clients/gate.cpp`, and `$guarded` runs a command under the
+/// rules in the file `known`.
+fn run(shell: &Shell, script: &str) -> Outcome {
+    let script = format!("guarded=\"$devsan run --suppressions known\"; {script}");
+    shell.command(&script).env("gate", build(&[])).run()
+}
+
+/// A folder with the baseline of `command`.
+fn with_baseline(command: &str) -> Option<Shell> {
+    let shell = Shell::new()?;
+    let script = format!(
+        "$devsan run --report-dir old -- {command}; $devsan report old --format suppressions >known"
+    );
+    run(&shell, &script).assert_exit(0);
+    run(&shell, &format!("$guarded {command}"))
+        .assert_clean()
+        .assert_says(" suppressed)");
+    Some(shell)
+}
+
+#[test]
+fn a_new_leak_beneath_a_deep_allocator_fails() {
+    let Some(shell) = with_baseline("$gate known") else {
+        return;
+    };
+    run(&shell, "$guarded $gate fresh").assert_finds(&["leak"]);
+    let script = "$devsan run --report-dir new $gate fresh; $devsan report new --suppressions known --fail-on-findings";
+    run(&shell, script).assert_exit(23);
+}
+
+#[test]
+fn a_known_leak_may_grow_tenfold_and_no_more() {
+    let Some(shell) = with_baseline("$gate 10 known 1000 known") else {
+        return;
+    };
+    run(&shell, "$guarded $gate 10000 known").assert_clean();
+    run(&shell, "$guarded $gate known 1000000 known")
+        .assert_finds(&["leak"])
+        .assert_says("This leak has outgrown the rule leak:fingerprint=v2:")
+        .assert_says(" max_bytes=10000\n");
+    shell.write("known", "leak:fingerprint=v2:0123456789abcdef max_bytes=1k");
+    run(&shell, "$guarded true")
+        .assert_exit(2)
+        .assert_says("known:1: expected max_bytes=N");
+}
+
+#[test]
+fn another_kernels_overflow_fails_and_a_rule_can_name_a_kernel() {
+    let Some(shell) = with_baseline("$gate fill") else {
+        return;
+    };
+    for rules in [
+        shell.read("known"),
+        "buffer-overflow: Kernel = ^fill$".into(),
+    ] {
+        shell.write("known", rules);
+        run(&shell, "$guarded $gate fill").assert_clean();
+        run(&shell, "$guarded $gate fill copy")
+            .assert_finds(&["buffer-overflow"])
+            .assert_says("kernel copy")
+            .assert_says("1 finding (1 suppressed)");
+    }
+}
+
+#[test]
+fn a_rule_for_one_buffer_hides_nothing_else_at_the_same_call() {
+    let Some(shell) = Shell::new() else { return };
+    shell.write("known", "out-of-bounds-copy:vendor_buffer");
+    for order in ["vendor-first", "own-first"] {
+        run(&shell, &format!("$guarded $gate {order}"))
+            .assert_finds(&["out-of-bounds-copy"])
+            .assert_says("in own_buffer")
+            .assert_says("(1 time)\ndevsan: 1 finding (1 suppressed)");
+    }
+}
+
+#[test]
+fn a_baseline_holds_for_a_renamed_executable() {
+    if Shell::new().is_none() {
+        return;
+    }
+    let program = build(&["-g0"]).display().to_string();
+    let shell = with_baseline(&format!("{program} known")).unwrap();
+    run(
+        &shell,
+        &format!("cp {program} renamed; $guarded ./renamed known"),
+    )
+    .assert_clean();
+    run(&shell, "$guarded ./renamed fresh").assert_finds(&["leak"]);
+}
+
+#[test]
+fn a_baseline_holds_with_split_debug_information() {
+    if Shell::new().is_none() {
+        return;
+    }
+    let shell = with_baseline(&format!("{} known", build(&["-O2"]).display())).unwrap();
+    let split = build(&["-O2", "-gsplit-dwarf"]).display().to_string();
+    run(&shell, &format!("$guarded {split} known")).assert_clean();
+    run(&shell, &format!("$guarded {split} fresh"))
+        .assert_finds(&["leak"])
+        .assert_says(" in fresh_leak() ");
+}
+
+#[test]
+fn one_command_refreshes_a_baseline_that_is_in_use() {
+    let Some(shell) = Shell::new() else { return };
+    let update = |steps: &str| run(&shell, &format!("$guarded --update-baseline {steps}"));
+    update("$gate known fill")
+        .assert_exit(0)
+        .assert_says("added 2 rules and dropped 0");
+    let own = "# Reviewed.\nleak:in_another_suite\n";
+    shell.write("known", own.to_owned() + &shell.read("known"));
+    update("sh -c '$gate fill; false'")
+        .assert_exit(1)
+        .assert_says("dropped none");
+    update("$gate fresh fill")
+        .assert_exit(0)
+        .assert_says("added 1 rule and dropped 1");
+    let rules = shell.read("known");
+    assert!(
+        rules.starts_with(own) && rules.lines().count() == 6,
+        "{rules}"
+    );
+    run(&shell, "$guarded $gate fresh fill").assert_clean();
+    run(&shell, "$guarded $gate known").assert_finds(&["leak"]);
+    run(&shell, "$devsan run --update-baseline true")
+        .assert_exit(2)
+        .assert_says("needs --suppressions");
+}
+
+#[test]
+fn a_suppressed_overrun_goes_ahead_only_within_its_redzone() {
+    let Some(shell) = with_baseline("$gate overrun") else {
+        return;
+    };
+    assert_eq!(run(&shell, "$devsan run $gate overrun").stdout, "refused\n");
+    let outcome = run(&shell, "$guarded $gate overrun 100000 overrun overrun");
+    assert_eq!(outcome.assert_clean().stdout, "done\nrefused\nrefused\n");
+    assert_eq!(
+        outcome.stderr.matches("still makes that call fail").count(),
+        1,
+        "{outcome}"
+    );
+    shell.write("known", "double-free:*");
+    run(&shell, "$guarded $bugs double-free")
+        .assert_clean()
+        .assert_says("a suppressed finding in zeMemFree still");
+}
+
+#[test]
+fn calls_that_reach_no_device_do_not_satisfy_require_device() {
+    let Some(stack) = support::stack("hip-5") else {
+        return;
+    };
+    let program = stack.compile("fixtures/clients/hip/no-device.c", &[]);
+    let mut command = stack.command(&program);
+    command.checked("require_device=1").run().assert_clean();
+    command
+        .env("ROCR_VISIBLE_DEVICES", "-1")
+        .run()
+        .assert_exit(24);
+}
+
+#[test]
+fn a_gate_on_reports_needs_reports_that_it_can_read() {
+    let Some(shell) = Shell::new() else { return };
+    let gate = "$devsan report found --fail-on-findings";
+    run(&shell, &format!("mkdir found; {gate}"))
+        .assert_exit(24)
+        .assert_says("no report to read");
+    run(
+        &shell,
+        &format!("$devsan run --report-dir found $bugs clean; {gate}"),
+    )
+    .assert_exit(0);
+    shell.write("found/cut.jsonl", r#"{"devsan":1,"process":"#);
+    run(&shell, gate)
+        .assert_exit(2)
+        .assert_says("could not be read");
+}
+
+#[test]
+fn old_findings_in_a_reused_folder_are_pointed_out() {
+    let Some(shell) = Shell::new() else { return };
+    for (step, has_old) in [("clean", false), ("leak", false), ("clean", true)] {
+        let outcome = run(
+            &shell,
+            &format!("$devsan run --report-dir found $bugs {step}"),
+        );
+        assert_eq!(
+            outcome.stderr.contains("already holds findings"),
+            has_old,
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
+fn a_program_that_uses_an_unchecked_api_is_told_so() {
+    let Some(shell) = Shell::new() else { return };
+    let told = "loads OpenCL, and devsan does not check";
+    let script = "gcc -shared -x c /dev/null -o libOpenCL.so.1 &&
+        echo 'int main(void) {}' | gcc -x c - -o kernels -Wl,--no-as-needed,-rpath,$PWD -L. -l:libOpenCL.so.1 &&
+        $devsan run ./kernels";
+    run(&shell, script).assert_exit(0).assert_says(told);
+    let doctor = run(&shell, "$devsan doctor ./kernels");
+    assert!(doctor.stdout.contains(told), "{doctor}");
+}
+
+#[test]
+fn relative_paths_and_piped_rules_reach_every_process() {
+    let Some(shell) = Shell::new() else { return };
+    shell.write("known", "leak:*");
+    let mut command = shell.command("mkdir below; cd below; $bugs leak overcopy");
+    command
+        .checked("suppressions=known report_dir=found")
+        .run()
+        .assert_finds(&["out-of-bounds-copy"]);
+    run(&shell, "$devsan report found --fail-on-findings").assert_exit(23);
+    let piped = "$devsan run --suppressions <(cat known) -- sh -c '$bugs leak; $bugs leak'";
+    run(&shell, piped)
+        .assert_clean()
+        .assert_says("(2 suppressed)");
+}
+
+#[test]
+fn the_launcher_stops_when_its_program_stops_itself() {
+    let mut launcher: Command = support::devsan();
+    launcher
+        .args(["run", "--", "sh", "-c", "kill -TSTP $$; exit 7"])
+        .process_group(0);
+    let mut child = launcher.spawn().unwrap();
+    let (id, mut status) = (child.id().cast_signed(), 0);
+    let has_stopped = (0..6000).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        // SAFETY: the id is that of our own child, and the status outlives the call.
+        unsafe { libc::waitpid(id, &raw mut status, libc::WUNTRACED | libc::WNOHANG) == id }
+    });
+    // SAFETY: the group holds only the child's processes.
+    unsafe { libc::kill(-id, libc::SIGCONT) };
+    assert!(has_stopped && libc::WIFSTOPPED(status));
+    assert_eq!(child.wait().unwrap().code(), Some(7));
+}
+
+#[test]
+fn an_ignored_buffer_is_no_leak_and_keeps_its_other_checks() {
+    let Some(shell) = Shell::new() else { return };
+    run(&shell, "$devsan run $gate fresh ignore").assert_clean();
+    run(&shell, "$devsan run $gate fresh ignore fresh")
+        .assert_finds(&["leak"])
+        .assert_says("in 1 buffer(s)");
+    run(&shell, "$devsan run $gate fresh ignore free free").assert_finds(&["double-free"]);
+    run(&shell, "$devsan run $gate fresh free ignore")
+        .assert_says("devsan_ignore was given an address that is in no live buffer");
+}
+
+#[test]
+fn a_deferred_leak_names_its_scope_unless_it_is_freed_in_the_end() {
+    let Some(shell) = Shell::new() else { return };
+    run(&shell, "$devsan run $gate known free").assert_finds(&["leak"]);
+    run(&shell, "$devsan run --defer-leaks $gate known free").assert_clean();
+    run(&shell, "$devsan run --defer-leaks $gate known")
+        .assert_finds(&["leak"])
+        .assert_says("\nin scope known\n");
+}
+
+#[test]
+fn the_launcher_lists_findings_at_the_callers_of_skipped_frames() {
+    let Some(shell) = with_baseline("$gate known") else {
+        return;
+    };
+    let script =
+        "$guarded --skip-frames 'include/gpu, ^Layer<' -- sh -c '$gate known fresh 2>/dev/null'";
+    let outcome = run(&shell, script);
+    let [line, closing] = outcome.assert_exit(23).stderr.lines().collect::<Vec<_>>()[..] else {
+        panic!("{outcome}")
+    };
+    assert!(
+        line.starts_with("devsan: leak ") && line.ends_with(" in fresh_leak() (1 time)"),
+        "{outcome}"
+    );
+    assert!(
+        closing.starts_with("devsan: 1 finding (1 suppressed)"),
+        "{outcome}"
+    );
+}
