@@ -58,14 +58,17 @@ pub enum State {
     Ended,
 }
 
-/// How a buffer lies in its block.
+/// How a buffer lies in its block: so many bytes before it and after it are redzones. Padding
+/// beyond them only serves an alignment, and stays untouched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
-    /// Nothing around it is devsan's.
-    Plain,
-    /// So many bytes before it and after it are redzones. Padding beyond them only serves a large
-    /// alignment, and stays untouched.
-    Padded { front: u32, back: NonZeroU32 },
+pub struct Placement {
+    pub front: u32,
+    pub back: u32,
+}
+
+impl Placement {
+    /// It has no redzones.
+    pub const PLAIN: Self = Self { front: 0, back: 0 };
 }
 
 /// Who answers for a buffer: for its leak while it lives, and for a late write once it is freed.
@@ -134,6 +137,8 @@ pub struct Buffer {
     /// All of it moves to the side that touches any of it. That would take it away from the host or
     /// from a kernel, so it is not read while the program may be using it.
     pub migrates: bool,
+    /// The logarithm of the unmapped bytes at each end of the block, or 0 if it has none.
+    pub(crate) gaps: u8,
     pub(crate) redzones: Canary,
     pub(crate) poison: Canary,
     /// One thread is reading or writing the block, so no other may do so, or release it.
@@ -161,7 +166,7 @@ impl Buffer {
         Self {
             user,
             block: user,
-            placement: Placement::Plain,
+            placement: Placement::PLAIN,
             owner: match origin {
                 Origin::Mapped | Origin::Imported | Origin::Registered | Origin::Global => {
                     Owner::Nobody
@@ -179,6 +184,7 @@ impl Buffer {
             holdable: origin == Origin::Allocated,
             exposed: true,
             migrates: false,
+            gaps: 0,
             redzones: Canary::Absent,
             poison: Canary::Absent,
             claimed: false,
@@ -209,10 +215,28 @@ impl Buffer {
             memory: self.memory,
             class: self.class,
             exposed: self.exposed,
+            gaps: self.gaps,
             redzones: self.redzones,
             intact_in: self.intact_in,
             ..Self::new(self.user, self.device, self.origin, self.family, site)
         }
+    }
+
+    /// Nothing is mapped at the first `len` bytes of the block, nor at the last.
+    pub fn set_gaps(&mut self, len: u64) {
+        debug_assert!(len.is_power_of_two() && len > 1 && 2 * len < self.block.len);
+        self.gaps = len.ilog2() as u8;
+    }
+
+    /// Whether it lies between guard pages.
+    pub fn is_guarded(&self) -> bool {
+        self.gaps > 0
+    }
+
+    /// The part of the block that takes memory.
+    pub fn footprint(&self) -> Span {
+        let gap = u64::from(self.is_guarded()) << self.gaps;
+        Span::new(self.block.start + gap, self.block.len - 2 * gap)
     }
 
     /// Whether the driver still has the block.
@@ -222,10 +246,7 @@ impl Buffer {
 
     /// In order of address. There may be none in front.
     pub fn redzones(&self) -> impl Iterator<Item = (Zone, Span)> + use<> {
-        let (front, back) = match self.placement {
-            Placement::Plain => (0, 0),
-            Placement::Padded { front, back } => (front.into(), back.get().into()),
-        };
+        let (front, back) = (self.placement.front.into(), self.placement.back.into());
         let end = self.user.start.wrapping_add(self.user.len);
         let zones = [
             (Zone::Front, Span::new(self.user.start - front, front)),
@@ -242,6 +263,7 @@ impl Buffer {
             state: self.state,
             allocated: self.allocated,
             ended: self.ended,
+            is_guarded: self.is_guarded(),
         }
     }
 }

@@ -200,6 +200,8 @@ pub struct Described {
     pub allocated: Site,
     /// The free or, in state [`State::Ended`], the end of the context.
     pub ended: Option<Site>,
+    /// It lies between guard pages.
+    pub is_guarded: bool,
 }
 
 /// A piece of device work.

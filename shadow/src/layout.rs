@@ -1,7 +1,5 @@
 //! Padding arithmetic: how large a block to ask for, and where in it the user's buffer lies.
 
-use std::num::NonZeroU32;
-
 use crate::{Placement, Span};
 
 /// The least alignment of a padded buffer.
@@ -47,14 +45,35 @@ impl Padding {
         let before = user.start - block.start;
         let front = before.min(self.front.next_multiple_of(PAGE));
         let back = (block.len - before).min((size + self.back).next_multiple_of(PAGE)) - size;
-        let narrow = |len: u64| u32::try_from(len).unwrap_or(u32::MAX);
-        let padded = |back| Placement::Padded {
-            front: narrow(front),
-            back,
-        };
+        (user, placement(if back == 0 { 0 } else { front }, back))
+    }
+
+    /// The whole granules that hold a buffer between guard pages, and the redzone on its far side.
+    pub fn mapped_size(self, size: u64, align: u64, granule: u64) -> Option<u64> {
+        let aligned = size.checked_next_multiple_of(align)?;
+        aligned
+            .checked_add(self.back)?
+            .checked_next_multiple_of(granule)
+    }
+
+    /// Puts a buffer as near to the end of `mapped` as `align` allows. What is left is a redzone.
+    pub fn place_last(self, mapped: Span, size: u64, align: u64) -> (Span, Placement) {
+        let before = mapped.len - size.next_multiple_of(align);
+        let user = Span::new(mapped.start + before, size);
         (
             user,
-            NonZeroU32::new(narrow(back)).map_or(Placement::Plain, padded),
+            placement(before.min(self.back), mapped.len - before - size),
         )
     }
+
+    /// Puts a buffer at the start of `mapped`.
+    pub fn place_first(self, mapped: Span, size: u64) -> (Span, Placement) {
+        let back = mapped.len.min((size + self.back).next_multiple_of(PAGE)) - size;
+        (Span::new(mapped.start, size), placement(0, back))
+    }
+}
+
+fn placement(front: u64, back: u64) -> Placement {
+    let [front, back] = [front, back].map(|len| u32::try_from(len).unwrap_or(u32::MAX));
+    Placement { front, back }
 }

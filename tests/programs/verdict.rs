@@ -119,6 +119,7 @@ impl Case {
         // A clean run proves nothing if devsan saw none of it.
         command
             .checked("require_device=1")
+            .checked(&std::env::var("OPTIONS").unwrap_or_default())
             .checked(&program.options.join(" "));
         if *warm {
             command.env("GPU_WARM_UP", WARM_UP.to_string());

@@ -89,6 +89,8 @@ fn the_abi_is_that_of_the_header() {
         layout!("CUmemDecompressParams" = Decompression { "srcNumBytes": src_size, "src": src, "dst": dst }),
         layout!("CUDA_LAUNCH_PARAMS" = DeviceLaunch { "hStream": stream, "kernelParams": arguments }),
         layout!("CUDA_KERNEL_NODE_PARAMS_v1" = KernelNodeStart { "extra": extra }),
+        layout!("CUmemAllocationProp" = AllocationProperties { "location.id": location, "allocFlags": flags }),
+        layout!("CUmemAccessDesc" = Access { "location.id": location, "flags": flags }),
         layout!("CUlaunchConfig" = LaunchConfig { "hStream": stream }),
         layout!("CUDA_KERNEL_NODE_PARAMS" = KernelNode {
             "func": start.function, "kernelParams": start.arguments, "kern": kernel,

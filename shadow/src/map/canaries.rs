@@ -143,7 +143,7 @@ impl Shadow {
     #[must_use]
     pub fn arm(&mut self, buffer: BufferRef) -> bool {
         let record = &mut self[buffer];
-        if record.placement == Placement::Plain || record.redzones == Canary::Armed {
+        if record.placement == Placement::PLAIN || record.redzones == Canary::Armed {
             return false;
         }
         record.redzones = Canary::Due;

@@ -179,7 +179,7 @@ impl Shadow {
 
     /// Whether the quarantine has room for such a buffer at all.
     pub fn fits_quarantine(&self, record: &Buffer) -> bool {
-        quarantine::cost(record.block.len) <= self.limits.quarantine
+        quarantine::cost(record.footprint().len) <= self.limits.quarantine
     }
 
     fn quarantine(&mut self, device: DeviceId) -> Option<&mut Quarantine> {
@@ -211,12 +211,8 @@ impl Shadow {
 
     /// Puts back a buffer that cannot leave yet, whatever the budget.
     pub fn readmit(&mut self, buffer: BufferRef) {
-        if let Some(&Buffer {
-            device,
-            block,
-            state: State::Held,
-            ..
-        }) = self.get(buffer)
+        let held = self.get(buffer).filter(|it| it.state == State::Held);
+        if let Some((device, block)) = held.map(|it| (it.device, it.footprint()))
             && let Some(quarantine) = self.quarantine(device)
         {
             quarantine.admit(buffer, quarantine::cost(block.len));
@@ -254,7 +250,6 @@ impl Shadow {
             device,
             class: Some(class),
             user,
-            block,
             ..
         }) = self.get(buffer).filter(fit)
         else {
@@ -265,7 +260,7 @@ impl Shadow {
             class,
             size: user.len,
         };
-        let cost = quarantine::cost(block.len);
+        let cost = quarantine::cost(self[buffer].footprint().len);
         self.quarantine(device)
             .map(|it| it.keep_spare(key, buffer, cost))
             .is_some()
@@ -327,7 +322,7 @@ impl Shadow {
             .filter_map(|it| self.get(it));
         let blocks = held
             .filter(|it| it.memory == Memory::Device)
-            .map(|it| it.block);
+            .map(Buffer::footprint);
         let granules: HashSet<_> = blocks
             .flat_map(|it| it.start / granule..=it.last() / granule)
             .collect();

@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
 pub use self::syntax::quote;
-use self::value::{Bounded, Value, choices};
+use self::value::{Alignment, Bounded, Value, choices};
 
 pub const VARIABLE: &str = "DEVSAN_OPTIONS";
 
@@ -60,6 +60,15 @@ options! {
     /// Put a redzone before each buffer. Without it a buffer keeps the driver's base address, which
     /// processes that import it unchecked need.
     front_redzone: bool = "1";
+    /// End each device buffer at an unmapped page (back), or start it at one (front), so that a
+    /// kernel that reads or writes there faults.
+    guard_pages: GuardPages = "off";
+    /// The alignment of buffers with guard pages, if not the one that the runtime promises. A
+    /// smaller one makes shorter overruns fault.
+    guard_align: Option<u64> as Alignment = "";
+    /// The most MiB that guard pages may add on each device, if not a quarter of its memory.
+    /// Buffers beyond that get redzones.
+    guard_mb: Option<u64> = "";
     /// MiB of freed memory to hold back from reuse, for each device.
     quarantine_mb: u64 as Bounded<{ 1 << 30 }> = "256";
     /// KiB to poison at the start of each freed buffer, so that a late write shows.
@@ -103,6 +112,7 @@ options! {
 
 choices! {
     CheckAt { Free = "free", Sync = "sync", Launch = "launch" }
+    GuardPages { Off = "off", Back = "back", Front = "front" }
     Pools { Auto = "auto", Off = "off", Keep = "keep" }
     ZeRoute { Symbols = "symbols", Tracer = "tracer" }
     Color { Auto = "auto", Always = "always", Never = "never" }

@@ -68,6 +68,19 @@ impl<const MOST: u64> Bounded<MOST> {
     }
 }
 
+/// A power of two that every GPU's page is a multiple of, or nothing.
+pub struct Alignment;
+
+impl Alignment {
+    pub fn check(text: &str) -> Result<(), String> {
+        let is_good =
+            text.is_empty() || Bounded::<65536>::check(text).is_ok_and(u64::is_power_of_two);
+        is_good
+            .then_some(())
+            .ok_or_else(|| "expected a power of two from 1 to 65536".into())
+    }
+}
+
 macro_rules! numbers {
     ($($type:ty),*) => {$(
         impl Value for $type {
@@ -80,6 +93,15 @@ macro_rules! numbers {
     )*};
 }
 numbers!(u8, u64, usize);
+
+/// Empty means none.
+impl Value for Option<u64> {
+    const PLACEHOLDER: &'static str = u64::PLACEHOLDER;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        (!text.is_empty()).then(|| u64::parse(text)).transpose()
+    }
+}
 
 /// Empty and zero both mean none.
 impl Value for Option<NonZeroU64> {

@@ -93,6 +93,13 @@ pub struct Totals {
     pub copies: u64,
     /// Frees, launches and the like.
     pub other_calls: u64,
+    /// The allocations that got guard pages.
+    #[serde(default, skip_serializing_if = "is_none")]
+    pub guarded: u64,
+}
+
+fn is_none(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Totals {
@@ -106,6 +113,7 @@ impl Totals {
             allocations: operation(self.allocations, other.allocations),
             copies: operation(self.copies, other.copies),
             other_calls: operation(self.other_calls, other.other_calls),
+            guarded: operation(self.guarded, other.guarded),
         }
     }
 }

@@ -98,8 +98,12 @@ impl Checker {
 
         let mut buffer = match spare {
             Some(spare) => spare.reuse(site),
-            None => self.obtain(&request, site, real)?,
+            None => match self.guard(&attached, &request, site) {
+                Some(guarded) => guarded,
+                None => self.obtain(&request, site, real)?,
+            },
         };
+        self.count_if_guarded(&buffer);
         let is_announced = request.memory == Memory::Device
             && attached.device.announces_launches()
             && self.is_trusted(attached.place);
@@ -151,7 +155,7 @@ impl Checker {
                 if wanted {
                     self.warn("a buffer did not fit with its redzones, so writes around it are not checked");
                 }
-                (block, (block, Placement::Plain))
+                (block, (block, Placement::PLAIN))
             }
         };
         let mut buffer = Buffer::new(user, device, Origin::Allocated, family, site);
@@ -189,7 +193,7 @@ impl Checker {
     }
 
     pub(super) fn can_arm(&self, attached: &Attached, record: &Buffer) -> bool {
-        let is_padded = record.placement != Placement::Plain;
+        let is_padded = record.placement != Placement::PLAIN;
         if is_padded && attached.inherited && !self.is_exiting() {
             self.warn("redzones are not checked in a context that a forked process inherited");
         }

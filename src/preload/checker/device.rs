@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use devsan_shadow::{Block, Damage, DeviceId, Gate, Lane, Marker, Memory, Pattern, Place, Span};
 
-use super::{Checker, Stream};
+use super::{Checker, Stream, VirtualMemory};
 use crate::sys::lock::assert_none_held;
 use crate::sys::{is_readable, with_room};
 
@@ -110,6 +110,11 @@ pub trait Device: Send + Sync {
         true
     }
 
+    /// `None` if its buffers cannot have guard pages.
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        None
+    }
+
     /// Whether every kernel passes [`Checker::prepare`] before it starts.
     fn announces_launches(&self) -> bool {
         false
@@ -190,8 +195,11 @@ impl Checker {
         works && self.is_usable(attached) && attached.device.is_alive()
     }
 
-    /// The allocation that any running driver sees at `address`.
+    /// The allocation that any running driver sees at `address`. A slot is devsan's own, and none.
     pub(super) fn allocation_at(&self, address: u64) -> Option<Span> {
+        if self.state().slots.holds(address) {
+            return None;
+        }
         let devices: Vec<_> = self.state().devices.values().cloned().collect();
         let mut own = devices.iter().filter(|it| !it.inherited);
         own.find_map(|it| it.enter(|| it.device.allocation_at(address))?)

@@ -133,6 +133,10 @@ impl Checker {
             return E::SUCCESS;
         }
         self.relinquish(buffer);
+        if record.is_guarded() {
+            self.free_slot(&record, !may_hold || matches!(timing, Timing::InOrder(_)));
+            return E::SUCCESS;
+        }
         let status = real(record.block.start);
         // At exit a driver may be gone and say so. The program has done its part.
         if !status.is_ok() && !self.is_exiting() {

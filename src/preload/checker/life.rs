@@ -7,7 +7,7 @@ use devsan_shadow::{DeviceId, Finding, Heap, Id, Leak, Place, Problem, RuntimeId
 
 use super::canaries::Reason;
 use super::device::Attached;
-use super::{Call, Checker, Counter, State};
+use super::{Call, Checker, Counter, State, guard};
 
 /// How much pending work the report of a fault lists.
 const PENDING_SHOWN: usize = 8;
@@ -40,7 +40,9 @@ impl Checker {
             let blocks = late
                 .into_iter()
                 .filter_map(|buffer| self.relinquish(buffer));
-            blocks.for_each(|block| attached.device.release(block));
+            blocks
+                .filter(|block| !self.recycle(attached, block.span))
+                .for_each(|block| attached.device.release(block));
         }
 
         let (site, ids): (_, Vec<_>) = (call.site(), devices.iter().map(|it| it.id).collect());
@@ -63,6 +65,10 @@ impl Checker {
         let leaks = state.shadow.end_devices(&ids, site);
         drop(state);
         drop((frees, fences));
+        for attached in &devices {
+            let slots = self.state().slots.end(attached.id);
+            guard::unmap(attached, slots);
+        }
         self.report_leaks(leaks, Some(site), call.scope());
     }
 
@@ -108,7 +114,7 @@ impl Checker {
         self.life.exiting.store(true, Relaxed);
     }
 
-    pub(super) fn is_ending(&self) -> bool {
+    pub fn is_ending(&self) -> bool {
         self.life.ending.load(Relaxed)
     }
 

@@ -14,6 +14,7 @@ mod device;
 mod foreign;
 mod free;
 mod graph;
+mod guard;
 mod in_flight;
 pub mod ipc;
 mod launch;
@@ -45,6 +46,7 @@ pub use self::call::{Call, Caller, Code, output};
 pub use self::device::{Device, DeviceError, Progress, read_host, split_for, write_host};
 pub use self::free::{Free, Timing};
 pub use self::graph::{Command, Node};
+pub use self::guard::{Guarding, Paging, VirtualMemory};
 pub use self::launch::{Param, ParamKind, Signature};
 pub use self::ordered::{Fence, Stream};
 pub use self::ordered_pools::{PoolFigure, PoolTraits};
@@ -59,6 +61,7 @@ use crate::sys::lock::{Guard, assert_none_held};
 #[derive(Clone, Debug)]
 pub struct Config {
     pub padding: Padding,
+    pub guarding: Guarding,
     pub limits: Limits,
     pub check_at: CheckAt,
     pub nan_fill: bool,
@@ -72,6 +75,11 @@ impl From<&Options> for Config {
             padding: Padding {
                 front: if options.front_redzone { back } else { 0 },
                 back,
+            },
+            guarding: Guarding {
+                side: options.guard_pages,
+                align: options.guard_align,
+                budget: options.guard_mb.map(|mb| mb.saturating_mul(1 << 20)),
             },
             limits: Limits {
                 quarantine: options.quarantine_mb << 20,
@@ -109,6 +117,7 @@ pub trait Sink: Send + Sync {
 
 pub struct Checker {
     padding: Padding,
+    guarding: Guarding,
     check_at: CheckAt,
     nan_fill: AtomicBool,
     require_wait: AtomicBool,
@@ -138,6 +147,7 @@ struct State {
     exports: ipc::Exports,
     traffic: quarantine::Traffic,
     deferred: deferred::Frees,
+    slots: guard::Slots,
     ordered: ordered::Blocks,
     pools: ordered_pools::Pools,
     graphs: HashMap<Id, graph::Graph>,
@@ -150,6 +160,7 @@ impl Checker {
         let shadow = Shadow::new(config.limits);
         Self {
             padding: config.padding,
+            guarding: config.guarding,
             check_at: config.check_at,
             nan_fill: config.nan_fill.into(),
             require_wait: config.require_wait.into(),
@@ -168,6 +179,7 @@ impl Checker {
                 exports: ipc::Exports::default(),
                 traffic: quarantine::Traffic::default(),
                 deferred: deferred::Frees::default(),
+                slots: guard::Slots::default(),
                 ordered: ordered::Blocks::default(),
                 pools: ordered_pools::Pools::default(),
                 graphs: HashMap::new(),

@@ -64,6 +64,7 @@ impl Checker {
         while self.state().traffic.leaving > 0 {
             backoff.pause();
         }
+        self.unmap_idle_slots();
         real()
     }
 
@@ -123,6 +124,11 @@ impl Checker {
         self.settle_all(device);
         let mut state = self.state();
         let unsettled = state.deferred.give_up(device);
+        for &buffer in &unsettled {
+            if let Some(block) = state.shadow.get(buffer).map(|it| it.block) {
+                state.slots.abandon(block);
+            }
+        }
         let drained = [state.shadow.drain(device), unsettled.clone()].concat();
         let _leaving = Raised::leaving(self, &mut state);
         drop(state);
@@ -157,6 +163,7 @@ impl Checker {
                 behind,
             ) {
                 (None, ..) => {}
+                (Some(block), ..) if self.recycle(&attached, block.span) => {}
                 (Some(block), Some(stream), _) if stream.release(block) => {}
                 (Some(block), _, Some(behind)) => behind.fence.release_after(block),
                 (Some(block), _, None) => attached.device.release(block),
@@ -194,7 +201,9 @@ impl Checker {
     pub fn free_memory(&self, devices: &[DeviceId], free: u64, total: Option<u64>) -> u64 {
         /// Both NVIDIA's driver and ROCr take device memory by this much.
         const GRANULE: u64 = 2 << 20;
-        let held = self.state().shadow.reclaimable(devices, GRANULE);
-        (free + held).min(total.unwrap_or(u64::MAX))
+        let state = self.state();
+        let held = state.shadow.reclaimable(devices, GRANULE);
+        let idle: u64 = devices.iter().map(|&it| state.slots.idle_bytes(it)).sum();
+        (free + held + idle).min(total.unwrap_or(u64::MAX))
     }
 }

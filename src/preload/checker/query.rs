@@ -22,6 +22,8 @@ pub struct Known {
     pub family: Family,
     /// `false` in quarantine.
     pub live: bool,
+    /// Its block is mapped by devsan, and is no allocation to the driver.
+    pub is_guarded: bool,
 }
 
 impl Known {
@@ -89,6 +91,7 @@ impl Checker {
             origin,
             family,
             live: state == State::Live,
+            is_guarded: record.is_guarded(),
         })
     }
 
@@ -99,6 +102,7 @@ impl Checker {
     /// For a driver that takes buffers to be longer than they were asked for, by its own rule.
     pub fn view_rounded(&self, address: u64, len: impl FnOnce(&Known) -> u64) -> View {
         match self.lookup(address) {
+            None if self.is_guarding() && self.state().slots.holds(address) => View::Hidden,
             None => View::Untracked,
             Some(known) if !known.live => View::Hidden,
             Some(known) if !known.is_padded() => View::Buffer(known),

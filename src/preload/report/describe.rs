@@ -70,11 +70,7 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
         Problem::DeviceFault { pending, .. } => {
             for work in pending {
                 passages.push(operation("unfinished", work));
-                passages.extend(
-                    work.buffers
-                        .iter()
-                        .map(|used| (operand(used), StackId::NONE)),
-                );
+                passages.extend(work.buffers.iter().map(operand));
             }
         }
         _ => {}
@@ -363,7 +359,7 @@ fn kernel_named(symbol: &str) -> String {
     format!("kernel {}", super::kernels::demangled(symbol))
 }
 
-fn operand((role, buffer): &(Role, Described)) -> String {
+fn operand((role, buffer): &(Role, Described)) -> Passage {
     let role = match role {
         Role::Source => "source".into(),
         Role::Destination => "destination".into(),
@@ -371,12 +367,13 @@ fn operand((role, buffer): &(Role, Described)) -> String {
         Role::Range => "range".into(),
         Role::Indirect => "reachable".into(),
     };
-    format!(
-        "  {role}: {}, {}{}",
-        range(buffer.span),
-        subject(buffer),
-        fate(buffer)
-    )
+    let (place, site) = (range(buffer.span), buffer.allocated);
+    let text = format!("  {role}: {place}, {}{}", subject(buffer), fate(buffer));
+    if !buffer.is_guarded {
+        return (text, StackId::NONE);
+    }
+    let text = format!("{text} with guard pages, allocated{}", by(&site));
+    (text, site.stack)
 }
 
 /// The end of a sentence that a stack follows, with as much as was kept of the call.

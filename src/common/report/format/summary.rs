@@ -60,6 +60,10 @@ pub(super) fn verdict(merged: &Merged) -> String {
         counted(totals.copies, "copy"),
         counted(merged.processes.len() as u64, "process"),
     );
+    if totals.guarded > 0 {
+        let share = totals.guarded.saturating_mul(100) / totals.allocations.max(totals.guarded);
+        text += &format!("; {share}% of the allocations had guard pages");
+    }
     merged
         .pools
         .iter()

@@ -12,16 +12,18 @@ pub enum Counter {
     Copies,
     /// Frees, launches and the like.
     OtherCalls,
+    /// Allocations that got guard pages.
+    Guarded,
 }
 
 #[repr(align(128))]
-struct Slot([AtomicU64; 3]);
+struct Slot([AtomicU64; 4]);
 
 /// This many threads get a slot to themselves, and need no atomic addition. Later ones share the rest.
 const OWNED: usize = 192;
 const SHARED: usize = 64;
 
-static SLOTS: [Slot; OWNED + SHARED] = [const { Slot([const { AtomicU64::new(0) }; 3]) }; _];
+static SLOTS: [Slot; OWNED + SHARED] = [const { Slot([const { AtomicU64::new(0) }; 4]) }; _];
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
@@ -53,7 +55,7 @@ fn assign_slot() -> usize {
     slot
 }
 
-fn in_use() -> impl Iterator<Item = &'static [AtomicU64; 3]> {
+fn in_use() -> impl Iterator<Item = &'static [AtomicU64; 4]> {
     SLOTS.iter().take(THREADS.load(Relaxed)).map(|slot| &slot.0)
 }
 
@@ -67,6 +69,7 @@ pub(super) fn totals() -> Totals {
         allocations: sum(Counter::Allocations),
         copies: sum(Counter::Copies),
         other_calls: sum(Counter::OtherCalls),
+        guarded: sum(Counter::Guarded),
     }
 }
 

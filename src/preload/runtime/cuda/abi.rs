@@ -38,6 +38,7 @@ pub const MEMORYTYPE_DEVICE: u32 = 2;
 pub const MEMORYTYPE_ARRAY: u32 = 3;
 pub const MEMCPY_OPERAND_TYPE_POINTER: u32 = 1;
 
+pub const POINTER_ATTRIBUTE_CONTEXT: u32 = 1;
 pub const POINTER_ATTRIBUTE_MEMORY_TYPE: u32 = 2;
 pub const POINTER_ATTRIBUTE_BUFFER_ID: u32 = 7;
 pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: u32 = 9;
@@ -54,6 +55,10 @@ pub const GRAPH_NODE_TYPE_MEM_ALLOC: u32 = 10;
 pub const LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE: u32 = 13;
 pub const DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: u32 = 89;
 
+pub const MEM_ALLOCATION_TYPE_PINNED: u32 = 1;
+pub const MEM_ALLOC_GRANULARITY_MINIMUM: u32 = 0;
+pub const MEM_ACCESS_FLAGS_PROT_READWRITE: u32 = 3;
+pub const MEM_LOCATION_TYPE_DEVICE: u32 = 1;
 pub const MEM_LOCATION_TYPE_HOST: u32 = 2;
 pub const MEM_LOCATION_TYPE_HOST_NUMA_CURRENT: u32 = 4;
 pub const MEMPOOL_ATTR_RESERVED_MEM_CURRENT: u32 = 5;
@@ -71,6 +76,26 @@ pub const STREAM_MEM_OP_WRITE_VALUE_64: u32 = 5;
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct IpcHandle(pub [u8; 64]);
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct AllocationProperties {
+    pub kind: u32,
+    pub handle_types: u32,
+    pub location_type: u32,
+    pub location: i32,
+    pub security: Pointer,
+    pub flags: u64,
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct Access {
+    pub location_type: u32,
+    pub location: i32,
+    pub flags: u32,
+}
 
 /// The start of `CUmemPoolProps`.
 #[repr(C)]

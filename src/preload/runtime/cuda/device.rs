@@ -7,12 +7,13 @@ use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
 use super::abi::*;
 use super::channel::Channel;
 use super::context::{Context, Shared};
+use super::guard::Mapper;
 use super::{API, event, memory, ordered, query, stream};
-use crate::checker::{Device, DeviceError, Progress, Stream, split_for};
+use crate::checker::{Device, DeviceError, Progress, Stream, VirtualMemory, split_for};
 
 pub enum Gpu {
     /// The memory of one context.
-    InContext(Arc<Shared>),
+    InContext(Arc<Shared>, Mapper),
     /// Stream-ordered and virtual memory, which belongs to the GPU with this ordinal. It outlives
     /// every context, and any of them can reach it.
     Itself(i32),
@@ -20,7 +21,7 @@ pub enum Gpu {
 
 impl Gpu {
     pub fn attach_context(context: &Arc<Shared>, ordinal: i32) -> DeviceId {
-        let make = || Arc::new(Self::InContext(context.clone())) as _;
+        let make = || Arc::new(Self::InContext(context.clone(), Mapper::new(ordinal))) as _;
         API.attach(
             Some(context.handle as u64),
             ordinal as u64,
@@ -39,7 +40,7 @@ impl Gpu {
     fn enter<T>(&self, work: impl FnOnce(&Shared) -> T) -> Result<T, DeviceError> {
         let enter = |context: &Shared| context.enter(|| work(context));
         match *self {
-            Self::InContext(ref context) => enter(context),
+            Self::InContext(ref context, _) => enter(context),
             Self::Itself(ordinal) => enter(
                 &Context::find(|it| it.ordinal == ordinal)
                     .ok_or(DeviceError::Gone)?
@@ -99,8 +100,15 @@ impl Device for Gpu {
 
     fn is_alive(&self) -> bool {
         match self {
-            Self::InContext(context) => context.is_alive(),
+            Self::InContext(context, _) => context.is_alive(),
             Self::Itself(_) => true,
+        }
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        match self {
+            Self::InContext(_, mapper) => Some(mapper),
+            Self::Itself(_) => None,
         }
     }
 

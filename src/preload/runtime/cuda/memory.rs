@@ -133,6 +133,19 @@ fn wait_and_free(call: &Call, mut request: Free, real: impl Fn(Pointer) -> Statu
         match watched(call, wait_as_a_free_would(call, &owner, buffer.family)) {
             SUCCESS => {}
             ERROR_STREAM_CAPTURE_UNSUPPORTED => return ERROR_STREAM_CAPTURE_UNSUPPORTED,
+            // There is no real free to tell the program what is wrong.
+            status if buffer.is_guarded => {
+                free(
+                    call,
+                    Free {
+                        hold: false,
+                        timing: Timing::Waited,
+                        ..request
+                    },
+                    real,
+                );
+                return status;
+            }
             // The real free waits by itself, or says why it cannot.
             _ => request.hold = false,
         }

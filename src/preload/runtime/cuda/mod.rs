@@ -12,6 +12,7 @@ mod device;
 mod driver;
 mod event;
 mod graph;
+mod guard;
 mod hint;
 mod late;
 mod launch;

@@ -6,9 +6,10 @@ use super::DRIVER;
 use super::abi::*;
 use super::context::Context;
 use super::device::Gpu;
-use crate::checker::{Code, View, output};
+use crate::checker::{Code, NOWHERE, View, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::report::sink;
 use crate::sys::{In, Out};
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
@@ -33,9 +34,20 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
             answers.for_each(|(&name, &out)| correct(name, out, buffer));
         });
 
+    /// Libraries tell by this whether the program has mapped a buffer itself.
+    fn cuMemRetainAllocationHandle(out: Pointer, address: Pointer) -> Status =
+        |_, pass, next| if is_guarded(address) { next(out, NOWHERE) } else { pass() };
+
     fn cuPointerSetAttribute(value: Pointer, name: u32, address: Pointer) -> Status = |_, pass, _| {
         checker().never_reuse(address);
-        pass()
+        match pass() {
+            // Its one setting is for RDMA, and mapped memory does not have it.
+            ERROR_NOT_SUPPORTED if is_guarded(address) => {
+                sink::warn("cuPointerSetAttribute fails on a buffer with guard pages; run this process with guard_pages=off");
+                ERROR_NOT_SUPPORTED
+            }
+            status => status,
+        }
     };
 
     /// Managed memory is attached whole: by its base, with its size or none.
@@ -56,11 +68,22 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     });
 }
 
+fn is_guarded(address: Pointer) -> bool {
+    checker().lookup(address).is_some_and(|it| it.is_guarded)
+}
+
 /// Other attributes than these may take less than the 8 bytes of `out`.
 fn correct(attribute: u32, out: Out<u64>, buffer: Span) {
     match attribute {
         POINTER_ATTRIBUTE_RANGE_START_ADDR => out.set(buffer.start),
         POINTER_ATTRIBUTE_RANGE_SIZE => out.set(buffer.len),
+        // Mapped memory belongs to no context.
+        POINTER_ATTRIBUTE_CONTEXT => {
+            let guarded = checker().lookup(buffer.start).filter(|it| it.is_guarded);
+            if let Some(context) = guarded.and_then(|it| Context::owning(it.device)) {
+                out.set(context.handle as u64);
+            }
+        }
         // No later buffer may have it.
         POINTER_ATTRIBUTE_BUFFER_ID => checker().never_reuse(buffer.start),
         _ => {}

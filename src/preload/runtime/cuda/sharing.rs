@@ -27,7 +27,8 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 
     /// The driver takes any address in a block, and exports all of it.
     fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: Pointer) -> Status = |call, pass, _| {
-        unless_refused(checker().range(call, Span::new(address, 1)), pass).on_success(|| {
+        let export = || if checker().refuses_export(address) { ERROR_NOT_SUPPORTED } else { pass() };
+        unless_refused(checker().range(call, Span::new(address, 1)), export).on_success(|| {
             if let Some((buffer, handle)) = checker().lookup(address).zip(out.get()) {
                 checker().export(&buffer, &handle.0);
             }

@@ -2,6 +2,7 @@
 
 use super::abi::*;
 use crate::checker::{Code, DeviceError, Progress};
+use crate::process::checker;
 use crate::sys::library::Fallback;
 
 impl Status {
@@ -36,6 +37,11 @@ impl Status {
 
 impl From<Status> for DeviceError {
     fn from(status: Status) -> Self {
+        // No call of the program's is left to bring the news that a guard page was hit.
+        let is_last_chance = |_: &_| checker().is_guarding() && checker().is_ending();
+        if let Some(reason) = status.fault().filter(is_last_chance) {
+            return Self::Faulted(reason);
+        }
         if status.is_fatal() {
             return Self::Gone;
         }

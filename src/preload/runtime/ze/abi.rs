@@ -28,6 +28,10 @@ constants! {
     INVALID_ARGUMENT = 0x7800_0004 as ZE_RESULT_ERROR_INVALID_ARGUMENT;
 
     TRACER_DESC = 0x1 as ZEL_STRUCTURE_TYPE_TRACER_DESC;
+    DEVICE_PROPERTIES = 0x3 as ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES;
+    MEMORY_PROPERTIES = 0x7 as ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES;
+    PHYSICAL_DESC = 0x20 as ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC;
+    IP_VERSION = 0x1_000f as ZE_STRUCTURE_TYPE_DEVICE_IP_VERSION_EXT;
     GROUP_PROPERTIES = 0x6 as ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
     QUEUE_DESC = 0xe as ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC;
     LIST_DESC = 0xf as ZE_STRUCTURE_TYPE_COMMAND_LIST_DESC;
@@ -48,6 +52,7 @@ constants! {
 
     GROUP_COMPUTES = 1 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE;
     GROUP_COPIES = 2 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY;
+    READ_WRITE = 1 as ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE;
     SYNCHRONOUS = 1 as ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
     ASYNCHRONOUS = 2 as ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
     POOL_HOST_VISIBLE = 1 as ZE_EVENT_POOL_FLAG_HOST_VISIBLE;
@@ -90,6 +95,14 @@ impl<T> Tagged<T> {
             stype,
             next: 0,
             fields,
+        }
+    }
+
+    /// Chains an extension for the driver to fill in. It must outlive the result.
+    pub fn followed_by<U>(self, extension: *mut Tagged<U>) -> Self {
+        Self {
+            next: extension as usize,
+            ..self
         }
     }
 }
@@ -168,6 +181,11 @@ structures! {
         height: u32 as height, depth: u32 as depth,
     }
     PhysicalDesc in Tagged as ze_physical_mem_desc_t { flags: u32 as flags, size: u64 as size }
+    MemoryProperties in Tagged as ze_device_memory_properties_t {
+        flags: u32 as flags, clock: u32 as maxClockRate, width: u32 as maxBusWidth,
+        size: u64 as totalSize, name: [u8; 256] as name,
+    }
+    IpVersion in Tagged as ze_device_ip_version_ext_t { number: u32 as ipVersion }
     TracerDesc in Tagged as zel_tracer_desc_t { data: Opaque as pUserData }
     Box3 as ze_copy_region_t {
         x: u32 as originX, y: u32 as originY, z: u32 as originZ, width: u32 as width,

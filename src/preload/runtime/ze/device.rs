@@ -11,10 +11,11 @@ use super::abi::{Group, Handle, Status, Tagged};
 use super::calls::calls;
 use super::channel::Channel;
 use super::event::Probe;
+use super::guard::Mapper;
 use super::memory::{DEFERRED, zeMemFree, zeMemFreeExt};
 use super::objects::{self, Kind};
 use super::{API, query, tracer, unchecked};
-use crate::checker::{Code, Device, DeviceError, Progress};
+use crate::checker::{Code, Device, DeviceError, Progress, VirtualMemory};
 use crate::sys::{In, Lock, Map, Out, map};
 
 calls! { pub static CALLS, exported = true;
@@ -34,6 +35,7 @@ struct Gpu {
     channel: Mutex<Option<Channel>>,
     /// A transfer has outlasted devsan's patience, and may still run.
     stalled: AtomicBool,
+    mapper: Mapper,
 }
 
 /// By context.
@@ -69,6 +71,7 @@ pub fn attach(context: Handle, gpu: Handle) -> DeviceId {
             process,
             channel,
             stalled,
+            mapper: Mapper::new(context, gpu),
         });
         change_gpus(|gpus| gpus.entry(context).or_default().push(made.clone()));
         made
@@ -191,6 +194,11 @@ impl Device for Gpu {
         let list = objects::list(lane.handle).filter(|it| it.kind == Kind::Immediate)?;
         let probe = Probe::append(lane.handle, list)?;
         Some(Box::new(move || probe.query().progress()))
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        // With the tracing layer, the driver itself makes every allocation of the program's.
+        (!tracer::is_chosen()).then_some(&self.mapper)
     }
 
     /// The tracing layer tells of a launch only after it.

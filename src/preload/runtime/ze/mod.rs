@@ -15,6 +15,7 @@ mod engines;
 mod event;
 mod extensions;
 mod graph;
+mod guard;
 mod image;
 mod launch;
 mod memory;

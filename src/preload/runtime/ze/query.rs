@@ -17,6 +17,9 @@ calls! { pub static CALLS, exported = true;
         });
     /// With an extension chained to the properties, this exports the buffer.
     Twice fn zeMemGetAllocProperties(context: Handle, address: u64, properties: Desc<()>, gpu: Opaque) = |_, _, next| {
+        if properties.chained_fd(abi::EXPORT_FD).is_some() && checker().refuses_export(address) {
+            return Status(abi::UNSUPPORTED_FEATURE).into();
+        }
         let view = checker().view(address);
         view.query(address, |at| next(context, at, properties, gpu), drop).on_success(|| {
             if let (View::Buffer(buffer), Some(fd)) = (view, properties.chained_fd(abi::EXPORT_FD)) {

@@ -8,7 +8,7 @@
 
 use devsan_shadow::{DeviceId, Family};
 
-use super::abi::{Handle, IpcHandle, Opaque, Status};
+use super::abi::{self, Handle, IpcHandle, Opaque, Status};
 use super::calls::calls;
 use super::{device, memory, query};
 use crate::checker::ipc::Layout;
@@ -68,6 +68,9 @@ pub fn export(address: u64, out: Out<IpcHandle>, real: impl FnOnce(u64) -> Statu
     let View::Buffer(buffer) = view else {
         return view.query(address, real, drop);
     };
+    if checker().refuses_export(address) {
+        return Status(abi::UNSUPPORTED_FEATURE);
+    }
     // The handle is to be the block's, also with a driver that would note an offset in it.
     real(address - buffer.offset()).on_success(|| {
         let Some(handle) = out.get() else { return };
