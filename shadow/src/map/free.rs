@@ -320,10 +320,13 @@ impl Shadow {
         let held = quarantines
             .flat_map(Quarantine::blocks)
             .filter_map(|it| self.get(it));
-        let blocks = held
+        let (guarded, blocks): (Vec<_>, Vec<_>) = held
             .filter(|it| it.memory == Memory::Device)
-            .map(Buffer::footprint);
+            .partition(|it| it.is_guarded());
+        let mapped: u64 = guarded.iter().map(|it| it.footprint().len).sum();
         let granules: HashSet<_> = blocks
+            .iter()
+            .map(|it| it.block)
             .flat_map(|it| it.start / granule..=it.last() / granule)
             .collect();
         let is_unused = |&number: &u64| {
@@ -332,7 +335,7 @@ impl Shadow {
                 .overlapping(Tier::Block, Span::new(number * granule, granule));
             blocks.iter().all(|&it| self[it].state != State::Live)
         };
-        granules.into_iter().filter(is_unused).count() as u64 * granule
+        granules.into_iter().filter(is_unused).count() as u64 * granule + mapped
     }
 
     /// Records that a held block goes back to the driver. This comes before the real free: after

@@ -212,6 +212,9 @@ impl Checker {
         else {
             return false;
         };
+        if self.state().slots.holds(finding.address) {
+            return false;
+        }
         let (buffer, block) = {
             let shadow = &self.state().shadow;
             let Some(buffer) = shadow.innermost(finding.address) else {

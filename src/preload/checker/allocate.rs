@@ -32,6 +32,8 @@ pub struct Request<'a> {
     /// Set if a freed block of the same device, class and size may serve in place of a new one.
     /// The class must stand for every other argument of the call.
     pub class: Option<NonZeroU32>,
+    /// Plain device memory, for which a mapping with guard pages can stand in.
+    pub guardable: bool,
     /// For memory that does not exist until this stream gets to the allocation.
     pub stream: Option<&'a dyn Stream>,
     /// The runtime's pool that such memory comes from.
@@ -50,6 +52,7 @@ impl Request<'_> {
             pad: true,
             migrates: false,
             class: None,
+            guardable: false,
             stream: None,
             pool: None,
         }

@@ -19,6 +19,7 @@ use crate::options::GuardPages;
 const GAPS: [(u64, u64); 2] = [(2 << 30, 1 << 40), (128 << 20, 4 << 40)];
 /// Guarding may add one part in so many of a device's memory, unless `guard_mb` is given.
 const SHARE: u64 = 4;
+const FULL: &str = "the device had no room for their pages";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Guarding {
@@ -68,8 +69,17 @@ pub(super) struct Slot {
     handle: u64,
     /// The size of its buffer, live or in quarantine.
     used: u64,
+    fate: Fate,
+}
+
+/// What becomes of a slot after its buffer. A later variant overrides an earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fate {
+    Reused,
+    /// It has something that no later buffer may inherit.
+    Unmapped,
     /// Work that devsan cannot wait for may still use it, so it lasts as long as its context.
-    is_abandoned: bool,
+    Abandoned,
 }
 
 #[derive(Default)]
@@ -107,10 +117,10 @@ impl Slots {
         idle.map(|(len, starts)| len * starts.len() as u64).sum()
     }
 
-    /// Keeps a slot from ever being reused or unmapped while its context lives.
-    pub fn abandon(&mut self, block: Span) {
+    /// Does nothing for a block that is no slot.
+    pub fn destine(&mut self, block: Span, fate: Fate) {
         if let Some(slot) = self.by_start.get_mut(&block.start) {
-            slot.is_abandoned = true;
+            slot.fate = slot.fate.max(fate);
         }
     }
 
@@ -188,7 +198,7 @@ impl Checker {
             return Err(instead("they are stream-ordered"));
         }
         let memory = memory.ok_or_else(|| no_effect("devsan cannot map memory on this runtime"))?;
-        if !request.pad || request.class.is_none() {
+        if !request.guardable {
             return Err(instead("they were allocated with special properties"));
         }
         let paging = memory
@@ -204,7 +214,7 @@ impl Checker {
                 "their alignment is larger than a page of the device",
             ));
         }
-        let full = || instead("the device had no room for their pages");
+        let full = || instead(FULL);
         let len = self.padding.mapped_size(size, align, paging.granule);
         let len = len.filter(|&len| len <= paging.total).ok_or_else(full)?;
 
@@ -217,10 +227,10 @@ impl Checker {
                     return Err(instead("guard_mb is used up"));
                 }
                 let slot = self.map_slot(memory, device, len, paging.granule, size);
-                if slot.is_none() {
+                if slot.is_err() {
                     self.state().slots.account(device).added -= len - size;
                 }
-                slot.ok_or_else(full)?
+                slot.map_err(instead)?
             }
         };
         let (user, placement) = match self.guarding.side {
@@ -256,17 +266,18 @@ impl Checker {
         len: u64,
         granule: u64,
         used: u64,
-    ) -> Option<Slot> {
+    ) -> Result<Slot, &'static str> {
         let reserved = self.state().slots.reserved;
         let wide = GAPS
             .into_iter()
             .filter(|&(gap, limit)| gap > granule && reserved < limit);
         let mut gaps = wide.map(|(gap, _)| gap).chain([granule]);
-        let (gap, start) = gaps.find_map(|gap| Some((gap, memory.reserve(len + 2 * gap)?)))?;
+        let reservation = gaps.find_map(|gap| Some((gap, memory.reserve(len + 2 * gap)?)));
+        let (gap, start) = reservation.ok_or("the driver would not reserve addresses")?;
         let (block, mapped) = (Span::new(start, len + 2 * gap), Span::new(start + gap, len));
         let Some(handle) = memory.map(mapped) else {
             memory.unreserve(block);
-            return None;
+            return Err(FULL);
         };
         let slot = Slot {
             device,
@@ -274,12 +285,12 @@ impl Checker {
             mapped,
             handle,
             used,
-            is_abandoned: false,
+            fate: Fate::Reused,
         };
         let slots = &mut self.state().slots;
         slots.reserved += block.len;
         slots.by_start.insert(start, slot);
-        Some(slot)
+        Ok(slot)
     }
 
     /// Takes back the slot of a released buffer. Returns whether the block is one. The caller must
@@ -299,7 +310,12 @@ impl Checker {
         };
         let account = accounts.entry(slot.device).or_default();
         account.added += std::mem::take(&mut slot.used);
-        if !slot.is_abandoned && !is_stalled {
+        let fate = if is_stalled {
+            Fate::Abandoned
+        } else {
+            slot.fate
+        };
+        if fate == Fate::Reused {
             account
                 .idle
                 .entry(slot.mapped.len)
@@ -307,7 +323,9 @@ impl Checker {
                 .push(block.start);
         }
         let budget = account.budget;
-        let unwanted = state.slots.trim(attached.id, budget);
+        let spent = (fate == Fate::Unmapped).then(|| state.slots.remove(block.start));
+        let mut unwanted = state.slots.trim(attached.id, budget);
+        unwanted.extend(spent.flatten());
         drop(state);
         unmap(attached, unwanted);
         true
@@ -316,7 +334,7 @@ impl Checker {
     /// Stands in for the real free of a guarded buffer that is not held.
     pub(super) fn free_slot(&self, record: &Buffer, may_be_in_use: bool) {
         if may_be_in_use {
-            self.state().slots.abandon(record.block);
+            self.state().slots.destine(record.block, Fate::Abandoned);
         }
         if let Some(attached) = self.attached(record.device).filter(|it| self.is_usable(it)) {
             attached.enter(|| self.recycle(&attached, record.block));

@@ -3,6 +3,7 @@
 use devsan_shadow::{Block, BufferRef, DeviceId};
 
 use super::canaries::Reason;
+use super::guard::Fate;
 use super::{Checker, Code, State, Stream};
 use crate::sys::Backoff;
 
@@ -126,7 +127,7 @@ impl Checker {
         let unsettled = state.deferred.give_up(device);
         for &buffer in &unsettled {
             if let Some(block) = state.shadow.get(buffer).map(|it| it.block) {
-                state.slots.abandon(block);
+                state.slots.destine(block, Fate::Abandoned);
             }
         }
         let drained = [state.shadow.drain(device), unsettled.clone()].concat();

@@ -5,6 +5,7 @@ use devsan_shadow::{
     Buffer, BufferRef, DeviceId, Family, Located, Memory, Origin, Owner, Span, State,
 };
 
+use super::guard::Fate;
 use super::{Checker, Code};
 
 /// An address that no driver knows, and that is not null, which some treat apart. Asked about it, a
@@ -126,6 +127,9 @@ impl Checker {
     /// The program has changed the block in a way that a later buffer must not inherit.
     pub fn never_reuse(&self, address: u64) {
         self.change(address, |buffer| buffer.class = None);
+        if let Some(known) = self.is_guarding().then(|| self.lookup(address)).flatten() {
+            self.state().slots.destine(known.block, Fate::Unmapped);
+        }
     }
 
     /// The program has tried to free the buffer that starts here, if one does, so that is no leak.

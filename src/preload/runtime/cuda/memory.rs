@@ -46,6 +46,7 @@ fn device(size: u64) -> impl FnOnce(&Context) -> Request<'static> {
     let class = Some(NonZeroU32::MIN);
     move |context| Request {
         class,
+        guardable: true,
         // A caching allocator's segments are such buffers, and the driver starts them on a large page.
         align: if size > LARGE_PAGE && size.is_multiple_of(LARGE_PAGE) {
             LARGE_PAGE
@@ -90,7 +91,7 @@ pub fn wait_as_a_free_would(call: &Call, context: &Context, family: Family) -> S
         let plain = Context::is_the_only_one().then(|| capture::unless_capturing(synchronize));
         plain.flatten().unwrap_or_else(free_token)
     };
-    let status = with_current(context.handle, wait).unwrap_or(ERROR_NOT_SUPPORTED);
+    let status = with_current(context.handle, wait).unwrap_or_else(|status| status);
     status.on_success(|| checker().waited_for_device(call, context.device))
 }
 
@@ -144,7 +145,7 @@ fn wait_and_free(call: &Call, mut request: Free, real: impl Fn(Pointer) -> Statu
                     },
                     real,
                 );
-                return status;
+                return if status.is_fatal() { status } else { SUCCESS };
             }
             // The real free waits by itself, or says why it cannot.
             _ => request.hold = false,

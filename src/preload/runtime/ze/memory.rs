@@ -112,13 +112,14 @@ impl Allocation<'_> {
             return status.on_success(|| checker().note_untracked(Span::new(out.value(), size)));
         }
 
-        let granted = align.max(PAGE);
+        let (granted, class) = (align.max(PAGE), self.class());
         let request = Request {
             align,
             granted,
             pad: !exportable,
             migrates: memory == Memory::Shared,
-            class: self.class(),
+            class,
+            guardable: class.is_some(),
             // With no device named, devsan has no queue to reach shared memory by.
             ..Request::new(
                 device,
