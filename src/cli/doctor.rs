@@ -115,7 +115,34 @@ fn examine(api: Api) -> io::Result<Health> {
             health = Health::Failed;
         }
     }
+    if matches!(api, Api::Cuda) {
+        let count = said.lines().filter(|it| it.starts_with("device ")).count();
+        (0..count).try_for_each(examine_guard_pages)?;
+    }
     Ok(health)
+}
+
+/// A fault ends its context, so each device gets a process. Other checks do not depend on the result.
+fn examine_guard_pages(device: usize) -> io::Result<()> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command
+        .args(["probe", "cuda", "--overread", &device.to_string()])
+        .env_remove(LAUNCHERS);
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let (_, merged) = launcher::launch(&mut command, "guard_pages=back", None)?;
+    let fault = devsan_shadow::Kind::DeviceFault.name();
+    line(
+        &if merged.bugs.iter().any(|bug| bug.finding.kind == fault) {
+            format!("  ok: a read of a guard page faults on device {device}")
+        } else {
+            format!(
+                "  warning: no guard page faulted on device {device}, so do not rely on guard_pages"
+            )
+        },
+    )
 }
 
 /// Unlike a pipe, it never fills up while we wait for the writer.

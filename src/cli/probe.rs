@@ -20,6 +20,9 @@ const PATIENCE_SECONDS: u32 = 120;
 #[derive(clap::Args)]
 pub(super) struct Args {
     api: Api,
+    /// Instead, have a kernel read past a buffer on the CUDA device with this number
+    #[arg(long)]
+    overread: Option<i32>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -106,7 +109,10 @@ impl Args {
             Api::Ze => ze(library, &mut devices),
             Api::Hsa => hsa(library, &mut devices),
             Api::Hip => hip(library, &mut devices),
-            Api::Cuda => cuda(library, &mut devices),
+            Api::Cuda => match self.overread {
+                Some(ordinal) => cuda_overread(library, ordinal, &mut devices),
+                None => cuda(library, &mut devices),
+            },
         };
         let Err(why) = outcome else { return Ok(0) };
         println!(
@@ -256,4 +262,43 @@ fn cuda(cuda: &Library, devices: &mut Devices) -> Outcome {
         |out| call!(cuda.cuMemAlloc_v2(out, SIZE)),
         |buffer| call!(cuda.cuMemFree_v2(buffer)),
     )
+}
+
+/// Reads the word at its argument, and stores it just before.
+const READ_WORD: &CStr = c".version 6.3\n.target sm_50\n.address_size 64
+.visible .entry read_word(.param .u64 address) {
+  .reg .u64 from, to; .reg .u32 word;
+  ld.param.u64 from, [address]; ld.global.u32 word, [from];
+  add.s64 to, from, -4; st.global.u32 [to], word; ret;
+}
+";
+
+fn cuda_overread(cuda: &Library, ordinal: i32, devices: &mut Devices) -> Outcome {
+    /// It leaves no slack before a guard page.
+    const ALIGNED_SIZE: u64 = 1024;
+    let (mut device, [mut context, mut module, mut kernel, mut buffer]) = (0_i32, [0 as Handle; 4]);
+    call!(cuda.cuInit(0_u32))?;
+    call!(cuda.cuDeviceGet(&raw mut device, ordinal))?;
+    devices.0 += 1;
+    call!(cuda.cuDevicePrimaryCtxRetain(&raw mut context, device))?;
+    call!(cuda.cuCtxSetCurrent(context))?;
+    call!(cuda.cuModuleLoadData(&raw mut module, READ_WORD.as_ptr()))?;
+    call!(cuda.cuModuleGetFunction(&raw mut kernel, module, c"read_word".as_ptr()))?;
+    call!(cuda.cuMemAlloc_v2(&raw mut buffer, ALIGNED_SIZE))?;
+    let end = buffer + ALIGNED_SIZE;
+    let (arguments, one, none) = ([&raw const end], 1_u32, 0 as Handle);
+    call!(cuda.cuLaunchKernel(
+        kernel,
+        one,
+        one,
+        one,
+        one,
+        one,
+        one,
+        0_u32,
+        none,
+        arguments.as_ptr(),
+        none
+    ))?;
+    call!(cuda.cuCtxSynchronize())
 }

@@ -17,6 +17,8 @@ namespace internal {
 class Listener : public testing::EmptyTestEventListener {
     void OnTestStart(const testing::TestInfo &test) override {
         scope_ = devsan_scope_begin((std::string(test.test_suite_name()) + "." + test.name()).c_str());
+        if (faulted_in_)
+            GTEST_SKIP() << "devsan: a fault in " << faulted_in_->name() << " ended the GPU context";
     }
 
     // Listeners end in reverse order, so the printers that came first see this failure.
@@ -24,11 +26,16 @@ class Listener : public testing::EmptyTestEventListener {
         // ASSERT and GTEST_SKIP return early, past the test's frees.
         if (test.result()->HasFatalFailure() || test.result()->Skipped())
             devsan_scope_hand_over(scope_, 0);
-        if (devsan_scope_end(scope_) != 0)
-            ADD_FAILURE_AT(test.file(), test.line()) << devsan_scope_report();
+        if (devsan_scope_end(scope_) == 0)
+            return;
+        const std::string report = devsan_scope_report();
+        ADD_FAILURE_AT(test.file(), test.line()) << report;
+        if (report.find("device-fault") != report.npos && report.find("with guard pages") != report.npos)
+            faulted_in_ = &test;
     }
 
     uint64_t scope_ = 0;
+    const testing::TestInfo *faulted_in_ = nullptr;
 };
 
 // The XML and JSON printers are only added by InitGoogleTest, but write after the last test.

@@ -111,6 +111,7 @@ class _Plugin:
         self._test = _PROCESS
         self._cut_short = False
         self._reports = ""
+        self._faulted_in = ""
 
     def _nested(self, name: str, heir: int) -> Generator[None, Any, Any]:
         scope = self._checker.begin(name)
@@ -139,6 +140,9 @@ class _Plugin:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         self._end_test(_PROCESS)
         self._test, self._cut_short = self._checker.begin(item.nodeid), False
+        if self._faulted_in:
+            reason = f"devsan: a fault in {self._faulted_in} ended the GPU context"
+            item.add_marker(pytest.mark.skip(reason=reason))
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -167,6 +171,8 @@ class _Plugin:
                 _drop_references(item)
                 self._end_test(None)
         if self._reports:
+            if "device-fault" in self._reports and "with guard pages" in self._reports:
+                self._faulted_in = item.nodeid
             _fail(report, self._reports)
             self._reports = ""
         return report

@@ -60,6 +60,31 @@ fn the_closing_line_counts_what_was_checked() {
 }
 
 #[test]
+fn the_closing_line_gives_the_share_that_had_guard_pages() {
+    let Some(shell) = Shell::new() else { return };
+    let script =
+        "$bugs clean clean clean; DEVSAN_OPTIONS=\"$DEVSAN_OPTIONS guard_mb=0\" $bugs clean";
+    let outcome = shell.run(&format!(
+        "$devsan run --guard-pages back -- sh -c '{script}'"
+    ));
+    let closing = "in 2 processes; 75% of the allocations had guard pages\n";
+    assert!(outcome.assert_exit(0).stderr.contains(closing), "{outcome}");
+    shell
+        .run("$devsan run --guard-align 24 -- true")
+        .assert_exit(2);
+}
+
+#[test]
+fn doctor_proves_that_a_guard_page_faults_on_cuda() {
+    let Some(stack) = support::stack("cuda") else {
+        return;
+    };
+    let outcome = stack.devsan().arg("doctor").run();
+    let proof = "ok: a read of a guard page faults on device 0";
+    assert!(outcome.assert_exit(0).stdout.contains(proof), "{outcome}");
+}
+
+#[test]
 fn a_swallowed_finding_fails_the_run() {
     let Some(shell) = Shell::new() else { return };
     for script in [

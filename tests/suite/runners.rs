@@ -235,6 +235,45 @@ fn googletest_charges_each_finding_to_its_test() {
 }
 
 #[test]
+fn pytest_skips_the_tests_after_a_guard_page_fault() {
+    let Some(outcome) = pytest_with("guard_pages=back", &["guard_pages.py"]) else {
+        return;
+    };
+    let stdout = &outcome.assert_exit(1).stdout;
+    assert_eq!(
+        after("FAILED guard_pages.py::", stdout),
+        ["test_guilty"].into(),
+        "{outcome}"
+    );
+    assert!(
+        stdout.contains(" 1 failed, 1 passed, 1 skipped in "),
+        "{outcome}"
+    );
+}
+
+#[test]
+fn googletest_skips_the_tests_after_a_guard_page_fault() {
+    let Some(gpu) = stack(STACK) else { return };
+    let config = devsan().args(["config", "--cflags"]).run();
+    let mut flags: Vec<_> = config.assert_exit(0).stdout.split_whitespace().collect();
+    flags.push("-lgtest");
+    let tests = gpu.compile_portable("fixtures/runners/gtest-guard-pages.cpp", &flags);
+    let outcome = command(gpu, &tests).checked("guard_pages=back").run();
+    let stdout = &outcome.assert_exit(1).stdout;
+    for (verdict, test) in [
+        ("[       OK ]", "Before"),
+        ("[  FAILED  ]", "Guilty"),
+        ("[  SKIPPED ]", "After"),
+    ] {
+        assert_eq!(
+            after(&format!("{verdict} Guard."), stdout),
+            [test].into(),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
 fn ctest_fails_the_guilty_tests() {
     let (Some(gpu), Some(cmake)) = (stack(STACK), tool("cmake")) else {
         return;

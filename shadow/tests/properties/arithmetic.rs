@@ -124,3 +124,34 @@ fn adding_zero_changes_the_canary() {
         Pattern::CANARY.0
     );
 }
+
+#[test]
+fn a_guarded_buffer_touches_its_guard_and_its_redzones_are_mapped() {
+    const GRANULE: u64 = 64 << 10;
+    let sizes = [
+        1,
+        1000,
+        1024,
+        GRANULE - 4096,
+        GRANULE - 1,
+        GRANULE,
+        GRANULE + 1,
+    ];
+    for (back, align) in [(4096, 256), (4096, 1), (0, 256), (100, GRANULE)] {
+        for size in sizes {
+            let padding = Padding { front: back, back };
+            let mapped = Span::new(GRANULE, padding.mapped_size(size, align, GRANULE).unwrap());
+            assert_eq!(mapped.len % GRANULE, 0);
+
+            let (last, around) = padding.place_last(mapped, size, align);
+            assert_eq!((last.start % align, last.len), (0, size));
+            assert_eq!(last.end() + u128::from(around.back), mapped.end());
+            assert!(u64::from(around.back) < align);
+            assert!(u64::from(around.front) == back && last.start - back >= mapped.start);
+
+            let (first, around) = padding.place_first(mapped, size);
+            assert_eq!((first, around.front), (Span::new(mapped.start, size), 0));
+            assert!((back..=mapped.len - size).contains(&around.back.into()));
+        }
+    }
+}

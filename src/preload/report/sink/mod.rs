@@ -174,6 +174,7 @@ pub fn count(counter: Counter) {
         match counter {
             Counter::Allocations => attached(),
             Counter::Copies | Counter::OtherCalls => return,
+            Counter::Guarded => {}
         }
     }
     if counters::add(counter).is_power_of_two() {

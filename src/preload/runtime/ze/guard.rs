@@ -83,8 +83,8 @@ impl VirtualMemory for Mapper {
             self.total_memory()
         };
         let total = (*self.total.get_or_init(first_use))?;
-        // SAFETY: the context is running.
         let granule = |size| {
+            // SAFETY: the context is running.
             output(|out| unsafe { zeVirtualMemQueryPageSize(self.context, self.gpu, size, out) })
                 .ok()
         };
