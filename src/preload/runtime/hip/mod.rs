@@ -10,7 +10,6 @@ mod copy;
 mod device;
 mod event;
 mod graph;
-mod guard;
 mod launch;
 mod memory;
 mod module;
