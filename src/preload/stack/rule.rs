@@ -1,7 +1,7 @@
 //! How to get from a return address to the caller's frame, boiled down from `.eh_frame`.
 
 use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameOffset, NativeEndian};
-use gimli::{RegisterRule, UnwindContext, UnwindSection, X86_64};
+use gimli::{RegisterRule, UnwindContext, UnwindExpression, UnwindSection, X86_64};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Rule {
@@ -12,11 +12,14 @@ pub(super) enum Rule {
         /// Where the caller's `rbp` is, from its stack pointer. `None`: still in the register.
         saved_bp: Option<i32>,
     },
+    /// GCC has realigned the stack. The caller's stack pointer is kept at `rbp + offset`, and the
+    /// caller's `rbp` where this one points.
+    Realigned { offset: i8 },
     /// The outermost frame, or code without unwind tables.
     End,
     /// The return from a signal handler, which takes a full unwinder.
     Signal,
-    /// So does a stack that is realigned through another register.
+    /// So does any other frame.
     Complex,
 }
 
@@ -85,6 +88,13 @@ impl Rule {
             _ => return None,
         }
         let (base, offset) = match *row.cfa() {
+            CfaRule::Expression(cfa) => {
+                let RegisterRule::Expression(bp) = row.register(X86_64::RBP)? else {
+                    return None;
+                };
+                let bytes = |it: UnwindExpression<usize>| Some(it.get(&section).ok()?.0.slice());
+                return Self::realigned(bytes(cfa)?, bytes(bp)?);
+            }
             CfaRule::RegisterAndOffset {
                 register: X86_64::RSP,
                 offset,
@@ -105,5 +115,18 @@ impl Rule {
             offset: offset.try_into().ok()?,
             saved_bp,
         })
+    }
+
+    /// From the DWARF expressions for the caller's stack pointer and for the place of its `rbp`.
+    fn realigned(cfa: &[u8], bp: &[u8]) -> Option<Self> {
+        const RBP_PLUS: u8 = gimli::DW_OP_breg6.0;
+        const LOAD: u8 = gimli::DW_OP_deref.0;
+        match (cfa, bp) {
+            // The offset is a signed number of seven bits.
+            (&[RBP_PLUS, offset, LOAD], [RBP_PLUS, 0]) => Some(Self::Realigned {
+                offset: (offset << 1).cast_signed() >> 1,
+            }),
+            _ => None,
+        }
     }
 }

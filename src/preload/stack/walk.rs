@@ -131,6 +131,14 @@ impl Cursor {
                 offset,
                 saved_bp,
             } => (base, offset, saved_bp),
+            Rule::Realigned { offset } => {
+                let bp = read(self.bp_at).ok_or(Stop::Cut)?;
+                let caller_sp =
+                    read(bp.wrapping_add_signed(offset.into())).filter(|&it| it > self.sp);
+                self.sp = caller_sp.ok_or(Stop::Cut)?;
+                (self.pc, self.bp_at) = (read(self.sp - 8).ok_or(Stop::Cut)?, bp);
+                return Ok(true);
+            }
             Rule::Signal | Rule::Complex => return Err(Stop::Complex),
             Rule::End => return Ok(false),
         };
