@@ -85,10 +85,11 @@ def run(bench: Bench) -> None:
     works = ["launch", "allocate-launch-free-1KB"]
     works = [*(f"first-1000-{work}" for work in works), *works, "allocate-launch-free-8MB"]
     rows = compare(bench, "", works, [calls], [*bench.checked(), calls])
-    works = [*(f"first-40-{model}" for model in STEPS), *STEPS]
-    rows += compare(bench, "", works, steps, [*bench.checked(), *steps])
+    # Compute Sanitizer runs out of device memory if it has to do the first steps too.
+    alone, first = replace(bench, has_peer=False), [f"first-40-{model}" for model in STEPS]
+    rows += compare(alone, "", first, steps, [*bench.checked(), *steps])
+    rows += compare(bench, "", STEPS, steps, [*bench.checked(), *steps])
     rows += compare(bench, ", no cache", STEPS, uncached, [*bench.checked("pools=off"), *steps])
     roomy = [*bench.checked("pools=off quarantine_mb=4096"), *steps]
-    alone = replace(bench, has_peer=False)
     rows += compare(alone, ", no cache, `quarantine_mb=4096`", STEPS, uncached, roomy)
     print_table(["work", "plain", "devsan", "Compute Sanitizer"], rows)
