@@ -98,7 +98,19 @@ impl Ledger {
             history,
             leaked_bytes,
         } = case;
-        let Some(mut finding) = finding.filter(|finding| !self.suppress(key, finding)) else {
+        // A fuzzer chooses how much each of its inputs leaks, so a rule's limit does not apply.
+        let is_fuzzed = scope.is_some() && crate::options::get().abort_on_error;
+        let is_counted = |finding: &Finding| {
+            let leaked_bytes = finding.leaked_bytes.filter(|_| !is_fuzzed);
+            !self.suppress(
+                key,
+                &Finding {
+                    leaked_bytes,
+                    ..finding.clone()
+                },
+            )
+        };
+        let Some(mut finding) = finding.filter(is_counted) else {
             self.rulings
                 .insert((key, history), Ruling::Hidden { leaked_bytes });
             return false;
