@@ -23,6 +23,9 @@ pub(super) struct Args {
     /// Write to FILE instead of standard output
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Print every frame and whole names
+    #[arg(long)]
+    full_stacks: bool,
     /// Leave out the findings that the rules in FILE match
     #[arg(long, value_name = "FILE")]
     suppressions: Option<PathBuf>,
@@ -39,7 +42,8 @@ pub(super) struct Args {
 
 impl Args {
     pub fn execute(self) -> io::Result<u8> {
-        let options = Options::from_environment().map_err(io::Error::other)?;
+        let mut options = Options::from_environment().map_err(io::Error::other)?;
+        options.full_stacks |= self.full_stacks;
         let mut rules = load_rules(self.suppressions.as_deref(), self.list_unused)?;
         let mut merger = Merger::default();
         for source in &self.sources {
@@ -60,12 +64,12 @@ impl Args {
             name_unused(&rules, &merged);
         }
         if let Some(path) = &self.output {
-            Output::new(self.format, path)?.write(&merged)?;
+            Output::new(self.format, path)?.write(&merged, &options)?;
         } else {
             write(
                 self.format,
                 &merged,
-                Style::choose(options.color, &io::stdout()),
+                Style::choose(&options, &io::stdout()),
                 io::stdout().lock(),
             )?;
         }
@@ -188,10 +192,10 @@ impl<'a> Output<'a> {
             .map(|_| output)
     }
 
-    pub fn write(&self, merged: &Merged) -> io::Result<()> {
+    pub fn write(&self, merged: &Merged, options: &Options) -> io::Result<()> {
         let written = self
             .create()
-            .and_then(|file| write(self.format, merged, Style::PLAIN, file));
+            .and_then(|file| write(self.format, merged, Style::uncolored(options), file));
         written.map_err(cannot("write", self.path))
     }
 

@@ -80,7 +80,7 @@ impl Args {
         }
         let failures = files
             .iter()
-            .map(|file| file.write(&merged))
+            .map(|file| file.write(&merged, &options))
             .chain(baseline.map(|path| rules::update_baseline(&path, &merged, status.success())))
             .filter_map(Result::err)
             .map(say)
@@ -91,7 +91,7 @@ impl Args {
             say(obstacle);
         }
         let verdict = report::verdict(&merged, options.exitcode, options.require_device);
-        let style = Style::choose(options.color, &io::stderr());
+        let style = Style::choose(&options, &io::stderr());
         let closing = summary::list(&merged, style) + &summary::closing(&merged, style);
         let _ = io::stderr().write_all(closing.as_bytes());
         Ok(match (child::imitate(status), verdict) {

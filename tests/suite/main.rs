@@ -11,6 +11,7 @@ mod library;
 mod neighbours;
 mod openmp;
 mod packages;
+mod reading;
 mod report;
 mod runners;
 mod stacks;

@@ -12,6 +12,7 @@ fn leak<'a>(outcome: &'a Outcome, what: &str) -> Vec<&'a str> {
     let lines = outcome.assert_says(&heading).stderr.lines();
     let below = lines.skip_while(|line| !line.contains(&heading)).skip(1);
     below
+        .filter(|line| !line.contains(" | "))
         .map_while(|line| Some(line.trim().strip_prefix('#')?.split_once(' ')?.1))
         .collect()
 }
@@ -42,7 +43,7 @@ fn plugins(gpu: &Stack, folder: &Path) -> [PathBuf; 2] {
 
 fn host(gpu: &Stack, folder: &Path) -> Command {
     let mut command = gpu.portable("fixtures/callers/host.c", &[]);
-    command.checked("").current_dir(folder);
+    command.checked("full_stacks=1").current_dir(folder);
     command
 }
 
@@ -109,7 +110,7 @@ fn signal_handlers_coroutines_and_generated_code_have_stacks() {
     let Some(gpu) = stack("ze-1.8") else { return };
     let outcome = gpu
         .portable("fixtures/callers/odd.c", &[])
-        .checked("")
+        .checked("full_stacks=1")
         .run();
     outcome.assert_finds(&["leak"]);
     assert_in_order(
@@ -146,7 +147,7 @@ fn python_lines_follow_the_native_frames() {
         let outcome = gpu
             .with_libgpu(python, Binding::Linked)
             .arg(&script)
-            .checked("")
+            .checked("full_stacks=1")
             .run();
         let frames = leak(&outcome, "100 byte(s) in 100");
         let (native, lines) = frames.split_at(frames.len().saturating_sub(3));

@@ -23,7 +23,7 @@ fn assert_checked(client: impl Fn() -> Command, output: &str) -> Outcome {
     );
     let checked = client().checked("require_device=1").run();
     assert_eq!(checked.assert_clean().stdout, plain.stdout);
-    let leaky = client().arg("leak").checked("").run();
+    let leaky = client().arg("leak").checked("full_stacks=1").run();
     leaky
         .assert_finds(&["leak"])
         .assert_says("Leak of 1234 byte(s) in 1 buffer(s)");

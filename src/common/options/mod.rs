@@ -100,6 +100,8 @@ options! {
     stack_depth: usize as Bounded<256> = "64";
     /// Comma-separated patterns of your own wrappers, which a report's summary passes over.
     skip_frames: String = "";
+    /// Print every frame and whole names, instead of folding the frames that are not yours.
+    full_stacks: bool = "0";
     /// Print file names without everything up to and including this text.
     strip_path_prefix: String = "";
     /// When to colour reports.

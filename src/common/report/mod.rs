@@ -4,11 +4,13 @@
 //! command, [`merge`] reads the stored records of many processes, and [`format`] writes them out.
 
 pub mod fingerprint;
+pub mod fold;
 #[cfg(feature = "formats")]
 pub mod format;
 #[cfg(feature = "formats")]
 pub mod merge;
 pub mod record;
+pub mod source;
 pub mod suppressions;
 #[cfg(all(test, feature = "formats"))]
 mod tests;

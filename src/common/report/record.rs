@@ -136,6 +136,9 @@ pub struct Finding {
     /// The kernels that the report names, most recent first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub kernels: Vec<String>,
+    /// The kernel that is the first suspect for a stray write or a fault.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspect: Option<String>,
     /// See [`super::fingerprint::of`].
     pub fingerprint: String,
     /// See [`super::fingerprint::v2`]. Older files have none.
@@ -152,30 +155,43 @@ pub struct Note {
     pub message: String,
     #[serde(default)]
     pub stack: Vec<Frame>,
+    /// It is about the suspect's launch, so it is shown first. Fingerprints go by the stored order.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub leads: bool,
 }
 
 impl Finding {
+    /// Each sentence with its stack, in the order in which to show them.
+    pub fn passages(&self) -> Vec<(&str, &[Frame])> {
+        let notes = |leads| {
+            let notes = self.notes.iter().filter(move |note| note.leads == leads);
+            notes.map(|note| (&*note.message, &*note.stack))
+        };
+        let mut passages = vec![(&*self.message, &*self.stack)];
+        passages.extend(notes(true));
+        // The call that noticed what a kernel did is the least of it.
+        let noticed = (passages.len() > 1 && !self.stack.is_empty())
+            .then(|| ("found by:", std::mem::take(&mut passages[0].1)));
+        passages.extend(notes(false).chain(noticed));
+        passages
+    }
+
     pub fn stacks(&self) -> impl Iterator<Item = &[Frame]> {
         [&*self.stack]
             .into_iter()
             .chain(self.notes.iter().map(|note| &*note.stack))
     }
 
-    /// The user's frames in the first stack that has any, or else the first stack whole.
+    /// The frames that identify the bug: the user's in the first stored stack that has any, or
+    /// else the first stack whole.
     pub fn blamed(&self) -> Vec<&Frame> {
-        let first = |keep: fn(&&Frame) -> bool| {
-            self.stacks()
-                .map(|stack| stack.iter().filter(keep).collect::<Vec<_>>())
-                .find(|frames| !frames.is_empty())
-        };
-        first(|frame| !frame.vendor)
-            .or_else(|| first(|_| true))
-            .unwrap_or_default()
+        first_of_users(&self.stacks().collect::<Vec<_>>())
     }
 
-    /// The blamed frames without the user's wrappers, unless there are no others.
+    /// The same of the stacks as they are shown, without wrappers unless there are no others.
     pub fn callers(&self) -> Vec<&Frame> {
-        let mut frames = self.blamed();
+        let stacks: Vec<_> = self.passages().into_iter().map(|it| it.1).collect();
+        let mut frames = first_of_users(&stacks);
         if frames.iter().any(|frame| !frame.wrapper) {
             frames.retain(|frame| !frame.wrapper);
         }
@@ -186,6 +202,21 @@ impl Finding {
     pub fn site(&self) -> Option<&Frame> {
         self.callers().first().copied()
     }
+
+    pub fn frames_mut(&mut self) -> impl Iterator<Item = &mut Frame> {
+        let notes = self.notes.iter_mut().flat_map(|note| &mut note.stack);
+        self.stack.iter_mut().chain(notes)
+    }
+}
+
+fn first_of_users<'a>(stacks: &[&'a [Frame]]) -> Vec<&'a Frame> {
+    let first = |keep: fn(&&Frame) -> bool| {
+        let kept = |stack: &&'a [Frame]| stack.iter().filter(keep).collect::<Vec<_>>();
+        stacks.iter().map(kept).find(|frames| !frames.is_empty())
+    };
+    first(|frame| !frame.vendor)
+        .or_else(|| first(|_| true))
+        .unwrap_or_default()
 }
 
 /// One line of a stack. An inlined call is a frame of its own, at its caller's address.
@@ -212,15 +243,23 @@ pub struct Frame {
     pub line: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub column: Option<u32>,
+    /// The text of the line, if this is a finding's site and the file was at hand.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     /// In a runtime, a framework or the system, rather than in the user's code.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub vendor: bool,
-    /// The user's, but named by `skip_frames`. Fingerprints take no notice of that.
+    /// Named by `skip_frames`, or part of a test runner or of Python. Fingerprints take no notice.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub wrapper: bool,
 }
 
 impl Frame {
+    /// Whether a reader would look here.
+    pub fn is_own(&self) -> bool {
+        !self.vendor && !self.wrapper
+    }
+
     /// What a pattern is tried against.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let names = [&self.function, &self.file, &self.module];

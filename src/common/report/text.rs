@@ -1,14 +1,24 @@
 //! Findings as people read them, laid out as the LLVM sanitizers do.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display, Write};
 
+use super::fold::{self, Row};
 use super::record::{Finding, Frame};
-use crate::options::Color;
+use crate::options::{Color, Options};
 
-/// Whether to use terminal colours.
+/// What a report of leaks ends with.
+pub const LEAK_REMEDIES: &str = "\
+HINT: if a buffer is meant to last, pass it to devsan_ignore(), or suppress it with leak:FUNCTION.
+      If a test fills a cache that is freed before exit, set defer_leaks=1.
+";
+
 #[derive(Clone, Copy)]
 pub struct Style {
+    /// Use terminal colours.
     pub color: bool,
+    /// Fold no frames and shorten no names.
+    pub full: bool,
 }
 
 pub const RED: &str = "1;31";
@@ -20,15 +30,27 @@ const BOLD: &str = "1";
 const DIM: &str = "2";
 
 impl Style {
-    pub const PLAIN: Self = Self { color: false };
+    pub const PLAIN: Self = Self {
+        color: false,
+        full: false,
+    };
+
+    /// For text that goes to a file or a caller.
+    pub fn uncolored(options: &Options) -> Self {
+        Self {
+            color: false,
+            full: options.full_stacks,
+        }
+    }
 
     /// By default there is colour on a terminal, unless the environment asks for none.
-    pub fn choose(choice: Color, stream: &impl std::io::IsTerminal) -> Self {
+    pub fn choose(options: &Options, stream: &impl std::io::IsTerminal) -> Self {
         let refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || std::env::var_os("TERM").is_some_and(|name| name == "dumb");
-        let automatic = choice == Color::Auto && !refused && stream.is_terminal();
+        let automatic = options.color == Color::Auto && !refused && stream.is_terminal();
         Self {
-            color: automatic || choice == Color::Always,
+            color: automatic || options.color == Color::Always,
+            ..Self::uncolored(options)
         }
     }
 
@@ -56,11 +78,10 @@ impl Style {
             RED,
             format_args!("=={pid}==ERROR: DevSanitizer: {kind}{place}"),
         );
-        self.line(&mut out, BLUE, &finding.message);
-        self.stack(&mut out, &finding.stack);
-        for note in &finding.notes {
-            self.line(&mut out, MAGENTA, &note.message);
-            self.stack(&mut out, &note.stack);
+        for (index, (message, stack)) in finding.passages().into_iter().enumerate() {
+            let color = if index == 0 { BLUE } else { MAGENTA };
+            self.line(&mut out, color, self.sentence(finding, message));
+            self.stack(&mut out, stack);
         }
         if let Some(scope) = &finding.scope {
             self.line(&mut out, "", format_args!("in scope {scope}"));
@@ -71,7 +92,7 @@ impl Style {
         self.line(
             &mut out,
             BOLD,
-            format_args!("SUMMARY: DevSanitizer: {}", headline(finding)),
+            format_args!("SUMMARY: DevSanitizer: {}", self.headline(finding)),
         );
         out
     }
@@ -96,35 +117,75 @@ impl Style {
         out
     }
 
-    fn stack(self, out: &mut String, frames: &[Frame]) {
-        for (index, frame) in frames.iter().enumerate() {
-            let address = frame.address.map(|address| format!(" {address:#x}"));
-            let function = frame.function.as_ref().map(|name| format!(" in {name}"));
-            let (address, function) = (address.unwrap_or_default(), function.unwrap_or_default());
-            let color = if frame.vendor || frame.wrapper {
-                DIM
-            } else {
-                ""
-            };
-            self.line(
-                out,
-                color,
-                format_args!("    #{index}{address}{function} {}", location(frame)),
-            );
+    /// One of the finding's messages, in which the names of kernels may be long.
+    pub fn sentence(self, finding: &Finding, message: &str) -> String {
+        let shorten = |text: String, kernel: &String| text.replace(kernel, &self.name(kernel));
+        finding.kernels.iter().fold(message.into(), shorten)
+    }
+
+    fn name(self, name: &str) -> Cow<'_, str> {
+        if self.full {
+            name.into()
+        } else {
+            fold::short_name(name)
         }
+    }
+
+    fn stack(self, out: &mut String, frames: &[Frame]) {
+        let rows = if self.full {
+            (0..frames.len()).map(Row::Frame).collect()
+        } else {
+            fold::rows(frames)
+        };
+        for row in rows {
+            match row {
+                Row::Frame(index) => self.frame(out, index, &frames[index]),
+                Row::Folded(run) => {
+                    let (first, last, places) =
+                        (run.start, run.end - 1, fold::places(&frames[run]));
+                    self.line(
+                        out,
+                        DIM,
+                        format_args!("    #{first} to #{last} in {places}"),
+                    );
+                }
+            }
+        }
+    }
+
+    fn frame(self, out: &mut String, index: usize, frame: &Frame) {
+        let address = frame.address.map(|address| format!(" {address:#x}"));
+        let function = frame.function.as_ref();
+        let function = function.map(|name| format!(" in {}", self.name(name)));
+        let (address, function) = (address.unwrap_or_default(), function.unwrap_or_default());
+        self.line(
+            out,
+            if frame.is_own() { "" } else { DIM },
+            format_args!("    #{index}{address}{function} {}", location(frame)),
+        );
+        if let Some((line, source)) = frame.line.zip(frame.source.as_ref()) {
+            self.line(out, BOLD, format_args!("       {line} | {source}"));
+        }
+    }
+
+    fn headline(self, finding: &Finding) -> String {
+        let mut text = finding.kind.clone();
+        if let Some(site) = finding.site() {
+            let _ = write!(text, " {}", location(site));
+            if let Some(function) = &site.function {
+                let _ = write!(text, " in {}", self.name(function));
+            }
+        }
+        if let Some(kernel) = &finding.suspect {
+            let _ = write!(text, ", kernel {}", self.name(kernel));
+        }
+        inert(&text)
     }
 }
 
-/// `KIND FILE:LINE:COLUMN in FUNCTION`, as far as known.
+/// `KIND FILE:LINE:COLUMN in FUNCTION, kernel SUSPECT`, as far as known.
 pub fn headline(finding: &Finding) -> String {
-    let mut text = finding.kind.clone();
-    if let Some(site) = finding.site() {
-        let _ = write!(text, " {}", location(site));
-        if let Some(function) = &site.function {
-            let _ = write!(text, " in {function}");
-        }
-    }
-    inert(&text)
+    Style::PLAIN.headline(finding)
 }
 
 /// The line by which fuzzers tell crashes apart. The stack of the abort itself cannot: it is the
@@ -139,7 +200,8 @@ pub fn dedup_token(finding: &Finding) -> String {
     })
 }
 
-fn location(frame: &Frame) -> impl Display {
+/// `FILE:LINE:COLUMN`, or else `(MODULE+OFFSET)`.
+pub fn location(frame: &Frame) -> impl Display {
     fmt::from_fn(move |out| match (&frame.file, &frame.module) {
         (Some(file), _) => {
             out.write_str(file)?;

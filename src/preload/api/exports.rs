@@ -71,7 +71,8 @@ exports! {
     };
 
     fn devsan_scope_report() -> *const c_char = |_| {
-        let report = |finding| Style::PLAIN.finding(std::process::id(), finding, &[]);
+        let style = Style::uncolored(crate::options::get());
+        let report = |finding| style.finding(std::process::id(), finding, &[]);
         lend(&REPORT, &ended().iter().map(report).collect::<String>())
     };
 

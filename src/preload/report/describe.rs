@@ -166,12 +166,15 @@ fn sentence(finding: &Finding) -> String {
             kernels,
             certain,
         } => {
-            let kernel = kernels
-                .first()
-                .filter(|_| *certain)
-                .and_then(|work| work.kernel.as_ref());
-            let writer = match kernel {
-                Some(name) => kernel_named(name),
+            let kernel = kernels.first().and_then(|work| work.kernel.as_ref());
+            // The host can write other memory, and any kernel may have kept a stale pointer.
+            let is_likely = *zone != Zone::Freed
+                && buffer.is_some_and(|buffer| buffer.memory == Memory::Device)
+                && kernels.iter().all(|work| work.kernel.as_ref() == kernel);
+            let writer = match kernel.map(|name| kernel_named(name)) {
+                Some(kernel) if *certain => kernel,
+                Some(kernel) if is_likely => kernel + " probably",
+                Some(kernel) => kernel + " possibly",
                 None if *certain => call.into(),
                 None => "something".into(),
             };

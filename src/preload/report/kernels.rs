@@ -25,6 +25,17 @@ pub(super) fn of(finding: &Finding) -> Vec<&str> {
         .collect()
 }
 
+/// The launch to lead with: the last to have a buffer with a stray write, or the only work that
+/// was unfinished at a fault.
+pub(super) fn suspect(finding: &Finding) -> Option<&Operation> {
+    let work = match &finding.problem {
+        Problem::Written { kernels, .. } => kernels.first(),
+        Problem::DeviceFault { pending, .. } if pending.len() == 1 => pending.first(),
+        _ => None,
+    };
+    work.filter(|work| work.kernel.is_some())
+}
+
 pub(super) fn demangled(symbol: &str) -> String {
     // Without the prefix a short name such as `f` would be read as a type.
     let mangled = symbol

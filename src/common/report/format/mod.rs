@@ -9,7 +9,7 @@ pub mod summary;
 use std::io::{self, Write};
 
 use super::merge::{Bug, Merged};
-use super::text::{Style, counted};
+use super::text::{LEAK_REMEDIES, Style, counted};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -32,13 +32,16 @@ impl Format {
                 for bug in &merged.bugs {
                     writeln!(out, "{}", bug_text(merged, bug, style))?;
                 }
+                if merged.bugs.iter().any(|it| it.most_leaked.is_some()) {
+                    out.write_all(LEAK_REMEDIES.as_bytes())?;
+                }
                 for warning in &merged.warnings {
                     writeln!(out, "devsan: warning: {}", super::text::inert(warning))?;
                 }
                 out.write_all(summary::closing(merged, style).as_bytes())
             }
             Self::Json => json::write(merged, out),
-            Self::Junit => junit::write(merged, out),
+            Self::Junit => junit::write(merged, style, out),
             Self::Sarif => sarif::write(merged, out),
             Self::Suppressions => baseline::write(merged, out),
         }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Streamed, write_json};
 use crate::report::merge::{Bug, Merged};
 use crate::report::record::Frame;
-use crate::report::text::inert;
+use crate::report::text::{Style, inert};
 
 #[derive(Serialize)]
 struct Log<R> {
@@ -59,14 +59,9 @@ fn result(bug: &Bug, root: &Path) -> Value {
         .iter()
         .find(|frame| frame.file.is_some())
         .or(blamed.first());
-    let titles = [&finding.message]
-        .into_iter()
-        .chain(finding.notes.iter().map(|note| &note.message));
     let mut stacks = Vec::new();
-    for (title, frames) in titles
-        .zip(finding.stacks())
-        .filter(|(_, frames)| !frames.is_empty())
-    {
+    let passages = finding.passages().into_iter();
+    for (title, frames) in passages.filter(|(_, frames)| !frames.is_empty()) {
         let frames: Vec<_> = frames
             .iter()
             .map(|frame| json!({ "location": location(frame, root) }))
@@ -81,10 +76,17 @@ fn result(bug: &Bug, root: &Path) -> Value {
     if let Some(name) = &finding.fingerprint_v2 {
         fingerprints["devsan/v2"] = name.as_str().into();
     }
+    let mut text = finding
+        .message
+        .trim_end_matches(" allocated from:")
+        .to_owned();
+    if let Some(kernel) = finding.suspect.as_ref().filter(|it| !text.contains(*it)) {
+        text = format!("kernel {kernel}: {text}");
+    }
     json!({
         "ruleId": finding.kind,
         "level": "error",
-        "message": message(finding.message.trim_end_matches(" allocated from:")),
+        "message": message(&Style::PLAIN.sentence(finding, &text)),
         "locations": site.map(|frame| location(frame, root)).as_slice(),
         "stacks": stacks,
         "occurrenceCount": bug.count,

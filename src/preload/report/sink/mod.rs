@@ -82,8 +82,7 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
         // Libraries such as MPI's copy in a context of their own, and know that their driver allows it.
         let is_on_purpose =
             kind == Kind::WrongContext && clients::runtime_owns(&symbolize::names(stack));
-        (!is_on_purpose)
-            .then(|| resolve::finding(kind, finding.address, describe::finding(&finding), &kernels))
+        (!is_on_purpose).then(|| resolve::finding(&finding))
     });
     halt_if_asked(usize::from(counted))
 }
@@ -92,18 +91,21 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
 pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) -> usize {
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
     let counted = leaks.iter().filter(|leak| {
-        let (stack, address) = (leak.first.allocated.stack, leak.first.span.start);
+        let stack = leak.first.allocated.stack;
         let ending = ended_by.filter(|_| HAS_RULES.load(Relaxed));
         let case = Case::leak(stack, leak.bytes).with_history(ending.map(|site| site.stack));
         submit(case, scope, || {
             (!clients::runtime_owns(&symbolize::names(stack))).then(|| Finding {
-                leaked_bytes: Some(leak.bytes),
                 scope: with_ledger(|ledger| ledger.left_by(&leak.first)),
-                ..resolve::finding(Kind::Leak, address, describe::leak(leak, ended_by), &[])
+                ..resolve::leak(leak, ended_by)
             })
         })
     });
-    halt_if_asked(counted.count())
+    let count = counted.count();
+    if count > 0 {
+        with_ledger(Ledger::name_remedies);
+    }
+    halt_if_asked(count)
 }
 
 /// Remembers that `scope` left these buffers, so that the report of their leak can name it.

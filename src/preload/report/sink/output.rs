@@ -39,6 +39,7 @@ pub(super) fn print(render: impl Fn(Style) -> String) {
         let log = log.with_added_extension(std::process::id().to_string());
         let style = Style {
             color: options.color == Color::Always,
+            ..Style::uncolored(options)
         };
         let Err(why) = append(&log, render(style).as_bytes()) else {
             return;
@@ -50,7 +51,7 @@ pub(super) fn print(render: impl Fn(Style) -> String) {
     }
     // Once standard error is closed, any file that the program opens may get its number.
     if identity(libc::STDERR_FILENO) == Some(STDERR.load(Relaxed)) {
-        text += &render(Style::choose(options.color, &io::stderr()));
+        text += &render(Style::choose(options, &io::stderr()));
         // There is nowhere left to say that this failed.
         let _ = write_all(libc::STDERR_FILENO, text.as_bytes());
     }

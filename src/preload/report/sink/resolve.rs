@@ -4,39 +4,93 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use devsan_shadow::{Kind, StackId};
+use devsan_shadow::{self as shadow, Kind, Leak, Site, StackId};
 
-use crate::report::describe::Passage;
+use crate::report::describe::{self, Passage};
 use crate::report::{kernels, symbolize};
 use crate::{clients, options};
-use devsan_common::report::fingerprint;
 use devsan_common::report::record::{Finding, Frame, Note};
 use devsan_common::report::suppressions::glob;
+use devsan_common::report::{fingerprint, source};
 
-pub(super) fn finding(
-    kind: Kind,
-    address: u64,
-    passages: Vec<Passage>,
-    kernels: &[&str],
-) -> Finding {
+/// Patterns of what calls tests, or lies between Python and native code. These frames are passed
+/// over as wrappers are. They cannot be called a vendor's, as stored fingerprints include them.
+const PLUMBING: [&str; 15] = [
+    "^testing::Test",
+    "^testing::UnitTest",
+    "^testing::internal::",
+    "ExceptionsInMethodIfSupported<",
+    "^RUN_ALL_TESTS",
+    "/_pytest/",
+    "-packages/pytest/",
+    "-packages/pluggy/",
+    "-packages/xdist/",
+    "-packages/execnet/",
+    "/bin/pytest$",
+    "/pytest_devsan.py$",
+    "^<frozen ",
+    "/libffi*.so",
+    "/libtorch_python.so",
+];
+
+pub(super) fn finding(found: &shadow::Finding) -> Finding {
+    let passages = describe::finding(found);
+    let suspect = kernels::suspect(found);
+    let launch = suspect.map(|work| work.site.stack);
+    let launch = passages.iter().position(|it| Some(it.1) == launch);
+    let mut finding = in_symbols(found.kind(), found.address, passages);
+    finding.kernels = kernels::of(found)
+        .into_iter()
+        .map(kernels::demangled)
+        .collect();
+    finding.suspect = suspect.and(finding.kernels.first().cloned());
+    if let Some(first) = launch.and_then(|passage| passage.checked_sub(1))
+        && let [launch, rest @ ..] = &mut finding.notes[first..]
+    {
+        let operands = rest.iter_mut().take_while(|it| it.message.starts_with(' '));
+        operands.chain([launch]).for_each(|note| note.leads = true);
+    }
+    complete(finding)
+}
+
+pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Finding {
+    let passages = describe::leak(leak, ended_by);
+    complete(Finding {
+        leaked_bytes: Some(leak.bytes),
+        ..in_symbols(Kind::Leak, leak.first.span.start, passages)
+    })
+}
+
+fn in_symbols(kind: Kind, address: u64, passages: Vec<Passage>) -> Finding {
     let mut notes = passages.into_iter().map(|(message, stack)| Note {
         message,
         stack: frames(stack),
+        ..Note::default()
     });
-    let Note { message, stack } = notes.next().unwrap_or_default();
-    let notes = notes.collect();
-    let mut finding = Finding {
+    let Note { message, stack, .. } = notes.next().unwrap_or_default();
+    Finding {
         kind: kind.name().into(),
         address,
         message,
         stack,
-        notes,
-        kernels: kernels.iter().copied().map(kernels::demangled).collect(),
+        notes: notes.collect(),
         ..Finding::default()
-    };
+    }
+}
+
+/// Adds what follows from the rest.
+fn complete(mut finding: Finding) -> Finding {
     finding.fingerprint = fingerprint::of(&finding);
     finding.fingerprint_v2 = Some(fingerprint::v2(&finding));
     finding.build = build(&finding);
+    let site = finding.site().map(std::ptr::from_ref);
+    if let Some(site) = finding
+        .frames_mut()
+        .find(|it| Some(&raw const **it) == site)
+    {
+        let line = source::excerpt(site, 0).pop();
+        site.source = line.map(|(_, text)| text.trim_start().into());
+    }
     finding
 }
 
@@ -58,9 +112,15 @@ fn frames(stack: StackId) -> Vec<Frame> {
 
 fn is_wrapper(frame: &Frame) -> bool {
     let patterns = options::get().skip_frames.split(',').map(str::trim);
-    patterns
-        .filter(|pattern| !pattern.is_empty())
-        .any(|pattern| frame.names().any(|name| glob(pattern, name)))
+    let mut patterns = patterns.filter(|it| !it.is_empty()).chain(PLUMBING);
+    let is_pythons_own = |path: &str| path.contains("/lib/python3") && !path.contains("-packages/");
+    frame
+        .module
+        .iter()
+        .chain(&frame.file)
+        .take(1)
+        .any(|path| is_pythons_own(path))
+        || patterns.any(|pattern| frame.names().any(|name| glob(pattern, name)))
 }
 
 /// Changes whenever one of the files that hold the user's frames does.
@@ -83,14 +143,9 @@ fn build(finding: &Finding) -> String {
 /// Applies `strip_path_prefix`. It comes last, so that suppressions see whole paths.
 pub(super) fn shorten_paths(finding: &mut Finding) {
     let prefix = &options::get().strip_path_prefix;
-    let stacks = finding
-        .notes
-        .iter_mut()
-        .map(|note| &mut note.stack)
-        .chain([&mut finding.stack]);
-    for path in stacks
-        .flatten()
-        .flat_map(|frame| [&mut frame.file, &mut frame.module])
+    let frames = finding.frames_mut();
+    for path in frames
+        .flat_map(|it| [&mut it.file, &mut it.module])
         .flatten()
     {
         if let Some((_, rest)) = path.split_once(prefix) {
