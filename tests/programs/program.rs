@@ -25,7 +25,9 @@ pub struct Program {
     pub env: Vec<(String, String)>,
     pub cflags: Vec<String>,
     pub warnings: Vec<String>,
-    pub exit: Option<i32>,
+    exit: Option<i32>,
+    /// The stacks or APIs that `exit` is for, if not all.
+    exit_on: Vec<String>,
     pub library: Option<Library>,
     pub vram_mb: Option<String>,
     warm: bool,
@@ -85,7 +87,10 @@ impl Program {
             ("needs", _) => self.needs.extend(words(value)),
             ("cflags", _) => self.cflags.extend(words(value)),
             ("warns", _) => self.warnings.push(value.into()),
-            ("exit", _) => self.exit = Some(value.parse().ok()?),
+            ("exit", _) => {
+                let (code, stacks) = value.split_once(" on ").unwrap_or((value, ""));
+                (self.exit, self.exit_on) = (Some(code.parse().ok()?), words(stacks).collect());
+            }
             ("env", _) => self
                 .env
                 .push(value.split_once('=').map(|(k, v)| (k.into(), v.into()))?),
@@ -105,6 +110,14 @@ impl Program {
 
     pub fn fails(&self) -> bool {
         self.name.starts_with("fail/")
+    }
+
+    pub fn exit(&self, stack: &Stack) -> Option<i32> {
+        let is_named = self
+            .exit_on
+            .iter()
+            .any(|it| [&stack.name, &stack.api].contains(&it));
+        self.exit.filter(|_| self.exit_on.is_empty() || is_named)
     }
 
     pub fn runs_on(&self, stack: &Stack) -> bool {

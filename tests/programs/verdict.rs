@@ -140,7 +140,7 @@ impl Case {
     fn expect_none(&self, outcome: &Outcome) -> Result<(), String> {
         let code = self
             .program
-            .exit
+            .exit(self.stack)
             .filter(|_| !self.program.fails())
             .unwrap_or(0);
         ensure(outcome.kinds().is_empty(), || "a false alarm".into())?;
@@ -170,7 +170,7 @@ impl Case {
                 .any(|(found, text)| found == kind && blames(text));
             ensure(blamed, || format!("no {kind} report names {place}"))?;
         }
-        let code = program.exit.unwrap_or(23);
+        let code = program.exit(self.stack).unwrap_or(23);
         ensure(outcome.code == code, || {
             format!("expected exit code {code}")
         })?;

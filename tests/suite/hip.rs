@@ -31,6 +31,10 @@ fn types_and_constants_are_those_of_the_headers() {
     };
     let constants = [
         ("hipSuccess", SUCCESS.0),
+        ("hipMemAllocationTypePinned", ALLOCATION_PINNED),
+        ("hipMemLocationTypeDevice", LOCATION_DEVICE),
+        ("hipMemAllocationGranularityMinimum", GRANULARITY_MINIMUM),
+        ("hipMemAccessFlagsProtReadWrite", ACCESS_READ_WRITE),
         ("hipErrorInvalidValue", INVALID_VALUE.0),
         ("hipErrorOutOfMemory", OUT_OF_MEMORY.0),
         ("hipErrorInvalidDevice", INVALID_DEVICE.0),

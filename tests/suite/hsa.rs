@@ -66,7 +66,12 @@ fn layouts() -> Vec<(String, usize)> {
 
 #[test]
 fn the_abi_is_that_of_the_headers() {
-    const NOT_IN_5: [&str; 2] = ["AMD_AGENT_INFO_MEMORY_AVAIL", "AMD_GPU_HW_EXCEPTION_EVENT"];
+    const NOT_IN_5: [&str; 4] = [
+        "AMD_AGENT_INFO_MEMORY_AVAIL",
+        "AMD_GPU_HW_EXCEPTION_EVENT",
+        "AMD_SDMA_ENGINE_0",
+        "AMD_SYSTEM_INFO_VIRTUAL_MEM_API_SUPPORTED",
+    ];
     let declarations = include_str!("../../src/preload/runtime/hsa/abi.rs").lines();
     let constants: Vec<_> = declarations
         .filter_map(|line| {

@@ -44,6 +44,11 @@ pub trait VirtualMemory {
     /// How a buffer of `size` bytes would be mapped. `None` if the driver cannot do that.
     fn paging(&self, size: u64) -> Option<Paging>;
 
+    /// Why no memory can be mapped or unmapped just now, if that is so.
+    fn obstacle(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Sets aside `len` addresses that start on a granule.
     fn reserve(&self, len: u64) -> Option<u64>;
 
@@ -222,6 +227,7 @@ impl Checker {
         let slot = match idle {
             Some(slot) => slot,
             None => {
+                memory.obstacle().map_or(Ok(()), |why| Err(instead(why)))?;
                 let budget = self.guarding.budget.unwrap_or(paging.total / SHARE);
                 if !self.book(attached, len - size, budget) {
                     return Err(instead("guard_mb is used up"));

@@ -32,6 +32,10 @@ pub const MEMCPY_DEVICE_TO_HOST: u32 = 2;
 pub const RESOURCE_LINEAR: u32 = 2;
 pub const RESOURCE_PITCH_2D: u32 = 3;
 pub const STREAM_NON_BLOCKING: u32 = 1;
+pub const ALLOCATION_PINNED: u32 = 1;
+pub const LOCATION_DEVICE: u32 = 1;
+pub const GRANULARITY_MINIMUM: u32 = 0;
+pub const ACCESS_READ_WRITE: u32 = 3;
 pub const POOL_RESERVED: u32 = 5;
 pub const POOL_USED: u32 = 7;
 pub const POOL_MOST_USED: u32 = 8;
@@ -52,6 +56,26 @@ pub struct MemoryTypes {
 
 pub const MEMORY_TYPES_5: MemoryTypes = MemoryTypes { host: 0, array: 2 };
 pub const MEMORY_TYPES_6: MemoryTypes = MemoryTypes { host: 1, array: 10 };
+
+/// `hipMemAllocationProp`, from HIP 6 on.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct AllocationProperties {
+    pub kind: u32,
+    pub handle_type: u32,
+    pub location_type: u32,
+    pub location: Ordinal,
+    pub security: Pointer,
+    pub flags: u64,
+}
+
+/// `hipMemAccessDesc`.
+#[repr(C)]
+pub struct Access {
+    pub location_type: u32,
+    pub location: Ordinal,
+    pub flags: u32,
+}
 
 /// `hipIpcMemHandle_t`.
 #[repr(C)]

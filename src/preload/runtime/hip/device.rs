@@ -8,10 +8,11 @@ use std::sync::Arc;
 use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
 
 use super::abi::*;
+use super::guard::Mapper;
 use super::status::{hipGetDeviceCount, quietly};
 use super::{API, context, memory, query, stream};
 use crate::checker::{
-    Device, DeviceError, Progress, Stream, output, read_host, split_for, write_host,
+    Device, DeviceError, Progress, Stream, VirtualMemory, output, read_host, split_for, write_host,
 };
 use crate::runtime::hsa;
 use crate::sys;
@@ -39,7 +40,11 @@ pub fn attach(ordinal: Ordinal, kind: Kind) -> DeviceId {
     };
     let gpu = ordinal as u64;
     API.attach(ends_at_reset.then_some(gpu), gpu, heap, || {
-        Arc::new(Gpu { ordinal, kind })
+        Arc::new(Gpu {
+            ordinal,
+            kind,
+            mapper: Mapper::new(ordinal),
+        })
     })
 }
 
@@ -47,18 +52,19 @@ pub fn attach_current(kind: Kind) -> Result<DeviceId, Status> {
     Ok(attach(context::current()?, kind))
 }
 
-/// The GPU that holds this span, as ROCr drives it.
-fn beneath(span: Span) -> Result<Arc<dyn Device>, DeviceError> {
-    hsa::device_at(span.start)
-        .ok_or_else(|| DeviceError::Failed("ROCr does not know their memory".into()))
-}
-
 struct Gpu {
     ordinal: Ordinal,
     kind: Kind,
+    mapper: Mapper,
 }
 
 impl Gpu {
+    /// The GPU that holds this span, as ROCr drives it.
+    fn beneath(&self, span: Span) -> Result<Arc<dyn Device>, DeviceError> {
+        let gpu = self.mapper.beneath().or_else(|| hsa::device_at(span.start));
+        gpu.ok_or_else(|| DeviceError::Failed("ROCr does not know their memory".into()))
+    }
+
     /// The spans in groups that are surely in one place. A pool may be on any GPU.
     fn groups<'a>(&self, spans: &'a [Span]) -> impl Iterator<Item = &'a [Span]> + Clone + use<'a> {
         spans.chunks(if self.kind == Kind::Device {
@@ -86,7 +92,7 @@ impl Device for Gpu {
                 return write_host(spans, pattern);
             }
             self.groups(spans)
-                .try_for_each(|group| beneath(group[0])?.fill(group, pattern))
+                .try_for_each(|group| self.beneath(group[0])?.fill(group, pattern))
         }
     }
 
@@ -102,7 +108,7 @@ impl Device for Gpu {
             }
             groups
                 .zip(split_for(totals, bytes))
-                .try_for_each(|(group, (_, into))| beneath(group[0])?.read(group, into))
+                .try_for_each(|(group, (_, into))| self.beneath(group[0])?.read(group, into))
         }
     }
 
@@ -115,6 +121,10 @@ impl Device for Gpu {
         let is_ours =
             context::current() == Ok(ordinal) && [0, sys::thread_id()].contains(&lane.thread);
         (is_ours && !stream::any_capture()).then(|| Box::new(stream::Stream { ordinal, lane }) as _)
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        (self.kind == Kind::Device).then_some(&self.mapper)
     }
 
     fn release_waits(&self) -> bool {

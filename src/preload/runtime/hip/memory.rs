@@ -22,8 +22,10 @@ imports! { in HIP;
 }
 
 hooks! { pub static HOOKS in HIP, exported = true;
-    fn hipMalloc(out: Out<Pointer>, size: u64) -> Status =
-        |call, _, next| allocate(call, ON_DEVICE, (out, size), next);
+    fn hipMalloc(out: Out<Pointer>, size: u64) -> Status = |call, pass, next| {
+        let Ok(device) = device::attach_current(Kind::Device) else { return pass() };
+        serve(call, Request { guardable: true, ..Request::new(device, Memory::Device, DEVICE, size) }, out, next)
+    };
     fn hipExtMallocWithFlags(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, pass, next| {
         // That is a signal's value, not memory.
         if flags == MALLOC_SIGNAL_MEMORY {

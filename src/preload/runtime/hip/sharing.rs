@@ -4,7 +4,7 @@ use devsan_shadow::{Family, Origin, Span};
 
 use super::abi::*;
 use super::device::{self, Kind};
-use super::status::unless_refused;
+use super::status::{answer, unless_refused};
 use super::{HIP, memory, query, range};
 use crate::checker::ipc::Layout;
 use crate::checker::{Call, Code, View};
@@ -28,6 +28,9 @@ hooks! { pub static HOOKS in HIP, exported = true;
 
     fn hipIpcGetMemHandle(out: Out<IpcHandle>, address: Pointer) -> Status = |call, pass, next| {
         let View::Buffer(buffer) = checker().view(address) else { return range::checked(call, address, 1, pass) };
+        if checker().refuses_export(address) {
+            return answer(NOT_SUPPORTED);
+        }
         // Some versions keep the offset in the handle and some drop it. The importer adds the front
         // redzone to whichever it gets.
         next(out, address - buffer.offset()).on_success(|| if let Some(handle) = out.get() {
@@ -44,7 +47,10 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipMemPoolExportPointer(out: Pointer, address: Pointer) -> Status =
         |call, pass, _| range::checked(call, address, 1, pass);
     fn hipMemGetHandleForAddressRange(out: Pointer, address: Pointer, size: u64, kind: u32, flags: u64) -> Status =
-        |call, pass, _| unless_refused(checker().pages(call, Span::new(address, size)), pass).on_success(|| exported(address));
+        |call, pass, _| {
+            let export = || if checker().refuses_export(address) { answer(NOT_SUPPORTED) } else { pass() };
+            unless_refused(checker().pages(call, Span::new(address, size)), export).on_success(|| exported(address))
+        };
 }
 
 /// HIP exports the whole block as a dma-buf, and does not tell where in it the range lies.

@@ -5,7 +5,7 @@ use devsan_shadow::{Family, Origin, Span};
 use super::abi::*;
 use super::device::{self, Kind};
 use super::{API, HIP, memory};
-use crate::checker::{Call, Code};
+use crate::checker::{Call, Code, NOWHERE};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::Out;
@@ -24,7 +24,11 @@ hooks! { pub static HOOKS in HIP, exported = true;
             checker().adopt_object(call, device, (Origin::Physical, PHYSICAL), API.id(out.value()), size);
         });
     fn hipMemRetainAllocationHandle(out: Out<Handle>, address: Pointer) -> Status =
-        |_, pass, _| pass().on_success(|| checker().retain_object(API.id(out.value())));
+        |_, pass, next| match checker().lookup(address) {
+            // Libraries tell by this whether the program has mapped a buffer itself.
+            Some(known) if known.is_guarded => next(out, NOWHERE),
+            _ => pass().on_success(|| checker().retain_object(API.id(out.value()))),
+        };
     fn hipMemRelease(physical: Handle) -> Status = |_, pass, _| {
         checker().release_object(API.id(physical));
         pass()

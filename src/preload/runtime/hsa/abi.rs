@@ -15,11 +15,13 @@ pub type Pointer = u64;
 pub const STATUS_SUCCESS: Status = Status(0);
 pub const STATUS_ERROR: Status = Status(0x1000);
 pub const STATUS_ERROR_INVALID_ARGUMENT: Status = Status(0x1001);
+pub const STATUS_ERROR_INVALID_AGENT: Status = Status(0x1004);
 pub const STATUS_ERROR_OUT_OF_RESOURCES: Status = Status(0x1008);
 pub const STATUS_ERROR_NOT_INITIALIZED: Status = Status(0x100b);
 
 pub const SYSTEM_INFO_VERSION_MAJOR: u32 = 0;
 pub const AMD_SYSTEM_INFO_SVM_ACCESSIBLE_BY_DEFAULT: u32 = 0x202;
+pub const AMD_SYSTEM_INFO_VIRTUAL_MEM_API_SUPPORTED: u32 = 0x205;
 pub const AGENT_INFO_PROFILE: u32 = 4;
 pub const PROFILE_FULL: u32 = 1;
 pub const AGENT_INFO_DEVICE: u32 = 17;
@@ -28,6 +30,17 @@ pub const DEVICE_TYPE_CPU: u32 = 0;
 pub const DEVICE_TYPE_GPU: u32 = 1;
 pub const EXT_POINTER_TYPE_UNKNOWN: u32 = 0;
 pub const EXT_POINTER_TYPE_HSA: u32 = 1;
+
+pub const AMD_MEMORY_POOL_INFO_GLOBAL_FLAGS: u32 = 1;
+pub const AMD_MEMORY_POOL_INFO_SIZE: u32 = 2;
+pub const AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALLOWED: u32 = 5;
+pub const AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_GRANULE: u32 = 6;
+pub const AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALIGNMENT: u32 = 7;
+pub const AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED: u64 = 4;
+pub const AMD_AGENT_MEMORY_POOL_INFO_ACCESS: u32 = 0;
+pub const AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED: u32 = 0;
+pub const ACCESS_PERMISSION_RW: u32 = 3;
+pub const AMD_SDMA_ENGINE_0: u32 = 1;
 
 pub const SIGNAL_CONDITION_LT: u32 = 2;
 pub const WAIT_STATE_BLOCKED: u32 = 0;
@@ -69,6 +82,13 @@ pub struct PointerInfo {
     pub bytes: u64,
     pub user_data: Pointer,
     pub owner: Handle,
+}
+
+/// `hsa_amd_memory_access_desc_t`.
+#[repr(C)]
+pub struct Access {
+    pub permissions: u32,
+    pub agent: Handle,
 }
 
 /// `hsa_pitched_ptr_t`.

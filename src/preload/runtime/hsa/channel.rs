@@ -26,21 +26,24 @@ pub struct HostMemory {
 }
 
 impl HostMemory {
-    pub fn allocate(self, size: u64, for_gpu: Option<Handle>) -> Result<Pointer, Status> {
+    pub fn allocate(self, size: u64, for_gpus: &[Handle]) -> Result<Pointer, Status> {
         let mut address = 0;
-        // SAFETY: the pool and the agent are this session's.
+        // SAFETY: the pool and the agents are this session's, and the list has that length.
         unsafe {
             memory::hsa_amd_memory_pool_allocate(self.pool, size, 0, Out::to(&mut address))
                 .result()?;
-            if let Some(gpu) = for_gpu {
-                let allowed =
-                    query::hsa_amd_agents_allow_access(1, In::to(&gpu), 0, address).result();
+            if !for_gpus.is_empty() {
+                let (count, gpus) = (for_gpus.len() as u32, In::from_raw(for_gpus.as_ptr()));
+                let allowed = query::hsa_amd_agents_allow_access(count, gpus, 0, address).result();
                 allowed.inspect_err(|_| memory::release(address))?;
             }
         }
         Ok(address)
     }
 }
+
+/// A destination, a source and a size.
+type Transfer = (Pointer, Pointer, u64);
 
 pub fn blocked() -> DeviceError {
     DeviceError::Failed("every copy queue of a GPU was waiting for a signal".into())
@@ -79,6 +82,8 @@ struct Probe {
 pub struct Channel {
     host: HostMemory,
     gpu: Handle,
+    /// A block may be a mapping, which `hsa_memory_copy` cannot reach.
+    has_mappings: bool,
     pub staging: Pointer,
     signals: Vec<Handle>,
     surveys: [Survey; 3],
@@ -105,6 +110,41 @@ fn has_fired(signal: Handle, ticks: u64) -> bool {
     }
 }
 
+/// Starts a copy of any size in the compute queue. Unlike `hsa_memory_copy`, which takes a mapping
+/// for the host's memory at that address, this does not ask whose the two sides are.
+fn start_on_compute_queue(
+    gpu: Handle,
+    (dst, src, size): Transfer,
+    done: Handle,
+) -> Result<(), Status> {
+    // SAFETY: the signal is devsan's own and idle, and the GPU can reach both sides. Within one
+    // GPU, the engine is used only if it is forced.
+    unsafe {
+        driver::hsa_amd_memory_async_copy_on_engine(
+            dst,
+            gpu,
+            src,
+            gpu,
+            size,
+            0,
+            0,
+            done,
+            AMD_SDMA_ENGINE_0,
+            false,
+        )
+    }
+    .result()
+}
+
+/// A blocking copy between any two places that the GPU can reach.
+pub fn copy_now(gpu: Handle, copy: Transfer) -> Result<(), Status> {
+    let done = new_signal()?;
+    let started = start_on_compute_queue(gpu, copy, done);
+    while started.is_ok() && !has_fired(done, u64::MAX) {}
+    destroy_signal(done);
+    started
+}
+
 /// From this size on, a copy within a GPU takes the compute queue.
 fn compute_threshold() -> u64 {
     let chosen = std::env::var("HSA_FORCE_SDMA_SIZE")
@@ -115,11 +155,12 @@ fn compute_threshold() -> u64 {
 
 impl Channel {
     pub fn open(host: HostMemory, gpu: Handle) -> Result<Self, Status> {
-        let staging = host.allocate(STAGING, Some(gpu))?;
+        let staging = host.allocate(STAGING, &[gpu])?;
         let surveys = std::array::from_fn(|_| Survey::default());
         Ok(Self {
             host,
             gpu,
+            has_mappings: driver::can_map(),
             staging,
             signals: Vec::new(),
             surveys,
@@ -148,14 +189,14 @@ impl Channel {
         unsafe { std::slice::from_raw_parts_mut(self.staging as *mut u8, STAGING as usize) }
     }
 
-    /// Makes copies, each as destination, source and size, and waits for them.
+    /// Makes copies, and waits for them.
     pub fn run(
         &mut self,
         route: Route,
-        mut copies: impl Iterator<Item = (Pointer, Pointer, u64)>,
+        mut copies: impl Iterator<Item = Transfer>,
         faulted: &AtomicBool,
     ) -> Result<(), DeviceError> {
-        if route == Route::Compute {
+        if route == Route::Compute && !self.has_mappings {
             // SAFETY: each side is the staging area, or a block that the checker keeps allocated.
             let copy = |(dst, src, size)| unsafe { copy::hsa_memory_copy(dst, src, size) }.result();
             return Ok(copies.try_for_each(copy)?);
@@ -182,19 +223,21 @@ impl Channel {
     fn start(
         &self,
         route: Route,
-        (dst, src, size): (Pointer, Pointer, u64),
+        copy @ (dst, src, size): Transfer,
         done: Handle,
     ) -> Result<(), Status> {
+        // SAFETY: the signal is devsan's own and idle.
+        unsafe { event::hsa_signal_store_relaxed(done, 1) };
         let (to, from) = match route {
             Route::Upload => (self.gpu, self.host.cpu),
             Route::Download => (self.host.cpu, self.gpu),
+            Route::Compute if self.has_mappings => {
+                return start_on_compute_queue(self.gpu, copy, done);
+            }
             Route::Compute => (self.gpu, self.gpu),
         };
-        // SAFETY: the signal is devsan's own and idle, and the GPU can reach both sides.
-        unsafe {
-            event::hsa_signal_store_relaxed(done, 1);
-            driver::hsa_amd_memory_async_copy(dst, to, src, from, size, 0, 0, done).result()
-        }
+        // SAFETY: likewise, and the GPU can reach both sides.
+        unsafe { driver::hsa_amd_memory_async_copy(dst, to, src, from, size, 0, 0, done) }.result()
     }
 
     /// The first of `routes` whose queue holds none of the program's first `gated` gated copies.
@@ -236,7 +279,7 @@ impl Channel {
             Some(scratch) => scratch,
             None => *self
                 .scratch
-                .insert(self.host.allocate(2 * half, Some(self.gpu))?),
+                .insert(self.host.allocate(2 * half, &[self.gpu])?),
         };
         let size = if route == Route::Compute { half } else { 4 };
         let (signal, sent) = (new_signal()?, Instant::now());

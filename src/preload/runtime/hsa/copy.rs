@@ -3,6 +3,7 @@
 use devsan_shadow::{Origin, Region, Uses};
 
 use super::abi::*;
+use super::guarded::{self, Guarded};
 use super::{ROCR, event, session, unless_from_hip};
 use crate::checker::{Call, Code, Refused, Sides, Steps, unless_refused};
 use crate::process::checker;
@@ -11,10 +12,12 @@ use crate::sys::In;
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_memory_copy(dst: Pointer, src: Pointer, size: u64) -> Status = |call, pass, _| {
-        unless_from_hip(pass, || blocking(call, Sides::copy(any_memory(dst, size), any_memory(src, size)), pass))
+        let copy = || guarded::copy(dst, src, size, pass);
+        unless_from_hip(pass, || blocking(call, Sides::copy(any_memory(dst, size), any_memory(src, size)), copy))
     };
     fn hsa_amd_memory_fill(dst: Pointer, value: u32, words: u64) -> Status = |call, pass, _| {
-        unless_from_hip(pass, || blocking(call, Sides::writing(Region::linear(dst, words.saturating_mul(4))), pass))
+        let fill = || Guarded::at(dst).map_or_else(pass, |buffer| buffer.fill(dst, value, words));
+        unless_from_hip(pass, || blocking(call, Sides::writing(Region::linear(dst, words.saturating_mul(4))), fill))
     };
     fn hsa_amd_ais_file_read(file: u64, dst: Pointer, size: u64, offset: i64, copied: Pointer, error: Pointer) -> Status =
         |call, pass, _| unless_from_hip(pass, || blocking(call, Sides::writing(Region::linear(dst, size)), pass));

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use devsan_shadow::{Block, Marker, Pattern, Span};
 
 use super::abi::Handle;
+use super::guard::Mapper;
 use super::transfer::Transfers;
 use super::{driver, event, launch, memory};
-use crate::checker::{Device, DeviceError, Progress};
+use crate::checker::{Device, DeviceError, Progress, VirtualMemory};
 
 pub struct Agent {
     pub handle: Handle,
     pub transfers: Arc<Transfers>,
+    /// A GPU has one.
+    pub mapper: Option<Arc<Mapper>>,
 }
 
 impl Device for Agent {
@@ -29,6 +32,10 @@ impl Device for Agent {
 
     fn release(&self, block: Block) {
         memory::release(block.span.start);
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        Some(self.mapper.as_deref()?)
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {

@@ -24,13 +24,25 @@ imports! { in ROCR;
         dst: Pointer, dst_agent: Handle, src: Pointer, src_agent: Handle, size: u64,
         count: u32, after: Pointer, done: Handle,
     ) -> Status;
-    fn hsa_amd_deregister_deallocation_callback(address: Pointer, callback: Pointer) -> Status;
+    /// Likewise.
+    fn hsa_amd_memory_async_copy_on_engine(
+        dst: Pointer, dst_agent: Handle, src: Pointer, src_agent: Handle, size: u64,
+        count: u32, after: Pointer, done: Handle, engine: u32, force: bool,
+    ) -> Status;
     fn hsa_signal_create(value: i64, consumers: u32, agents: Pointer, signal: Out<Handle>) -> Status;
 }
 
 pub fn is_running() -> bool {
     // SAFETY: the attribute is 16 bits wide.
     unsafe { hsa_system_get_info(SYSTEM_INFO_VERSION_MAJOR, &mut 0) == STATUS_SUCCESS }
+}
+
+/// Whether ROCr, and the kernel driver beneath it, have the `hsa_amd_vmem` calls.
+pub fn can_map() -> bool {
+    let mut can = 0;
+    // SAFETY: the attribute is a `bool`.
+    unsafe { hsa_system_get_info(AMD_SYSTEM_INFO_VIRTUAL_MEM_API_SUPPORTED, &mut can) };
+    can != 0
 }
 
 /// Gathers the handles that `iterate` gives to [`gather`], with the pointer that it is given.
@@ -172,7 +184,7 @@ fn is_allocated(address: Pointer) -> bool {
     // SAFETY: the callback is a function of this library, which is never unloaded.
     unsafe {
         let taken = memory::hsa_amd_register_deallocation_callback(address, callback, 0);
-        hsa_amd_deregister_deallocation_callback(address, callback);
+        memory::hsa_amd_deregister_deallocation_callback(address, callback);
         taken == STATUS_SUCCESS
     }
 }

@@ -3,6 +3,7 @@
 use devsan_shadow::{Family, Memory, Origin, Span};
 
 use super::abi::*;
+use super::guarded::Guarded;
 use super::{ROCR, driver, session, unless_from_hip};
 use crate::checker::{Call, Code, Free, Request, output};
 use crate::process::hook::hooks;
@@ -10,43 +11,56 @@ use crate::process::{checker, reentry};
 use crate::sys::Out;
 
 /// Pools and regions are one allocator, and either free call takes the buffers of both.
-const ALLOCATED: Family = Family(&"hsa_amd_memory_pool_free");
+pub const ALLOCATED: Family = Family(&"hsa_amd_memory_pool_free");
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_memory_pool_allocate(pool: Handle, size: u64, flags: u32, out: Out<Pointer>) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
-            allocate(call, (pool, flags == 0), size, out, |size, out| next(pool, size, flags, out))
+            allocate(call, (pool, Some(flags)), size, out, |size, out| next(pool, size, flags, out))
         });
     /// Unlike a pool's, this memory is open to all agents. So neither can serve for the other.
     fn hsa_memory_allocate(region: Handle, size: u64, out: Out<Pointer>) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
-            allocate(call, (region, false), size, out, |size, out| next(region, size, out))
+            allocate(call, (region, None), size, out, |size, out| next(region, size, out))
         });
     fn hsa_amd_memory_pool_free | hsa_memory_free(address: Pointer) -> Status =
-        |call, pass, next| unless_from_hip(pass, || free(call, address, ALLOCATED, next));
+        |call, pass, next| unless_from_hip(pass, || {
+            if let Some(buffer) = Guarded::starting_at(address) {
+                buffer.end();
+            }
+            free(call, address, ALLOCATED, next)
+        });
 
     /// The callback must run before the free returns, so the free cannot be put off.
     fn hsa_amd_register_deallocation_callback(address: Pointer, callback: Pointer, data: Pointer) -> Status =
-        |_, pass, next| unless_from_hip(pass, || {
-            checker().query(address, |at| next(at, callback, data), drop).on_success(|| checker().share(address))
+        |_, pass, next| unless_from_hip(pass, || match Guarded::at(address) {
+            Some(buffer) => buffer.add_callback(address, callback, data),
+            None => checker().query(address, |at| next(at, callback, data), drop).on_success(|| checker().share(address)),
         });
+    fn hsa_amd_deregister_deallocation_callback(address: Pointer, callback: Pointer) -> Status =
+        |_, pass, _| Guarded::at(address).map_or_else(pass, |buffer| buffer.remove_callback(address, callback));
 }
 
-/// A block may be reused only if it `is_plain`: of a pool, and with no flags.
+/// Only a pool's allocation has `flags`.
 fn allocate(
     call: &Call,
-    (pool, is_plain): (Handle, bool),
+    (handle, flags): (Handle, Option<u32>),
     size: u64,
     out: Out<Pointer>,
     real: impl Fn(u64, Out<Pointer>) -> Status,
 ) -> Status {
-    let known = session::current().and_then(|session| Some((session.pool(pool)?, session)));
+    let known = session::current().and_then(|session| Some((session.pool(handle)?, session)));
     let Some((pool, session)) = known.filter(|_| !out.is_null()) else {
         return real(size, out);
     };
     let mut request = Request::new(session.device(pool.owner), pool.memory, ALLOCATED, size);
     // Host memory always comes zeroed, and programs have come to rely on that.
-    request.class = (is_plain && pool.memory == Memory::Device).then_some(pool.number);
+    request.class = (flags == Some(0) && pool.memory == Memory::Device).then_some(pool.number);
+    request.guardable = checker().is_guarding()
+        && flags.unwrap_or(0) == 0
+        && session
+            .mapper(pool.owner)
+            .is_some_and(|it| it.serves(handle));
     let address = checker().allocate(call, request, |size| output(|out| real(size, out)));
     Status::of(address.map(|address| out.set(address)))
 }

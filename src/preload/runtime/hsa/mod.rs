@@ -8,6 +8,9 @@ mod copy;
 mod device;
 mod driver;
 mod event;
+pub(super) mod gaps;
+mod guard;
+mod guarded;
 mod image;
 mod launch;
 mod memory;
@@ -21,6 +24,8 @@ mod transfer;
 mod virtual_memory;
 
 use std::sync::Arc;
+
+use devsan_shadow::Span;
 
 use self::abi::*;
 use super::{Api, Runtime};
@@ -58,6 +63,12 @@ pub static RUNTIME: Runtime = Runtime {
 /// For a runtime on top of ROCr: the device that can fill and read the memory at `address`.
 pub(super) fn device_at(address: Pointer) -> Option<Arc<dyn Device>> {
     Some(session::current()?.agent(driver::describe(address)?.owner))
+}
+
+/// For a runtime on top of ROCr: lets the host use a mapping, if it can use the buffer at `like`.
+pub(super) fn open_to_host(mapping: Span, like: Pointer) -> Option<()> {
+    let mapper = session::current()?.mapper(driver::describe(like)?.owner)?;
+    mapper.open_to_host(mapping).ok()
 }
 
 /// Checks a call, unless HIP made it. HIP's memory is checked at HIP's own functions; what it

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use devsan_shadow::{Origin, Span};
 
 use super::abi::*;
+use super::guarded::Guarded;
 use super::{ROCR, event, session, unless_from_hip};
 use crate::checker::{Code, Known, NOWHERE, unless_refused};
 use crate::process::checker;
@@ -13,14 +14,22 @@ use crate::sys::{In, Out};
 
 hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_agents_allow_access(count: u32, agents: In<Handle>, flags: Pointer, address: Pointer) -> Status =
-        |_, pass, next| unless_from_hip(pass, || next(count, agents, flags, to_change(address)));
+        |_, pass, next| unless_from_hip(pass, || match Guarded::starting_at(address) {
+            // SAFETY: the program passed that many agents.
+            Some(buffer) => buffer.allow_access(unsafe { agents.array(count) }, flags),
+            None => next(count, agents, flags, to_change(address)),
+        });
     fn hsa_amd_pointer_info_set_userdata(address: Pointer, data: Pointer) -> Status =
-        |_, pass, next| unless_from_hip(pass, || next(to_change(address), data));
+        |_, pass, next| unless_from_hip(pass, || match Guarded::starting_at(address) {
+            Some(buffer) => buffer.set_user_data(data),
+            None => next(to_change(address), data),
+        });
     fn hsa_amd_pointer_info(
         address: Pointer, info: Out<PointerInfo>, allocator: Pointer, count: Pointer, agents: Pointer,
     ) -> Status = |_, pass, next| unless_from_hip(pass, || {
-        let view = checker().view_rounded(address, described_len);
-        view.query(address, |at| next(at, info, allocator, count, agents), |buffer| correct(info, buffer))
+        let (view, guarded) = (checker().view_rounded(address, described_len), Guarded::at(address));
+        let ask = |at| next(guarded.as_ref().and_then(Guarded::sample).unwrap_or(at), info, allocator, count, agents);
+        view.query(address, ask, |buffer| correct(info, buffer, guarded.as_ref().map(Guarded::user_data)))
     });
     fn hsa_amd_svm_attributes_set | hsa_amd_svm_attributes_get(
         address: Pointer, size: u64, attributes: Pointer, count: u64,
@@ -61,21 +70,27 @@ fn described_len(known: &Known) -> u64 {
         .next_multiple_of(session.map_or(1, |session| session.size_granule()))
 }
 
-fn correct(info: Out<PointerInfo>, buffer: Span) {
+fn correct(info: Out<PointerInfo>, buffer: Span, user_data: Option<Pointer>) {
     // SAFETY: the structure starts with its size, and ROCr has just filled in that much of it.
-    unsafe {
-        if info.cast::<u32>().value() as usize >= offset_of!(PointerInfo, user_data) {
-            let field = |offset| info.cast::<u8>().at(offset).cast::<u64>();
-            field(offset_of!(PointerInfo, bytes)).set(buffer.len);
-            let bases = [
-                offset_of!(PointerInfo, agent_base),
-                offset_of!(PointerInfo, host_base),
-            ]
-            .map(field);
-            bases
-                .into_iter()
-                .filter(|base| base.value() != 0)
-                .for_each(|base| base.set(buffer.start));
+    let field = |offset| unsafe {
+        let is_there = offset + size_of::<u64>() <= info.cast::<u32>().value() as usize;
+        if is_there {
+            info.cast::<u8>().at(offset).cast::<u64>()
+        } else {
+            Out::NULL
         }
+    };
+    field(offset_of!(PointerInfo, bytes)).set(buffer.len);
+    let bases = [
+        offset_of!(PointerInfo, agent_base),
+        offset_of!(PointerInfo, host_base),
+    ];
+    let bases = bases
+        .into_iter()
+        .map(field)
+        .filter(|base| base.value() != 0);
+    bases.for_each(|base| base.set(buffer.start));
+    if let Some(data) = user_data {
+        field(offset_of!(PointerInfo, user_data)).set(data);
     }
 }

@@ -8,8 +8,9 @@ use devsan_shadow::{DeviceId, Heap, Memory};
 use super::abi::*;
 use super::channel::HostMemory;
 use super::device::Agent;
+use super::guard::Mapper;
 use super::transfer::Transfers;
-use super::{API, driver, event, launch, memory, module, sharing};
+use super::{API, driver, event, guarded, launch, memory, module, sharing};
 use crate::checker::{Call, Device};
 use crate::process::checker;
 use crate::sys::Lock;
@@ -29,6 +30,7 @@ pub struct Session {
     process: u32,
     host: HostMemory,
     gpus: Vec<Handle>,
+    mappers: Vec<Arc<Mapper>>,
     /// Of CPUs and GPUs. A region has the handle of its pool.
     pools: Vec<Pool>,
     size_granule: OnceLock<u64>,
@@ -58,6 +60,7 @@ pub fn end(call: &Call) {
     if session.process == std::process::id() {
         session.transfers.close();
     }
+    guarded::forget_all();
     module::forget_all();
     sharing::forget_all();
     launch::forget_all();
@@ -93,6 +96,7 @@ impl Session {
             process: std::process::id(),
             host,
             needs_locks: !gpus.iter().any(|&gpu| driver::reaches_all_host_memory(gpu)),
+            mappers: gpus.iter().map(|&gpu| Arc::new(Mapper::new(gpu))).collect(),
             gpus,
             pools,
             size_granule: OnceLock::new(),
@@ -109,7 +113,21 @@ impl Session {
 
     pub fn agent(&self, handle: Handle) -> Arc<dyn Device> {
         let transfers = self.transfers.clone();
-        Arc::new(Agent { handle, transfers })
+        let mapper = self.mapper(handle);
+        Arc::new(Agent {
+            handle,
+            transfers,
+            mapper,
+        })
+    }
+
+    pub fn mapper(&self, gpu: Handle) -> Option<Arc<Mapper>> {
+        self.mappers.iter().find(|it| it.gpu == gpu).cloned()
+    }
+
+    /// Host memory that every GPU can reach.
+    pub fn pin(&self, size: u64) -> Result<Pointer, Status> {
+        self.host.allocate(size, &self.gpus)
     }
 
     pub fn device(&self, agent: Handle) -> DeviceId {
@@ -130,7 +148,7 @@ impl Session {
     /// What this ROCr rounds sizes up to when it is asked about them: older ones give whole pages.
     pub fn size_granule(&self) -> u64 {
         *self.size_granule.get_or_init(|| {
-            let sample = self.host.allocate(1, None).ok();
+            let sample = self.host.allocate(1, &[]).ok();
             let seen = sample.and_then(driver::allocation_at);
             if let Some(sample) = sample {
                 memory::release(sample);

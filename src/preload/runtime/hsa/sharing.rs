@@ -3,6 +3,7 @@
 use devsan_shadow::{Family, Memory, Origin, PAGE, Span};
 
 use super::abi::*;
+use super::guarded::Guarded;
 use super::{ROCR, driver, memory, query, session, unless_from_hip};
 use crate::checker::ipc::Layout;
 use crate::checker::{Call, Code, Known, unless_refused};
@@ -28,6 +29,9 @@ hooks! { pub static HOOKS in ROCR, exported = true;
         lock(call, Span::new(host, size), out, |it| next(it.start, it.len, agents, count, pool, flags, out))
     });
     fn hsa_amd_memory_unlock(host: Pointer) -> Status = |_, pass, next| unless_from_hip(pass, || {
+        if Guarded::at(host).is_some() {
+            return STATUS_SUCCESS;
+        }
         // Of several locks at one address, there is no telling which ends. So no bound is kept.
         let ended = LOCKS.lock().remove(&host);
         ended.into_iter().flatten().for_each(|span| checker().unregister(span));
@@ -73,6 +77,11 @@ fn padding_before(address: Pointer) -> u64 {
 }
 
 fn lock(call: &Call, span: Span, out: Out<Pointer>, real: impl FnOnce(Span) -> Status) -> Status {
+    // Every GPU that could be named has it already, and ROCr would lock the host's memory.
+    if Guarded::at(span.start).is_some() && !out.is_null() {
+        return unless_refused(checker().pages(call, span), || STATUS_SUCCESS)
+            .on_success(|| out.set(span.start));
+    }
     // ROCr knows one of its own buffers by its base, and treats a lock on that apart.
     let padding = padding_before(span.start);
     let named = Span::new(span.start - padding, span.len.saturating_add(padding));
@@ -97,7 +106,14 @@ fn map_again(address: Pointer) -> Option<Status> {
 }
 
 fn export_dmabuf(call: &Call, span: Span, real: impl Fn() -> Status + Copy) -> Status {
-    let status = unless_from_hip(real, || unless_refused(checker().pages(call, span), real));
+    let export = || {
+        if checker().refuses_export(span.start) {
+            STATUS_ERROR_INVALID_ARGUMENT
+        } else {
+            real()
+        }
+    };
+    let status = unless_from_hip(real, || unless_refused(checker().pages(call, span), export));
     status.on_success(|| checker().share(span.start))
 }
 
@@ -106,6 +122,9 @@ pub fn forget_all() {
 }
 
 fn export(span: Span, out: Out<IpcHandle>, real: impl FnOnce(Span) -> Status) -> Status {
+    if checker().refuses_export(span.start) {
+        return STATUS_ERROR_INVALID_ARGUMENT;
+    }
     let is_whole = |&Known { user, .. }: &Known| {
         span.start == user.start && [user.len, user.len.next_multiple_of(PAGE)].contains(&span.len)
     };

@@ -3,8 +3,9 @@
 use devsan_shadow::{Family, Origin, Span};
 
 use super::abi::*;
+use super::guarded::Guarded;
 use super::{API, ROCR, memory, session, unless_from_hip};
-use crate::checker::{Call, Code};
+use crate::checker::{Call, Code, NOWHERE};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::Out;
@@ -30,7 +31,10 @@ hooks! { pub static HOOKS in ROCR, exported = true;
         }))
     };
     fn hsa_amd_vmem_retain_alloc_handle(out: Out<Handle>, address: Pointer) -> Status =
-        |_, pass, _| pass().on_success(|| checker().retain_object(API.id(out.value())));
+        |_, pass, next| match Guarded::at(address) {
+            Some(_) => next(out, NOWHERE),
+            None => pass().on_success(|| checker().retain_object(API.id(out.value()))),
+        };
     fn hsa_amd_vmem_handle_release(physical: Handle) -> Status = |_, pass, _| {
         checker().release_object(API.id(physical));
         pass()
