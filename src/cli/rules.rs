@@ -81,7 +81,11 @@ pub(super) fn update_baseline(path: &Path, merged: &Merged, succeeded: bool) -> 
     replaced
         .inspect_err(|_| _ = fs::remove_file(&draft))
         .map_err(cannot("write", path))?;
-    let added = counted(merged.bugs.len() as u64, "rule");
+    let added = merged
+        .bugs
+        .iter()
+        .map(|bug| 1 + bug.other_buffers.len() as u64);
+    let added = counted(added.sum(), "rule");
     let dropped = match is_whole {
         true => dropped.to_string(),
         false => "none, as the run failed, was cut short or checked nothing".into(),

@@ -90,6 +90,37 @@ fn a_rule_for_one_buffer_hides_nothing_else_at_the_same_call() {
 }
 
 #[test]
+fn a_baseline_knows_each_buffer_of_a_bad_call() {
+    let Some(shell) = with_baseline("$gate vendor-only") else {
+        return;
+    };
+    let baseline = shell.read("known");
+    run(&shell, "$devsan run --report-dir both $gate vendor-first").assert_says("1 finding;");
+    let later = "$devsan report both --suppressions known --fail-on-findings >&2";
+    for rules in ["out-of-bounds-copy:vendor_buffer", &baseline] {
+        shell.write("known", rules);
+        for script in [
+            "$guarded $gate vendor-first",
+            "$guarded $gate own-first",
+            later,
+        ] {
+            run(&shell, script)
+                .assert_exit(23)
+                .assert_says("in own_buffer");
+        }
+    }
+    run(&shell, "$guarded --update-baseline $gate own-first").assert_says("with another buffer");
+    let refreshed = shell.read("known");
+    let whole = run(&shell, "$devsan report both --format suppressions").stdout;
+    let stored = baseline.split(" buffer=").next().unwrap();
+    for rules in [&refreshed, &whole, stored] {
+        shell.write("known", rules);
+        run(&shell, "$guarded $gate vendor-first own-first").assert_clean();
+        run(&shell, later).assert_exit(0);
+    }
+}
+
+#[test]
 fn a_baseline_holds_for_a_renamed_executable() {
     if Shell::new().is_none() {
         return;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -175,30 +175,82 @@ fn pytest_can_hold_leaks_back_until_exit() {
     assert!(outcome.stdout.contains(" 2 passed "), "{outcome}");
 }
 
-#[test]
-fn a_baseline_of_pytest_holds_with_workers_and_in_another_order() {
-    let folder = tempfile::tempdir().unwrap();
-    let (found, known) = (folder.path().join("found"), folder.path().join("known"));
-    let tests = ["test_bugs.py::test_leak", "test_bugs.py::test_double_free"];
-    let Some(first) = pytest_with(&format!("report_dir='{}'", found.display()), &tests) else {
-        return;
-    };
-    first.assert_exit(1);
+/// Returns the option that applies the baseline of what `run` finds with the option that it is given.
+fn baseline(folder: &Path, run: impl FnOnce(&str) -> Option<Outcome>) -> Option<String> {
+    let (found, known) = (folder.join("found"), folder.join("known"));
+    run(&format!("report_dir='{}'", found.display()))?.assert_exit(1);
     let mut report = devsan();
     report.args(["report", "--format", "suppressions", "-o"]);
     report.arg(&known).arg(found).run().assert_exit(0);
-    let options = format!("suppressions='{}'", known.display());
-    let again = pytest_with(&options, &["-n2", tests[1], tests[0]]).unwrap();
-    again.assert_clean().assert_says(" suppressed)");
+    Some(format!("suppressions='{}'", known.display()))
+}
+
+#[test]
+fn a_baseline_of_pytest_holds_with_workers_in_another_order_and_for_a_new_user_of_a_cache() {
+    let folder = tempfile::tempdir().unwrap();
+    let [leak, double_free] = ["test_bugs.py::test_leak", "test_bugs.py::test_double_free"];
+    let old = [leak, double_free, "shared_cache.py::test_old"];
+    let Some(options) = baseline(folder.path(), |options| pytest_with(options, &old)) else {
+        return;
+    };
+    let all = ["-n2", "shared_cache.py", double_free, leak];
+    let outcome = pytest_with(&options, &all).unwrap();
+    outcome.assert_exit(1).assert_says("devsan: 1 finding (");
+    assert!(
+        after("ERROR shared_cache.py::", &outcome.stdout) == ["test_leaks"].into()
+            && outcome.stdout.contains(" 6 passed, 1 error ")
+            && !outcome.stdout.contains("/_pytest/"),
+        "{outcome}"
+    );
+}
+
+fn googletest(gpu: &Stack, source: &str) -> PathBuf {
+    let config = devsan().args(["config", "--cflags"]).run();
+    let mut flags: Vec<_> = config.assert_exit(0).stdout.split_whitespace().collect();
+    flags.push("-lgtest");
+    gpu.compile_portable(format!("fixtures/runners/{source}"), &flags)
+}
+
+#[test]
+fn a_baseline_of_googletest_holds_whichever_test_fills_a_cache() {
+    let Some(gpu) = stack(STACK) else { return };
+    let (tests, folder) = (
+        googletest(gpu, "gtest-cache.cpp"),
+        tempfile::tempdir().unwrap(),
+    );
+    let run = |options: &str, filter: &str, seed: u32| {
+        let mut command = command(gpu, &tests);
+        command.args([
+            format!("--gtest_filter={filter}"),
+            format!("--gtest_random_seed={seed}"),
+        ]);
+        command.arg("--gtest_shuffle").checked(options).run()
+    };
+    let known = baseline(folder.path(), |options| Some(run(options, "*.Old", 1))).unwrap();
+    run(&known, "Cache.New", 1).assert_clean();
+    for seed in 1..=4 {
+        run(&known, "-Leak.New", seed).assert_clean();
+        // What one process leaks twice is no cache.
+        run(&known, "*", seed)
+            .assert_exit(1)
+            .assert_says(" in scratch");
+    }
+
+    let later = folder.path().join("found");
+    run(&format!("report_dir='{}'", later.display()), "Cache.New", 1).assert_exit(1);
+    let mut report = devsan();
+    report.args(["report", "--fail-on-findings", "--suppressions"]);
+    report
+        .arg(folder.path().join("known"))
+        .arg(later)
+        .run()
+        .assert_exit(0);
 }
 
 #[test]
 fn googletest_charges_each_finding_to_its_test() {
     let Some(gpu) = stack(STACK) else { return };
-    let config = devsan().args(["config", "--cflags"]).run();
-    let mut flags: Vec<_> = config.assert_exit(0).stdout.split_whitespace().collect();
-    flags.push("-lgtest");
-    let tests = gpu.compile_portable("fixtures/runners/gtest.cpp", &flags);
+    let tests = googletest(gpu, "gtest.cpp");
 
     let outcome = command(gpu, "devsan").args(["run", "--"]).arg(&tests).run();
     let stdout = &outcome.assert_exit(1).stdout;
@@ -254,10 +306,7 @@ fn pytest_skips_the_tests_after_a_guard_page_fault() {
 #[test]
 fn googletest_skips_the_tests_after_a_guard_page_fault() {
     let Some(gpu) = stack(STACK) else { return };
-    let config = devsan().args(["config", "--cflags"]).run();
-    let mut flags: Vec<_> = config.assert_exit(0).stdout.split_whitespace().collect();
-    flags.push("-lgtest");
-    let tests = gpu.compile_portable("fixtures/runners/gtest-guard-pages.cpp", &flags);
+    let tests = googletest(gpu, "gtest-guard-pages.cpp");
     let outcome = command(gpu, &tests).checked("guard_pages=back").run();
     let stdout = &outcome.assert_exit(1).stdout;
     for (verdict, test) in [

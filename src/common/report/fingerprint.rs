@@ -34,17 +34,68 @@ pub fn v2(finding: &Finding) -> String {
     let frames = frames
         .take_while(|frame| !is_runner(frame))
         .filter(is_blamed);
-    let mut calls: Vec<_> = frames
-        .filter(|frame| function(frame) != "_start")
-        .map(|frame| [function(frame), container_but_program(frame)])
-        .collect();
-    // How deep a function recurses follows its input.
-    calls.dedup();
+    let calls = calls(frames);
     let is_suspect = |_: &&String| blames_kernels(&finding.kind);
     let kernels = finding.kernels.iter().filter(is_suspect);
     let kernels: BTreeSet<_> = kernels.map(String::as_str).collect();
     let head = [finding.kind.as_str()].into_iter().chain(kernels);
-    hash(head.chain([V2]).chain(calls.into_iter().flatten()))
+    hash(head.chain([V2]).chain(calls))
+}
+
+/// Names a leak by its exact size and the calls beneath its test. That is all which stays the same
+/// when another test is the first to fill a cache.
+pub fn any_test(finding: &Finding) -> Option<String> {
+    let size = finding.leaked_bytes?.to_string();
+    let frames = beneath_test(&finding.stack).filter(|it| it.iter().any(|it| it.is_own()))?;
+    Some(hash([&*size].into_iter().chain(calls(frames))))
+}
+
+/// Names the buffer of a bad call by where it was allocated, in whichever test. The position tells
+/// apart the buffers of one build that share a name.
+pub fn buffer(finding: &Finding) -> Option<(String, Position)> {
+    let stack = &finding.notes.iter().find(|note| note.allocation)?.stack;
+    let users = || stack.iter().filter(|frame| !frame.vendor);
+    let frames = beneath_test(stack).unwrap_or_else(|| users().collect());
+    Some((hash(calls(frames)), users().map(place).collect()))
+}
+
+fn calls<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> impl Iterator<Item = &'a str> {
+    let frames = frames.into_iter().filter(|it| function(it) != "_start");
+    let mut calls: Vec<_> = frames
+        .map(|frame| [function(frame), container_but_program(frame)])
+        .collect();
+    // How deep a function recurses follows its input.
+    calls.dedup();
+    calls.into_iter().flatten()
+}
+
+/// The user's frames that a test, or else `main`, has called. `None` if the stack has neither.
+fn beneath_test(stack: &[Frame]) -> Option<Vec<&Frame>> {
+    /// How Catch2 and doctest name the functions of tests.
+    const GENERATED: [&str; 3] = [
+        "CATCH2_INTERNAL_TEST_",
+        "C_A_T_C_H_T_E_S_T_",
+        "DOCTEST_ANON_FUNC_",
+    ];
+    /// Cargo calls a test through a closure that is named after it.
+    fn name(frame: &Frame) -> &str {
+        function(frame).split("::{").next().unwrap_or_default()
+    }
+    let is_main = |name: &str| ["main", "<module>"].contains(&name) || name.ends_with("::main");
+    let runner = stack.iter().position(is_runner);
+    let called = &stack[..runner.unwrap_or(stack.len())];
+    let mut own = called.iter().rev().filter(|it| it.is_own()).map(name);
+    let generated = own
+        .clone()
+        .find(|name| GENERATED.iter().any(|it| name.starts_with(it)));
+    let test = match (generated, own.next()?, own.next()) {
+        (Some(test), ..) => test,
+        (_, test, _) if runner.is_some() || test.starts_with("test_") => test,
+        (_, main, Some(test)) if is_main(main) && test.starts_with("test_") => test,
+        (_, outermost, _) => Some(outermost).filter(|it| is_main(it))?,
+    };
+    let beneath = called.iter().take_while(|frame| name(frame) != test);
+    Some(beneath.filter(|frame| !frame.vendor).collect())
 }
 
 /// Whether other kernels make it another bug. Which ones are unfinished is a matter of timing.
@@ -80,13 +131,12 @@ fn container_but_program(frame: &Frame) -> &str {
 pub type Position = Vec<(u64, u32)>;
 
 pub fn position(finding: &Finding) -> Position {
-    let place = |frame: &Frame| {
-        (
-            frame.line.map(u64::from).or(frame.offset).unwrap_or(0),
-            frame.column.unwrap_or(0),
-        )
-    };
     finding.blamed().into_iter().map(place).collect()
+}
+
+fn place(frame: &Frame) -> (u64, u32) {
+    let line = frame.line.map(u64::from).or(frame.offset);
+    (line.unwrap_or(0), frame.column.unwrap_or(0))
 }
 
 /// 64-bit FNV-1a of the words, each ended by a zero byte. The standard library's hashes may change.

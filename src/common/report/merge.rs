@@ -31,9 +31,12 @@ pub struct Merged {
     pub skipped: Vec<String>,
 }
 
+#[derive(Default)]
 pub struct Bug {
     /// The first one read. The second bug with one fingerprint has `-2` appended to it, and so on.
     pub finding: Finding,
+    /// The same with each buffer that was allocated elsewhere, by its [`fingerprint::buffer`].
+    pub other_buffers: BTreeMap<(String, Position), Finding>,
     pub count: u64,
     /// For a leak, the most that one occurrence lost.
     pub most_leaked: Option<u64>,
@@ -60,16 +63,20 @@ pub struct Run {
 impl Merged {
     /// Hides bugs after the fact.
     pub fn suppress(&mut self, rules: &mut Suppressions) {
-        self.bugs.retain(|bug| {
-            let largest = Finding {
-                leaked_bytes: bug.most_leaked,
-                ..bug.finding.clone()
+        self.bugs.retain_mut(|bug| {
+            let mut used = BTreeSet::new();
+            let mut is_hidden = |finding: &Finding| {
+                let rule = rules.claim_for(finding, bug.most_leaked, &bug.processes);
+                rule.map(|rule| used.insert(rule.to_string())).is_some()
             };
-            let rule = rules.claim(&largest).map(ToString::to_string);
-            let count = rule.map(|rule| self.suppressed.entry(rule).or_default());
-            count
-                .map(|count| *count = count.saturating_add(bug.processes.len() as u64))
-                .is_none()
+            let is_first_hidden = is_hidden(&bug.finding);
+            bug.other_buffers.retain(|_, other| !is_hidden(other));
+            for rule in used {
+                let count = self.suppressed.entry(rule).or_default();
+                *count = count.saturating_add(bug.processes.len() as u64);
+            }
+            let show = |(_, next)| bug.finding = bug.finding.with_buffer_of(next);
+            !is_first_hidden || bug.other_buffers.pop_first().map(show).is_some()
         });
     }
 
@@ -198,6 +205,11 @@ impl Merger {
                     site.most_leaked = site.most_leaked.max(leaked_bytes);
                 }
             }
+            Event::OtherBuffer { id, finding } => {
+                if let Some(&(site, _)) = run.findings.get(&id) {
+                    self.sites[site].meet(*finding);
+                }
+            }
             Event::Suppressed { rule, count } => {
                 let total = self.merged.suppressed.entry(rule.clone()).or_default();
                 raise(run.suppressed.entry(rule).or_default(), count, total);
@@ -233,18 +245,15 @@ impl Merger {
             .entry(finding.build.clone())
             .or_default()
             .insert(position.clone());
-        let index = *family.sites.entry(position).or_insert_with(|| {
-            let (processes, scopes) = Default::default();
-            self.sites.push(Bug {
+        let index = *family.sites.entry(position).or_insert(self.sites.len());
+        match self.sites.get_mut(index) {
+            Some(site) => site.meet(finding),
+            None => self.sites.push(Bug {
                 finding,
-                count: 0,
-                most_leaked: None,
-                processes,
                 witness: process,
-                scopes,
-            });
-            self.sites.len() - 1
-        });
+                ..Bug::default()
+            }),
+        }
         let site = &mut self.sites[index];
         site.count = site.count.saturating_add(1);
         site.most_leaked = site.most_leaked.max(leaked);
@@ -321,7 +330,28 @@ impl Family {
 }
 
 impl Bug {
+    /// Keeps another occurrence if its buffer is new. Lines cannot be compared between builds.
+    fn meet(&mut self, other: Finding) {
+        let Some((first, new)) =
+            fingerprint::buffer(&self.finding).zip(fingerprint::buffer(&other))
+        else {
+            return;
+        };
+        let has_name = |known: &(String, Position)| known.0 == new.0;
+        let is_moved = other.build != self.finding.build
+            && (has_name(&first) || self.other_buffers.keys().any(has_name));
+        if new != first && !is_moved {
+            let other = self.finding.with_buffer_of(other);
+            self.other_buffers.entry(new).or_insert(other);
+        }
+    }
+
     fn absorb(mut self, other: Self) -> Self {
+        self.meet(other.finding);
+        other
+            .other_buffers
+            .into_values()
+            .for_each(|it| self.meet(it));
         self.count = self.count.saturating_add(other.count);
         self.most_leaked = self.most_leaked.max(other.most_leaked);
         self.processes.extend(other.processes);

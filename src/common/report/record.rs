@@ -64,6 +64,11 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         leaked_bytes: Option<u64>,
     },
+    /// One of the repeats of finding `id` had a buffer that was allocated elsewhere.
+    OtherBuffer {
+        id: usize,
+        finding: Box<Finding>,
+    },
     /// This rule has now hidden `count` distinct findings.
     Suppressed {
         rule: String,
@@ -158,6 +163,9 @@ pub struct Note {
     /// It is about the suspect's launch, so it is shown first. Fingerprints go by the stored order.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub leads: bool,
+    /// Its stack allocated the buffer that the guilty call misused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allocation: bool,
 }
 
 impl Finding {
@@ -201,6 +209,16 @@ impl Finding {
     /// The line to look at.
     pub fn site(&self) -> Option<&Frame> {
         self.callers().first().copied()
+    }
+
+    /// This call, with what `other` says of its buffer.
+    pub fn with_buffer_of(&self, other: Self) -> Self {
+        Self {
+            stack: self.stack.clone(),
+            fingerprint: self.fingerprint.clone(),
+            fingerprint_v2: self.fingerprint_v2.clone(),
+            ..other
+        }
     }
 
     pub fn frames_mut(&mut self) -> impl Iterator<Item = &mut Frame> {

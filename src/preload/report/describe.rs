@@ -18,6 +18,16 @@ pub(super) fn guilty_stack(finding: &Finding) -> StackId {
     site.map_or(StackId::NONE, |site| site.stack)
 }
 
+/// The allocation of a buffer that a call misused. One call may be given many.
+pub(super) fn allocation_stack(finding: &Finding) -> Option<StackId> {
+    // The call that sees a fault has nothing to do with the buffer near it.
+    let is_fault = matches!(finding.problem, Problem::DeviceFault { .. });
+    let buffer = guilty_site(finding)
+        .and(finding.buffer)
+        .filter(|_| !is_fault);
+    buffer.map(|buffer| buffer.allocated.stack)
+}
+
 fn guilty_site(finding: &Finding) -> Option<Site> {
     finding
         .site

@@ -1,13 +1,13 @@
 //! A suppression file that hides the bugs known today, and no others.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 
 use devsan_shadow::Kind;
 
-use crate::report::fingerprint::V2;
+use crate::report::fingerprint::{self, V2};
 use crate::report::merge::Merged;
-use crate::report::suppressions::{self, ANY_KIND, FINGERPRINT, MAX_BYTES, Rule, Suppressions};
+use crate::report::suppressions::{self, Rule, Suppressions};
 use crate::report::text::{headline, inert};
 
 /// A known leak may grow by this factor, as its size often follows a test's input.
@@ -45,25 +45,46 @@ fn is_headline(line: &str) -> bool {
 
 /// No two rules get one name, or `--list-unused` could not tell them apart.
 fn append(merged: &Merged, mut taken: HashSet<String>, out: &mut dyn Write) -> io::Result<()> {
+    let repeated = repeated_leaks(merged);
     for bug in &merged.bugs {
-        let finding = &bug.finding;
-        // A rule cannot name a kind that only a later release knows.
-        let mut known = Kind::ALL.into_iter().map(Kind::name);
-        let kind = known.find(|&kind| kind == finding.kind).unwrap_or(ANY_KIND);
-        let (mut name, leaked) = match &finding.fingerprint_v2 {
-            Some(name) => (format!("{V2}{name}"), bug.most_leaked),
-            None => (finding.fingerprint.clone(), None),
-        };
-        let family = name.split('-').next().unwrap_or_default().to_owned();
-        for ordinal in 2_u64.. {
-            if taken.insert(name.clone()) {
-                break;
+        for finding in [&bug.finding].into_iter().chain(bug.other_buffers.values()) {
+            let v2 = bug
+                .finding
+                .fingerprint_v2
+                .as_ref()
+                .map(|name| format!("{V2}{name}"));
+            let mut name = v2
+                .clone()
+                .unwrap_or_else(|| bug.finding.fingerprint.clone());
+            let family = name.split('-').next().unwrap_or_default().to_owned();
+            for ordinal in 2_u64.. {
+                if taken.insert(name.clone()) {
+                    break;
+                }
+                name = format!("{family}-{ordinal}");
             }
-            name = format!("{family}-{ordinal}");
+            let mut rule = Rule::for_fingerprint(&finding.kind, &name);
+            rule.buffer = fingerprint::buffer(finding).map(|it| it.0);
+            if v2.is_some() {
+                rule.any_test = fingerprint::any_test(finding).filter(|it| !repeated.contains(it));
+                rule.max_bytes = bug.most_leaked.map(|bytes| bytes.saturating_mul(GROWTH));
+            }
+            writeln!(out, "# {}\n{}", headline(finding), inert(&rule.to_string()))?;
         }
-        let limit = leaked.map(|bytes| format!(" {MAX_BYTES}{}", bytes.saturating_mul(GROWTH)));
-        let rule = format!("{kind}:{FINGERPRINT}{name}{}", limit.unwrap_or_default());
-        writeln!(out, "# {}\n{}", headline(finding), inert(&rule))?;
     }
     Ok(())
+}
+
+/// The [`fingerprint::any_test`] of each leak that one process had twice, and that so is no cache.
+fn repeated_leaks(merged: &Merged) -> HashSet<String> {
+    let mut seen: HashMap<String, (u64, HashSet<usize>)> = HashMap::new();
+    for bug in &merged.bugs {
+        if let Some(name) = fingerprint::any_test(&bug.finding) {
+            let (count, processes) = seen.entry(name).or_default();
+            *count = count.saturating_add(bug.count);
+            processes.extend(&bug.processes);
+        }
+    }
+    seen.retain(|_, (count, processes)| *count > processes.len() as u64);
+    seen.into_keys().collect()
 }

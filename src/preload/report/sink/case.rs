@@ -15,6 +15,8 @@ pub(super) struct Case {
     pub key: Key,
     /// A digest of its other stacks. A rule may match one occurrence by these, and not the next.
     pub history: u64,
+    /// Where the misused buffer was allocated. A baseline has a rule for each such place.
+    pub allocation: Option<StackId>,
     pub leaked_bytes: Option<u64>,
 }
 
@@ -24,6 +26,7 @@ impl Case {
         Self {
             key: (kind, stack, digest(suspects.collect::<BTreeSet<_>>())),
             history: 0,
+            allocation: None,
             leaked_bytes: None,
         }
     }
@@ -33,6 +36,10 @@ impl Case {
             leaked_bytes: Some(bytes),
             ..Self::new(Kind::Leak, stack, &[])
         }
+    }
+
+    pub fn with_allocation(self, allocation: Option<StackId>) -> Self {
+        Self { allocation, ..self }.with_history(allocation)
     }
 
     pub fn with_history(self, history: impl Hash) -> Self {

@@ -25,6 +25,8 @@ pub(super) struct Ledger {
     rulings: HashMap<(Key, u64), Ruling>,
     /// By their ids.
     printed: Vec<Printed>,
+    /// The allocation stacks with which each bug has been stored.
+    buffers: HashSet<(Key, StackId)>,
     /// The bugs that each rule has hidden.
     suppressed: HashMap<String, HashSet<Key>>,
     /// Under `defer_leaks`, the scope that left a buffer, by its allocation stack and address.
@@ -96,21 +98,11 @@ impl Ledger {
         let Case {
             key,
             history,
+            allocation,
             leaked_bytes,
         } = case;
-        // A fuzzer chooses how much each of its inputs leaks, so a rule's limit does not apply.
         let is_fuzzed = scope.is_some() && crate::options::get().abort_on_error;
-        let is_counted = |finding: &Finding| {
-            let leaked_bytes = finding.leaked_bytes.filter(|_| !is_fuzzed);
-            !self.suppress(
-                key,
-                &Finding {
-                    leaked_bytes,
-                    ..finding.clone()
-                },
-            )
-        };
-        let Some(mut finding) = finding.filter(is_counted) else {
+        let Some(mut finding) = finding.filter(|it| !self.suppress(key, it, is_fuzzed)) else {
             self.rulings
                 .insert((key, history), Ruling::Hidden { leaked_bytes });
             return false;
@@ -124,9 +116,17 @@ impl Ledger {
                 scope.findings.push(finding.clone());
             }
         }
+        let is_new_buffer = self.buffers.len() < MOST_FINDINGS
+            && allocation.is_some_and(|stack| self.buffers.insert((key, stack)));
         // Another thread may have entered it while this one was looking up symbols.
         match self.verdicts.get(&key) {
-            Some(&verdict) => self.count(verdict, finding.scope, leaked_bytes),
+            Some(&verdict) => {
+                self.count(verdict, finding.scope.clone(), leaked_bytes);
+                if let (Verdict::Printed { id }, true) = (verdict, is_new_buffer) {
+                    let finding = finding.into();
+                    self.store(Event::OtherBuffer { id, finding });
+                }
+            }
             None => {
                 let verdict = self.publish(finding);
                 self.verdicts.insert(key, verdict);
@@ -135,8 +135,13 @@ impl Ledger {
         true
     }
 
-    fn suppress(&mut self, key: Key, finding: &Finding) -> bool {
-        let Some(rule) = self.suppressions.claim(finding).map(ToString::to_string) else {
+    fn suppress(&mut self, key: Key, finding: &Finding, is_fuzzed: bool) -> bool {
+        let rule = if is_fuzzed {
+            self.suppressions.claim_fuzzed(finding)
+        } else {
+            self.suppressions.claim(finding)
+        };
+        let Some(rule) = rule.map(ToString::to_string) else {
             return false;
         };
         self.note(&format!("{rule} suppresses {}", headline(finding)));

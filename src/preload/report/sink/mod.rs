@@ -71,7 +71,8 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
     let kind = finding.kind();
     let stack = describe::guilty_stack(&finding);
     let kernels = kernels::of(&finding);
-    let mut case = Case::new(kind, stack, &kernels);
+    let mut case =
+        Case::new(kind, stack, &kernels).with_allocation(describe::allocation_stack(&finding));
     if HAS_RULES.load(Relaxed) {
         let stacks = describe::finding(&finding)
             .into_iter()

@@ -36,15 +36,22 @@ const PLUMBING: [&str; 15] = [
 pub(super) fn finding(found: &shadow::Finding) -> Finding {
     let passages = describe::finding(found);
     let suspect = kernels::suspect(found);
-    let launch = suspect.map(|work| work.site.stack);
-    let launch = passages.iter().position(|it| Some(it.1) == launch);
+    let note_of = |stack| passages.iter().skip(1).position(|it| it.1 == stack);
+    let launch = suspect
+        .map(|work| work.site.stack)
+        .filter(|&it| it != passages[0].1);
+    let launch = launch.and_then(note_of);
+    let allocation = describe::allocation_stack(found).and_then(note_of);
     let mut finding = in_symbols(found.kind(), found.address, passages);
     finding.kernels = kernels::of(found)
         .into_iter()
         .map(kernels::demangled)
         .collect();
     finding.suspect = suspect.and(finding.kernels.first().cloned());
-    if let Some(first) = launch.and_then(|passage| passage.checked_sub(1))
+    if let Some(note) = allocation {
+        finding.notes[note].allocation = true;
+    }
+    if let Some(first) = launch
         && let [launch, rest @ ..] = &mut finding.notes[first..]
     {
         let operands = rest.iter_mut().take_while(|it| it.message.starts_with(' '));
