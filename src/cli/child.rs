@@ -7,10 +7,13 @@ use std::{io, ptr};
 
 use libc::{SIG_BLOCK, SIG_DFL, SIG_IGN, SIG_SETMASK, SIGCHLD, SIGPIPE, c_int, sigset_t};
 
-/// Runs `command` to its end, handing on every signal that is sent to this process meanwhile.
+use super::witness::Witness;
+
+/// Runs `command` to its end, handing on every signal that this process gets and it does not.
 ///
 /// From here on a broken pipe is an error here, not a signal: it must not replace the verdict.
 pub(super) fn run(command: &mut Command) -> io::Result<ExitStatus> {
+    let mut witness = Witness::start().ok();
     let signals = Signals::take();
     let (inherited, parent) = (signals.inherited, std::process::id());
     // SAFETY: the closure makes system calls only, which is allowed between fork and exec.
@@ -33,9 +36,18 @@ pub(super) fn run(command: &mut Command) -> io::Result<ExitStatus> {
             return Ok(status);
         }
         stop_with(child.id());
-        if let Some(signal) = signals.next() {
-            // SAFETY: the child has not been waited for, so the id is still its own.
-            unsafe { libc::kill(child.id().cast_signed(), signal) };
+        let Some((signal, is_from_terminal)) = signals.next() else {
+            continue;
+        };
+        let seen = witness.as_mut().and_then(|it| it.has_seen(signal).ok());
+        // A late answer would be taken for that of the next question.
+        witness.take_if(|_| seen.is_none());
+        let id = child.id().cast_signed();
+        // SAFETY: the child has not been waited for, so the id is still its own.
+        unsafe {
+            if !seen.unwrap_or(is_from_terminal) || libc::getpgid(id) != libc::getpgrp() {
+                libc::kill(id, signal);
+            }
         }
     }
 }
@@ -113,8 +125,8 @@ impl Signals {
         }
     }
 
-    /// Waits for a signal, and returns it if the child has not had it too.
-    fn next(&self) -> Option<c_int> {
+    /// Waits for a signal, and says whether a terminal sent it. `None` if it is our own business.
+    fn next(&self) -> Option<(c_int, bool)> {
         // SAFETY: zeroes are a valid `siginfo_t`, and both pointers outlive the call.
         let (signal, info) = unsafe {
             let mut info: libc::siginfo_t = zeroed();
@@ -125,7 +137,7 @@ impl Signals {
         };
         let from_terminal = info.si_code == libc::SI_KERNEL
             && matches!(signal, libc::SIGINT | libc::SIGQUIT | libc::SIGWINCH);
-        (signal > 0 && signal != SIGCHLD && !from_terminal).then_some(signal)
+        (signal > 0 && signal != SIGCHLD).then_some((signal, from_terminal))
     }
 }
 

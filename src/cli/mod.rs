@@ -11,6 +11,7 @@ mod probe;
 mod report;
 mod rules;
 mod run;
+mod witness;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -40,6 +41,8 @@ enum Command {
     },
     #[command(hide = true)]
     Probe(probe::Args),
+    #[command(hide = true)]
+    Witness,
 }
 
 /// Runs the command line of this process, and returns its exit code.
@@ -59,6 +62,7 @@ fn execute(command: Command) -> io::Result<u8> {
         Command::Inject(args) => args.execute(),
         Command::Config(args) => args.execute(),
         Command::Probe(args) => args.execute(),
+        Command::Witness => witness::serve(),
         Command::LibPath => print(&[embed::library_path()?.as_os_str().as_bytes(), b"\n"].concat()),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -119,11 +119,17 @@ fn a_killed_process_loses_no_finding_and_is_named() {
 #[test]
 fn a_process_that_outlives_the_launcher_says_that_nobody_reads_its_findings() {
     let Some(shell) = Shell::new() else { return };
-    let script = "mkfifo go; $devsan run -- sh -c '(cat go; $bugs overcopy) &'; : >go";
-    shell
-        .run(script)
-        .assert_says("WARNING: DevSanitizer: cannot write")
+    let late = |steps| {
+        shell.run(&format!(
+            "rm -f go; mkfifo go; $devsan run -- sh -c '(cat go; $bugs {steps}) &'; : >go"
+        ))
+    };
+    late("clean").assert_clean();
+    let outcome = late("overcopy leak");
+    outcome
+        .assert_says("will not count its findings; report_dir would keep them")
         .assert_says("SUMMARY");
+    assert_eq!(outcome.stderr.matches("WARNING").count(), 1, "{outcome}");
 }
 
 #[test]

@@ -290,6 +290,44 @@ fn the_launcher_stops_when_its_program_stops_itself() {
 }
 
 #[test]
+fn a_signal_to_the_group_arrives_once_and_so_does_one_to_the_launcher() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    let program = stack.compile("fixtures/clients/signals.c", &[]);
+    let outcome = support::devsan().arg("run").arg(program).run();
+    assert_eq!(outcome.assert_exit(0).stdout, "2\n");
+}
+
+#[test]
+fn the_closing_line_says_what_escaped_a_check() {
+    let (Some(shell), Some(stack)) = (Shell::new(), support::stack("ze-1.8")) else {
+        return;
+    };
+    let program = stack.compile("fixtures/clients/unchecked.c", &[]);
+    let run = |command: &str| {
+        let script = format!("$devsan run -- {command}");
+        shell.command(&script).env("escape", &program).run()
+    };
+    run("$escape raw-exit")
+        .assert_finds(&["out-of-bounds-copy"])
+        .assert_says(" in 1 process (1 with no leak check)\n");
+    for command in [
+        "env -i ONLY=this /usr/bin/env",
+        "$escape spawn /usr/bin/env",
+        "$escape execle /usr/bin/env",
+        "$escape execl /usr/bin/env",
+        r#"python3 -c "import subprocess; subprocess.run('env', env={'ONLY': 'this'})""#,
+    ] {
+        let outcome = run(command);
+        outcome.assert_says(" in 0 processes; not checked, as the environment was cleared: env\n");
+        assert_eq!(outcome.assert_exit(0).stdout, "ONLY=this\n");
+    }
+    let kept = run("env A=1 sh -c '$bugs clean; true'");
+    assert!(kept.stderr.ends_with(" in 1 process\n"), "{kept}");
+}
+
+#[test]
 fn an_ignored_buffer_is_no_leak_and_keeps_its_other_checks() {
     let Some(shell) = Shell::new() else { return };
     run(&shell, "$devsan run $gate fresh ignore").assert_clean();

@@ -25,6 +25,8 @@ pub struct Merged {
     pub processes: Vec<Run>,
     pub warnings: BTreeSet<String>,
     pub pools: BTreeSet<String>,
+    /// The programs that were started with no devsan in their environment.
+    pub unchecked: BTreeSet<String>,
     /// How many findings each rule hid.
     pub suppressed: BTreeMap<String, u64>,
     /// What could not be read, and why.
@@ -174,6 +176,10 @@ impl Merger {
     }
 
     fn add(&mut self, Record { process, event, .. }: Record) {
+        if let Event::Unchecked = event {
+            self.merged.unchecked.insert(process.program);
+            return;
+        }
         let runs = &mut self.merged.processes;
         let index = *self
             .by_token
@@ -218,7 +224,7 @@ impl Merger {
             Event::Pool { message } => _ = self.merged.pools.insert(message),
             Event::Totals(totals) => run.totals = run.totals.combine(totals, u64::max),
             Event::End { leak_check } => (run.ended, run.leak_check) = (true, leak_check),
-            Event::Unknown => {}
+            Event::Unchecked | Event::Unknown => {}
         }
     }
 

@@ -81,6 +81,8 @@ pub enum Event {
     Pool {
         message: String,
     },
+    /// The record's `program` was started with no devsan in its environment. Its other fields are empty.
+    Unchecked,
     Totals(Totals),
     /// The process reached its exit handlers.
     End {
@@ -89,6 +91,20 @@ pub enum Event {
     /// Written by a later release.
     #[serde(other)]
     Unknown,
+}
+
+/// The line of an [`Event::Unchecked`], made in `buffer` by a caller that must not allocate.
+pub fn unchecked_line<'a>(program: &str, buffer: &'a mut [u8]) -> std::io::Result<&'a [u8]> {
+    use std::io::Write;
+    let mut line = std::io::Cursor::new(buffer);
+    write!(
+        line,
+        r#"{{"devsan":{VERSION},"process":"","host":"","pid":0,"event":"unchecked","program":"#
+    )?;
+    serde_json::to_writer(&mut line, program)?;
+    line.write_all(b"}\n")?;
+    let len = line.position() as usize;
+    Ok(&line.into_inner()[..len])
 }
 
 /// How much has been checked.

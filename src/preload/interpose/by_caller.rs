@@ -1,15 +1,17 @@
-//! Exports that mean something to devsan only when a runtime calls them. Each is a stub that looks
-//! at its caller and then jumps, so for anybody else it leaves neither a frame nor a changed register.
+//! Exports that mean something to devsan only when a runtime calls them, or that are variadic. Each is a
+//! stub that looks at its call and then jumps, so it leaves neither a frame nor a changed register.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
+use super::exec;
+use super::libc_functions::next;
 use crate::process::{guarded, reentry};
 use crate::runtime::{self, tool};
 use crate::stack::module_at;
 use crate::sys::library::{self, Address, Cached, real_dlsym};
 
-/// Each function picks the target from the return address.
+/// Each function picks the target from the return address, and may take the [`Arguments`] too.
 macro_rules! stubs {
     ($($name:ident by $pick:path;)*) => {$(
         #[unsafe(no_mangle)]
@@ -22,7 +24,7 @@ macro_rules! stubs {
                 ".irp n, 0,1,2,3,4,5,6,7", r"movaps [rsp + 16 * \n], xmm\n", ".endr",
                 "mov [rsp + 128], rdi", "mov [rsp + 136], rsi", "mov [rsp + 144], rdx", "mov [rsp + 152], rcx",
                 "mov [rsp + 160], r8", "mov [rsp + 168], r9", "mov [rsp + 176], rax",
-                "mov rdi, [rsp + 184]", "call {pick}", "mov r11, rax",
+                "mov rdi, [rsp + 184]", "lea rsi, [rsp + 128]", "call {pick}", "mov r11, rax",
                 ".irp n, 0,1,2,3,4,5,6,7", r"movaps xmm\n, [rsp + 16 * \n]", ".endr",
                 "mov rdi, [rsp + 128]", "mov rsi, [rsp + 136]", "mov rdx, [rsp + 144]", "mov rcx, [rsp + 152]",
                 "mov r8, [rsp + 160]", "mov r9, [rsp + 168]", "mov rax, [rsp + 176]",
@@ -37,6 +39,55 @@ stubs! {
     abort by pick_abort;
     OnLoad by pick_on_load;
     OnUnload by pick_on_unload;
+    execl by pick_execl;
+    execlp by pick_execlp;
+    execle by pick_execle;
+}
+
+/// A stub's saved registers, which its return address and the rest of its arguments follow.
+#[repr(transparent)]
+struct Arguments(*const *const c_char);
+
+impl Arguments {
+    /// # Safety
+    /// The call must have had this argument, and only integers and pointers before it.
+    unsafe fn nth(&self, index: usize) -> *const c_char {
+        // SAFETY: the caller's promise. `rax` and the return address come after six registers.
+        unsafe { self.0.add(if index < 6 { index } else { index + 2 }).read() }
+    }
+}
+
+static EXECS: [(Cached, &str); 3] = [
+    (Cached::new(), "execl\0"),
+    (Cached::new(), "execlp\0"),
+    (Cached::new(), "execle\0"),
+];
+
+/// Looks them up now, as they are called after `vfork`.
+pub fn find_execs() -> [Address; 3] {
+    EXECS.each_ref().map(|(known, name)| next(known, name))
+}
+
+extern "C" fn pick_execl(_: usize, arguments: Arguments) -> Address {
+    // SAFETY: the first argument is the program.
+    unsafe { exec::starting(arguments.nth(0), exec::own()) };
+    find_execs()[0]
+}
+
+extern "C" fn pick_execlp(caller: usize, arguments: Arguments) -> Address {
+    pick_execl(caller, arguments);
+    find_execs()[1]
+}
+
+extern "C" fn pick_execle(_: usize, arguments: Arguments) -> Address {
+    // SAFETY: the program's arguments end with a null pointer, and its environment follows that.
+    unsafe {
+        let count = (1..)
+            .take_while(|&index| !arguments.nth(index).is_null())
+            .count();
+        exec::starting(arguments.nth(0), arguments.nth(count + 2).cast());
+    }
+    find_execs()[2]
 }
 
 /// Looks `abort` up now, as it may be called in a signal handler.

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 use libc::{FILE, STDERR_FILENO};
 
+use super::exec::{self, List};
 use crate::process::exit;
 use crate::report::sink;
 use crate::sys::library::{self, Address, Cached};
@@ -40,7 +41,7 @@ macro_rules! interposed {
 }
 
 /// `name` ends in a NUL.
-fn next(known: &Cached, name: &str) -> Address {
+pub(super) fn next(known: &Cached, name: &str) -> Address {
     let name = std::ffi::CStr::from_bytes_with_nul(name.as_bytes()).expect("one final NUL");
     // Where the C library comes before devsan, its definition is the first and not the next.
     // SAFETY: it is a pseudo-handle.
@@ -48,6 +49,17 @@ fn next(known: &Cached, name: &str) -> Address {
     known
         .get(|| library::next(name).or_else(first))
         .expect("the C library has it")
+}
+
+/// A pointer that is only handed on.
+type Any = *mut c_void;
+
+macro_rules! starting {
+    ($program:expr, $environment:expr, $start:expr) => {{
+        // SAFETY: both are what the C library is about to be given.
+        unsafe { exec::starting($program, $environment) };
+        $start
+    }};
 }
 
 interposed! {
@@ -60,6 +72,22 @@ interposed! {
         super::warn_of_unchecked_runtimes();
         next(handle)
     };
+
+    fn execve(path: *const c_char, arguments: List, environment: List) -> c_int =
+        |next| starting!(path, environment, next(path, arguments, environment));
+    fn execvpe(path: *const c_char, arguments: List, environment: List) -> c_int =
+        |next| starting!(path, environment, next(path, arguments, environment));
+    fn execv(path: *const c_char, arguments: List) -> c_int =
+        |next| starting!(path, exec::own(), next(path, arguments));
+    fn execvp(path: *const c_char, arguments: List) -> c_int =
+        |next| starting!(path, exec::own(), next(path, arguments));
+    fn posix_spawn(id: Any, path: *const c_char, actions: Any, flags: Any, arguments: List, environment: List) -> c_int =
+        |next| starting!(path, environment, next(id, path, actions, flags, arguments, environment));
+    fn posix_spawnp(id: Any, path: *const c_char, actions: Any, flags: Any, arguments: List, environment: List) -> c_int =
+        |next| starting!(path, environment, next(id, path, actions, flags, arguments, environment));
+    fn system(command: *const c_char) -> c_int = |next| starting!(c"sh".as_ptr(), exec::own(), next(command));
+    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE =
+        |next| starting!(c"sh".as_ptr(), exec::own(), next(command, mode));
 
     fn dup(old: c_int) -> c_int = |next| duplicated(next(old));
     fn dup2(old: c_int, new: c_int) -> c_int = |next| duplicated(next(old, new));

@@ -2,6 +2,7 @@
 
 mod by_caller;
 mod dlsym;
+mod exec;
 mod libc_functions;
 pub mod rebind;
 
@@ -16,6 +17,8 @@ ctor::declarative::ctor! {
         process::start(rebind::start());
         libc_functions::start();
         by_caller::start();
+        by_caller::find_execs();
+        exec::start();
         process::guarded(|| {
             rebind::refresh();
             runtime::ALL.iter().for_each(|runtime| (runtime.start)());

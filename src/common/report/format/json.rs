@@ -18,6 +18,7 @@ struct Document<'a, F, P> {
     totals: Totals,
     warnings: &'a BTreeSet<String>,
     pools: &'a BTreeSet<String>,
+    unchecked: &'a BTreeSet<String>,
     suppressed: &'a BTreeMap<String, u64>,
     skipped: &'a [String],
 }
@@ -61,6 +62,7 @@ pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
         totals: merged.totals(),
         warnings: &merged.warnings,
         pools: &merged.pools,
+        unchecked: &merged.unchecked,
         suppressed: &merged.suppressed,
         skipped: &merged.skipped,
     };

@@ -30,7 +30,8 @@ pub fn closing(merged: &Merged, style: Style) -> String {
             format_args!("devsan: {count} ended with no leak check: {names}"),
         );
     }
-    let color = match (merged.bugs.is_empty(), merged.processes.is_empty()) {
+    let is_doubtful = merged.processes.is_empty() || !merged.unchecked.is_empty();
+    let color = match (merged.bugs.is_empty(), is_doubtful) {
         (false, _) => RED,
         (true, false) => GREEN,
         (true, true) => "",
@@ -60,6 +61,14 @@ pub(super) fn verdict(merged: &Merged) -> String {
         counted(totals.copies, "copy"),
         counted(merged.processes.len() as u64, "process"),
     );
+    let cut_short = merged.processes.iter().filter(|run| !run.leak_check);
+    if let count @ 1.. = cut_short.count() {
+        text += &format!(" ({count} with no leak check)");
+    }
+    if !merged.unchecked.is_empty() {
+        text += "; not checked, as the environment was cleared: ";
+        text += &first_few(merged.unchecked.iter().cloned());
+    }
     if totals.guarded > 0 {
         let share = totals.guarded.saturating_mul(100) / totals.allocations.max(totals.guarded);
         text += &format!("; {share}% of the allocations had guard pages");
@@ -72,9 +81,7 @@ pub(super) fn verdict(merged: &Merged) -> String {
 
 /// Names the first few processes.
 pub(super) fn some_of<'a>(runs: impl ExactSizeIterator<Item = &'a Run>) -> String {
-    const NAMED: usize = 8;
-    let rest = runs.len().checked_sub(NAMED).filter(|&rest| rest > 0);
-    let names = runs.take(NAMED).map(|Run { process, .. }| {
+    first_few(runs.map(|Run { process, .. }| {
         let rank = process
             .rank
             .map(|rank| format!("rank {rank}, "))
@@ -83,9 +90,12 @@ pub(super) fn some_of<'a>(runs: impl ExactSizeIterator<Item = &'a Run>) -> Strin
             "{} ({rank}pid {} on {})",
             process.program, process.pid, process.host
         )
-    });
-    names
-        .chain(rest.map(|rest| format!("and {rest} more")))
-        .collect::<Vec<_>>()
-        .join(", ")
+    }))
+}
+
+fn first_few(names: impl ExactSizeIterator<Item = String>) -> String {
+    const NAMED: usize = 8;
+    let rest = names.len().checked_sub(NAMED).filter(|&rest| rest > 0);
+    let rest = rest.map(|rest| format!("and {rest} more"));
+    names.take(NAMED).chain(rest).collect::<Vec<_>>().join(", ")
 }

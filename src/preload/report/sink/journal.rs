@@ -1,15 +1,17 @@
 //! This process's report files: one for each launcher above it, and the one in `report_dir`.
 
 use std::env;
-use std::ffi::{OsStr, OsString};
-use std::fs;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::{fs, io};
 
 use super::output;
 use crate::options;
-use devsan_common::report::record::{Event, LAUNCHERS, Process, Record, VERSION, unique_name};
+use devsan_common::report::record::{
+    Event, LAUNCHERS, Process, Record, VERSION, unchecked_line, unique_name,
+};
 
 /// Where Open MPI, PMIx, MPICH and its kin, Cray's PALS, torchrun and Slurm put a process's rank.
 /// Slurm is last, as the others may run inside one of its tasks.
@@ -26,17 +28,44 @@ const RANKS: [&str; 7] = [
 /// In bytes, for each file.
 const MOST_UNWRITTEN: usize = 1 << 20;
 
-static PREFIXES: LazyLock<OsString> = LazyLock::new(|| env::var_os(LAUNCHERS).unwrap_or_default());
+const NO_LAUNCHER: &str = "the `devsan run` that started this process has ended or is on another \
+    host, and will not count its findings; report_dir would keep them";
+
+static PREFIXES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+    let text = env::var_os(LAUNCHERS).unwrap_or_default();
+    let lines = text.as_bytes().split(|&byte| byte == b'\n');
+    let lines = lines.filter(|line| !line.is_empty());
+    lines.map(|line| OsStr::from_bytes(line).into()).collect()
+});
+
+/// One file for each launcher, which all its processes share.
+static UNCHECKED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+    let file = |prefix: &PathBuf| prefix.with_added_extension("unchecked.jsonl");
+    PREFIXES.iter().map(file).collect()
+});
 
 /// Reads the environment before the program can clear it.
 pub(super) fn start() {
-    LazyLock::force(&PREFIXES);
+    LazyLock::force(&UNCHECKED);
+}
+
+/// Tells the launchers that `program` is being started without devsan. This is safe after `vfork`.
+pub fn unchecked(program: &[u8]) {
+    let name = program.utf8_chunks().next().map_or("", |it| it.valid());
+    let mut buffer = [0; 512];
+    if let Ok(line) = unchecked_line(name, &mut buffer) {
+        for path in &*UNCHECKED {
+            // A launcher that has ended no longer cares.
+            let _ = output::append(path, line);
+        }
+    }
 }
 
 /// Made at the first event, so a process that uses no GPU leaves no file.
 pub(super) struct Journal {
     process: Process,
     files: Vec<Destination>,
+    has_missed_launcher: bool,
 }
 
 struct Destination {
@@ -48,13 +77,7 @@ struct Destination {
 
 impl Journal {
     pub fn new() -> Self {
-        let launchers = PREFIXES
-            .as_bytes()
-            .split(|&byte| byte == b'\n')
-            .filter(|line| !line.is_empty());
-        let mut prefixes: Vec<PathBuf> = launchers
-            .map(|line| OsStr::from_bytes(line).into())
-            .collect();
+        let mut prefixes = PREFIXES.clone();
         if let Some(folder) = &options::get().report_dir
             && !prefixes
                 .iter()
@@ -78,6 +101,7 @@ impl Journal {
         Self {
             process,
             files: prefixes.into_iter().map(file).collect(),
+            has_missed_launcher: false,
         }
     }
 
@@ -97,6 +121,14 @@ impl Journal {
             let lines = format!("{unwritten}{json}\n");
             match output::append(path, lines.as_bytes()) {
                 Ok(()) => unwritten.clear(),
+                // A daemon may well outlive its launcher. Only a finding is worth a warning.
+                Err(why) if why.kind() == io::ErrorKind::NotFound && !is_in_report_dir(path) => {
+                    if matches!(record.event, Event::Finding { .. })
+                        && !std::mem::replace(&mut self.has_missed_launcher, true)
+                    {
+                        output::print(|style| style.warning(record.process.pid, NO_LAUNCHER));
+                    }
+                }
                 Err(why) if unwritten.is_empty() => {
                     *unwritten = format!("\n{lines}");
                     let message = format!("cannot write {}: {why}", path.display());
@@ -107,6 +139,10 @@ impl Journal {
             }
         }
     }
+}
+
+fn is_in_report_dir(path: &Path) -> bool {
+    path.parent() == options::get().report_dir.as_deref()
 }
 
 fn this_process() -> Process {

@@ -22,6 +22,7 @@ use devsan_shadow::{self as shadow, Described, Kind, Leak, ScopeId, Site};
 
 use self::case::Case;
 pub use self::counters::Counter;
+pub use self::journal::unchecked;
 use self::ledger::{Ledger, Occurrence};
 pub use self::output::follow_stderr;
 use super::{describe, kernels, symbolize};
