@@ -38,6 +38,8 @@ pub enum Origin {
     Image,
     /// Memory that is yet to be mapped. Likewise.
     Physical,
+    /// A block of the host's heap.
+    Heap,
 }
 
 impl Origin {
@@ -168,9 +170,11 @@ impl Buffer {
             block: user,
             placement: Placement::PLAIN,
             owner: match origin {
-                Origin::Mapped | Origin::Imported | Origin::Registered | Origin::Global => {
-                    Owner::Nobody
-                }
+                Origin::Mapped
+                | Origin::Imported
+                | Origin::Registered
+                | Origin::Global
+                | Origin::Heap => Owner::Nobody,
                 _ => Owner::Process,
             },
             device,

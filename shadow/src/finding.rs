@@ -214,11 +214,14 @@ pub struct Operation {
 }
 
 /// The leaked buffers of one allocation stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Leak {
     pub first: Described,
     pub bytes: u64,
     pub count: u64,
+    pub spans: Vec<Span>,
+    /// How many of them the program still points to, if that was looked into.
+    pub reachable: Option<u64>,
 }
 
 impl Finding {

@@ -13,6 +13,7 @@ mod buffer;
 mod canary;
 mod finding;
 mod gate;
+pub mod heap;
 mod ids;
 mod index;
 mod layout;

@@ -148,3 +148,43 @@ pub fn growth() {
         );
     }
 }
+
+pub fn host_heap() {
+    let Some(simulator) = stack("ze-1.8") else {
+        return;
+    };
+    let builds = [&["-O2"][..], &["-O2", "-fsanitize=address"]];
+    let programs = builds.map(|flags| simulator.compile("tests/bench/mallocs.cpp", flags));
+    let rows = [
+        (
+            "containers",
+            "a map of strings and vectors",
+            Target::AtMost(1.5),
+        ),
+        (
+            "pairs",
+            "four million bare `malloc` and `free` pairs",
+            Target::None,
+        ),
+    ];
+    for (work, name, target) in rows {
+        let [plain, ours, asan] = best_of(9, |contestant| {
+            let mut command = simulator.command(&programs[usize::from(contestant == 2)]);
+            command.arg(work).env("ASAN_OPTIONS", "detect_leaks=0");
+            if contestant == 1 {
+                command.checked("host_heap=1");
+            }
+            1e3 * numbers(command, false)[0]
+        });
+        row(
+            &format!("`host_heap=1`: {name}"),
+            &format!(
+                "plain {plain:.0} ms; AddressSanitizer {:.2}× plain",
+                asan / plain
+            ),
+            &format!("{ours:.0} ms"),
+            (ours / plain, "× plain"),
+            target,
+        );
+    }
+}

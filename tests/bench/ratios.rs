@@ -19,7 +19,7 @@ mod sys;
 
 use std::time::Instant;
 
-const ROWS: [(&str, fn()); 9] = [
+const ROWS: [(&str, fn()); 10] = [
     ("append", hooks::append),
     ("range", ranges::one_thread),
     ("cores", ranges::all_cores),
@@ -28,6 +28,7 @@ const ROWS: [(&str, fn()); 9] = [
     ("memory", hooks::memory),
     ("churn", hooks::churn),
     ("grow", hooks::growth),
+    ("malloc", hooks::host_heap),
     ("fuzz", fuzz::scopes),
 ];
 

@@ -5,6 +5,7 @@ mod cuda;
 mod fuzzing;
 mod gate;
 mod hip;
+mod host_heap;
 mod hsa;
 mod layers;
 mod library;

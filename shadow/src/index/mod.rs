@@ -21,6 +21,8 @@ pub(crate) enum Tier {
     Chunk,
     Mapping,
     Block,
+    /// Apart from the others, and unknown to [`Index::locate`].
+    Heap,
 }
 
 impl Tier {
@@ -30,6 +32,7 @@ impl Tier {
         match origin {
             Origin::Chunk => Self::Chunk,
             Origin::Mapped => Self::Mapping,
+            Origin::Heap => Self::Heap,
             _ => Self::Block,
         }
     }
@@ -100,7 +103,7 @@ pub struct Index {
     /// Every block there has ever been lies between these. The lowest address is inverted, so that
     /// both start at zero and only grow.
     bounds: [AtomicU64; 2],
-    roots: [Link; 3],
+    roots: [Link; 4],
     nodes: Nodes,
     slots: Arena<Slot>,
 }
@@ -221,7 +224,8 @@ impl Writer {
             self.slots_made - 1
         });
         let index = &*self.index;
-        for (bound, new) in index.bounds.iter().zip([!block.start, block.last()]) {
+        let bounds = index.bounds.iter().filter(|_| tier != Tier::Heap);
+        for (bound, new) in bounds.zip([!block.start, block.last()]) {
             bound.store(bound.load(Relaxed).max(new), Relaxed);
         }
         index.write(|| {

@@ -118,7 +118,7 @@ impl Shadow {
         (record.state, record.ended) = (State::Held, Some(site));
         let (origin, user) = (record.origin, record.user);
         match Tier::of(origin) {
-            Tier::Chunk => return,
+            Tier::Chunk | Tier::Heap => return,
             Tier::Mapping => self.clear(Tier::Chunk, user),
             Tier::Block => self.clear(Tier::Mapping, user),
         }

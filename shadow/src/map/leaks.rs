@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 
 use crate::{
     Buffer, BufferRef, Described, DeviceId, Leak, Origin, Owner, Retired, ScopeId, Shadow, Site,
-    State,
+    Span, State,
 };
 
 impl Shadow {
@@ -136,6 +136,30 @@ impl Shadow {
     }
 }
 
+impl Leak {
+    fn add(&mut self, span: Span) {
+        self.bytes = self.bytes.saturating_add(span.len);
+        self.count += 1;
+        self.spans.push(span);
+    }
+
+    /// Notes which of its spans have been `reached` or, if `only_lost`, drops those. Returns whether
+    /// any are left.
+    pub fn judge(&mut self, reached: &[bool], only_lost: bool) -> bool {
+        let (spans, mut reachable) = (std::mem::take(&mut self.spans), 0);
+        (self.bytes, self.count) = (0, 0);
+        for (span, &is_reached) in spans.into_iter().zip(reached) {
+            if !(is_reached && only_lost) {
+                reachable += u64::from(is_reached);
+                self.add(span);
+            }
+        }
+        self.reachable = Some(reachable);
+        let first = self.spans.first();
+        first.inspect(|&&span| self.first.span = span).is_some()
+    }
+}
+
 /// By stack, largest first.
 fn grouped(leaked: impl IntoIterator<Item = Described>) -> Vec<Leak> {
     let mut groups = HashMap::new();
@@ -144,10 +168,11 @@ fn grouped(leaked: impl IntoIterator<Item = Described>) -> Vec<Leak> {
             first,
             bytes: 0,
             count: 0,
+            spans: Vec::new(),
+            reachable: None,
         };
         let group = groups.entry(first.allocated.stack).or_insert(none_yet);
-        group.bytes = group.bytes.saturating_add(first.span.len);
-        group.count += 1;
+        group.add(first.span);
     }
     let mut leaks: Vec<_> = groups.into_values().collect();
     leaks.sort_unstable_by_key(|leak| (Reverse(leak.bytes), leak.first.allocated.stack));

@@ -5,6 +5,7 @@ mod arguments;
 mod canaries;
 mod damage;
 mod free;
+mod host;
 mod leaks;
 mod objects;
 mod pools;
@@ -212,7 +213,11 @@ impl Shadow {
 
     /// The buffer, live or not, that is closest to `address`.
     pub fn nearest(&self, address: u64) -> Option<Described> {
-        let records = self.buffers.iter().flatten();
+        let records = self
+            .buffers
+            .iter()
+            .flatten()
+            .filter(|it| it.origin != Origin::Heap);
         let closest = || records.min_by_key(|record| record.user.distance(address));
         self.innermost(address)
             .map(|buffer| &self[buffer])

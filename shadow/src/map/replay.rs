@@ -22,7 +22,8 @@ impl Recordings {
     /// The record of a buffer is being dropped. A mapping or a chunk is made again on purpose for
     /// a list to find it there, so only allocations count.
     pub fn outlive(&mut self, buffer: BufferRef, record: &Buffer) {
-        if self.steps == 0 || record.origin != Origin::Allocated || record.state == State::Live {
+        let is_allocation = matches!(record.origin, Origin::Allocated | Origin::Heap);
+        if self.steps == 0 || !is_allocation || record.state == State::Live {
             return;
         }
         self.gone.insert(buffer, record.describe());

@@ -52,6 +52,9 @@ options! {
     exitcode: u8 = "23";
     /// Report buffers that are live when their context, their runtime or the process ends.
     detect_leaks: bool = "1";
+    /// Which leaks to report: all, or only the lost, to which the program has no pointer left. lost
+    /// turns host_heap on.
+    leaks: Leaks = "all";
     /// Hold back the leaks of a test or other scope until exit, so that a cache which is freed in
     /// the end fails nothing.
     defer_leaks: bool = "0";
@@ -69,6 +72,9 @@ options! {
     /// The most MiB that guard pages may add on each device, if not a quarter of its memory.
     /// Buffers beyond that get redzones.
     guard_mb: Option<u64> = "";
+    /// Know the blocks of the program's malloc and new, so that the host's end of a copy is checked
+    /// too, and a leak says whether it is lost.
+    host_heap: bool = "0";
     /// MiB of freed memory to hold back from reuse, for each device.
     quarantine_mb: u64 as Bounded<{ 1 << 30 }> = "256";
     /// KiB to poison at the start of each freed buffer, so that a late write shows.
@@ -115,6 +121,7 @@ options! {
 choices! {
     CheckAt { Free = "free", Sync = "sync", Launch = "launch" }
     GuardPages { Off = "off", Back = "back", Front = "front" }
+    Leaks { All = "all", Lost = "lost" }
     Pools { Auto = "auto", Off = "off", Keep = "keep" }
     ZeRoute { Symbols = "symbols", Tracer = "tracer" }
     Color { Auto = "auto", Always = "always", Never = "never" }
@@ -181,6 +188,10 @@ impl Options {
             .flatten()
             .filter(|(key, _)| !is_overridden(key))
             .try_for_each(|(key, value)| self.set(key, value.unwrap_or_default()))
+    }
+
+    pub fn knows_host_heap(&self) -> bool {
+        self.host_heap || self.leaks == Leaks::Lost
     }
 
     /// The options that name a file or a folder, with their absolute paths.

@@ -5,8 +5,9 @@ use devsan_shadow::{
     Work,
 };
 
+use super::host::Pageable;
 use super::{Call, Checker, Code, Counter};
-use crate::sys::{self, sanitizers};
+use crate::sys;
 
 /// The call has been reported and must not be made. The hook returns the runtime's code for an
 /// invalid argument, and sees to it that the call's completion event still fires.
@@ -78,13 +79,18 @@ impl Checker {
     /// Checks a call that reads or writes memory, and returns the buffers that it uses. Of two wrong
     /// sides only the destination is reported.
     pub fn transfer(&self, call: &Call, sides: Sides) -> Result<Uses, Refused> {
-        self.check_sides(call, sides)
+        self.check_sides(call, sides, Pageable::Staged)
     }
 
-    /// The same for a plain copy, for which the arithmetic of rows falls away.
+    /// The same for a runtime that touches even pageable host memory only when the work runs.
+    pub fn transfer_in_place(&self, call: &Call, sides: Sides) -> Result<Uses, Refused> {
+        self.check_sides(call, sides, Pageable::InPlace)
+    }
+
+    /// As that, for a plain copy, for which the arithmetic of rows falls away.
     #[inline]
     pub fn copy(&self, call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused> {
-        self.check_sides(call, Sides::linear(to, from, size))
+        self.check_sides(call, Sides::linear(to, from, size), Pageable::InPlace)
     }
 
     /// Checks a call that names memory and neither reads nor writes it, such as a hint. The runtime
@@ -128,14 +134,19 @@ impl Checker {
     }
 
     #[inline(always)]
-    fn check_sides(&self, call: &Call, Sides { to, from }: Sides) -> Result<Uses, Refused> {
+    fn check_sides(
+        &self,
+        call: &Call,
+        Sides { to, from }: Sides,
+        pageable: Pageable,
+    ) -> Result<Uses, Refused> {
         self.sink.count(Counter::Copies);
         let mut uses = Uses::new();
         if let Some(to) = to {
-            self.check_side(call, to, Role::Destination, &mut uses)?;
+            self.check_side(call, (to, Role::Destination), pageable, &mut uses)?;
         }
         if let Some(from) = from {
-            self.check_side(call, from, Role::Source, &mut uses)?;
+            self.check_side(call, (from, Role::Source), pageable, &mut uses)?;
         }
         if let (Some(to), Some(from)) = (to, from)
             && to.hull().intersection(from.hull()).is_some()
@@ -152,8 +163,8 @@ impl Checker {
     fn check_side(
         &self,
         call: &Call,
-        region: Region,
-        role: Role,
+        (region, role): (Region, Role),
+        pageable: Pageable,
         uses: &mut Uses,
     ) -> Result<(), Refused> {
         let buffer = match self.index.locate(region.hull()) {
@@ -161,10 +172,11 @@ impl Checker {
             Located::Outside => None,
             Located::Unsure => self.check_fully(call, region, role)?,
         };
-        match buffer {
-            Some(buffer) => uses.push(Use { buffer, role }),
-            None if sanitizers::has_asan() => self.check_host(call, region, role)?,
-            None => {}
+        if let Some(buffer) = buffer {
+            uses.push(Use { buffer, role });
+        }
+        if self.looks_at_host(buffer) {
+            self.check_host_side(call, (region, role), (buffer, pageable), uses)?;
         }
         Ok(())
     }
@@ -235,31 +247,6 @@ impl Checker {
             self.state().shadow.forget_history(buffer);
         }
         replaced
-    }
-
-    #[cold]
-    fn check_host(&self, call: &Call, region: Region, role: Role) -> Result<(), Refused> {
-        let Some(poisoned) = region.each_row().find_map(sanitizers::first_poisoned) else {
-            return Ok(());
-        };
-        let span = region.hull();
-        let problem = match poisoned.freed {
-            true => Problem::StaleUse {
-                role,
-                len: Some(span.len),
-                kernel: None,
-            },
-            false => Problem::HostPoisoned { role, span },
-        };
-        Err(self.refuse(
-            call,
-            Finding {
-                problem,
-                address: poisoned.address,
-                site: None,
-                buffer: None,
-            },
-        ))
     }
 
     #[cold]

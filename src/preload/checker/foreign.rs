@@ -1,5 +1,7 @@
 //! Memory that devsan did not allocate. It has bounds, and never redzones of this process's.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use devsan_shadow::{Buffer, DeviceId, Family, Id, Memory, Operation, Origin, Span};
 
 use super::{Call, Checker, Code, Counter};
@@ -24,6 +26,8 @@ impl Checker {
         });
         if record.origin == Origin::Registered {
             record.memory = Memory::Host;
+            self.host.has_registered.store(true, Relaxed);
+            self.state().aliases.remove(&record.user.start);
         }
         let record = record.in_scope(call.scope());
         if record.user.len > 0 {
@@ -68,7 +72,9 @@ impl Checker {
 
     /// Forgets the registered memory in `span`. The addresses stay valid.
     pub fn unregister(&self, span: Span) {
-        self.state().shadow.disown(Origin::Registered, span);
+        let mut state = self.state();
+        state.aliases.remove(&span.start);
+        state.shadow.disown(Origin::Registered, span);
     }
 
     /// Records a variable of `module`, unless it is known already. `family` names the unloading.

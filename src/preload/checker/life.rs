@@ -199,12 +199,16 @@ impl Checker {
 
     pub(super) fn report_leaks(
         &self,
-        leaks: Vec<Leak>,
+        mut leaks: Vec<Leak>,
         ended_by: Option<Site>,
         scope: Option<ScopeId>,
     ) {
         // After a fault, runtimes refuse the frees that would have come.
-        if !leaks.is_empty() && !self.life.faulted.load(Relaxed) {
+        if leaks.is_empty() || self.life.faulted.load(Relaxed) {
+            return;
+        }
+        self.sort_out(&mut leaks);
+        if !leaks.is_empty() {
             self.sink.leaks(leaks, ended_by, scope);
         }
     }

@@ -15,6 +15,7 @@ mod foreign;
 mod free;
 mod graph;
 mod guard;
+mod host;
 mod in_flight;
 pub mod ipc;
 mod launch;
@@ -47,12 +48,13 @@ pub use self::device::{Device, DeviceError, Progress, read_host, split_for, writ
 pub use self::free::{Free, Timing};
 pub use self::graph::{Command, Node};
 pub use self::guard::{Guarding, Paging, VirtualMemory};
+pub use self::host::HostHeap;
 pub use self::launch::{Param, ParamKind, Signature};
 pub use self::ordered::{Fence, Stream};
 pub use self::ordered_pools::{PoolFigure, PoolTraits};
 pub use self::query::{Known, NOWHERE, View};
 pub use self::work::Steps;
-use crate::options::{CheckAt, Options};
+use crate::options::{CheckAt, Leaks, Options};
 use crate::report::sink::Counter;
 use crate::sys::Lock;
 use crate::sys::lock::{Guard, assert_none_held};
@@ -66,6 +68,7 @@ pub struct Config {
     pub check_at: CheckAt,
     pub nan_fill: bool,
     pub require_wait: bool,
+    pub leaks: Leaks,
 }
 
 impl From<&Options> for Config {
@@ -89,6 +92,7 @@ impl From<&Options> for Config {
             check_at: options.check_at,
             nan_fill: options.nan_fill,
             require_wait: options.require_wait,
+            leaks: options.leaks,
         }
     }
 }
@@ -129,6 +133,7 @@ pub struct Checker {
     /// A bit for each runtime that the program may be calling unseen.
     distrusted: AtomicU32,
     life: life::Life,
+    host: host::Host,
     state: Lock<State>,
 }
 
@@ -144,6 +149,8 @@ struct State {
     empty_chunks: Tally,
     /// The variables that have been adopted, by module.
     globals: HashMap<Id, Vec<Span>>,
+    /// Where the host has registered memory, by the other address that devices know it by.
+    aliases: HashMap<u64, u64>,
     exports: ipc::Exports,
     traffic: quarantine::Traffic,
     deferred: deferred::Frees,
@@ -169,6 +176,7 @@ impl Checker {
             now: AtomicU64::new(0),
             distrusted: AtomicU32::new(0),
             life: life::Life::default(),
+            host: host::Host::new(config.leaks),
             state: Lock::new(State {
                 shadow,
                 devices: HashMap::new(),
@@ -176,6 +184,7 @@ impl Checker {
                 empty_buffers: Tally::default(),
                 empty_chunks: Tally::default(),
                 globals: HashMap::new(),
+                aliases: HashMap::new(),
                 exports: ipc::Exports::default(),
                 traffic: quarantine::Traffic::default(),
                 deferred: deferred::Frees::default(),

@@ -4,6 +4,8 @@ mod by_caller;
 mod dlsym;
 mod exec;
 mod libc_functions;
+mod malloc;
+mod module;
 pub mod rebind;
 
 use std::ffi::c_char;
@@ -20,6 +22,7 @@ ctor::declarative::ctor! {
         by_caller::find_execs();
         exec::start();
         process::guarded(|| {
+            malloc::start();
             rebind::refresh();
             runtime::ALL.iter().for_each(|runtime| (runtime.start)());
         });

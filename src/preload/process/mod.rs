@@ -2,6 +2,7 @@
 
 mod caller;
 pub mod exit;
+pub mod heap;
 pub mod hook;
 pub mod injection;
 pub mod reentry;
@@ -30,10 +31,11 @@ pub fn checker() -> &'static Checker {
     #[cold]
     fn make() -> &'static Checker {
         let made = sys::with_room(|| {
-            Box::new(Checker::new(
-                Config::from(options::get()),
-                Box::new(Reports),
-            ))
+            let mut checker = Checker::new(Config::from(options::get()), Box::new(Reports));
+            if options::get().knows_host_heap() {
+                checker.know(&heap::ProgramHeap);
+            }
+            Box::new(checker)
         });
         let made: &'static Checker = Box::leak(made);
         made.survive_forks();

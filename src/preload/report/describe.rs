@@ -39,6 +39,7 @@ pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Vec<Passage> {
         first,
         bytes,
         count,
+        ..
     } = leak;
     let things = match first.origin {
         Origin::Image => "image(s)",
@@ -49,8 +50,18 @@ pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Vec<Passage> {
     let end = ended_by.map(|site| (format!("found{}", by(&site)), site.stack));
     [(text, first.allocated.stack)]
         .into_iter()
+        .chain(reachability(leak).map(|text| (text, StackId::NONE)))
         .chain(end)
         .collect()
+}
+
+fn reachability(leak: &Leak) -> Option<String> {
+    let them = if leak.count == 1 { "it" } else { "them" };
+    Some(match leak.reachable? {
+        0 => format!("lost: the program has no pointer to {them}"),
+        all if all == leak.count => format!("still reachable: the program has a pointer to {them}"),
+        some => format!("{} lost, and {some} still reachable", leak.count - some),
+    })
 }
 
 /// What went wrong and where, then what led up to it.
@@ -335,7 +346,7 @@ fn transfer(role: Role, len: Option<u64>) -> String {
 /// Where a buffer came from and, if it is gone, how it went.
 fn history(buffer: &Described) -> Vec<Passage> {
     let (birth, death) = match buffer.origin {
-        Origin::Allocated | Origin::Chunk => ("allocated", "freed"),
+        Origin::Allocated | Origin::Chunk | Origin::Heap => ("allocated", "freed"),
         Origin::Image | Origin::Physical => ("created", "destroyed"),
         Origin::Reserved => ("reserved", "freed"),
         Origin::Mapped => ("mapped", "unmapped"),
@@ -413,6 +424,7 @@ fn subject(buffer: &Described) -> String {
         (Origin::Registered, _) => "range of registered host memory",
         (Origin::Global, _) => "device variable",
         (Origin::Chunk, _) => "pool chunk",
+        (Origin::Heap, _) => "heap block",
         (Origin::Image, _) => "image",
         (Origin::Physical, _) => "physical memory object",
         (Origin::Allocated, Memory::Device) => "device buffer",

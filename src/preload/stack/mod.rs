@@ -141,6 +141,41 @@ fn unwind(thread: &mut Thread, start: &Registers, limit: Limit) -> StackId {
     })
 }
 
+/// The stack that has just the call which returns to `address`.
+pub(crate) fn of_one(address: usize) -> StackId {
+    let frame = Frame::returning_to(address, Frame::is_current);
+    intern(StackId::NONE, frame.as_slice(), &[])
+}
+
+/// The module of the call that returns to `address`, and how far above that return address the next
+/// one lies, if that is fixed.
+pub(crate) fn frame_of(address: usize) -> Option<(Option<&'static Module>, Option<u16>)> {
+    let frame = Frame::returning_to(address, Frame::is_current)?;
+    let size = match frame.rule {
+        Rule::Step {
+            base: rule::Base::Sp,
+            offset,
+            ..
+        } => offset.try_into().ok(),
+        _ => None,
+    };
+    Some((frame.module, size))
+}
+
+/// Whether one `part` in so many of the room for stacks, or for frames, has been used.
+pub(crate) fn has_used(part: usize) -> bool {
+    STACKS.len() >= MAX_STACKS / part || Frame::count() >= MAX_FRAMES / 2
+}
+
+/// Whether this thread has captured a stack before, and can do so again without the C library.
+pub(crate) fn is_warm() -> bool {
+    Thread::exists()
+}
+
+pub(crate) fn has_python() -> bool {
+    python::is_present()
+}
+
 /// The module whose code called devsan.
 #[inline(never)]
 pub(crate) fn calling_module() -> Option<&'static Module> {

@@ -67,6 +67,10 @@ impl Module {
         self.range.contains(&address)
     }
 
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
     pub fn is_executable(&self) -> bool {
         self.name.is_empty()
     }

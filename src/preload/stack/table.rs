@@ -42,6 +42,10 @@ impl<T: Sync + 'static, const CAP: usize> Table<T, CAP> {
         }
     }
 
+    pub fn len(&self) -> usize {
+        self.len.load(Relaxed) as usize
+    }
+
     pub fn get(&self, number: u32) -> Option<&'static T> {
         let slot = self.by_number.get((number as usize).checked_sub(1)?)?;
         Self::follow(slot).map(|entry| &entry.value)

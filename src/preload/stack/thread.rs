@@ -56,6 +56,10 @@ impl Thread {
         result
     }
 
+    pub fn exists() -> bool {
+        ![null_mut(), UNAVAILABLE].contains(&CURRENT.get())
+    }
+
     /// For a walk from `start`. It knows the rest of this thread's stack to be readable.
     pub fn reader(&self, start: &Registers) -> Reader {
         let is_own = self.stack.contains(&start.sp);

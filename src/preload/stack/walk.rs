@@ -38,6 +38,10 @@ impl Frame {
         Some(&FRAMES.intern(mix(0, address), matches, make)?.value)
     }
 
+    pub(super) fn count() -> usize {
+        FRAMES.len()
+    }
+
     /// Whether the code at this address is still the same.
     #[inline]
     pub(super) fn is_current(&self) -> bool {

@@ -7,9 +7,11 @@ pub mod library;
 pub mod linkage;
 pub mod lock;
 mod map;
+mod memory;
 pub mod registers;
 mod room;
 pub mod sanitizers;
+mod sparse;
 mod thread;
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int};
@@ -25,7 +27,9 @@ pub use self::callback::Callback;
 pub use self::heap::{Heap, without_malloc};
 pub use self::lock::Lock;
 pub use self::map::{Map, map};
+pub use self::memory::{is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word};
 pub use self::room::{own_stack, with_room, with_room_for_a_hook};
+pub use self::sparse::Sparse;
 pub use self::thread::{Backoff, forget_thread_id, thread_id, without_cancellation};
 
 /// Declares `$name` as an `Option` of a symbol that the process may lack. The loader fills it in,
@@ -49,33 +53,6 @@ macro_rules! weak {
 }
 
 pub(crate) use weak;
-
-/// Whether the host can read the byte at `address`. If the kernel will not say, it can.
-pub fn is_readable(address: u64) -> bool {
-    let mut byte = 0u8;
-    let into = libc::iovec {
-        iov_base: (&raw mut byte).cast(),
-        iov_len: 1,
-    };
-    let from = libc::iovec {
-        iov_base: address as *mut _,
-        iov_len: 1,
-    };
-    // The raw call, as sanitizers would check `from` in the wrapper.
-    // SAFETY: the kernel validates `from`, and writes at most one byte, to `byte`.
-    let read = unsafe {
-        libc::syscall(
-            libc::SYS_process_vm_readv,
-            libc::getpid(),
-            &into,
-            1usize,
-            &from,
-            1usize,
-            0usize,
-        )
-    };
-    read == 1 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
-}
 
 /// Sets a variable of the environment. Unlike `setenv`, this frees nothing that another thread may
 /// be reading: the library may have been loaded with a plugin, when there are threads already.

@@ -11,6 +11,7 @@ weak!(TSAN = "__tsan_init": extern "C" fn());
 weak!(IGNORE_BEGIN = "AnnotateIgnoreWritesBegin": extern "C" fn(*const c_char, c_int));
 weak!(IGNORE_END = "AnnotateIgnoreWritesEnd": extern "C" fn(*const c_char, c_int));
 weak!(FIRST_POISONED = "__asan_region_is_poisoned": extern "C" fn(u64, u64) -> u64);
+weak!(LSAN = "__lsan_ignore_object": extern "C" fn(u64));
 weak!(FREE_STACK = "__asan_get_free_stack": extern "C" fn(u64, &mut u64, usize, &mut c_int) -> usize);
 weak!(LOCATE = "__asan_locate_address":
     extern "C" fn(u64, *mut c_char, usize, &mut u64, &mut u64) -> *const c_char);
@@ -29,6 +30,10 @@ pub fn unobserved<T>(body: impl FnOnce() -> T) -> T {
 #[inline]
 pub fn has_asan() -> bool {
     FIRST_POISONED.is_some()
+}
+
+pub fn has_lsan() -> bool {
+    LSAN.is_some()
 }
 
 /// A byte that AddressSanitizer would not let the host touch.

@@ -40,7 +40,7 @@ unsafe fn check(call: &Call, copies: &[BatchCopy]) -> Result<Uses, Refused> {
     let mut uses = Uses::new();
     // SAFETY: the caller's promise.
     for (dst, src, size) in copies.iter().flat_map(|copy| unsafe { entries(copy) }) {
-        let checked = checker().transfer(call, Sides::linear(dst, src, size));
+        let checked = checker().transfer_in_place(call, Sides::linear(dst, src, size));
         let fire_all = |_: &_| copies.iter().for_each(|copy| event::fire(copy.completion));
         uses.extend(checked.inspect_err(fire_all)?);
     }

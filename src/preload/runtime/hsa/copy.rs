@@ -121,7 +121,7 @@ impl<'a> Order<'a> {
         }
         let check = || {
             checker()
-                .transfer(call, Sides::copy(dst, src))
+                .transfer_in_place(call, Sides::copy(dst, src))
                 .inspect_err(|_| event::fire(self.done))
         };
         self.submit(call, check, real)

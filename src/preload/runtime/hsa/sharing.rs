@@ -90,6 +90,7 @@ fn lock(call: &Call, span: Span, out: Out<Pointer>, real: impl FnOnce(Span) -> S
         if session::current().is_some_and(|it| it.needs_locks) {
             let for_agents = Span::new(out.value(), span.len);
             memory::adopt(call, Origin::Registered, LOCKED, for_agents);
+            checker().note_alias(for_agents.start, span.start);
             LOCKS.lock().entry(span.start).or_default().push(for_agents);
         }
     })

@@ -21,7 +21,7 @@ appends! { pub static CALLS, exported = true;
         Some((to_box, from_box)) => {
             let to = region(to, to_box, from_box, [to_row, to_slice]);
             let from = region(from, from_box, from_box, [from_row, from_slice]);
-            checker().transfer(call, Sides::copy(to, from)).into()
+            checker().transfer_in_place(call, Sides::copy(to, from)).into()
         }
         None => Task::Nothing,
     };
@@ -69,7 +69,7 @@ pub fn copy(call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused>
 }
 
 pub fn fill(call: &Call, to: u64, size: u64) -> Result<Uses, Refused> {
-    checker().transfer(call, Sides::writing(Region::linear(to, size)))
+    checker().transfer_in_place(call, Sides::writing(Region::linear(to, size)))
 }
 
 /// One side of a region copy. Drivers take the size from the source alone. A depth of zero makes

@@ -57,7 +57,7 @@ fn check(
     let image = IMAGES.lock().get(&image).copied();
     let known = image.and_then(|image| region(start, image, part.get(), pitches));
     // Whatever the layout, the first byte is used.
-    checker().transfer(call, side(known.unwrap_or(Region::linear(start, 1))))
+    checker().transfer_in_place(call, side(known.unwrap_or(Region::linear(start, 1))))
 }
 
 /// The memory side of a copy of `part`, or of the whole image. A pitch of zero means no gaps.

@@ -1,0 +1,136 @@
+//! The search for pointers to leaked buffers: from the program's globals, stacks and thread-locals,
+//! through its live blocks. What devsan and the runtimes keep for themselves is left out.
+
+use devsan_shadow::Span;
+use devsan_shadow::heap::{Blocks, HeapBlock, Maker, Marking};
+
+use super::{threads, trace};
+use crate::stack::{Module, module_at};
+use crate::sys::library::each_module;
+use crate::sys::{self, Sparse, linkage};
+
+/// How the names of the runtimes and their drivers start, and those of devsan and its simulators.
+const BOOKKEEPERS: [&str; 7] = [
+    "libze_",
+    "libhsa-runtime",
+    "libhsakmt",
+    "libamdhip64",
+    "libcuda.so",
+    "libigdgmm",
+    "libdevsan",
+];
+
+fn is_bookkeeper(module: &Module) -> bool {
+    let name = module.file_name();
+    module.is_devsan() || BOOKKEEPERS.iter().any(|it| name.starts_with(it))
+}
+
+/// The error says why a buffer that was not reached need not be lost.
+pub(super) fn search(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Result<Marking, String> {
+    let mut search = Search::new(blocks, buffers);
+    let own = threads::own().ok_or("the kernel does not let this process read its own memory")?;
+    search.follow(&own.registers, [own.spans, variables()].concat());
+    if search.marking.has_reached_all() {
+        return Ok(search.marking);
+    }
+    // Other threads run on, and one may move a pointer from where the search has yet to go to where
+    // it has been. It is unlikely to do that to two searches.
+    for is_last in [false, true] {
+        let others = threads::others()?;
+        let is_alone = others.is_empty();
+        for thread in others {
+            search.follow(&thread.registers, thread.spans);
+        }
+        if is_alone || is_last || search.marking.has_reached_all() {
+            break;
+        }
+        let reached = buffers.iter().filter(|it| search.marking.has_reached(it.0));
+        let mut known: Vec<_> = reached.map(|it| it.0.start).collect();
+        let own = threads::own().unwrap_or_default();
+        known.extend(own.registers);
+        search = Search::new(blocks, buffers);
+        search.follow(&known, [own.spans, variables()].concat());
+    }
+    Ok(search.marking)
+}
+
+/// The globals of the program's modules, and this thread's variables in them.
+fn variables() -> Vec<Span> {
+    let mut all = Vec::new();
+    each_module(|_, info| {
+        let headers = linkage::headers(info).iter();
+        let spans = headers.filter_map(|header| {
+            let start = match header.p_type {
+                libc::PT_LOAD if header.p_flags & libc::PF_W != 0 => {
+                    info.dlpi_addr + header.p_vaddr
+                }
+                libc::PT_TLS if !info.dlpi_tls_data.is_null() => info.dlpi_tls_data as u64,
+                _ => return None,
+            };
+            Some(Span::new(start, header.p_memsz))
+        });
+        all.push((info.dlpi_phdr.addr(), spans.collect::<Vec<_>>()));
+        true
+    });
+    all.retain(|&(inside, _)| !module_at(inside).is_some_and(is_bookkeeper));
+    all.into_iter().flat_map(|(_, spans)| spans).collect()
+}
+
+struct Search {
+    marking: Marking,
+    /// A copy of the memory that starts at `window_start`. Neighbours share one system call.
+    window: Vec<u64>,
+    window_start: u64,
+}
+
+impl Search {
+    const WINDOW: usize = 2048;
+
+    fn new(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Self {
+        let (mut live, mut verdicts) = (Vec::new(), sys::map());
+        blocks.each_live(|block| {
+            // A runtime also allocates in its own threads, and in calls that have no hook.
+            let judge = || trace::module(block.allocated).is_some_and(is_bookkeeper);
+            let is_theirs = *verdicts.entry(block.allocated.0).or_insert_with(judge);
+            let maker = if is_theirs {
+                Maker::Runtime
+            } else {
+                block.maker
+            };
+            live.push(HeapBlock { maker, ..block });
+        });
+        Self {
+            marking: Marking::new(live, buffers),
+            window: Vec::new(),
+            window_start: 0,
+        }
+    }
+
+    fn follow(&mut self, words: &[u64], roots: Vec<Span>) {
+        words.iter().for_each(|&word| self.marking.visit(word));
+        let mut unread = [roots, self.marking.unread()].concat();
+        while !unread.is_empty() {
+            unread.into_iter().for_each(|span| self.read(span));
+            unread = self.marking.unread();
+        }
+    }
+
+    fn read(&mut self, span: Span) {
+        let (mut at, end) = (span.start.next_multiple_of(8), span.end() as u64 / 8 * 8);
+        while at < end {
+            if !Span::new(self.window_start, 8 * self.window.len() as u64).contains(at) {
+                self.window.resize(Self::WINDOW, 0);
+                let read = sys::peek(at, &mut self.window);
+                self.window.truncate(read);
+                self.window_start = at;
+            }
+            let words = &self.window[(at - self.window_start) as usize / 8..];
+            let words = &words[..words.len().min((end - at) as usize / 8)];
+            words.iter().for_each(|&word| self.marking.visit(word));
+            at = match words.len() as u64 {
+                0 => (at + 1).next_multiple_of(devsan_shadow::PAGE),
+                count => at + 8 * count,
+            };
+        }
+    }
+}
