@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use crate::cli::Shell;
-use crate::support::{self, Outcome, Run};
+use crate::support::{self, Binding, Outcome, Run};
 
 fn build(flags: &[&str]) -> PathBuf {
     let header = format!("-I{}", support::repo("src/api").display());
@@ -246,9 +246,10 @@ fn old_findings_in_a_reused_folder_are_pointed_out() {
 fn a_program_that_uses_an_unchecked_api_is_told_so() {
     let Some(shell) = Shell::new() else { return };
     let told = "loads OpenCL, and devsan does not check";
-    let script = "gcc -shared -x c /dev/null -o libOpenCL.so.1 &&
-        echo 'int main(void) {}' | gcc -x c - -o kernels -Wl,--no-as-needed,-rpath,$PWD -L. -l:libOpenCL.so.1 &&
-        $devsan run ./kernels";
+    let source =
+        "int clGetPlatformIDs(); int main(void) { int count; clGetPlatformIDs(0, 0L, &count); }";
+    shell.write("kernels.c", source);
+    let script = "gcc kernels.c -o kernels -l:libOpenCL.so.1 && $devsan run ./kernels";
     run(&shell, script).assert_exit(0).assert_says(told);
     let doctor = run(&shell, "$devsan doctor ./kernels");
     assert!(doctor.stdout.contains(told), "{doctor}");
@@ -291,27 +292,44 @@ fn the_launcher_stops_when_its_program_stops_itself() {
 
 #[test]
 fn a_signal_to_the_group_arrives_once_and_so_does_one_to_the_launcher() {
-    let Some(stack) = support::stack("ze-1.8") else {
-        return;
-    };
-    let program = stack.compile("fixtures/clients/signals.c", &[]);
+    let program = support::compile("fixtures/clients/signals.c", &[]);
     let outcome = support::devsan().arg("run").arg(program).run();
     assert_eq!(outcome.assert_exit(0).stdout, "2\n");
 }
 
 #[test]
-fn the_closing_line_says_what_escaped_a_check() {
-    let (Some(shell), Some(stack)) = (Shell::new(), support::stack("ze-1.8")) else {
+fn the_closing_line_says_that_a_go_program_had_no_leak_check() {
+    let (Some(stack), Some(go)) = (support::stack("ze-1.8"), support::tool("go")) else {
         return;
     };
-    let program = stack.compile("fixtures/clients/unchecked.c", &[]);
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("go");
+    let (program, libgpu) = (folder.join("overrun"), stack.libgpu(Binding::Dlsym));
+    let mut build = Command::new(go);
+    build
+        .args(["build", "-o"])
+        .arg(&program)
+        .arg(support::repo("fixtures/clients/overrun.go"));
+    build
+        .env("GOCACHE", folder.join("cache"))
+        .env("LIBRARY_PATH", libgpu.parent().unwrap());
+    build.run().assert_exit(0);
+    let mut launcher = stack.with_libgpu(support::devsan().get_program(), Binding::Linked);
+    launcher
+        .arg("run")
+        .arg(program)
+        .run()
+        .assert_finds(&["out-of-bounds-copy"])
+        .assert_says(" in 1 process (1 with no leak check)\n");
+}
+
+#[test]
+fn the_closing_line_names_a_child_whose_environment_was_cleared() {
+    let Some(shell) = Shell::new() else { return };
+    let program = support::compile("fixtures/clients/unchecked.c", &[]);
     let run = |command: &str| {
         let script = format!("$devsan run -- {command}");
         shell.command(&script).env("escape", &program).run()
     };
-    run("$escape raw-exit")
-        .assert_finds(&["out-of-bounds-copy"])
-        .assert_says(" in 1 process (1 with no leak check)\n");
     for command in [
         "env -i ONLY=this /usr/bin/env",
         "$escape spawn /usr/bin/env",

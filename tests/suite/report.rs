@@ -255,6 +255,28 @@ fn version_1_files_still_open() {
     );
 }
 
+/// Commit ae18a7f wrote both files, from a run of the demo.
+#[test]
+fn the_first_releases_report_and_baseline_of_every_usual_kind_still_match() {
+    let (Some(shell), Some(stack)) = (Shell::new(), support::stack("ze-1.8")) else {
+        return;
+    };
+    shell.write("old.jsonl", stored("demo.jsonl"));
+    shell.write("old.supp", stored("demo.supp"));
+    let demo = stack.compile("fixtures/demo.c", &[]);
+    let run = |script| shell.command(script).env("demo", &demo).run();
+    run("$devsan run --suppressions old.supp $demo").assert_says("0 findings (4 suppressed)");
+    run("$devsan report old.jsonl --suppressions old.supp >&2")
+        .assert_says("0 findings (4 suppressed)");
+    for format in ["json", "junit", "sarif"] {
+        let outcome = shell.run(&format!("$devsan report old.jsonl --format {format}"));
+        assert!(
+            outcome.assert_exit(0).stdout.contains("buffer-overflow"),
+            "{outcome}"
+        );
+    }
+}
+
 #[test]
 fn damage_is_named_and_skipped_and_a_newer_format_is_refused() {
     let Some(shell) = Shell::new() else { return };

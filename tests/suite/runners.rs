@@ -229,9 +229,9 @@ fn a_baseline_of_googletest_holds_whichever_test_fills_a_cache() {
     let known = baseline(folder.path(), |options| Some(run(options, "*.Old", 1))).unwrap();
     run(&known, "Cache.New", 1).assert_clean();
     for seed in 1..=4 {
-        run(&known, "-Leak.New", seed).assert_clean();
+        run(&known, "Cache.*:Leak.Old", seed).assert_clean();
         // What one process leaks twice is no cache.
-        run(&known, "*", seed)
+        run(&known, "Cache.*:Leak.*", seed)
             .assert_exit(1)
             .assert_says(" in scratch");
     }
@@ -245,6 +245,21 @@ fn a_baseline_of_googletest_holds_whichever_test_fills_a_cache() {
         .arg(later)
         .run()
         .assert_exit(0);
+}
+
+#[test]
+fn googletest_can_hold_leaks_back_until_exit() {
+    let Some(gpu) = stack(STACK) else { return };
+    let mut tests = command(gpu, googletest(gpu, "gtest-cache.cpp"));
+    tests.arg("--gtest_filter=Freed.*:Leak.Old");
+    let outcome = tests.checked("").run();
+    assert!(outcome.stdout.contains(" 3 FAILED TESTS"), "{outcome}");
+    let outcome = tests.checked("defer_leaks=1").run();
+    outcome
+        .assert_finds(&["leak"])
+        .assert_says("in scope Leak.Old\n");
+    assert_eq!(outcome.reports().count(), 1, "{outcome}");
+    assert!(outcome.stdout.contains("[  PASSED  ] 3 tests"), "{outcome}");
 }
 
 #[test]
@@ -263,16 +278,6 @@ fn googletest_charges_each_finding_to_its_test() {
         stdout.contains("[  PASSED  ] 3 tests") && stdout.contains("Leak of 300"),
         "{outcome}"
     );
-
-    let mut deferred = command(gpu, &tests);
-    let outcome = deferred
-        .arg("--gtest_filter=*.Leak:After.*")
-        .checked("defer_leaks=1")
-        .run();
-    outcome
-        .assert_finds(&["leak"])
-        .assert_says("in scope Bugs.Leak\n");
-    assert!(outcome.stdout.contains("[  PASSED  ] 2 tests"), "{outcome}");
 
     let filter = "--gtest_filter=-Bugs.*";
     command(gpu, &tests)
