@@ -84,15 +84,18 @@ fn beneath_test(stack: &[Frame]) -> Option<Vec<&Frame>> {
     let is_main = |name: &str| ["main", "<module>"].contains(&name) || name.ends_with("::main");
     let runner = stack.iter().position(is_runner);
     let called = &stack[..runner.unwrap_or(stack.len())];
+    // A stack ends where pytest called it.
+    let is_python = |it: &Frame| it.is_own() && it.address.is_none();
+    let has_runner = runner.is_some() || stack.last().is_some_and(is_python);
     let mut own = called.iter().rev().filter(|it| it.is_own()).map(name);
     let generated = own
         .clone()
         .find(|name| GENERATED.iter().any(|it| name.starts_with(it)));
     let test = match (generated, own.next()?, own.next()) {
         (Some(test), ..) => test,
-        (_, test, _) if runner.is_some() || test.starts_with("test_") => test,
+        (_, test, _) if test.starts_with("test_") => test,
         (_, main, Some(test)) if is_main(main) && test.starts_with("test_") => test,
-        (_, outermost, _) => Some(outermost).filter(|it| is_main(it))?,
+        (_, outermost, _) => Some(outermost).filter(|it| has_runner || is_main(it))?,
     };
     let beneath = called.iter().take_while(|frame| name(frame) != test);
     Some(beneath.filter(|frame| !frame.vendor).collect())

@@ -67,6 +67,40 @@ fn a_fingerprint_follows_the_users_functions_alone() {
 }
 
 #[test]
+fn a_cache_has_one_name_in_the_tests_of_every_runner() {
+    let name = |callers: &str, bytes| {
+        let frame = |function: &str| Frame {
+            function: Some(function.into()),
+            address: Some(1).filter(|_| !function.starts_with("python")),
+            ..Frame::default()
+        };
+        fingerprint::any_test(&Finding {
+            stack: callers.split(' ').map(frame).collect(),
+            leaked_bytes: Some(bytes),
+            ..Finding::default()
+        })
+    };
+    let known = name("cache main", 8);
+    for callers in [
+        "cache test_load main",
+        "cache python_fixture",
+        "cache Load::TestBody() testing::Test::Run() main",
+        "cache CATCH2_INTERNAL_TEST_0() Catch::Session::run() main",
+        "cache tests::load tests::load::{{closure}} test::__rust_begin_short_backtrace",
+    ] {
+        assert_eq!(name(callers, 8), known, "{callers}");
+    }
+    for (callers, bytes) in [
+        ("cache main", 9),
+        ("cache load main", 8),
+        ("cache worker", 8),
+    ] {
+        assert_ne!(name(callers, bytes), known, "{callers}");
+    }
+    assert_eq!(name("test_load main", 8), None);
+}
+
+#[test]
 fn lines_tell_bugs_apart_within_a_build_but_not_between_builds() {
     for (sites, expected) in [
         (&[(10, "a"), (20, "a")][..], &[(10, 1), (20, 1)][..]),

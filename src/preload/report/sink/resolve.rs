@@ -15,19 +15,13 @@ use devsan_common::report::{fingerprint, source};
 
 /// Patterns of what calls tests, or lies between Python and native code. These frames are passed
 /// over as wrappers are. They cannot be called a vendor's, as stored fingerprints include them.
-const PLUMBING: [&str; 15] = [
+const PLUMBING: [&str; 9] = [
     "^testing::Test",
     "^testing::UnitTest",
     "^testing::internal::",
     "ExceptionsInMethodIfSupported<",
     "^RUN_ALL_TESTS",
     "/_pytest/",
-    "-packages/pytest/",
-    "-packages/pluggy/",
-    "-packages/xdist/",
-    "-packages/execnet/",
-    "/bin/pytest$",
-    "/pytest_devsan.py$",
     "^<frozen ",
     "/libffi*.so",
     "/libtorch_python.so",
