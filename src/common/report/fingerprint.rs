@@ -12,9 +12,30 @@ use super::record::{Finding, Frame};
 /// test was started rarely matter.
 const FRAMES: usize = 8;
 
+/// How the names of the vendors' libraries start that version 1 takes for the user's, as the first
+/// release did.
+const USERS_IN_V1: [&str; 11] = [
+    "libamdocl64",
+    "libccl.",
+    "libdnnl",
+    "libfabric",
+    "libmkl_",
+    "libmpi.",
+    "libmpi_",
+    "libmpich",
+    "libopen-pal",
+    "libucp.",
+    "libuct",
+];
+
 /// Version 1. Hashes the kind with the functions and file names of the user's innermost frames.
 pub fn of(finding: &Finding) -> String {
-    let frames = finding.blamed().into_iter().take(FRAMES);
+    let is_users = |frame: &&Frame| {
+        let module = frame.module.as_deref().and_then(|it| it.rsplit('/').next());
+        let is_listed = |name: &str| USERS_IN_V1.iter().any(|it| name.starts_with(it));
+        !frame.vendor || module.is_some_and(is_listed)
+    };
+    let frames = finding.blamed_among(is_users).into_iter().take(FRAMES);
     let names = frames.flat_map(|frame| [function(frame), container(frame)]);
     hash([finding.kind.as_str()].into_iter().chain(names))
 }

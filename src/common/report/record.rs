@@ -209,13 +209,18 @@ impl Finding {
     /// The frames that identify the bug: the user's in the first stored stack that has any, or
     /// else the first stack whole.
     pub fn blamed(&self) -> Vec<&Frame> {
-        first_of_users(&self.stacks().collect::<Vec<_>>())
+        self.blamed_among(|frame| !frame.vendor)
+    }
+
+    /// The same by another idea of which frames are the user's.
+    pub(super) fn blamed_among(&self, is_users: fn(&&Frame) -> bool) -> Vec<&Frame> {
+        first_of_users(&self.stacks().collect::<Vec<_>>(), is_users)
     }
 
     /// The same of the stacks as they are shown, without wrappers unless there are no others.
     pub fn callers(&self) -> Vec<&Frame> {
         let stacks: Vec<_> = self.passages().into_iter().map(|it| it.1).collect();
-        let mut frames = first_of_users(&stacks);
+        let mut frames = first_of_users(&stacks, |frame| !frame.vendor);
         if frames.iter().any(|frame| !frame.wrapper) {
             frames.retain(|frame| !frame.wrapper);
         }
@@ -243,12 +248,12 @@ impl Finding {
     }
 }
 
-fn first_of_users<'a>(stacks: &[&'a [Frame]]) -> Vec<&'a Frame> {
+fn first_of_users<'a>(stacks: &[&'a [Frame]], is_users: fn(&&Frame) -> bool) -> Vec<&'a Frame> {
     let first = |keep: fn(&&Frame) -> bool| {
         let kept = |stack: &&'a [Frame]| stack.iter().filter(keep).collect::<Vec<_>>();
         stacks.iter().map(kept).find(|frames| !frames.is_empty())
     };
-    first(|frame| !frame.vendor)
+    first(is_users)
         .or_else(|| first(|_| true))
         .unwrap_or_default()
 }

@@ -67,6 +67,17 @@ fn a_fingerprint_follows_the_users_functions_alone() {
 }
 
 #[test]
+fn a_library_that_has_become_a_vendors_keeps_its_place_in_version_1() {
+    let through_mpi = |vendor| {
+        let mut finding = leak("load", 10, "a");
+        finding.stack[0].module = Some("/usr/lib/libmpi.so.40".into());
+        finding.stack[0].vendor = vendor;
+        fingerprint::of(&finding)
+    };
+    assert_eq!(through_mpi(true), through_mpi(false));
+}
+
+#[test]
 fn a_cache_has_one_name_in_the_tests_of_every_runner() {
     let name = |callers: &str, bytes| {
         let frame = |function: &str| Frame {
