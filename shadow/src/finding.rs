@@ -126,6 +126,7 @@ pub enum Problem {
         reason: String,
         located: bool,
         pending: Vec<Operation>,
+        culprit: Option<Box<Culprit>>,
     },
 }
 
@@ -211,6 +212,34 @@ pub struct Operation {
     pub site: Site,
     pub kernel: Option<String>,
     pub buffers: Vec<(Role, Described)>,
+}
+
+/// The kernel that faulted, as a runtime tells it.
+#[derive(Clone, Debug)]
+pub struct Culprit {
+    /// Its symbol.
+    pub kernel: String,
+    /// The words of its arguments. Empty if they are unknown.
+    pub arguments: Vec<u64>,
+    pub threads: Option<Threads>,
+    /// Of the faulting instruction, and then of each call that it was inlined into.
+    pub source: Vec<SourceLine>,
+}
+
+/// The threads of one block that ran an instruction together. At least one of them faulted.
+#[derive(Clone, Copy, Debug)]
+pub struct Threads {
+    pub block: [u32; 3],
+    pub first: [u32; 3],
+    pub last: [u32; 3],
+}
+
+#[derive(Clone, Debug)]
+pub struct SourceLine {
+    /// A symbol.
+    pub function: String,
+    pub file: String,
+    pub line: u32,
 }
 
 /// The leaked buffers of one allocation stack.

@@ -25,7 +25,10 @@ mod work;
 
 pub use buffer::{Buffer, Family, Memory, Origin, Owner, Placement, State};
 pub use canary::{Damage, Pattern, Piece};
-pub use finding::{BadFree, Described, Finding, Kind, Leak, Operation, Problem, Reach, Role, Zone};
+pub use finding::{
+    BadFree, Culprit, Described, Finding, Kind, Leak, Operation, Problem, Reach, Role, SourceLine,
+    Threads, Zone,
+};
 pub use gate::{Gate, Pass};
 pub use ids::{BufferRef, DeviceId, Heap, Id, KernelId, Place, RuntimeId, ScopeId, Site, StackId};
 pub use index::{Index, Located};

@@ -1,6 +1,7 @@
 """The programs of `fixtures/` on the real driver, and what Compute Sanitizer makes of them.
 
-`beyond/` holds bugs that devsan is known to miss, so that the comparison shows both sides.
+`beyond/` holds bugs that devsan is known to miss with default options, so that the comparison shows
+both sides. Guard pages find some of them, and the correct programs run with guard pages too.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ FIXTURES = REPO / "fixtures"
 HEADER = (FIXTURES / "include/gpu_cuda.h").read_text()
 FEATURES = {"execution", *map(str.lower, re.findall(r"#define GPU_HAS_(\w+)", HEADER))}
 SECONDS = 40
+FOUND_BY_GUARD_PAGES = {"beyond/kernel-read", "beyond/write-over-redzone"}
+UNGUARDED = "have redzones and no guard pages"
 
 # The headlines of Compute Sanitizer. "API error" only repeats an error code of the driver.
 PEER_SAYS = {
@@ -65,17 +68,20 @@ class Program:
             cc = [*cc, library] if how == "linked" else cc
         return environment, bench.build(cc, name)
 
-    def check(self, bench: Bench, built: tuple[Command, Path], kinds: set[str]) -> Outcome:
+    def check(
+        self, bench: Bench, built: tuple[Command, Path], kinds: set[str], guard: str = ""
+    ) -> Outcome:
         """Runs it under devsan, and records a failure unless exactly `kinds` are found."""
         environment, binary = built
-        options = " ".join(self.directive("options"))
+        options = " ".join([guard, *self.directive("options")])
         outcome = bench.run([*environment, *bench.checked(options), binary], SECONDS)
         own_code = self.words("exit") if kinds == self.kinds else []
-        code = int(own_code[0]) if own_code else 23 if kinds else 0
-        excuses = self.directive("warns")
+        is_for_cuda = len(own_code) == 1 or "cuda" in own_code
+        code = int(own_code[0]) if is_for_cuda else 23 if kinds else 0
+        excuses = self.directive("warns") + ([UNGUARDED] if guard else [])
         is_quiet = all(any(text in line for text in excuses) for line in outcome.warnings)
         is_right = outcome.kinds == kinds and outcome.code == code and is_quiet
-        bench.expect(is_right, f"{binary.name}: {outcome}")
+        bench.expect(is_right, f"{binary.name} {guard}: {outcome}")
         return outcome
 
 
@@ -100,6 +106,8 @@ def run(bench: Bench) -> None:
         built = program.build(bench)
         outcome = program.check(bench, built, set() if program.is_beyond else program.kinds)
         if not program.kinds:
+            if not program.directive("unguarded"):
+                program.check(bench, built, set(), "guard_pages=back")
             return None
         # The warm-up's own allocations would be the ones to fail.
         if not program.is_beyond and "fail_alloc" not in " ".join(program.directive("options")):
@@ -107,6 +115,11 @@ def run(bench: Bench) -> None:
         twin = program.build(bench, "-DTWIN")
         program.check(bench, twin, set())
         found = ", ".join(sorted(outcome.kinds)) or "nothing"
+        if program.name in FOUND_BY_GUARD_PAGES:
+            guard = "guard_pages=back guard_align=1"
+            kinds = program.check(bench, built, {"device-fault"}, guard).kinds
+            program.check(bench, twin, set(), guard)
+            found += f"; with guard pages, {', '.join(sorted(kinds)) or 'nothing'}"
         return [
             program.name.removeprefix("fail/"),
             found,

@@ -8,12 +8,14 @@ import tempfile
 from pathlib import Path
 
 import benchmarks
+import faults
 import frameworks
 import programs
 from bench import REPO, Bench
 
 PARTS = {
     "programs": programs.run,
+    "faults": faults.run,
     "frameworks": frameworks.run,
     "benchmarks": benchmarks.run,
 }

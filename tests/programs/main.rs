@@ -1,5 +1,6 @@
 //! Runs every program of `fixtures/pass` and `fixtures/fail` on every stack that suits it, linked
-//! and by dlsym, and the failing ones after a warm-up too. `docs/testing.md` says how to write one.
+//! and by dlsym, the failing ones after a warm-up too, and the correct ones with guard pages.
+//! `docs/testing.md` says how to write one.
 
 mod program;
 mod snapshot;
@@ -14,7 +15,7 @@ use libtest_mimic::{Arguments, Trial};
 
 use program::Program;
 use support::{flag, stacks};
-use verdict::Case;
+use verdict::{Case, Mode};
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
@@ -34,18 +35,23 @@ fn main() -> ExitCode {
         let optional = !flag("CI") || stack.is_hardware();
         let skipped = missing.is_some() && optional && support::stack(&stack.name).is_none();
         for program in programs.iter().filter(|program| program.runs_on(stack)) {
-            let cold = program.bindings_on(stack).map(|binding| (binding, false));
-            let warm = program
-                .warm_binding_on(stack)
-                .map(|binding| (binding, true));
-            for (binding, warm) in cold.chain(warm) {
-                let mode = if warm { "warm" } else { binding.name() };
-                let name = format!("{}::{}::{mode}", program.name, stack.name);
+            let cold = program.bindings_on(stack).map(|it| (it, Mode::Cold));
+            let warm = program.warm_binding_on(stack).map(|it| (it, Mode::Warm));
+            let guarded = program
+                .guarded_binding_on(stack)
+                .map(|it| (it, Mode::Guarded));
+            for (binding, mode) in cold.chain(warm).chain(guarded) {
+                let suffix = match mode {
+                    Mode::Cold => binding.name(),
+                    Mode::Warm => "warm",
+                    Mode::Guarded => "guarded",
+                };
+                let name = format!("{}::{}::{suffix}", program.name, stack.name);
                 let case = Case {
                     program: program.clone(),
                     stack,
                     binding,
-                    warm,
+                    mode,
                 };
                 let trial = Trial::test(name, move || match missing {
                     Some(path) => Err(format!("no {path}; run fixtures/setup").into()),

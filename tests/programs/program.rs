@@ -31,6 +31,7 @@ pub struct Program {
     pub library: Option<Library>,
     pub vram_mb: Option<String>,
     warm: bool,
+    is_unguardable: bool,
     binding: Option<Binding>,
     stacks: Vec<String>,
     needs: Vec<String>,
@@ -97,6 +98,7 @@ impl Program {
             ("binding", "linked") => self.binding = Some(Binding::Linked),
             ("binding", "dlsym") => self.binding = Some(Binding::Dlsym),
             ("warm", "") => self.warm = true,
+            ("unguarded", reason) if !reason.is_empty() => self.is_unguardable = true,
             ("library", "") => self.library = Some(Library::Opened),
             ("library", "linked") => self.library = Some(Library::Linked),
             ("vram-mb", _) => {
@@ -148,6 +150,15 @@ impl Program {
             .nth(self.name.len())
             .is_some_and(|it| it.name == stack.name);
         let wanted = self.fails() && (has_turn && (self.warm || flag("WARM")) || flag("LONG"));
+        self.bindings_on(stack).next().filter(|_| wanted)
+    }
+
+    /// How a correct program runs with guard pages, if it does on this stack: the newest of each API.
+    pub fn guarded_binding_on(&self, stack: &Stack) -> Option<Binding> {
+        const STACKS: [&str; 5] = ["cuda", "nvidia", "ze-1.33", "rocr-6", "hip-6"];
+        let has_own = self.options.iter().any(|it| it.contains("guard_pages"));
+        let wanted =
+            !self.fails() && !self.is_unguardable && !has_own && STACKS.contains(&&*stack.name);
         self.bindings_on(stack).next().filter(|_| wanted)
     }
 

@@ -20,6 +20,7 @@ static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"==\d+==", ""),
         (r"DEDUP_TOKEN: .*\n", ""),
         (r"(?m)^ +\d+ \| .*\n", ""),
+        (r", block \(.*\)", ", block B, thread T"),
         (r"0x[0-9a-f]{7,}", "ADDRESS"),
         (r"\+0x[0-9a-f]+\)", "+OFFSET)"),
         (r"\b(thread|process) \d+", "$1 N"),

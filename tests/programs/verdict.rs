@@ -15,16 +15,23 @@ pub const WARNING: &str = "WARNING: DevSanitizer: ";
 /// How many allocations, copies and launches come before a warm program.
 const WARM_UP: u64 = 2000;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Cold,
+    Warm,
+    Guarded,
+}
+
 pub struct Case {
     pub program: Arc<Program>,
     pub stack: &'static Stack,
     pub binding: Binding,
-    pub warm: bool,
+    pub mode: Mode,
 }
 
 impl Case {
     pub fn judge(&self) -> Result<(), String> {
-        if self.warm {
+        if self.mode == Mode::Warm {
             self.repeat(&[], |case, outcome| {
                 ensure(outcome.stderr.contains("warmed up"), || {
                     "no gpu_init".into()
@@ -78,7 +85,7 @@ impl Case {
             program,
             stack,
             binding,
-            warm,
+            mode,
         } = self;
         let library_flags = [flags, &["-DLIBRARY", "-shared", "-fPIC"]].concat();
         let library = program.library.map(|_| self.compile(&library_flags));
@@ -121,7 +128,10 @@ impl Case {
             .checked("require_device=1")
             .checked(&std::env::var("OPTIONS").unwrap_or_default())
             .checked(&program.options.join(" "));
-        if *warm {
+        if *mode == Mode::Guarded {
+            command.checked("guard_pages=back");
+        }
+        if *mode == Mode::Warm {
             command.env("GPU_WARM_UP", WARM_UP.to_string());
             for nth in program
                 .options
@@ -178,7 +188,7 @@ impl Case {
             program,
             &self.stack.api,
             &outcome.stderr,
-            flag("BLESS") && !self.warm,
+            flag("BLESS") && self.mode == Mode::Cold,
         )
     }
 
@@ -192,7 +202,8 @@ impl Case {
         let excused = |line: &str| {
             // Canaries cannot be written where no command runs, and devsan says so.
             let no_canaries = !self.stack.has("execution") && line.contains("did not read back");
-            no_canaries || expected.iter().any(|text| line.contains(text))
+            let no_guard = self.mode == Mode::Guarded && line.contains("and no guard pages");
+            no_canaries || no_guard || expected.iter().any(|text| line.contains(text))
         };
         let mut warnings = outcome.stderr.lines().filter(|line| line.contains(WARNING));
         ensure(warnings.all(excused), || "an unexpected warning".into())

@@ -124,3 +124,58 @@ fn the_abi_is_that_of_the_header() {
     std::fs::write(&file, source + "}\n").unwrap();
     stack.command(stack.compile(file, &[])).run().assert_exit(0);
 }
+
+/// Runs `fixtures/clients/cuda/fault.c` with guard pages.
+fn fault(arguments: &[&str], variables: &[(&str, &str)]) -> Option<support::Outcome> {
+    let stack = support::stack("cuda")?;
+    let mut command = stack.command(stack.compile("fixtures/clients/cuda/fault.c", &[]));
+    command.args(arguments).envs(variables.iter().copied());
+    Some(command.checked("guard_pages=back").run())
+}
+
+#[test]
+fn a_fault_is_traced_to_one_launch_and_every_kind_of_wait_still_fails() {
+    for wait in ["context", "stream", "event", "query", "copy", "free"] {
+        let Some(outcome) = fault(&[wait], &[]) else {
+            return;
+        };
+        assert_eq!(
+            outcome.assert_finds(&["device-fault"]).stdout,
+            "700\n",
+            "{outcome}"
+        );
+        let says = |text| outcome.stderr.contains(text);
+        assert!(
+            says("in kernel peek, block (3,0,0), thread (37,0,0):"),
+            "{outcome}"
+        );
+        assert!(
+            says("peek.cu:12") && says("faulting kernel peek") && says("1024-byte"),
+            "{outcome}"
+        );
+        assert!(!says("2048-byte") && !says("unfinished"), "{outcome}");
+    }
+}
+
+#[test]
+fn a_failed_assertion_keeps_its_error_after_a_core_dump() {
+    if let Some(outcome) = fault(&["stream", "assert"], &[]) {
+        assert_eq!(outcome.assert_clean().stdout, "710\n", "{outcome}");
+    }
+}
+
+#[test]
+fn the_users_own_core_dump_settings_win() {
+    let Some(outcome) = fault(&["stream"], &[("CUDA_ENABLE_COREDUMP_ON_EXCEPTION", "0")]) else {
+        return;
+    };
+    let report = &outcome.assert_finds(&["device-fault"]).stderr;
+    assert!(
+        report.contains("unfinished kernel fill") && !report.contains("block ("),
+        "{outcome}"
+    );
+    // By default the driver aborts after a dump.
+    for variant in ["own-dump", "own-dump-later"] {
+        fault(&["stream", variant], &[]).unwrap().assert_exit(134);
+    }
+}

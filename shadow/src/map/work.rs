@@ -257,4 +257,39 @@ impl Shadow {
             .map(|work| self.operation(work))
             .collect()
     }
+
+    /// The pending work that may have faulted. Where the runtime has named a `culprit`, that is its
+    /// launches with those arguments, less the ones that a report could not tell apart.
+    pub fn suspects_of_fault(
+        &self,
+        device: DeviceId,
+        culprit: Option<&crate::Culprit>,
+        most: usize,
+    ) -> Vec<Operation> {
+        let fits = |work: &&Work| {
+            let (Some(culprit), Some(kernel)) = (culprit, work.kernel) else {
+                return false;
+            };
+            let is_argument = |used: &Use| {
+                let block = self.get(used.buffer).map(|it| it.block);
+                block.is_none_or(|block| culprit.arguments.iter().any(|&it| block.contains(it)))
+            };
+            self.kernel_name(kernel.name) == culprit.kernel
+                && (culprit.arguments.is_empty() || work.uses.iter().all(is_argument))
+        };
+        let mut launches: Vec<&Work> = Vec::new();
+        for work in self.pending.work_of(Some(device)).filter(fits) {
+            let is_alike = |it: &&Work| it.site.stack == work.site.stack && it.uses == work.uses;
+            if launches.len() < most && !launches.iter().any(is_alike) {
+                launches.push(work);
+            }
+        }
+        if launches.is_empty() {
+            return self.pending(device, most);
+        }
+        launches
+            .into_iter()
+            .map(|work| self.operation(work))
+            .collect()
+    }
 }

@@ -105,6 +105,11 @@ pub trait Device: Send + Sync {
         None
     }
 
+    /// What the runtime knows of the kernel behind the fault that it has just told of.
+    fn culprit(&self) -> Option<devsan_shadow::Culprit> {
+        None
+    }
+
     /// `false` once its memory has gone, which a runtime may only tell after the fact.
     fn is_alive(&self) -> bool {
         true

@@ -163,18 +163,20 @@ impl Checker {
         address: Option<u64>,
         reason: &str,
     ) {
-        if self
-            .attached(device)
-            .is_some_and(|attached| attached.lost.swap(true, Relaxed))
+        let attached = self.attached(device);
+        if attached
+            .as_ref()
+            .is_some_and(|it| it.lost.swap(true, Relaxed))
         {
             return;
         }
+        let culprit = attached.and_then(|it| it.device.culprit());
         self.life.faulted.store(true, Relaxed);
         let (buffer, pending, scope) = {
             let shadow = &self.state().shadow;
             (
                 address.and_then(|at| shadow.nearest(at)),
-                shadow.pending(device, PENDING_SHOWN),
+                shadow.suspects_of_fault(device, culprit.as_ref(), PENDING_SHOWN),
                 shadow.last_scope(),
             )
         };
@@ -182,6 +184,7 @@ impl Checker {
             reason: reason.into(),
             located: address.is_some(),
             pending,
+            culprit: culprit.map(Box::new),
         };
         let finding = Finding {
             problem,

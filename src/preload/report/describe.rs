@@ -1,8 +1,8 @@
 //! Puts the shadow map's findings into words.
 
 use devsan_shadow::{
-    BadFree, Damage, Described, Finding, Leak, Memory, Operation, Origin, Problem, Reach, Role,
-    Site, Span, StackId, State, Zone,
+    BadFree, Culprit, Damage, Described, Finding, Leak, Memory, Operation, Origin, Problem, Reach,
+    Role, Site, Span, StackId, State, Threads, Zone,
 };
 
 use devsan_common::report::text::counted;
@@ -88,9 +88,15 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
             let noticed = finding.site.filter(|_| !certain);
             passages.extend(noticed.map(|site| (format!("found{}", by(&site)), site.stack)));
         }
-        Problem::DeviceFault { pending, .. } => {
+        Problem::DeviceFault {
+            pending, culprit, ..
+        } => {
+            let is_certain = matches!((&pending[..], culprit), ([work], Some(it)) if work.kernel.as_ref() == Some(&it.kernel));
             for work in pending {
-                passages.push(operation("unfinished", work));
+                passages.push(operation(
+                    if is_certain { "faulting" } else { "unfinished" },
+                    work,
+                ));
                 passages.extend(work.buffers.iter().map(operand));
             }
         }
@@ -377,6 +383,24 @@ fn operation(lead: &str, work: &Operation) -> Passage {
         None => "work, submitted".into(),
     };
     (format!("{lead} {what}{}", by(&work.site)), work.site.stack)
+}
+
+/// Where in its grid a kernel faulted.
+pub(super) fn culprit(culprit: &Culprit) -> String {
+    let index = |[x, y, z]: [u32; 3]| format!("({x},{y},{z})");
+    let threads = culprit.threads.map(|Threads { block, first, last }| {
+        let (block, first, last) = (index(block), index(first), index(last));
+        match first == last {
+            true => format!(", block {block}, thread {first}"),
+            false => format!(", block {block}, one of the threads {first} to {last}"),
+        }
+    });
+    let colon = if culprit.source.is_empty() { "" } else { ":" };
+    format!(
+        "in {}{}{colon}",
+        kernel_named(&culprit.kernel),
+        threads.unwrap_or_default()
+    )
 }
 
 fn kernel_named(symbol: &str) -> String {

@@ -12,6 +12,7 @@
 //! | `channel` | devsan's own fills and reads |
 //! | `context` | the start and the end of the runtime and its contexts |
 //! | `memory`, `ordered` | allocating and freeing: at once, and in a stream's order |
+//! | `guard` | mapping memory between guard pages |
 //! | `query` | hiding the padding from questions about an address |
 //! | `sharing`, `virtual_memory` | memory that is imported, registered or mapped |
 //! | `copy` | copies and fills |

@@ -51,7 +51,37 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
         let operands = rest.iter_mut().take_while(|it| it.message.starts_with(' '));
         operands.chain([launch]).for_each(|note| note.leads = true);
     }
+    if let shadow::Problem::DeviceFault {
+        culprit: Some(culprit),
+        ..
+    } = &found.problem
+    {
+        // The first stored stack with a frame of the user's makes the fingerprint, which must not
+        // depend on whether the kernel has line information.
+        let is_named = finding.stack.iter().any(|frame| !frame.vendor);
+        let place = if is_named || culprit.source.is_empty() {
+            0
+        } else {
+            finding.notes.len()
+        };
+        finding.notes.insert(place, in_kernel(culprit));
+    }
     complete(finding)
+}
+
+fn in_kernel(culprit: &shadow::Culprit) -> Note {
+    let frames = culprit.source.iter().map(|it| Frame {
+        function: Some(kernels::demangled(&it.function)),
+        file: Some(it.file.clone()),
+        line: Some(it.line),
+        ..Frame::default()
+    });
+    Note {
+        message: describe::culprit(culprit),
+        stack: classified(frames.collect()),
+        leads: true,
+        ..Note::default()
+    }
 }
 
 pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Finding {
@@ -104,6 +134,10 @@ fn frames(stack: StackId) -> Vec<Frame> {
             .trim_start_matches('<')
             .starts_with("devsan::api::")
     });
+    classified(frames)
+}
+
+fn classified(mut frames: Vec<Frame>) -> Vec<Frame> {
     for frame in &mut frames {
         frame.vendor = clients::is_vendor_frame(frame);
         frame.wrapper = !frame.vendor && is_wrapper(frame);

@@ -17,10 +17,25 @@ pub const ERROR_OUT_OF_MEMORY: Status = Status(2);
 pub const ERROR_DEINITIALIZED: Status = Status(4);
 pub const ERROR_NOT_READY: Status = Status(600);
 pub const ERROR_ILLEGAL_ADDRESS: Status = Status(700);
+pub const ERROR_ASSERT: Status = Status(710);
 pub const ERROR_MISALIGNED_ADDRESS: Status = Status(716);
 pub const ERROR_INVALID_ADDRESS_SPACE: Status = Status(717);
+pub const ERROR_LAUNCH_FAILED: Status = Status(719);
 pub const ERROR_NOT_SUPPORTED: Status = Status(801);
 pub const ERROR_STREAM_CAPTURE_UNSUPPORTED: Status = Status(900);
+
+pub const CTX_COREDUMP_ENABLE: u32 = 0x20;
+pub const CTX_USER_COREDUMP_ENABLE: u32 = 0x40;
+pub const COREDUMP_ENABLE_ON_EXCEPTION: u32 = 1;
+pub const COREDUMP_FILE: u32 = 5;
+pub const COREDUMP_GENERATION_FLAGS: u32 = 7;
+pub const COREDUMP_DEFAULT_FLAGS: u32 = 0;
+pub const COREDUMP_SKIP_NONRELOCATED_ELF_IMAGES: u32 = 1;
+pub const COREDUMP_SKIP_GLOBAL_MEMORY: u32 = 2;
+pub const COREDUMP_SKIP_SHARED_MEMORY: u32 = 4;
+pub const COREDUMP_SKIP_LOCAL_MEMORY: u32 = 8;
+pub const COREDUMP_SKIP_ABORT: u32 = 0x10;
+pub const COREDUMP_SKIP_CONSTBANK_MEMORY: u32 = 0x20;
 
 pub const STREAM_LEGACY: Handle = 1;
 pub const STREAM_PER_THREAD: Handle = 2;

@@ -162,7 +162,8 @@ impl Channel {
 
     fn is_idle(&self) -> Result<bool, Status> {
         // SAFETY: the stream lives as long as the context.
-        let status = unsafe { cuStreamQuery(self.stream) };
+        let status =
+            super::core_dump::awaited_stream(unsafe { cuStreamQuery(self.stream) }, self.stream);
         match status.progress() {
             Progress::Unknown => Err(status),
             progress => Ok(progress == Progress::Reached),

@@ -11,7 +11,7 @@ use super::abi::*;
 use super::channel::Channel;
 use super::device::Gpu;
 use super::driver::*;
-use super::{API, DRIVER, launch, memory};
+use super::{API, DRIVER, core_dump, launch, memory};
 use crate::checker::{Call, Code, DeviceError, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -90,6 +90,10 @@ impl Context {
             .values()
             .find(|context| wanted(context))
             .cloned()
+    }
+
+    pub fn all() -> Vec<Arc<Self>> {
+        CONTEXTS.lock().values().cloned().collect()
     }
 
     #[inline]
@@ -220,7 +224,7 @@ pub fn watched(call: &Call, status: Status) -> Status {
     {
         context.watch(call, status);
     }
-    status
+    core_dump::usual_error(status)
 }
 
 /// A primary context keeps its handle from one life to the next, so one thread must not start it
@@ -238,13 +242,20 @@ fn is_inactive(ordinal: i32) -> bool {
         == Ok(0)
 }
 
-fn create(real: impl Fn() -> Status, out: Out<Handle>, ordinal: i32) -> Status {
+fn create(real: impl Fn() -> Status, out: Out<Handle>, flags: u32, ordinal: i32) -> Status {
+    core_dump::prepare(flags);
     checker()
         .with_memory(real)
         .on_success(|| drop(Context::started(out.value(), ordinal, false)))
 }
 
 fn retain_primary(real: impl Fn() -> Status, out: Out<Handle>, ordinal: i32) -> Status {
+    // SAFETY: it only fills in two integers.
+    if let Ok(flags) =
+        output(|flags| unsafe { cuDevicePrimaryCtxGetState(ordinal, flags, Out::to(&mut 0)) })
+    {
+        core_dump::prepare(flags);
+    }
     checker().with_memory(real).on_success(|| {
         let start = || Context::started(out.value(), ordinal, true);
         Context::primary(ordinal)
@@ -277,11 +288,11 @@ fn note_green(green: Handle, ordinal: i32) {
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuCtxCreate_v2(out: Out<Handle>, flags: u32, ordinal: i32) -> Status =
-        |_, pass, _| create(pass, out, ordinal);
+        |_, pass, _| create(pass, out, flags, ordinal);
     fn cuCtxCreate_v3(out: Out<Handle>, affinities: Pointer, count: i32, flags: u32, ordinal: i32) -> Status =
-        |_, pass, _| create(pass, out, ordinal);
+        |_, pass, _| create(pass, out, flags, ordinal);
     fn cuCtxCreate_v4(out: Out<Handle>, parameters: Pointer, flags: u32, ordinal: i32) -> Status =
-        |_, pass, _| create(pass, out, ordinal);
+        |_, pass, _| create(pass, out, flags, ordinal);
 
     fn cuCtxDestroy | cuCtxDestroy_v2(handle: Handle) -> Status = |call, pass, _| {
         match Context::known(handle).filter(|context| !context.is_primary) {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
+use devsan_shadow::{Block, Culprit, DeviceId, Heap, Lane, Marker, Pattern, Span};
 
 use super::abi::*;
 use super::channel::Channel;
 use super::context::{Context, Shared};
 use super::guard::Mapper;
-use super::{API, event, memory, ordered, query, stream};
+use super::{API, core_dump, event, memory, ordered, query, stream};
 use crate::checker::{Device, DeviceError, Progress, Stream, VirtualMemory, split_for};
 
 pub enum Gpu {
@@ -96,6 +96,10 @@ impl Device for Gpu {
 
     fn stream(&self, lane: Lane) -> Option<Box<dyn Stream>> {
         ordered::stream_of(lane)
+    }
+
+    fn culprit(&self) -> Option<Culprit> {
+        core_dump::culprit()
     }
 
     fn is_alive(&self) -> bool {

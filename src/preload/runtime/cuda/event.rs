@@ -5,7 +5,7 @@ use devsan_shadow::{Marker, Step};
 use super::abi::*;
 use super::context::watched;
 use super::stream::enqueue;
-use super::{API, DRIVER};
+use super::{API, DRIVER, core_dump};
 use crate::checker::{Call, Code, Progress};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -44,6 +44,8 @@ fn record(call: &Call, event: Handle, stream: Handle, real: impl FnOnce() -> Sta
 }
 
 fn waited(call: &Call, event: Handle, status: Status) -> Status {
+    // SAFETY: the program has just waited for the event.
+    let status = core_dump::awaited(status, || unsafe { cuEventQuery(event) });
     watched(
         call,
         status.on_success(|| checker().waited(call, marker(event))),
@@ -52,5 +54,6 @@ fn waited(call: &Call, event: Handle, status: Status) -> Status {
 
 pub fn progress(event: Handle) -> Progress {
     // SAFETY: an event is forgotten before it is destroyed.
-    unsafe { cuEventQuery(event) }.progress()
+    let ask = || unsafe { cuEventQuery(event) };
+    core_dump::awaited(ask(), ask).progress()
 }

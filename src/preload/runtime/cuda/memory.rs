@@ -89,7 +89,7 @@ pub fn wait_as_a_free_would(call: &Call, context: &Context, family: Family) -> S
     };
     let wait = || {
         let plain = Context::is_the_only_one().then(|| capture::unless_capturing(synchronize));
-        plain.flatten().unwrap_or_else(free_token)
+        super::core_dump::awaited_stream(plain.flatten().unwrap_or_else(free_token), STREAM_LEGACY)
     };
     let status = with_current(context.handle, wait).unwrap_or_else(|status| status);
     status.on_success(|| checker().waited_for_device(call, context.device))

@@ -8,8 +8,11 @@ mod capture;
 mod channel;
 mod context;
 mod copy;
+mod core_dump;
 mod device;
 mod driver;
+mod dump_lines;
+mod dump_tables;
 mod event;
 mod graph;
 mod guard;
@@ -44,6 +47,7 @@ pub static RUNTIME: Runtime = Runtime {
         capture::HOOKS,
         context::HOOKS,
         copy::HOOKS,
+        core_dump::HOOKS,
         event::HOOKS,
         graph::HOOKS,
         hint::HOOKS,

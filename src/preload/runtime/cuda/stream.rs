@@ -7,9 +7,9 @@ use devsan_shadow::{Lane, Marker, Step};
 use smallvec::smallvec;
 
 use super::abi::*;
-use super::context::{Context, watched};
+use super::context::{Context, watched, with_current};
 use super::driver::*;
-use super::{DRIVER, capture};
+use super::{DRIVER, capture, core_dump};
 use crate::checker::{Call, Code, Progress, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -95,6 +95,7 @@ impl Stream {
 
     /// Notes that the stream is idle, if `status` says so.
     pub fn waited(self, call: &Call, status: Status) -> Status {
+        let status = core_dump::awaited_stream(status, self.0);
         if let Some(lane) = status.is_ok().then(|| self.lane()).flatten() {
             checker().waited(call, Marker::Idle(lane));
         }
@@ -114,7 +115,7 @@ pub fn progress(lane: Lane) -> Progress {
         return Progress::Unknown;
     };
     // SAFETY: a stream is forgotten before it is destroyed.
-    match unsafe { cuStreamQuery(stream.0) }.progress() {
+    match core_dump::awaited_stream(unsafe { cuStreamQuery(stream.0) }, stream.0).progress() {
         Progress::Ahead if stream.0 == STREAM_LEGACY && HAS_BLOCKING_STREAMS.load(Relaxed) => {
             Progress::Delayed
         }
@@ -145,6 +146,10 @@ fn synchronized(call: &Call, status: Status, handle: Handle) -> Status {
             Context::named(handle)
         }
     };
+    // SAFETY: every context has this stream.
+    let ask =
+        |it: Arc<Context>| with_current(it.handle, || unsafe { cuStreamQuery(STREAM_LEGACY) }).ok();
+    let status = core_dump::awaited(status, || context().and_then(ask).unwrap_or(status));
     if let Some(context) = status.is_ok().then(context).flatten() {
         checker().waited_for_device(call, context.device);
     }

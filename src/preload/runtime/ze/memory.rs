@@ -184,7 +184,15 @@ fn would_be_pooled(call: &Call, address: u64) -> bool {
 /// How a free under `policy` stands to pending work, and whether its block may be held back.
 fn timing_of(call: &Call, policy: u32, address: u64) -> (Timing<'static>, bool) {
     if policy & abi::BLOCKING_FREE != 0 {
-        (Timing::Waited, checker().wait_for_users(call, address))
+        let has_waited = checker().wait_for_users(call, address);
+        // Otherwise the real free would wait.
+        if !has_waited && checker().lookup(address).is_some_and(|it| it.is_guarded) {
+            crate::report::sink::warn(
+                "a blocking free of a buffer with guard pages returned before its work was seen to end; \
+                 if the program counts on that wait, use a newer Level Zero loader or guard_pages=off",
+            );
+        }
+        (Timing::Waited, has_waited)
     } else if policy & abi::DEFER_FREE != 0 {
         device::RELEASE_DEFERRED.store(true, Relaxed);
         (Timing::Deferred, true)

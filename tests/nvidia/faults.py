@@ -1,0 +1,42 @@
+"""Kernels that fail under guard pages: the report is precise, and the error is the usual one."""
+
+from bench import WORKLOADS, Bench, in_parallel, print_table
+
+SOURCE = "with_fault.cu"
+WAITS = ["device", "stream", "event", "copy", "query", "free"]
+FAULTS = ["read", "wild", "misaligned"]
+CASES = [
+    *(("read", wait) for wait in WAITS),
+    *((how, "stream") for how in ["wild", "misaligned", "assert", "trap", "none"]),
+    ("assert", "copy"),
+]
+
+
+def place(comment: str) -> str:
+    lines = (WORKLOADS / SOURCE).read_text().splitlines()
+    return next(f"{SOURCE}:{n}" for n, it in enumerate(lines, 1) if it.endswith(f"// {comment}"))
+
+
+def run(bench: Bench) -> None:
+    binary = bench.nvcc(SOURCE, "-lineinfo")
+
+    def judge(case: tuple[str, str]) -> list[str]:
+        how, wait = case
+        # With no guard page, only a wild read faults.
+        plain = bench.run([binary, "wild" if how == "read" else how, wait])
+        outcome = bench.run([*bench.checked("guard_pages=back detect_leaks=0"), binary, *case])
+        wanted = ["block (3,0,0), thread (37,0,0)", "faulting kernel fail", "a 1024-byte"]
+        wanted += [] if how == "misaligned" else [place("inlined"), place("caller")]
+        is_right = outcome.stdout == plain.stdout and not outcome.warnings
+        if how in FAULTS:
+            is_right &= outcome.kinds == {"device-fault"} and "2048-byte" not in outcome.stderr
+            is_right &= all(text in outcome.stderr for text in wanted)
+        else:
+            is_right &= not outcome.kinds
+        errors = [plain.stdout.strip(), outcome.stdout.strip()]
+        bench.expect(is_right, f"fault {how} {wait}: errors {errors}, {outcome}")
+        return [how, wait, *errors, "as expected" if is_right else "FAILED"]
+
+    cases = [case for case in CASES if bench.wants(f"fault {' '.join(case)}")]
+    head = ["failure", "wait", "plain error", "with guard pages", "report"]
+    print_table(head, in_parallel(judge, cases))
