@@ -2,13 +2,14 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read, Seek, Write};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
 use clap::{ValueEnum, ValueHint};
 
 use super::probe::{self, Api};
 use super::{launcher, preloadable};
 use crate::embed;
+use devsan_common::report::merge::Merged;
 use devsan_common::report::record::{LAUNCHERS, NO_DEVICE_EXIT};
 use devsan_common::report::text::inert;
 
@@ -74,24 +75,37 @@ impl Args {
     }
 }
 
-/// Each runtime gets a process of its own, with default options: a broken driver may crash.
-fn examine(api: Api) -> io::Result<Health> {
+/// Runs the probe under the checker. Returns how it ended, its reports and its output.
+fn run_probe(
+    api: Api,
+    arguments: &[&str],
+    options: &str,
+) -> io::Result<(ExitStatus, Merged, String)> {
     let name = api
         .to_possible_value()
         .map(|value| value.get_name().to_owned());
     let mut transcript = memory_file()?;
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg("probe").args(name).env_remove(LAUNCHERS);
+    command
+        .arg("probe")
+        .args(name)
+        .args(arguments)
+        .env_remove(LAUNCHERS);
     command
         .stdin(Stdio::null())
         .stdout(transcript.try_clone()?)
         .stderr(Stdio::null());
-    let (status, merged) = launcher::launch(&mut command, "exitcode=0", None)?;
+    let (status, merged) = launcher::launch(&mut command, &format!("exitcode=0 {options}"), None)?;
 
     let mut said = Vec::new();
     transcript.rewind()?;
     transcript.read_to_end(&mut said)?;
-    let said = String::from_utf8_lossy(&said);
+    Ok((status, merged, String::from_utf8_lossy(&said).into()))
+}
+
+/// Each runtime gets a process of its own, with default options: a broken driver may crash.
+fn examine(api: Api) -> io::Result<Health> {
+    let (status, merged, said) = run_probe(api, &[], "")?;
     line(api.title())?;
     said.lines()
         .try_for_each(|text| line(&format!("  {text}")))?;
@@ -115,34 +129,38 @@ fn examine(api: Api) -> io::Result<Health> {
             health = Health::Failed;
         }
     }
-    if matches!(api, Api::Cuda) {
-        let count = said.lines().filter(|it| it.starts_with("device ")).count();
-        (0..count).try_for_each(examine_guard_pages)?;
-    }
+    let count = said.lines().filter(|it| it.starts_with("device ")).count();
+    (0..count).try_for_each(|device| examine_guard_pages(api, device))?;
     Ok(health)
 }
 
 /// A fault ends its context, so each device gets a process. Other checks do not depend on the result.
-fn examine_guard_pages(device: usize) -> io::Result<()> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command
-        .args(["probe", "cuda", "--overread", &device.to_string()])
-        .env_remove(LAUNCHERS);
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null());
-    let (_, merged) = launcher::launch(&mut command, "guard_pages=back", None)?;
+fn examine_guard_pages(api: Api, device: usize) -> io::Result<()> {
+    let arguments = ["--overread", &device.to_string()];
+    let (status, merged, said) = run_probe(api, &arguments, probe::overread::OPTIONS)?;
     let fault = devsan_shadow::Kind::DeviceFault.name();
-    line(
-        &if merged.bugs.iter().any(|bug| bug.finding.kind == fault) {
-            format!("  ok: a read of a guard page faults on device {device}")
-        } else {
-            format!(
-                "  warning: no guard page faulted on device {device}, so do not rely on guard_pages"
-            )
-        },
-    )
+    if merged.bugs.iter().any(|bug| bug.finding.kind == fault) {
+        return line(&format!(
+            "  ok: a read of a guard page faults on device {device}"
+        ));
+    }
+    let verdict = if status.success() {
+        format!(
+            "a read of a guard page did not fault on device {device}, so do not rely on guard_pages"
+        )
+    } else {
+        let why = said
+            .lines()
+            .skip(1)
+            .last()
+            .map_or_else(|| format!("it ended with {status}"), Into::into);
+        format!("a guard page could not be tried on device {device}: {why}")
+    };
+    let reasons = merged.warnings.iter().filter(|it| it.contains("guard"));
+    [&verdict]
+        .into_iter()
+        .chain(reasons)
+        .try_for_each(|it| line(&format!("  warning: {it}")))
 }
 
 /// Unlike a pipe, it never fills up while we wait for the writer.

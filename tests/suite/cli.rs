@@ -75,13 +75,20 @@ fn the_closing_line_gives_the_share_that_had_guard_pages() {
 }
 
 #[test]
-fn doctor_proves_that_a_guard_page_faults_on_cuda() {
-    let Some(stack) = support::stack("cuda") else {
+fn doctor_does_not_vouch_for_a_gpu_that_swallows_faults() {
+    let Some(stack) = support::stack("ze-1.33") else {
         return;
     };
-    let outcome = stack.devsan().arg("doctor").run();
-    let proof = "ok: a read of a guard page faults on device 0";
-    assert!(outcome.assert_exit(0).stdout.contains(proof), "{outcome}");
+    let outcome = stack
+        .devsan()
+        .arg("doctor")
+        .env("SIM_ARCHITECTURE", "12")
+        .run();
+    let said = &outcome.assert_exit(0).stdout;
+    assert!(
+        said.contains("did not fault on device 0") && !said.contains("page faults"),
+        "{outcome}"
+    );
 }
 
 #[test]
@@ -295,7 +302,14 @@ fn doctor_proves_every_stack() {
         let section = lines
             .take_while(|line| line.starts_with(' '))
             .collect::<String>();
+        let guard_pages = match &*stack.name {
+            "rocr-5" | "hip-5" | "ze-intel" | "ze-intel-pvc" => {
+                "tried on device 0: the buffer did not get one"
+            }
+            _ => "ok: a read of a guard page faults on device 0",
+        };
         for expected in [
+            guard_pages,
             "device 0: ",
             "ok: a planted double-free",
             "ok: a planted leak",

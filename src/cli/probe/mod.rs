@@ -20,9 +20,9 @@ const PATIENCE_SECONDS: u32 = 120;
 #[derive(clap::Args)]
 pub(super) struct Args {
     api: Api,
-    /// Instead, have a kernel read past a buffer on the CUDA device with this number
+    /// Instead, have a kernel read past a buffer on the device with this number
     #[arg(long)]
-    overread: Option<i32>,
+    overread: Option<usize>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -71,6 +71,9 @@ macro_rules! call {
     (@any $argument:expr) => { _ };
 }
 
+// After the macro, which it uses.
+pub(super) mod overread;
+
 fn symbol<F: Copy>(library: &Library, name: &str) -> Outcome<F> {
     // SAFETY: each `call!` passes the types that the vendor's header declares, and pointers that
     // are valid for the call. The library is never unloaded.
@@ -104,15 +107,15 @@ impl Args {
         println!("library: {name}");
         // Runtimes leave threads and exit handlers behind.
         let library = &*Box::leak(Box::new(library));
+        if let Some(device) = self.overread {
+            return Ok(overread::run(self.api, library, device));
+        }
         let mut devices = Devices(0);
         let outcome = match self.api {
             Api::Ze => ze(library, &mut devices),
             Api::Hsa => hsa(library, &mut devices),
             Api::Hip => hip(library, &mut devices),
-            Api::Cuda => match self.overread {
-                Some(ordinal) => cuda_overread(library, ordinal, &mut devices),
-                None => cuda(library, &mut devices),
-            },
+            Api::Cuda => cuda(library, &mut devices),
         };
         let Err(why) = outcome else { return Ok(0) };
         println!(
@@ -150,11 +153,16 @@ fn plant(
         .ok_or_else(|| "the second free was not refused".into())
 }
 
-fn ze(ze: &Library, devices: &mut Devices) -> Outcome {
-    /// A descriptor or a property structure: its type, then zeroes.
-    fn structure(kind: u64) -> [u64; 64] {
-        std::array::from_fn(|index| if index == 0 { kind } else { 0 })
-    }
+/// A descriptor or a property structure of Level Zero: its type, then zeroes.
+fn structure(kind: u64) -> [u64; 64] {
+    std::array::from_fn(|index| if index == 0 { kind } else { 0 })
+}
+
+const CONTEXT_DESC: u64 = 0xd;
+const DEVICE_MEM_ALLOC_DESC: u64 = 0x15;
+
+/// Starts Level Zero, and gives each device with its driver.
+fn ze_devices(ze: &Library) -> Outcome<Vec<(Handle, Handle)>> {
     /// Asks how many there are, then for that many.
     fn enumerate(get: impl Fn(*mut u32, *mut Handle) -> Outcome) -> Outcome<Vec<Handle>> {
         let mut count = 0;
@@ -162,22 +170,26 @@ fn ze(ze: &Library, devices: &mut Devices) -> Outcome {
         let mut handles = vec![0; count as usize];
         get(&raw mut count, handles.as_mut_ptr()).map(|()| handles)
     }
+    call!(ze.zeInit(0_u32))?;
+    let mut all = Vec::new();
+    for driver in enumerate(|count, drivers| call!(ze.zeDriverGet(count, drivers)))? {
+        let devices = enumerate(|count, devices| call!(ze.zeDeviceGet(driver, count, devices)))?;
+        all.extend(devices.into_iter().map(|device| (driver, device)));
+    }
+    Ok(all)
+}
+
+fn ze(ze: &Library, devices: &mut Devices) -> Outcome {
     const DEVICE_PROPERTIES: u64 = 0x3;
-    const CONTEXT_DESC: u64 = 0xd;
-    const DEVICE_MEM_ALLOC_DESC: u64 = 0x15;
     const NAME_OFFSET: usize = 112;
 
-    call!(ze.zeInit(0_u32))?;
-    let mut first = None;
-    for driver in enumerate(|count, drivers| call!(ze.zeDriverGet(count, drivers)))? {
-        for device in enumerate(|count, devices| call!(ze.zeDeviceGet(driver, count, devices)))? {
-            let mut properties = structure(DEVICE_PROPERTIES);
-            call!(ze.zeDeviceGetProperties(device, properties.as_mut_ptr()))?;
-            devices.list(&properties.map(u64::to_ne_bytes).as_flattened()[NAME_OFFSET..]);
-            first.get_or_insert((driver, device));
-        }
+    let all = ze_devices(ze)?;
+    for &(_, device) in &all {
+        let mut properties = structure(DEVICE_PROPERTIES);
+        call!(ze.zeDeviceGetProperties(device, properties.as_mut_ptr()))?;
+        devices.list(&properties.map(u64::to_ne_bytes).as_flattened()[NAME_OFFSET..]);
     }
-    let ((driver, device), mut context) = (first.ok_or(NONE_LISTED)?, 0 as Handle);
+    let (&(driver, device), mut context) = (all.first().ok_or(NONE_LISTED)?, 0 as Handle);
     call!(ze.zeContextCreate(driver, structure(CONTEXT_DESC).as_ptr(), &raw mut context))?;
     let desc = structure(DEVICE_MEM_ALLOC_DESC);
     plant(
@@ -186,33 +198,38 @@ fn ze(ze: &Library, devices: &mut Devices) -> Outcome {
     )
 }
 
-fn hsa(hsa: &Library, devices: &mut Devices) -> Outcome {
-    const AGENT_NAME: u32 = 0;
+type Visitor = extern "C" fn(Handle, *mut c_void) -> u32;
+
+/// The handles that one of HSA's iterations visits.
+fn visited(iterate: impl FnOnce(Visitor, *mut Vec<Handle>) -> Outcome) -> Outcome<Vec<Handle>> {
+    extern "C" fn collect(handle: Handle, all: *mut c_void) -> u32 {
+        // SAFETY: this is the vector below, which outlives the iteration.
+        unsafe { (*all.cast::<Vec<Handle>>()).push(handle) };
+        0
+    }
+    let mut all = Vec::new();
+    iterate(collect, &raw mut all).map(|()| all)
+}
+
+/// Starts HSA, and gives the agents that are GPUs.
+fn hsa_gpus(hsa: &Library) -> Outcome<Vec<Handle>> {
     const AGENT_DEVICE: u32 = 17;
     const GPU: u32 = 1;
+
+    call!(hsa.hsa_init())?;
+    let mut agents = visited(|visit, all| call!(hsa.hsa_iterate_agents(visit, all)))?;
+    agents.retain(|&agent| {
+        let mut kind = 0_u32;
+        call!(hsa.hsa_agent_get_info(agent, AGENT_DEVICE, &raw mut kind)).is_ok() && kind == GPU
+    });
+    Ok(agents)
+}
+
+fn hsa_pool(hsa: &Library, gpu: Handle) -> Outcome<Handle> {
     const POOL_SEGMENT: u32 = 0;
     const GLOBAL: u32 = 0;
     const POOL_ALLOC_ALLOWED: u32 = 5;
 
-    extern "C" fn collect(handle: Handle, all: *mut c_void) -> u32 {
-        // SAFETY: both callers below pass a `Vec<Handle>` that outlives the iteration.
-        unsafe { (*all.cast::<Vec<Handle>>()).push(handle) };
-        0
-    }
-    let collect = collect as extern "C" fn(_, _) -> _;
-
-    call!(hsa.hsa_init())?;
-    let (mut agents, mut pools) = (Vec::<Handle>::new(), Vec::<Handle>::new());
-    call!(hsa.hsa_iterate_agents(collect, &raw mut agents))?;
-    for agent in agents {
-        let (mut kind, mut name) = (0_u32, [0_u8; 64]);
-        call!(hsa.hsa_agent_get_info(agent, AGENT_DEVICE, &raw mut kind))?;
-        if kind == GPU {
-            call!(hsa.hsa_agent_get_info(agent, AGENT_NAME, name.as_mut_ptr()))?;
-            devices.list(&name);
-            call!(hsa.hsa_amd_agent_iterate_memory_pools(agent, collect, &raw mut pools))?;
-        }
-    }
     let info = |pool: Handle, attribute: u32| {
         let mut value = 0_u32;
         call!(hsa.hsa_amd_memory_pool_get_info(pool, attribute, &raw mut value)).map(|()| value)
@@ -220,10 +237,25 @@ fn hsa(hsa: &Library, devices: &mut Devices) -> Outcome {
     let usable = |&pool: &Handle| {
         info(pool, POOL_SEGMENT) == Ok(GLOBAL) && info(pool, POOL_ALLOC_ALLOWED) == Ok(1)
     };
-    let pool = pools
+    let pools =
+        visited(|visit, all| call!(hsa.hsa_amd_agent_iterate_memory_pools(gpu, visit, all)))?;
+    pools
         .into_iter()
         .find(usable)
-        .ok_or("no GPU agent has memory to allocate")?;
+        .ok_or_else(|| "the GPU has no memory to allocate".into())
+}
+
+fn hsa(hsa: &Library, devices: &mut Devices) -> Outcome {
+    const AGENT_NAME: u32 = 0;
+
+    let gpus = hsa_gpus(hsa)?;
+    for &gpu in &gpus {
+        let mut name = [0_u8; 64];
+        call!(hsa.hsa_agent_get_info(gpu, AGENT_NAME, name.as_mut_ptr()))?;
+        devices.list(&name);
+    }
+    let pool = gpus.iter().find_map(|&gpu| hsa_pool(hsa, gpu).ok());
+    let pool = pool.ok_or("no GPU agent has memory to allocate")?;
     plant(
         |out| call!(hsa.hsa_amd_memory_pool_allocate(pool, SIZE, 0_u32, out)),
         |buffer| call!(hsa.hsa_amd_memory_pool_free(buffer)),
@@ -262,43 +294,4 @@ fn cuda(cuda: &Library, devices: &mut Devices) -> Outcome {
         |out| call!(cuda.cuMemAlloc_v2(out, SIZE)),
         |buffer| call!(cuda.cuMemFree_v2(buffer)),
     )
-}
-
-/// Reads the word at its argument, and stores it just before.
-const READ_WORD: &CStr = c".version 6.3\n.target sm_50\n.address_size 64
-.visible .entry read_word(.param .u64 address) {
-  .reg .u64 from, to; .reg .u32 word;
-  ld.param.u64 from, [address]; ld.global.u32 word, [from];
-  add.s64 to, from, -4; st.global.u32 [to], word; ret;
-}
-";
-
-fn cuda_overread(cuda: &Library, ordinal: i32, devices: &mut Devices) -> Outcome {
-    /// It leaves no slack before a guard page.
-    const ALIGNED_SIZE: u64 = 1024;
-    let (mut device, [mut context, mut module, mut kernel, mut buffer]) = (0_i32, [0 as Handle; 4]);
-    call!(cuda.cuInit(0_u32))?;
-    call!(cuda.cuDeviceGet(&raw mut device, ordinal))?;
-    devices.0 += 1;
-    call!(cuda.cuDevicePrimaryCtxRetain(&raw mut context, device))?;
-    call!(cuda.cuCtxSetCurrent(context))?;
-    call!(cuda.cuModuleLoadData(&raw mut module, READ_WORD.as_ptr()))?;
-    call!(cuda.cuModuleGetFunction(&raw mut kernel, module, c"read_word".as_ptr()))?;
-    call!(cuda.cuMemAlloc_v2(&raw mut buffer, ALIGNED_SIZE))?;
-    let end = buffer + ALIGNED_SIZE;
-    let (arguments, one, none) = ([&raw const end], 1_u32, 0 as Handle);
-    call!(cuda.cuLaunchKernel(
-        kernel,
-        one,
-        one,
-        one,
-        one,
-        one,
-        one,
-        0_u32,
-        none,
-        arguments.as_ptr(),
-        none
-    ))?;
-    call!(cuda.cuCtxSynchronize())
 }
