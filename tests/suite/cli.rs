@@ -303,9 +303,8 @@ fn doctor_proves_every_stack() {
             .take_while(|line| line.starts_with(' '))
             .collect::<String>();
         let guard_pages = match &*stack.name {
-            "rocr-5" | "hip-5" | "ze-intel" | "ze-intel-pvc" => {
-                "tried on device 0: the buffer did not get one"
-            }
+            "rocr-5" | "hip-5" | "ze-intel" => "tried on device 0: the buffer did not get one",
+            "ze-intel-pvc" => "could not be tried on device 0: ",
             _ => "ok: a read of a guard page faults on device 0",
         };
         for expected in [
