@@ -228,6 +228,11 @@ fn a_baseline_of_googletest_holds_whichever_test_fills_a_cache() {
     };
     let known = baseline(folder.path(), |options| Some(run(options, "*.Old", 1))).unwrap();
     run(&known, "Cache.New", 1).assert_clean();
+    let traced = format!("{known} host_heap=1");
+    run(&traced, "Cache.New", 1).assert_clean();
+    run(&traced, "Leak.New", 1)
+        .assert_exit(1)
+        .assert_says("lost: ");
     for seed in 1..=4 {
         run(&known, "Cache.*:Leak.Old", seed).assert_clean();
         // What one process leaks twice is no cache.

@@ -64,9 +64,9 @@ pub fn v2(finding: &Finding) -> String {
 }
 
 /// Names a leak by its exact size and the calls beneath its test. That is all which stays the same
-/// when another test is the first to fill a cache.
+/// when another test is the first to fill a cache. What is lost is no cache, and has no such name.
 pub fn any_test(finding: &Finding) -> Option<String> {
-    let size = finding.leaked_bytes?.to_string();
+    let size = finding.leaked_bytes.filter(|_| !finding.lost)?.to_string();
     let frames = beneath_test(&finding.stack).filter(|it| it.iter().any(|it| it.is_own()))?;
     Some(hash([&*size].into_iter().chain(calls(frames))))
 }

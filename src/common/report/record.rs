@@ -151,6 +151,9 @@ pub struct Finding {
     /// For a leak, how much.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leaked_bytes: Option<u64>,
+    /// For a leak, the program is known to have no pointer to some of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lost: bool,
     /// The test or other scope that was running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scope: Option<String>,

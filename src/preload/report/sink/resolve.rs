@@ -88,6 +88,7 @@ pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Finding {
     let passages = describe::leak(leak, ended_by);
     complete(Finding {
         leaked_bytes: Some(leak.bytes),
+        lost: leak.reachable.is_some_and(|count| count < leak.count),
         ..in_symbols(Kind::Leak, leak.first.span.start, passages)
     })
 }
