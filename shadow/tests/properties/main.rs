@@ -3,6 +3,7 @@
 
 mod arithmetic;
 mod buffers;
+mod heap;
 mod pending;
 mod pools;
 mod readers;

@@ -215,6 +215,11 @@ impl Checker {
     /// Says of each leak how much of it is reachable, or leaves that part out.
     pub(super) fn sort_out(&self, leaks: &mut Vec<Leak>) {
         let Some(heap) = self.host.heap else { return };
+        // A search takes long in a large process, and most leaks of one are of this kind.
+        leaks.retain(|leak| !self.sink.excuses(leak));
+        if leaks.is_empty() {
+            return;
+        }
         let buffers = leaks.iter().flat_map(|leak| {
             let is_host = leak.first.memory == Memory::Host;
             leak.spans.iter().map(move |&span| (span, is_host))

@@ -104,6 +104,11 @@ pub trait Sink: Send + Sync {
 
     fn leaks(&self, leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>);
 
+    /// Whether a runtime or a library keeps these buffers for itself, so that no report will name them.
+    fn excuses(&self, _leak: &Leak) -> bool {
+        false
+    }
+
     /// The call fails, although its finding is suppressed.
     fn refused(&self, _call: &str) {}
 

@@ -90,6 +90,10 @@ impl Sink for Reports {
         }
     }
 
+    fn excuses(&self, leak: &Leak) -> bool {
+        sink::excuses(leak)
+    }
+
     fn refused(&self, call: &str) {
         sink::refused(call);
     }

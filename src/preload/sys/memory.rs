@@ -24,6 +24,12 @@ pub fn peek<T: Copy + Into<u64>>(address: u64, into: &mut [T]) -> usize {
     unsafe { transfer(call, into.as_mut_ptr().cast(), address, len) / size_of::<T>() }
 }
 
+/// Whether the kernel does this for the process at all. A filter of system calls may forbid it.
+pub fn can_peek() -> bool {
+    let word = 0u64;
+    peek_word((&raw const word).expose_provenance() as u64).is_some()
+}
+
 pub fn peek_word(address: u64) -> Option<u64> {
     let mut word = [0];
     (peek(address, &mut word) == 1).then_some(word[0])

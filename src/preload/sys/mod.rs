@@ -27,7 +27,9 @@ pub use self::callback::Callback;
 pub use self::heap::{Heap, without_malloc};
 pub use self::lock::Lock;
 pub use self::map::{Map, map};
-pub use self::memory::{is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word};
+pub use self::memory::{
+    can_peek, is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word,
+};
 pub use self::room::{own_stack, with_room, with_room_for_a_hook};
 pub use self::sparse::Sparse;
 pub use self::thread::{Backoff, forget_thread_id, thread_id, without_cancellation};

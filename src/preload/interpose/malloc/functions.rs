@@ -5,7 +5,7 @@
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use devsan_shadow::{PAGE, Span};
 
@@ -16,6 +16,13 @@ pub struct Stub {
     pub entry: unsafe extern "C" fn(),
     /// Must be set before the stub is reached.
     pub real: &'static AtomicUsize,
+}
+
+impl Stub {
+    /// 0 if the allocator lacks the function.
+    pub fn real(&self) -> usize {
+        self.real.load(Relaxed)
+    }
 }
 
 type Arguments = [u64; 4];
@@ -96,7 +103,6 @@ impl Effect {
 
 macro_rules! stubs {
     ($($($name:literal)|+ => $effect:expr;)*) => {
-        /// Those that free come first. Put in place in this order, they miss no free of a known block.
         pub static STUBS: &[&[Stub]] = &[$({
             const EFFECT: Effect = $effect;
 

@@ -7,6 +7,7 @@
 
 mod functions;
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Release;
 
 use devsan_shadow::Span;
@@ -22,12 +23,6 @@ use crate::sys::{self, sanitizers};
 /// How much of a module's zeroed data is searched. Constructors that ran before devsan's may have
 /// put an address there, but reading gigabytes of it would take long.
 const MOST_ZEROED: usize = 1 << 20;
-
-/// A function of the allocator, and what is to be called in its place.
-struct Swap {
-    stub: &'static Stub,
-    real: usize,
-}
 
 pub fn start() {
     if crate::options::get().knows_host_heap() {
@@ -48,23 +43,25 @@ fn watch() -> Result<(), &'static str> {
     if first.name.is_empty() {
         return Err("the allocator is linked into the program, which calls it unseen");
     }
-    heap::prepare();
-    let swaps = swaps(&allocators);
-    if first.is_at("libc") {
-        adopt_glibc_blocks();
+    if !sys::can_peek() {
+        return Err("the system does not let the process use process_vm_readv");
     }
-
+    heap::prepare();
+    let stubs = connect(&allocators);
     for module in &allocators {
-        rename(module, &swaps).ok_or(SEALED)?;
+        rename(module, &stubs).ok_or(SEALED)?;
     }
     // LeakSanitizer knows the loader's blocks by their caller, which must not become a stub.
     let is_spared = |it: &&Module| sanitizers::has_lsan() && it.is_at("ld-linux");
     for module in modules.iter().filter(|it| !is_spared(it)) {
-        let swapped = match module_at(module.linkage.dynamic).is_some_and(|it| it.is_devsan()) {
-            true => rebind_own(module, &swaps),
-            false => rebind(module, &swaps),
+        let is_rebound = match module_at(module.linkage.dynamic).is_some_and(|it| it.is_devsan()) {
+            true => rebind_own(module, &stubs),
+            false => rebind(module, &stubs),
         };
-        swapped.ok_or(SEALED)?;
+        is_rebound.then_some(()).ok_or(SEALED)?;
+    }
+    if first.is_at("libc") {
+        adopt_glibc_blocks(&stubs);
     }
     Ok(())
 }
@@ -82,36 +79,28 @@ fn resolved(export: &Export) -> Option<usize> {
     }
 }
 
-/// Each function is taken from the first allocator that has it, as the loader would. So the C++
-/// library's `operator new` is left alone: it calls `malloc`.
-fn swaps(allocators: &[&Module]) -> Vec<Swap> {
+/// Tells the stubs their functions, and returns those that have one. Each is taken from the first
+/// allocator that has it. So the C++ library's `operator new` is left alone: it calls `malloc`.
+fn connect(allocators: &[&Module]) -> Vec<&'static Stub> {
     let stubs = || STUBS.iter().copied().flatten();
-    let mut found = sys::map();
     for export in allocators.iter().flat_map(|it| it.exports()) {
-        if let Some(stub) = stubs().find(|it| it.name == export.name)
-            && let Some(real) = resolved(&export)
-        {
-            found.entry(stub.name).or_insert(real);
+        if let Some(stub) = stubs().find(|it| it.name == export.name && it.real() == 0) {
+            stub.real.store(resolved(&export).unwrap_or(0), Release);
         }
     }
-    let swap = |stub: &'static Stub| {
-        let real = *found.get(stub.name)?;
-        stub.real.store(real, Release);
-        Some(Swap { stub, real })
-    };
-    stubs().filter_map(swap).collect()
+    stubs().filter(|it| it.real() != 0).collect()
 }
 
 /// Makes the symbols of an allocator name the stubs.
-fn rename(module: &Module, swaps: &[Swap]) -> Option<()> {
+fn rename(module: &Module, stubs: &[&Stub]) -> Option<()> {
     for export in module.exports() {
         let is_plain = export.kind == STT_FUNC;
-        let is_wanted = is_plain || swaps.iter().any(|it| it.stub.name == export.name);
+        let is_wanted = is_plain || stubs.iter().any(|it| it.name == export.name);
         let real = is_wanted.then(|| resolved(&export)).flatten();
-        let Some(swap) = swaps.iter().find(|it| Some(it.real) == real) else {
+        let Some(stub) = stubs.iter().find(|it| Some(it.real()) == real) else {
             continue;
         };
-        let value = (swap.stub.entry as usize).wrapping_sub(module.linkage.bias);
+        let value = (stub.entry as usize).wrapping_sub(module.linkage.bias);
         // SAFETY: the stub does what the function does. A symbol's first word has its kind in the low
         // half of its fifth byte, and its second word is its address in the module.
         unsafe {
@@ -124,70 +113,85 @@ fn rename(module: &Module, swaps: &[Swap]) -> Option<()> {
     Some(())
 }
 
-/// Replaces the addresses of the allocator's functions in a module's data: in its tables of imports,
-/// in the loader's own pointers to `malloc` and `free`, and in variables.
-fn rebind(module: &Module, swaps: &[Swap]) -> Option<()> {
-    let reals = || swaps.iter().map(|it| it.real);
-    let (bounds, mut found) = (reals().min()?..=reals().max()?, Vec::new());
-    let mut words = [0u64; 512];
-    for data in module.data(MOST_ZEROED) {
-        // A constructor may have protected some of it.
-        for page in (data.start / 4096 * 4096..data.end).step_by(4096) {
-            let read = sys::peek(page as u64, &mut words);
-            let slots = (page..)
-                .step_by(8)
-                .zip(words[..read].iter().map(|&it| it as usize));
-            let slots = slots.filter(|(slot, word)| bounds.contains(word) && data.contains(slot));
-            found.extend(
-                slots.filter_map(|(slot, word)| Some((reals().position(|it| it == word)?, slot))),
-            );
+/// Visits each word of `range` that has the address of a function, with that of its stub.
+fn each_address(range: Range<usize>, stubs: &[&Stub], mut visit: impl FnMut(usize, usize)) {
+    const PAGE: usize = devsan_shadow::PAGE as usize;
+    let reals = || stubs.iter().map(|it| it.real());
+    let bounds = reals().min().unwrap_or(1)..=reals().max().unwrap_or(0);
+    let mut words = [0u64; PAGE / 8];
+    // A constructor may have protected some of it.
+    for page in (range.start / PAGE * PAGE..range.end).step_by(PAGE) {
+        let read = sys::peek(page as u64, &mut words);
+        for (slot, &word) in (page..).step_by(8).zip(&words[..read]) {
+            if bounds.contains(&(word as usize))
+                && range.contains(&slot)
+                && let Some(stub) = stubs.iter().find(|it| it.real() == word as usize)
+            {
+                visit(slot, stub.entry as usize);
+            }
         }
     }
-    found.sort_unstable();
-    // SAFETY: the slot has the address of a function, and the stub does what that does.
-    let write = |(swap, slot): (usize, usize)| unsafe {
-        module.write(slot, swaps[swap].stub.entry as usize)
-    };
-    found.into_iter().all(write).then_some(())
+}
+
+/// Replaces the addresses of the allocator's functions in a module's data: in its tables of imports,
+/// in the loader's own pointers to `malloc` and `free`, and in variables.
+fn rebind(module: &Module, stubs: &[&Stub]) -> bool {
+    let mut is_done = true;
+    for data in module.data(MOST_ZEROED) {
+        each_address(data, stubs, |slot, stub| {
+            // SAFETY: the slot has the address of a function, and the stub does what that does.
+            is_done &= unsafe { module.write(slot, stub) };
+        });
+    }
+    is_done
 }
 
 /// devsan allocates unseen, so that its records are in no block. But it also frees what the C library
 /// has allocated for it, and that must be seen.
-fn rebind_own(module: &Module, swaps: &[Swap]) -> Option<()> {
+fn rebind_own(module: &Module, stubs: &[&Stub]) -> bool {
     let mut is_done = true;
     // SAFETY: the module is pinned, and each slot is for the function of that name.
     unsafe {
         module.linkage.each_import(|import| {
-            if let Some(Swap { stub, real }) = swaps.iter().find(|it| it.stub.name == import.name) {
+            if let Some(stub) = stubs.iter().find(|it| it.name == import.name) {
                 let is_free = import.name == c"free";
-                is_done &= module.write(
-                    import.slot,
-                    if is_free { stub.entry as usize } else { *real },
-                );
+                let target = if is_free {
+                    stub.entry as usize
+                } else {
+                    stub.real()
+                };
+                is_done &= module.write(import.slot, target);
             }
         });
     }
-    is_done.then_some(())
+    is_done
 }
 
-/// The constructors of linked libraries have run, and what they allocated may come to hold the only
-/// pointer to a buffer. glibc's first heap is a row of chunks, each with its size in its second word
-/// and, in the lowest bit of that, whether the one before is in use.
-fn adopt_glibc_blocks() {
+/// The constructors of linked libraries have run. What they allocated may hold the address of `free`,
+/// or come to hold the only pointer to a buffer. glibc's first heap is a row of chunks, each with its
+/// size in its second word and, in the lowest bit of that, whether the one before is in use.
+fn adopt_glibc_blocks(stubs: &[&Stub]) {
     // SAFETY: neither call changes anything.
     let (end, len) = unsafe { (libc::sbrk(0) as u64, libc::mallinfo().arena as u64) };
-    let (mut chunks, mut at) = (Vec::new(), end.wrapping_sub(len).wrapping_add(15) / 16 * 16);
-    while at < end {
-        match sys::peek_word(at + 8) {
-            Some(word) if (32..=end - at).contains(&(word & !15)) => {
-                chunks.push((at, word));
-                at += word & !15;
-            }
-            // The heap is in several parts, or another thread is changing it.
-            _ => return,
+    let start = end.wrapping_sub(len).wrapping_add(15) / 16 * 16;
+    let chunk = |at: u64| {
+        let size = sys::peek_word(at.wrapping_add(8)).filter(|_| at < end)? & !15;
+        (32..=end - at)
+            .contains(&size)
+            .then_some(Span::new(at, size))
+    };
+    // Nothing is allocated here, as that would change the row.
+    let chunks = || std::iter::successors(chunk(start), |it| chunk(it.start + it.len));
+    // If it ends elsewhere, the heap is in several parts, or another thread is changing it.
+    let Some(top) = chunks().last().filter(|it| it.end() == end.into()) else {
+        return;
+    };
+    for Span { start, len } in chunks().take_while(|it| it.start < top.start) {
+        if sys::peek_word(start + len + 8).is_some_and(|next| next & 1 != 0) {
+            heap::adopt(Span::new(start + 16, len - 8));
         }
     }
-    for pair in chunks.windows(2).filter(|pair| pair[1].1 & 1 != 0) {
-        heap::adopt(Span::new(pair[0].0 + 16, (pair[0].1 & !15) - 8));
-    }
+    // SAFETY: the word is the address of a function, and the stub does what that does.
+    let replace = |slot, stub| unsafe { sys::poke_word(slot as u64, stub as u64) };
+    each_address(start as usize..top.start as usize, stubs, replace);
 }

@@ -24,6 +24,7 @@ use crate::sys::{self, Sparse};
 static BLOCKS: Blocks<Sparse> = Blocks(Sparse::new());
 /// Why the records cannot be trusted.
 static BLIND: OnceLock<&'static str> = OnceLock::new();
+/// Until every hook is in place a free could be missed, so nothing is noted.
 static IS_WATCHED: AtomicBool = AtomicBool::new(false);
 static SCRUBS: AtomicBool = AtomicBool::new(false);
 
@@ -50,6 +51,7 @@ pub fn watched() {
 #[cold]
 pub fn give_up(why: &'static str) {
     let _ = BLIND.set(why);
+    IS_WATCHED.store(false, Relaxed);
 }
 
 #[inline(always)]
@@ -71,7 +73,7 @@ pub fn adopt(span: Span) {
 /// The allocator must have just returned `span`, to the call that `from` is of.
 #[inline(always)]
 pub unsafe fn allocated(span: Span, function: Function, from: Return) {
-    if span.start == 0 {
+    if span.start == 0 || !IS_WATCHED.load(Relaxed) {
         return;
     }
     let who = from.who();
@@ -113,7 +115,7 @@ pub unsafe fn freeing(start: u64, function: Function, from: Return) -> bool {
 /// Marks a block as freed, and returns it as it was.
 #[inline(always)]
 fn end(start: u64, function: Function, from: Return) -> Option<HeapBlock> {
-    if start == 0 {
+    if start == 0 || !IS_WATCHED.load(Relaxed) {
         return None;
     }
     let Some(entry) = BLOCKS.entry(start) else {
@@ -173,7 +175,7 @@ pub unsafe fn resized(old: Option<Resizing>, new: Span, from: Return) {
     if let Some(start) = lent.filter(|&it| it != new.start) {
         is_in_flight(start, Function::Realloc, from);
     }
-    if new.start != 0 {
+    if new.start != 0 && IS_WATCHED.load(Relaxed) {
         let who = from.who();
         insert(HeapBlock {
             is_lent: lent == Some(new.start),
@@ -240,7 +242,7 @@ impl ProgramHeap {
                 "the host's heap is not checked, and leaks are not told from caches: {why}"
             ));
         }
-        IS_WATCHED.load(Relaxed) && BLIND.get().is_none()
+        IS_WATCHED.load(Relaxed)
     }
 }
 
@@ -280,9 +282,7 @@ impl HostHeap for ProgramHeap {
         if !options::get().detect_leaks || !self.is_known() {
             return None;
         }
-        let marking = roots::search(&BLOCKS, buffers)
-            .inspect_err(|why| sink::warn(format_args!("leaks are not told from caches: {why}")))
-            .ok()?;
+        let marking = roots::search(&BLOCKS, buffers);
         Some(buffers.iter().map(|it| marking.has_reached(it.0)).collect())
     }
 }

@@ -4,7 +4,9 @@
 use devsan_shadow::Span;
 use devsan_shadow::heap::{Blocks, HeapBlock, Maker, Marking};
 
-use super::{threads, trace};
+use super::threads::{self, Roots};
+use super::trace;
+use crate::report::sink;
 use crate::stack::{Module, module_at};
 use crate::sys::library::each_module;
 use crate::sys::{self, Sparse, linkage};
@@ -25,33 +27,37 @@ fn is_bookkeeper(module: &Module) -> bool {
     module.is_devsan() || BOOKKEEPERS.iter().any(|it| name.starts_with(it))
 }
 
-/// The error says why a buffer that was not reached need not be lost.
-pub(super) fn search(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Result<Marking, String> {
-    let mut search = Search::new(blocks, buffers);
-    let own = threads::own().ok_or("the kernel does not let this process read its own memory")?;
-    search.follow(&own.registers, [own.spans, variables()].concat());
+pub(super) fn search(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Marking {
+    let from_here = |reached: &[u64]| {
+        let mut search = Search::new(blocks, buffers);
+        let mut roots = threads::own();
+        roots.registers.extend(reached);
+        roots.spans.extend(variables());
+        search.follow(roots);
+        search
+    };
+    let mut search = from_here(&[]);
+    let others = threads::others();
+    if search.marking.has_reached_all() || others.is_empty() {
+        return search.marking;
+    }
+    // A signal ends a thread's sleep, so it is kept for when there is a leak to report without it.
+    threads::each_asleep(&others, |roots| search.follow(roots));
     if search.marking.has_reached_all() {
-        return Ok(search.marking);
+        return search.marking;
     }
-    // Other threads run on, and one may move a pointer from where the search has yet to go to where
-    // it has been. It is unlikely to do that to two searches.
-    for is_last in [false, true] {
-        let others = threads::others()?;
-        let is_alone = others.is_empty();
-        for thread in others {
-            search.follow(&thread.registers, thread.spans);
-        }
-        if is_alone || is_last || search.marking.has_reached_all() {
-            break;
-        }
-        let reached = buffers.iter().filter(|it| search.marking.has_reached(it.0));
-        let mut known: Vec<_> = reached.map(|it| it.0.start).collect();
-        let own = threads::own().unwrap_or_default();
-        known.extend(own.registers);
-        search = Search::new(blocks, buffers);
-        search.follow(&known, [own.spans, variables()].concat());
+    // Other threads run on, and one may move a pointer from where a search has yet to go to where it
+    // has been. It is unlikely to do that to two searches.
+    let reached = buffers.iter().filter(|it| search.marking.has_reached(it.0));
+    let mut search = from_here(&reached.map(|it| it.0.start).collect::<Vec<_>>());
+    let has_all = threads::each_asked(&others, |roots| search.follow(roots));
+    if !has_all && !search.marking.has_reached_all() {
+        sink::warn(
+            "a thread neither answers SIGURG nor sleeps, so its stack is not searched; a leak that \
+             only it points to is called lost",
+        );
     }
-    Ok(search.marking)
+    search.marking
 }
 
 /// The globals of the program's modules, and this thread's variables in them.
@@ -106,9 +112,10 @@ impl Search {
         }
     }
 
-    fn follow(&mut self, words: &[u64], roots: Vec<Span>) {
-        words.iter().for_each(|&word| self.marking.visit(word));
-        let mut unread = [roots, self.marking.unread()].concat();
+    fn follow(&mut self, Roots { registers, spans }: Roots) {
+        self.window.clear();
+        registers.into_iter().for_each(|it| self.marking.visit(it));
+        let mut unread = [spans, self.marking.unread()].concat();
         while !unread.is_empty() {
             unread.into_iter().for_each(|span| self.read(span));
             unread = self.marking.unread();

@@ -1,7 +1,7 @@
 //! What each thread can hold a pointer in: its registers, its stack and its variables.
 //!
-//! Only a thread itself can tell its registers, so the others are asked by a signal. One that blocks
-//! signals, as a driver's threads do, is known by what the kernel says of its system call.
+//! The kernel tells the stack pointer of a thread that is in a system call. But only a thread itself can
+//! tell all its registers, so it is asked by a signal.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -28,19 +28,30 @@ static ANSWER: [AtomicU64; GENERAL_REGISTERS + 1] = [const { AtomicU64::new(0) }
 /// The process, while one of its threads is asking. It is no lock, which a fork could leave taken.
 static ASKER: AtomicU32 = AtomicU32::new(0);
 
-#[derive(Default)]
 pub(super) struct Roots {
     pub registers: Vec<u64>,
     pub spans: Vec<Span>,
 }
 
+impl Roots {
+    /// `stack` runs from the stack pointer to the end of its mapping, which may be shared with more.
+    fn of(registers: &[u64], stack: Option<Span>, thread_pointer: Option<u64>) -> Self {
+        let mut spans = thread_pointer.map(variables_of).unwrap_or_default();
+        spans.extend(stack.map(|stack| {
+            let end = thread_pointer.filter(|&it| stack.contains(it));
+            between(stack.start - RED_ZONE, end.unwrap_or(stack.end() as u64))
+        }));
+        let registers = registers.into();
+        Self { registers, spans }
+    }
+}
+
 /// Of the calling thread, as it was in the program's innermost function. The frames beneath that are
 /// full of what earlier calls left there.
-pub(super) fn own() -> Option<Roots> {
+pub(super) fn own() -> Roots {
     let is_programs = |address: usize| {
         module_at(address).is_none_or(|it| !it.is_devsan() && it.file_name() != "libc.so.6")
     };
-    sys::peek_word((&raw const ASKED).addr() as u64)?;
     let mut roots = Roots {
         registers: Vec::new(),
         spans: variables_of(thread_pointer()),
@@ -54,35 +65,43 @@ pub(super) fn own() -> Option<Roots> {
         roots.registers = values;
         roots.spans.extend(stack);
     }
-    Some(roots)
+    roots
 }
 
-/// The error names a thread of which nothing can be learnt.
-pub(super) fn others() -> Result<Vec<Roots>, String> {
-    let tasks = fs::read_dir("/proc/self/task").map_err(|why| format!("/proc: {why}"))?;
+/// The kernel's numbers for the other threads.
+pub(super) fn others() -> Vec<u32> {
+    let tasks = fs::read_dir("/proc/self/task").into_iter().flatten();
     let numbers = tasks.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-    let others: Vec<u32> = numbers.filter(|&it| it != sys::thread_id()).collect();
-    if others.is_empty() {
-        return Ok(Vec::new());
-    }
+    numbers.filter(|&it| it != sys::thread_id()).collect()
+}
+
+/// Visits those that are in a system call, without disturbing them. Some of their registers are missing.
+pub(super) fn each_asleep(threads: &[u32], visit: impl FnMut(Roots)) {
+    let maps = maps();
+    (threads.iter().filter_map(|&it| in_system_call(it, &maps))).for_each(visit);
+}
+
+/// Returns whether every thread that is still there could be visited.
+pub(super) fn each_asked(threads: &[u32], mut visit: impl FnMut(Roots)) -> bool {
     let (maps, handler) = (maps(), Handler::install());
-    let roots_of = |thread| {
-        let mut backoff = Backoff::default();
+    let (mut backoff, mut has_all) = (Backoff::default(), true);
+    for &thread in threads {
         let mut can_ask = handler.is_some();
-        loop {
-            let Some(is_listening) = is_listening(thread) else {
-                return Ok(Roots::default());
-            };
+        while let Some(is_listening) = is_listening(thread) {
             let is_to_ask = is_listening && mem::take(&mut can_ask);
             let asked = is_to_ask.then(|| ask(thread, &maps)).flatten();
-            match asked.or_else(|| in_system_call(thread, &maps)) {
-                Some(roots) => return Ok(roots),
-                None if backoff.elapsed() < PATIENCE => backoff.pause(),
-                None => return Err("a running thread does not answer a signal".to_owned()),
+            if let Some(roots) = asked.or_else(|| in_system_call(thread, &maps)) {
+                visit(roots);
+                break;
             }
+            if backoff.elapsed() > PATIENCE {
+                has_all = false;
+                break;
+            }
+            backoff.pause();
         }
-    };
-    others.into_iter().map(roots_of).collect()
+    }
+    has_all
 }
 
 /// Whether the signal would reach the thread. `None` if it has ended.
@@ -111,16 +130,8 @@ fn ask(thread: u32, maps: &str) -> Option<Roots> {
     }
     let [registers @ .., stack_pointer, thread_pointer] =
         ANSWER.each_ref().map(|it| it.load(Relaxed));
-    let mut spans = variables_of(thread_pointer);
-    // A thread's variables lie just above its stack, and the mapping may go on beyond them.
-    spans.extend(rest_of_mapping(maps, stack_pointer).map(|stack| {
-        let end = Some(thread_pointer).filter(|&it| stack.contains(it));
-        between(stack.start - RED_ZONE, end.unwrap_or(stack.end() as u64))
-    }));
-    Some(Roots {
-        registers: registers.into(),
-        spans,
-    })
+    let stack = rest_of_mapping(maps, stack_pointer);
+    Some(Roots::of(&registers, stack, Some(thread_pointer)))
 }
 
 extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
@@ -144,9 +155,21 @@ fn in_system_call(thread: u32, maps: &str) -> Option<Roots> {
     let [registers @ .., stack_pointer, _] = &words?[..] else {
         return None;
     };
-    Some(Roots {
-        registers: registers.into(),
-        spans: vec![rest_of_mapping(maps, stack_pointer.checked_sub(RED_ZONE)?)?],
+    let stack = rest_of_mapping(maps, *stack_pointer)?;
+    Some(Roots::of(registers, Some(stack), descriptor_in(stack)))
+}
+
+/// The descriptor of any thread but the first is at the top of its stack's mapping. It is aligned to
+/// 64 bytes, and its first and third words point to itself.
+fn descriptor_in(stack: Span) -> Option<u64> {
+    let aligned = between(stack.start.next_multiple_of(64), stack.end() as u64);
+    let mut words = vec![0u64; 2048];
+    aligned.pieces(8 * words.len() as u64).find_map(|piece| {
+        let read = sys::peek(piece.start, &mut words[..piece.len as usize / 8]);
+        let mut lines = (piece.start..)
+            .step_by(64)
+            .zip(words[..read].chunks_exact(8));
+        Some(lines.find(|&(at, line)| line[0] == at && line[2] == at)?.0)
     })
 }
 

@@ -110,6 +110,11 @@ pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId
     halt_if_asked(count)
 }
 
+/// Whether [`leaks`] would take a leak for a runtime's own.
+pub fn excuses(leak: &Leak) -> bool {
+    with_room(|| clients::runtime_owns(&symbolize::names(leak.first.allocated.stack)))
+}
+
 /// Remembers that `scope` left these buffers, so that the report of their leak can name it.
 pub fn defer(scope: ScopeId, buffers: &[Described]) {
     with_ledger(|ledger| ledger.defer(scope, buffers));
