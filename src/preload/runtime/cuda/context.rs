@@ -250,9 +250,11 @@ fn create(real: impl Fn() -> Status, out: Out<Handle>, flags: u32, ordinal: i32)
 }
 
 fn retain_primary(real: impl Fn() -> Status, out: Out<Handle>, ordinal: i32) -> Status {
-    // SAFETY: it only fills in two integers.
     if let Ok(flags) =
-        output(|flags| unsafe { cuDevicePrimaryCtxGetState(ordinal, flags, Out::to(&mut 0)) })
+        // SAFETY: it only fills in two integers.
+        output(|flags| unsafe {
+            cuDevicePrimaryCtxGetState(ordinal, flags, Out::to(&mut 0))
+        })
     {
         core_dump::prepare(flags);
     }

@@ -195,9 +195,9 @@ impl VirtualMemory for Mapper {
     }
 
     fn map(&self, span: Span) -> Option<u64> {
-        // SAFETY: HIP takes the addresses only if they are free.
         let take = || {
             self.calls(|| {
+                // SAFETY: HIP takes the addresses only if they are free.
                 output(|out| unsafe { hipMemAddressReserve(out, span.len, 0, span.start, 0) })
             })
         };

@@ -38,8 +38,8 @@ struct Heap {
 
 impl Heap {
     fn survey(gpu: Handle) -> Option<Self> {
-        // SAFETY: no attribute below is wider than this, and narrower ones fill its low end.
         let number = |pool, name| {
+            // SAFETY: no attribute below is wider than this, and narrower ones fill its low end.
             output(|out| unsafe { hsa_amd_memory_pool_get_info(pool, name, out) }).ok()
         };
         let is_ordinary = |&pool: &Handle| {
@@ -178,8 +178,8 @@ impl VirtualMemory for Mapper {
     fn map(&self, span: Span) -> Option<u64> {
         // The program may fill the device before it first asks about a buffer.
         self.sample().ok()?;
-        // SAFETY: ROCr takes the addresses only if they are free.
         let take = || {
+            // SAFETY: ROCr takes the addresses only if they are free.
             output(|out| unsafe { hsa_amd_vmem_address_reserve(out, span.len, span.start, 0) }).ok()
         };
         gaps::hand_over(span, take, free_addresses)?;
