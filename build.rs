@@ -1,21 +1,23 @@
-//! Builds `libdevsan.so` from the crate `devsan-preload`, so that `src/embed.rs` can carry it.
+//! Builds the shared libraries that this crate carries: `libdevsan.so`, from the crate
+//! `devsan-preload`, and for the command the simulated GPUs of `src/sim`.
 //!
 //! Cargo installs executables only, and the checker must not be compiled with the flags of the
 //! program under test. So this script runs a second Cargo.
 
-use std::env;
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hasher};
-use std::io;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, io, thread};
 
 const LIBRARY: &str = "libdevsan.so";
 /// Cargo's name for it.
 const BUILT: &str = "libdevsan_preload.so";
 /// The crates of this project that it is made of.
 const PARTS: [&str; 3] = ["devsan-preload", "devsan-common", "devsan-shadow"];
+/// The folders of `src/sim`.
+const SIMULATORS: [&str; 2] = ["ze", "kfd"];
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
@@ -24,18 +26,30 @@ fn main() -> io::Result<()> {
     }
 
     let out_dir = PathBuf::from(var("OUT_DIR"));
-    let library = if nothing_will_run() {
-        Vec::new()
-    } else {
-        build_library(&out_dir)?
-    };
-    let mut digest = DefaultHasher::new();
-    digest.write(&library);
-    println!(
-        "cargo::rustc-env=DEVSAN_LIBRARY_DIGEST={:016x}",
-        digest.finish()
-    );
+    let (mut library, mut simulators) = Default::default();
+    if !nothing_will_run() {
+        // Much of the library's build keeps only one core busy.
+        thread::scope(|scope| {
+            let has_command = env::var_os("CARGO_FEATURE_CLI").is_some();
+            let beside = has_command.then(|| scope.spawn(|| build_simulators(&out_dir)));
+            library = build_library(&out_dir)?;
+            if let Some(build) = beside {
+                simulators = build.join().expect("it has said why it panicked")?;
+            }
+            io::Result::Ok(())
+        })?;
+    }
+    export_digest("DEVSAN_LIBRARY_DIGEST", &library);
+    export_digest("DEVSAN_SIMULATORS_DIGEST", &simulators);
+    for (name, simulator) in SIMULATORS.into_iter().zip(simulators) {
+        fs::write(out_dir.join(simulator_file(name)), simulator)?;
+    }
     fs::write(out_dir.join(LIBRARY), library)
+}
+
+fn export_digest(variable: &str, contents: impl Hash) {
+    let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(contents);
+    println!("cargo::rustc-env={variable}={digest:016x}");
 }
 
 /// Clippy and docs.rs keep their results apart from real builds, and need no library.
@@ -57,34 +71,19 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
         }
     }
 
-    // `OUT_DIR` is renamed whenever a feature or a dependency changes. A folder beside it keeps
-    // the nested build incremental; the lock is for the several builds that then share it.
-    let builds = out_dir.ancestors().nth(2).unwrap_or(out_dir);
-    let target_dir = builds.join(format!("devsan-preload-{}", var("CARGO_PKG_VERSION")));
-    fs::create_dir_all(&target_dir)?;
-    let lock = File::create(target_dir.join("lock"))?;
-    // Some cluster file systems have no locks. Cargo goes on without them too.
-    let _ = lock.lock();
-
+    let build = Build::lock(out_dir, "preload")?;
     let source = PathBuf::from(var("DEP_DEVSAN_PRELOAD_SOURCE"));
     let is_checkout = source.ends_with("src/preload");
     let workspace = if is_checkout {
         source.clone()
     } else {
-        rejoin(&source, &target_dir)?
+        rejoin(&source, &build.folder)?
     };
-    let (target, profile) = (var("TARGET"), var("PROFILE"));
-    let cargo = |subcommand| {
-        let mut cargo = isolated_cargo(&target_dir);
-        cargo.current_dir(&workspace).arg(subcommand);
-        cargo.args((profile == "release").then_some("--release"));
-        cargo.args((target != var("HOST")).then(|| format!("--target={target}")));
-        cargo
-    };
+    let cargo = |subcommand| build.cargo(&workspace, subcommand);
 
     // Cargo judges by the age of files, and would take another checkout's library for this one's.
     let (stamp, origin) = (
-        target_dir.join("source"),
+        build.folder.join("source"),
         source.as_os_str().as_encoded_bytes(),
     );
     if fs::read(&stamp).is_ok_and(|last| last != origin) {
@@ -107,10 +106,81 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
         ])
         .args(["--lib", "--crate-type=cdylib"])
         .args(["--", &link, unwinder]))?;
+    build.read(BUILT)
+}
 
-    // A `build.target` in Cargo's configuration has the effect of `--target`.
-    fs::read(target_dir.join(&target).join(&profile).join(BUILT))
-        .or_else(|_| fs::read(target_dir.join(&profile).join(BUILT)))
+fn simulator_file(name: &str) -> String {
+    format!("libdevsan_sim_{name}.so")
+}
+
+/// A folder with a manifest would be left out of this crate's package, so theirs is written here.
+/// They are examples because a package can have only one library.
+fn build_simulators(out_dir: &Path) -> io::Result<[Vec<u8>; 2]> {
+    println!("cargo::rerun-if-changed=src/sim");
+    let build = Build::lock(out_dir, "sim")?;
+    let mut manifest = String::from(
+        "package = { name = 'devsan-sim', edition = '2024' }
+         workspace = {}
+         dependencies.libc = '0.2'
+         profile.dev.strip = 'debuginfo'
+         profile.release.opt-level = 1
+        ",
+    );
+    for name in SIMULATORS {
+        let root = std::path::absolute(format!("src/sim/{name}/lib.rs"))?;
+        manifest += &format!(
+            "[[example]]\nname = 'devsan_sim_{name}'\npath = '''{}'''\ncrate-type = ['cdylib']\n",
+            root.display()
+        );
+    }
+    fs::write(build.folder.join("Cargo.toml"), manifest)?;
+    // It chooses the version of `libc` that has been downloaded already.
+    if let Ok(versions) = fs::read("Cargo.lock") {
+        fs::write(build.folder.join("Cargo.lock"), versions)?;
+    }
+    // Their threads outlive a `dlclose`.
+    run(build
+        .cargo(&build.folder, "build")
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Clink-arg=-Wl,-z,nodelete")
+        .arg("--examples"))?;
+    let [ze, kfd] = SIMULATORS.map(|it| build.read(&format!("examples/{}", simulator_file(it))));
+    Ok([ze?, kfd?])
+}
+
+/// The target folder of a nested Cargo.
+struct Build {
+    folder: PathBuf,
+    _lock: File,
+}
+
+impl Build {
+    /// `OUT_DIR` is renamed whenever a feature or a dependency changes. A folder beside it keeps
+    /// the nested build incremental; the lock is for the several builds that then share it.
+    fn lock(out_dir: &Path, name: &str) -> io::Result<Self> {
+        let builds = out_dir.ancestors().nth(2).unwrap_or(out_dir);
+        let folder = builds.join(format!("devsan-{name}-{}", var("CARGO_PKG_VERSION")));
+        fs::create_dir_all(&folder)?;
+        let _lock = File::create(folder.join("lock"))?;
+        // Some cluster file systems have no locks. Cargo goes on without them too.
+        let _ = _lock.lock();
+        Ok(Self { folder, _lock })
+    }
+
+    /// It has the profile and the target of the outer build.
+    fn cargo(&self, workspace: &Path, subcommand: &str) -> Command {
+        let (mut cargo, target) = (isolated_cargo(&self.folder), var("TARGET"));
+        cargo.current_dir(workspace).arg(subcommand);
+        cargo.args((var("PROFILE") == "release").then_some("--release"));
+        cargo.args((target != var("HOST")).then(|| format!("--target={target}")));
+        cargo
+    }
+
+    fn read(&self, built: &str) -> io::Result<Vec<u8>> {
+        let file = Path::new(&var("PROFILE")).join(built);
+        // A `build.target` in Cargo's configuration has the effect of `--target`.
+        fs::read(self.folder.join(var("TARGET")).join(&file))
+            .or_else(|_| fs::read(self.folder.join(&file)))
+    }
 }
 
 /// The registry may not have this version of the parts yet, as when a package is being verified.
@@ -144,7 +214,7 @@ fn rejoin(source: &Path, target_dir: &Path) -> io::Result<PathBuf> {
 
 fn run(cargo: &mut Command) -> io::Result<()> {
     if !cargo.status()?.success() {
-        eprintln!("error: could not build {LIBRARY}");
+        eprintln!("error: could not build the libraries that devsan carries");
         std::process::exit(1);
     }
     Ok(())

@@ -93,6 +93,7 @@ pub(crate) fn install(path: &Path, contents: &[u8]) -> io::Result<()> {
     if fs::metadata(path).is_ok_and(|file| file.len() == contents.len() as u64) {
         return Ok(());
     }
+    make_parent(path)?;
     let draft = path.with_added_extension(unique_name());
     let written = OpenOptions::new()
         .write(true)
@@ -102,6 +103,10 @@ pub(crate) fn install(path: &Path, contents: &[u8]) -> io::Result<()> {
         .and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_data()))
         .and_then(|()| fs::rename(&draft, path));
     written.inspect_err(|_| _ = fs::remove_file(&draft))
+}
+
+pub(crate) fn make_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
 /// Creates `folder` if it is missing, and makes sure that no other user can put code in it.

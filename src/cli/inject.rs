@@ -12,9 +12,11 @@ use std::process::{Command, ExitStatus};
 use clap::ValueHint;
 
 use super::flags::Flags;
+use super::simulate::Simulation;
 use super::{cannot, child, launcher, report, say};
 use crate::embed;
 use devsan_common::injection;
+use devsan_common::report::format::summary;
 use devsan_common::report::merge::Merged;
 use devsan_common::report::record::{Frame, unique_name};
 use devsan_common::report::text::{counted, headline};
@@ -35,6 +37,8 @@ pub(super) struct Args {
     /// Stop after this many sites
     #[arg(long, value_name = "N", default_value_t = 1000)]
     max_sites: u64,
+    #[command(flatten)]
+    simulation: Simulation,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -52,11 +56,13 @@ impl Args {
                 .args(&self.command[1..])
                 .env_remove(injection::VARIABLE);
             command.envs(folder.map(|folder| (injection::VARIABLE, &folder.0)));
+            self.simulation.prepare(&mut command)?;
             launcher::launch(&mut command, &text, options.report_dir.as_deref())
                 .inspect(|(_, merged)| report::name_skipped(merged))
         };
 
-        let (first_status, first) = run(None)?;
+        let (first_status, mut first) = run(None)?;
+        self.simulation.conclude(first_status, &mut first);
         let known = findings(&first);
         let folder = Folder::new()?;
         let (mut status, mut sites, mut bad_paths) = (first_status, 0, Vec::new());
@@ -92,10 +98,11 @@ impl Args {
         }
         let verdict = report::verdict(&first, options.exitcode, options.require_device);
         say(format_args!(
-            "{} with no failure; failed {} in turn, {} with a bug on the error path",
+            "{} with no failure; failed {} in turn, {} with a bug on the error path{}",
             counted(first.bugs.len() as u64, "finding"),
             counted(sites, "allocation site"),
             bad_paths.len(),
+            summary::simulation(&first),
         ));
         Ok(match () {
             () if is_interrupted(status) => child::imitate(status),

@@ -75,7 +75,7 @@ fn join(first: impl Into<OsString>, separator: &str, rest: &OsStr) -> OsString {
 }
 
 /// Ours goes first, since the user's may be the GPU runtime itself. Any other copy of ours goes.
-fn preload(library: &Path, users: &OsStr) -> OsString {
+pub(super) fn preload(library: &Path, users: &OsStr) -> OsString {
     let entries = users
         .as_bytes()
         .split(|byte| b": ".contains(byte))

@@ -11,6 +11,7 @@ mod probe;
 mod report;
 mod rules;
 mod run;
+mod simulate;
 mod witness;
 
 use std::fmt::Display;

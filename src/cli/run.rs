@@ -10,6 +10,7 @@ use clap::ValueHint;
 use super::flags::{self, Flags};
 use super::report::{self, Output};
 use super::rules::{self, Spool};
+use super::simulate::Simulation;
 use super::{child, launcher, preloadable, say};
 use devsan_common::options::USAGE_EXIT;
 use devsan_common::report::format::{Format, summary};
@@ -33,6 +34,8 @@ pub(super) struct Args {
     /// Rewrite the --suppressions file: add this run's findings, and drop fingerprints that hid nothing
     #[arg(long)]
     update_baseline: bool,
+    #[command(flatten)]
+    simulation: Simulation,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -68,12 +71,14 @@ impl Args {
 
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
-        let (status, merged) =
+        self.simulation.prepare(&mut command)?;
+        let (status, mut merged) =
             launcher::launch(&mut command, &text, options.report_dir.as_deref())?;
 
         // This process may go on to die of the program's signal, with no destructor.
         drop(spool);
 
+        self.simulation.conclude(status, &mut merged);
         report::name_skipped(&merged);
         if self.list_unused {
             report::name_unused(&rules, &merged);

@@ -16,10 +16,10 @@ const SIZE: u64 = 1024;
 const PAGE: u64 = 4096;
 const NONE: Handle = 0;
 
-/// `void read_word(global uint *words) { words[0] = words[256]; }`, for CUDA and for Level Zero.
-const KERNEL: &CStr = c"read_word";
+/// `void devsan_read(global uint *words) { words[0] = words[256]; }`, for CUDA and for Level Zero.
+const KERNEL: &CStr = c"devsan_read";
 const PTX: &CStr = c".version 6.3\n.target sm_50\n.address_size 64
-.visible .entry read_word(.param .u64 address) {
+.visible .entry devsan_read(.param .u64 address) {
   .reg .u64 words; .reg .u32 word;
   ld.param.u64 words, [address]; ld.global.u32 word, [words+1024]; st.global.u32 [words], word; ret;
 }
@@ -39,7 +39,7 @@ fn spirv() -> Vec<u32> {
         word,
         ids,
     ] = std::array::from_fn(|index| index as u32 + 1);
-    let name = [*b"read", *b"_wor", *b"d\0\0\0"].map(u32::from_le_bytes);
+    let name = [*b"devs", *b"an_r", *b"ead\0"].map(u32::from_le_bytes);
     let instructions: [&[u32]; 17] = [
         &[17, 4],                                    // OpCapability Addresses
         &[17, 6],                                    // OpCapability Kernel

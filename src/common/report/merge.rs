@@ -27,6 +27,8 @@ pub struct Merged {
     pub pools: BTreeSet<String>,
     /// The programs that were started with no devsan in their environment.
     pub unchecked: BTreeSet<String>,
+    /// Whose GPU was simulated. Only the launcher knows.
+    pub simulated: Option<&'static str>,
     /// How many findings each rule hid.
     pub suppressed: BTreeMap<String, u64>,
     /// What could not be read, and why.

@@ -73,10 +73,17 @@ pub(super) fn verdict(merged: &Merged) -> String {
         let share = totals.guarded.saturating_mul(100) / totals.allocations.max(totals.guarded);
         text += &format!("; {share}% of the allocations had guard pages");
     }
+    text += &simulation(merged);
     merged
         .pools
         .iter()
         .fold(text, |text, pool| text + "; " + pool)
+}
+
+/// What a closing line adds if the GPU was not real.
+pub fn simulation(merged: &Merged) -> String {
+    let note = |gpu| format!("; ran on a simulated {gpu} GPU");
+    merged.simulated.map(note).unwrap_or_default()
 }
 
 /// Names the first few processes.

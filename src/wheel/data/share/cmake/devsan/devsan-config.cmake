@@ -1,0 +1,1 @@
+../../../../../integrations/devsan-config.cmake
