@@ -38,13 +38,13 @@ function(_devsan_import)
   add_library(devsan::headers INTERFACE IMPORTED)
   set_property(TARGET devsan::headers PROPERTY INTERFACE_INCLUDE_DIRECTORIES "${folder}/include")
 
-  # As a link option the library precedes the GPU's runtime, in whatever order the project lists them.
+  # The linker could else drop the GPU's runtime, many of whose functions the library defines too.
   add_library(devsan::devsan SHARED IMPORTED)
   set_target_properties(devsan::devsan PROPERTIES
     IMPORTED_LOCATION "${library}"
     IMPORTED_SONAME libdevsan.so
     INTERFACE_LINK_LIBRARIES devsan::headers
-    INTERFACE_LINK_OPTIONS "LINKER:--no-as-needed;${library}")
+    INTERFACE_LINK_OPTIONS LINKER:--no-as-needed)
 endfunction()
 
 _devsan_import()
