@@ -7,6 +7,7 @@ mod gate;
 mod hip;
 mod host_heap;
 mod hsa;
+mod installed;
 mod layers;
 mod library;
 mod neighbours;

@@ -8,19 +8,28 @@
 //! ```
 
 use std::path::Path;
+use std::time::Duration;
 
 use crate::cli::Shell;
+use crate::installed::{CMAKE_HINT, User, documented};
 use crate::support::{self, Run};
 
-/// Runs `script`, and has the launcher that it leaves at `installed` find a bug with no usable home.
-fn install(shell: &Shell, script: &str, installed: &str) {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
+/// Far above what a build takes.
+const BUILD_TIME: Duration = Duration::from_secs(900);
+
+fn target() -> &'static Path {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
+}
+
+/// Runs `script`, and has the launcher that it leaves at `installed` find a bug with no usable home,
+/// and others on the GPUs that it carries.
+fn install(shell: &Shell, script: &str, installed: &str) -> User {
     let mut bash = std::process::Command::new("bash");
     bash.args(["-euc", script])
         .current_dir(&shell.folder)
         .env("repo", support::repo(".").canonicalize().unwrap());
     assert!(
-        bash.env("CARGO_TARGET_DIR", target)
+        bash.env("CARGO_TARGET_DIR", target())
             .status()
             .unwrap()
             .success()
@@ -30,6 +39,31 @@ fn install(shell: &Shell, script: &str, installed: &str) {
     shell
         .run(&format!("{homeless} {installed} run -- $bugs overcopy"))
         .assert_finds(&["out-of-bounds-copy"]);
+    let user = User::of(shell.folder.path().join(installed)).expect("fixtures/setup has run");
+    user.finds_bugs_with_no_gpu();
+    user
+}
+
+/// Its name puts it after the wheel's test, whose build it shares.
+#[test]
+#[ignore = "rebuilds the crate; see this module's comment"]
+fn as_the_readme_begins() {
+    let Some(shell) = Shell::new() else { return };
+    // Only Cargo works in the checkout, and it is spared the release build.
+    let setting = r#"cargo() { (cd "$repo" && command cargo "$@" --debug); }
+        export CARGO_INSTALL_ROOT=$PWD/root DEVSAN_CACHE_DIR=$PWD/cache PATH=$PWD/root/bin:$PATH
+        mkdir docs && cp "$repo/docs/example.c" docs"#;
+    let commands = documented("README.md", "sh", "");
+    std::process::Command::new("bash")
+        .args(["-ec", &format!("{setting}\n{commands}")])
+        .current_dir(&shell.folder)
+        .env("repo", support::repo(".").canonicalize().unwrap())
+        .env("CARGO_TARGET_DIR", target())
+        .env_remove("DEVSAN_OPTIONS")
+        .run_for(BUILD_TIME)
+        .assert_finds(&["leak", "out-of-bounds-copy"])
+        .assert_says("docs/example.c:29")
+        .assert_says("; ran on a simulated Level Zero GPU\n");
 }
 
 #[test]
@@ -39,7 +73,9 @@ fn cargo_install_from_git() {
     // Cargo keeps a clone for each address, so this one stays the same from run to run.
     let script =
         r#"cargo install --quiet --debug --locked --git "file://$repo" --root root devsan"#;
-    install(&shell, script, "root/bin/devsan");
+    let user = install(&shell, script, "root/bin/devsan");
+    user.builds_with_cmake(CMAKE_HINT);
+    user.builds_with_pkg_config();
 }
 
 #[test]
@@ -71,7 +107,7 @@ fn a_wheel_with_the_launcher_and_the_plugin() {
         {0}/pip install --quiet --no-index --target site devsan-*.whl"#,
         tools.display()
     );
-    install(&shell, &script, "site/bin/devsan");
+    install(&shell, &script, "site/bin/devsan").builds_with_cmake("");
 
     let test = "def test_checked():\n    assert 'libdevsan.so' in open('/proc/self/maps').read()\n";
     shell.write("test_it.py", test);

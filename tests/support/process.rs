@@ -20,7 +20,12 @@ pub trait Run {
 
     /// Runs to the end, in a temporary folder unless it has one. Panics if that takes longer than
     /// `TIMEOUT` seconds, which is there to end hangs and far above what any test needs.
-    fn run(&mut self) -> Outcome;
+    fn run(&mut self) -> Outcome {
+        self.run_for(Duration::from_secs(super::number("TIMEOUT", 120)))
+    }
+
+    /// The same, with a limit of its own.
+    fn run_for(&mut self, limit: Duration) -> Outcome;
 }
 
 impl Run for Command {
@@ -42,7 +47,7 @@ impl Run for Command {
         self.env("DEVSAN_OPTIONS", format!("{earlier} {options}").trim())
     }
 
-    fn run(&mut self) -> Outcome {
+    fn run_for(&mut self, limit: Duration) -> Outcome {
         // A folder of an earlier run is gone by now.
         let scratch = tempfile::tempdir().unwrap();
         if !self.get_current_dir().is_some_and(|dir| dir.exists()) {
@@ -59,7 +64,6 @@ impl Run for Command {
         let group = child.id() as i32;
 
         let (finished, watchdog) = mpsc::channel::<()>();
-        let limit = Duration::from_secs(super::number("TIMEOUT", 120));
         let watchdog = std::thread::spawn(move || {
             let hung = watchdog.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout);
             if hung {

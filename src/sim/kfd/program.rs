@@ -1,16 +1,16 @@
 //! What the program in this process needs of its GPU.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 /// Precedes the name of each GPU in a fat binary.
 const TARGET: &[u8] = b"-amdgcn-amd-amdhsa--gfx";
 /// Large libraries that have no kernels of the program's.
 const TOOLS: [&str; 5] = ["libamd", "libhsa", "libLLVM", "libclang", "libdevsan"];
 /// gfx900. Older GPUs have other queues.
-pub const OLDEST_TARGET: u32 = 90_000;
+const OLDEST_TARGET: u32 = 90_000;
 
 /// The files of code that are loaded, the executable first.
 pub struct Modules(Vec<PathBuf>);
@@ -27,13 +27,30 @@ impl Modules {
         Self(maps.split(|&byte| byte == b'\n').filter_map(code).collect())
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> bool {
         self.0.iter().any(|path| is_named(path, name))
+    }
+
+    /// The model of GPU that the user has told ROCr to assume, or else the one that suits the program.
+    pub fn target(&self) -> u32 {
+        let assumed = env::var("HSA_OVERRIDE_GFX_VERSION").ok().and_then(|text| {
+            let add = |number, part: &str| Some(100 * number + u32::from(part.parse::<u8>().ok()?));
+            text.splitn(3, '.').try_fold(0, add)
+        });
+        assumed
+            .or_else(|| self.compiled_target())
+            .unwrap_or(OLDEST_TARGET)
+    }
+
+    /// HIP 5 writes to VRAM from the host, and so does any HIP on the GPUs from gfx940 to gfx950.
+    pub fn writes_to_vram(&self, target: u32) -> bool {
+        self.has("libamdhip64.so.5")
+            || self.has("libamdhip64") && (90_400..100_000).contains(&target)
     }
 
     /// HIP aborts on a GPU that the program's kernels were not compiled for. This is the oldest of
     /// those in the first module that has kernels, as the runtime is the most likely to know it.
-    pub fn target(&self) -> Option<u32> {
+    fn compiled_target(&self) -> Option<u32> {
         self.has("libamdhip64").then_some(())?;
         let is_tool = |path: &Path| TOOLS.iter().any(|name| is_named(path, name));
         let mut programs = self.0.iter().filter(|path| !is_tool(path));
