@@ -1,4 +1,4 @@
-"""A worker for benchmarks.py: PyTorch training steps."""
+"""A worker for benchmarks.py: PyTorch training steps, and a small GPT's decoding."""
 
 import sys
 import time
@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import torch
 import torchvision
+import transformers
 
 SECONDS = 0.15
 FIRST = 40
+TOKENS = 512
 
 
 def training(model: torch.nn.Module, *shape: int) -> Callable[[], None]:
@@ -20,6 +22,23 @@ def training(model: torch.nn.Module, *shape: int) -> Callable[[], None]:
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
+
+    return step
+
+
+def decoding() -> Callable[[], None]:
+    """Each step makes one token, and the cache of keys and values grows with it."""
+    config = transformers.GPT2Config(n_layer=6, n_head=6, n_embd=384)
+    model = transformers.GPT2LMHeadModel(config).cuda().eval()
+    token, cache = 0, None
+
+    @torch.inference_mode()
+    def step() -> None:
+        nonlocal token, cache
+        output = model(torch.tensor([[token]], device="cuda"), past_key_values=cache)
+        token, cache = int(output.logits.argmax()), output.past_key_values
+        if cache.get_seq_length() == TOKENS:
+            cache = None
 
     return step
 
@@ -39,6 +58,7 @@ def main() -> None:
     steps = {
         "resnet-18": training(torchvision.models.resnet18(), 32, 3, 224, 224),
         "transformer": training(torch.nn.TransformerEncoder(layer, 4), 16, 256, 512),
+        "gpt-decoding": decoding(),
     }
     print(0, flush=True)
     for line in sys.stdin:
