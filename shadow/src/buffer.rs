@@ -237,6 +237,11 @@ impl Buffer {
         self.gaps > 0
     }
 
+    /// Whether it is freed, and poisoned to its end.
+    pub fn is_suspect(&self) -> bool {
+        self.suspect
+    }
+
     /// The part of the block that takes memory.
     pub fn footprint(&self) -> Span {
         let gap = u64::from(self.is_guarded()) << self.gaps;

@@ -38,5 +38,6 @@ pub use map::{
     Zones,
 };
 pub use pending::{Retired, Time, User};
+pub use quarantine::SpareKey;
 pub use span::{Region, Span};
 pub use work::{Kernel, Lane, Marker, Step, Use, Uses, Work};

@@ -13,15 +13,15 @@ use crate::{BufferRef, DeviceId, PAGE};
 
 /// Blocks leave in batches of up to this many, so that one read-back serves them all.
 const BATCH: usize = 64;
-/// Spares are searched in order.
-const MOST_SPARES: usize = 512;
 
 /// What must match for a spare to serve. With the same size, its redzones are already in place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Key {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SpareKey {
     pub device: DeviceId,
     pub class: NonZeroU32,
     pub size: u64,
+    /// Stands for the stream that may have yet to finish with the block, or is 0.
+    pub stream: u32,
 }
 
 /// What a block takes of the budget.
@@ -29,48 +29,157 @@ pub(crate) fn cost(block_len: u64) -> u64 {
     block_len.max(PAGE)
 }
 
+/// In bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Budget {
+    /// Blocks leave when more than this is waiting,
+    waiting: u64,
+    /// and a batch ends when no more than this is.
+    low_water: u64,
+    /// With the spares.
+    pub total: u64,
+}
+
+impl Budget {
+    pub fn fixed(total: u64, has_spares: bool) -> Self {
+        let waiting = if has_spares { total - total / 4 } else { total };
+        Self {
+            waiting,
+            low_water: waiting - waiting / BATCH as u64,
+            total,
+        }
+    }
+}
+
+/// How much of a heap the program uses, for a budget that follows it.
+#[derive(Default)]
+pub(crate) struct Demand {
+    live: u64,
+    peak: u64,
+    /// The furthest that `live` has fallen from its peak: what a loop allocates and frees again.
+    swing: u64,
+    /// How often the device has been full.
+    shortages: u32,
+}
+
+impl Demand {
+    pub fn grow(&mut self, bytes: u64) {
+        self.live += bytes;
+        self.peak = self.peak.max(self.live);
+    }
+
+    pub fn shrink(&mut self, bytes: u64) {
+        self.live = self.live.saturating_sub(bytes);
+        self.swing = self.swing.max(self.peak - self.live);
+    }
+
+    pub fn note_shortage(&mut self) {
+        self.shortages += 1;
+    }
+
+    /// Spares may fill the heap up to its peak, as the blocks in a framework's cache would. Beyond
+    /// that there is room for half the swing to wait, and at least `least` bytes always do.
+    pub fn budget(&self, least: u64) -> Budget {
+        let share = self.swing.unbounded_shr(2 + self.shortages);
+        let low_water = least.max(share);
+        Budget {
+            waiting: 2 * low_water,
+            low_water,
+            total: self.peak - self.live + 3 * low_water,
+        }
+    }
+}
+
 type Turn = u64;
+
+/// Blocks in the order of their arrival. Any of them can be taken out.
+struct Queue<T> {
+    /// With the cost and the turn of each.
+    members: HashMap<BufferRef, (T, u64, Turn)>,
+    /// It may still name blocks that were taken out, or that have a later turn now.
+    order: VecDeque<(BufferRef, Turn)>,
+    turns: Turn,
+    bytes: u64,
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self {
+            members: HashMap::new(),
+            order: VecDeque::new(),
+            turns: 0,
+            bytes: 0,
+        }
+    }
+}
+
+impl<T> Queue<T> {
+    fn push(&mut self, buffer: BufferRef, value: T, cost: u64) {
+        self.turns += 1;
+        let earlier = self.members.insert(buffer, (value, cost, self.turns));
+        debug_assert!(earlier.is_none(), "a block is in quarantine once");
+        self.order.push_back((buffer, self.turns));
+        self.bytes += cost;
+    }
+
+    fn pop(&mut self) -> Option<(BufferRef, T)> {
+        loop {
+            let (oldest, turn) = self.order.pop_front()?;
+            if let Entry::Occupied(entry) = self.members.entry(oldest)
+                && entry.get().2 == turn
+            {
+                let (value, cost, _) = entry.remove();
+                self.bytes -= cost;
+                return Some((oldest, value));
+            }
+        }
+    }
+
+    fn remove(&mut self, buffer: BufferRef) -> Option<T> {
+        let (value, cost, _) = self.members.remove(&buffer)?;
+        self.bytes -= cost;
+        if self.order.len() > 2 * self.members.len() + BATCH {
+            let members = &self.members;
+            self.order
+                .retain(|(buffer, turn)| members.get(buffer).is_some_and(|it| it.2 == *turn));
+        }
+        Some(value)
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = BufferRef> {
+        let is_current =
+            |(buffer, turn): &&(_, _)| self.members.get(buffer).is_some_and(|it| it.2 == *turn);
+        self.order.iter().filter(is_current).map(|it| it.0)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Quarantine {
-    /// The cost of each block that is waiting, and its turn.
-    waiting: HashMap<BufferRef, (u64, Turn)>,
-    /// It may still name blocks that were [removed](Self::remove), or that have a later turn now.
-    order: VecDeque<(BufferRef, Turn)>,
-    turns: Turn,
-    waiting_bytes: u64,
-    spares: VecDeque<(Key, BufferRef, u64)>,
-    spare_bytes: u64,
+    waiting: Queue<()>,
+    spares: Queue<SpareKey>,
+    /// The same spares, oldest first. No list is empty.
+    by_key: HashMap<SpareKey, VecDeque<BufferRef>>,
 }
 
 impl Quarantine {
     pub fn bytes(&self) -> u64 {
-        self.waiting_bytes + self.spare_bytes
+        self.waiting.bytes + self.spares.bytes
     }
 
     pub fn admit(&mut self, buffer: BufferRef, cost: u64) {
-        self.turns += 1;
-        let earlier = self.waiting.insert(buffer, (cost, self.turns));
-        debug_assert!(earlier.is_none(), "a block is in quarantine once");
-        self.order.push_back((buffer, self.turns));
-        self.waiting_bytes += cost;
+        self.waiting.push(buffer, (), cost);
     }
 
     /// Takes out the blocks that must leave for the rest to fit in `budget`. The newest stays.
-    pub fn evict(&mut self, budget: u64) -> Vec<BufferRef> {
+    pub fn evict(&mut self, budget: Budget) -> Vec<BufferRef> {
         let mut leaving = Vec::new();
-        if self.waiting_bytes > budget {
-            let low_water = budget - budget / BATCH as u64;
-            let level = |left: usize| if left < BATCH { low_water } else { budget };
-            while self.waiting.len() > 1 && self.waiting_bytes > level(leaving.len()) {
-                let (oldest, turn) = self.order.pop_front().expect("a waiting block");
-                if let Entry::Occupied(entry) = self.waiting.entry(oldest)
-                    && entry.get().1 == turn
-                {
-                    let (cost, _) = entry.remove();
-                    self.waiting_bytes -= cost;
-                    leaving.push(oldest);
-                }
+        if self.waiting.bytes > budget.waiting {
+            let level = |left: usize| match left {
+                ..BATCH => budget.low_water,
+                _ => budget.waiting,
+            };
+            while self.waiting.members.len() > 1 && self.waiting.bytes > level(leaving.len()) {
+                leaving.extend(self.waiting.pop().map(|it| it.0));
             }
         }
         leaving
@@ -78,53 +187,46 @@ impl Quarantine {
 
     /// Takes out one block, waiting or spare. Returns whether it was here.
     pub fn remove(&mut self, buffer: BufferRef) -> bool {
-        let Some((cost, _)) = self.waiting.remove(&buffer) else {
-            let position = self.spares.iter().position(|spare| spare.1 == buffer);
-            return position.and_then(|at| self.remove_spare(at)).is_some();
-        };
-        self.waiting_bytes -= cost;
-        if self.order.len() > 2 * self.waiting.len() {
-            self.order
-                .retain(|(buffer, turn)| self.waiting.get(buffer).is_some_and(|it| it.1 == *turn));
+        if self.waiting.remove(buffer).is_some() {
+            return true;
         }
-        true
+        let key = self.spares.remove(buffer);
+        key.and_then(|key| self.unlist(key, |it| it == buffer))
+            .is_some()
     }
 
     /// Every block, oldest first, and then the spares.
     pub fn blocks(&self) -> impl Iterator<Item = BufferRef> {
-        let is_current =
-            |(buffer, turn): &&(_, _)| self.waiting.get(buffer).is_some_and(|it| it.1 == *turn);
-        let waiting = self.order.iter().filter(is_current).map(|it| it.0);
-        waiting.chain(self.spares.iter().map(|spare| spare.1))
+        self.waiting.blocks().chain(self.spares.blocks())
     }
 
-    pub fn keep_spare(&mut self, key: Key, buffer: BufferRef, cost: u64) {
-        self.spares.push_back((key, buffer, cost));
-        self.spare_bytes += cost;
+    pub fn keep_spare(&mut self, key: SpareKey, buffer: BufferRef, cost: u64) {
+        self.spares.push(buffer, key, cost);
+        self.by_key.entry(key).or_default().push_back(buffer);
     }
 
     /// Takes out the next spare that no longer fits.
-    pub fn excess_spare(&mut self, budget: u64) -> Option<BufferRef> {
-        let over = self.bytes() > budget || self.spares.len() > MOST_SPARES;
-        over.then(|| self.remove_spare(0))?
+    pub fn excess_spare(&mut self, budget: Budget) -> Option<BufferRef> {
+        let (oldest, key) = (self.bytes() > budget.total).then(|| self.spares.pop())??;
+        self.unlist(key, |it| it == oldest)
     }
 
     /// Takes out the oldest spare for `key` that `is_free`.
     pub fn take_spare(
         &mut self,
-        key: Key,
+        key: SpareKey,
         is_free: impl Fn(BufferRef) -> bool,
     ) -> Option<BufferRef> {
-        let position = self
-            .spares
-            .iter()
-            .position(|it| it.0 == key && is_free(it.1))?;
-        self.remove_spare(position)
+        let spare = self.unlist(key, is_free)?;
+        self.spares.remove(spare).map(|_| spare)
     }
 
-    fn remove_spare(&mut self, position: usize) -> Option<BufferRef> {
-        let (_, buffer, cost) = self.spares.remove(position)?;
-        self.spare_bytes -= cost;
-        Some(buffer)
+    fn unlist(&mut self, key: SpareKey, wanted: impl Fn(BufferRef) -> bool) -> Option<BufferRef> {
+        let list = self.by_key.get_mut(&key)?;
+        let spare = list.remove(list.iter().position(|&it| wanted(it))?);
+        if list.is_empty() {
+            self.by_key.remove(&key);
+        }
+        spare
     }
 }

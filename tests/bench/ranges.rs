@@ -19,6 +19,7 @@ fn buffers(count: usize) -> (Arc<Index>, Vec<Span>) {
     let mut shadow = Shadow::new(Limits {
         poison: 0,
         quarantine: 0,
+        is_elastic: false,
         history: 0,
     });
     let device = shadow.attach(Place {

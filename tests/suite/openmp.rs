@@ -110,7 +110,7 @@ fn the_closing_line_says_what_a_pool_that_stays_on_hides() {
 
 #[test]
 fn pools_sets_the_variables_that_the_user_did_not() {
-    const TORCH_POOL: &str = "PYTORCH_NO_CUDA_MEMORY_CACHING";
+    const TORCH_POOL: &str = "PYTORCH_CUDA_ALLOC_CONF";
     let seen = |options: &str, own: Option<&str>| {
         // Through a shell that is checked too, as one has its own idea of the environment.
         let mut shell = Command::new("bash");
@@ -120,7 +120,10 @@ fn pools_sets_the_variables_that_the_user_did_not() {
         shell.checked(options).run().assert_clean().stdout.clone()
     };
     assert_eq!(seen("", None), "0\n");
-    assert_eq!(seen("pools=off", None), "0\n1\n");
+    assert_eq!(seen("pools=off", None), "0\nbackend:cudaMallocAsync\n");
     assert_eq!(seen("pools=keep", None), "");
-    assert_eq!(seen("pools=off", Some("64")), "64\n1\n");
+    assert_eq!(
+        seen("pools=off", Some("64")),
+        "64\nbackend:cudaMallocAsync\n"
+    );
 }

@@ -202,14 +202,10 @@ impl Shadow {
         self[buffer].redzones = Canary::Armed;
     }
 
-    /// A stream of the program's is saving the redzones of a freed buffer, and may be poisoning
-    /// it. They are not read in place any more.
-    pub fn hand_over_redzones(&mut self, buffer: BufferRef, poisoned: bool) {
+    /// The same for the poison of a freed one.
+    pub fn poisoned_in_order(&mut self, buffer: BufferRef) {
         if let Some(record) = self.get_mut(buffer) {
-            record.redzones = Canary::Absent;
-            if poisoned {
-                record.poison = Canary::Armed;
-            }
+            record.poison = Canary::Armed;
         }
     }
 

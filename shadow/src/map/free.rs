@@ -1,11 +1,7 @@
-//! A buffer's way out: freed, held in quarantine, then reused or released.
-
-use std::num::NonZeroU32;
-
-use hashbrown::HashSet;
+//! The end of a buffer: its free, and the release of its block.
 
 use crate::index::Tier;
-use crate::quarantine::{self, Key, Quarantine};
+use crate::quarantine::Demand;
 use crate::{
     BadFree, Buffer, BufferRef, DeviceId, Family, Finding, Id, Memory, Owner, Problem, ScopeId,
     Shadow, Site, Span, State,
@@ -117,6 +113,7 @@ impl Shadow {
         debug_assert_eq!(record.state, State::Live);
         (record.state, record.ended) = (State::Held, Some(site));
         let (origin, user) = (record.origin, record.user);
+        self.note_demand(buffer, Demand::shrink);
         match Tier::of(origin) {
             Tier::Chunk | Tier::Heap => return,
             Tier::Mapping => self.clear(Tier::Chunk, user),
@@ -175,167 +172,6 @@ impl Shadow {
         }
         self.end(mapping, site);
         self.remember(mapping, State::Released);
-    }
-
-    /// Whether the quarantine has room for such a buffer at all.
-    pub fn fits_quarantine(&self, record: &Buffer) -> bool {
-        quarantine::cost(record.footprint().len) <= self.limits.quarantine
-    }
-
-    fn quarantine(&mut self, device: DeviceId) -> Option<&mut Quarantine> {
-        let place = self.devices.get(&device)?.place;
-        Some(self.quarantines.entry((place.gpu, place.heap)).or_default())
-    }
-
-    /// Puts a freed buffer in quarantine. Returns the buffers that must leave: the caller verifies
-    /// each, then keeps it as a spare or releases it. One that can never fit leaves at once, and
-    /// displaces nothing.
-    pub fn admit(&mut self, buffer: BufferRef) -> Vec<BufferRef> {
-        let Some(record) = self.get(buffer) else {
-            return Vec::new();
-        };
-        if !self.fits_quarantine(record) {
-            return vec![buffer];
-        }
-        let (budget, device) = (self.limits.quarantine, record.device);
-        let for_spares = if record.class.is_some() {
-            budget / 4
-        } else {
-            0
-        };
-        self.readmit(buffer);
-        self.quarantine(device)
-            .map(|it| it.evict(budget - for_spares))
-            .unwrap_or_default()
-    }
-
-    /// Puts back a buffer that cannot leave yet, whatever the budget.
-    pub fn readmit(&mut self, buffer: BufferRef) {
-        let held = self.get(buffer).filter(|it| it.state == State::Held);
-        if let Some((device, block)) = held.map(|it| (it.device, it.footprint()))
-            && let Some(quarantine) = self.quarantine(device)
-        {
-            quarantine.admit(buffer, quarantine::cost(block.len));
-        }
-    }
-
-    /// Takes a buffer out of quarantine, for the caller to verify and release. Returns whether it was there.
-    pub fn discharge(&mut self, buffer: BufferRef) -> bool {
-        let device = self
-            .get(buffer)
-            .filter(|it| it.state == State::Held)
-            .map(|it| it.device);
-        device
-            .and_then(|it| self.quarantine(it))
-            .is_some_and(|it| it.remove(buffer))
-    }
-
-    /// Makes a buffer in quarantine the newest there. A spare is then verified once more.
-    pub(super) fn requarantine(&mut self, buffer: BufferRef) {
-        if self.discharge(buffer) {
-            self.readmit(buffer);
-        }
-    }
-
-    /// Whether freed buffers are held at all. If not, their addresses come back at once.
-    pub fn has_quarantine(&self) -> bool {
-        self.limits.quarantine > 0
-    }
-
-    /// Keeps a buffer that has left the quarantine for reuse, if it is fit for that. The caller
-    /// must then release the [`excess_spare`](Self::excess_spare)s.
-    pub fn keep_spare(&mut self, buffer: BufferRef) -> bool {
-        let fit = |it: &&Buffer| it.state == State::Held && self.fits_quarantine(it);
-        let Some(&Buffer {
-            device,
-            class: Some(class),
-            user,
-            ..
-        }) = self.get(buffer).filter(fit)
-        else {
-            return false;
-        };
-        let key = Key {
-            device,
-            class,
-            size: user.len,
-        };
-        let cost = quarantine::cost(self[buffer].footprint().len);
-        self.quarantine(device)
-            .map(|it| it.keep_spare(key, buffer, cost))
-            .is_some()
-    }
-
-    pub fn excess_spare(&mut self, device: DeviceId) -> Option<BufferRef> {
-        let budget = self.limits.quarantine;
-        self.quarantine(device)?.excess_spare(budget)
-    }
-
-    /// Hands over a spare's record, for the caller to [reuse](Buffer::reuse).
-    pub fn take_spare(&mut self, device: DeviceId, class: NonZeroU32, size: u64) -> Option<Buffer> {
-        let place = self.devices.get(&device)?.place;
-        let quarantine = self.quarantines.get_mut(&(place.gpu, place.heap))?;
-        let is_free = |spare: BufferRef| {
-            self.buffers[spare.slot as usize]
-                .as_ref()
-                .is_some_and(|it| !it.claimed)
-        };
-        let spare = quarantine.take_spare(
-            Key {
-                device,
-                class,
-                size,
-            },
-            is_free,
-        )?;
-        self.forget(spare)
-    }
-
-    /// Empties the quarantine of one device, or of all. The caller releases what comes out.
-    pub fn drain(&mut self, device: Option<DeviceId>) -> Vec<BufferRef> {
-        let Some(device) = device else {
-            let all = std::mem::take(&mut self.quarantines);
-            return all.values().flat_map(Quarantine::blocks).collect();
-        };
-        let mut held = self.own(Some(device));
-        held.retain(|&buffer| self.discharge(buffer));
-        held
-    }
-
-    /// The bytes held back from the heap of `device`.
-    pub fn held_bytes(&self, device: DeviceId) -> u64 {
-        let place = self.devices.get(&device).map(|it| it.place);
-        place
-            .and_then(|place| self.quarantines.get(&(place.gpu, place.heap)))
-            .map_or(0, Quarantine::bytes)
-    }
-
-    /// The device memory that a driver would get back if the quarantines of `devices` were emptied.
-    /// It hands that out by the `granule`, and keeps one that a live buffer has a part of.
-    pub fn reclaimable(&self, devices: &[DeviceId], granule: u64) -> u64 {
-        let places = devices
-            .iter()
-            .filter_map(|it| Some(self.devices.get(it)?.place));
-        let quarantines = places.filter_map(|it| self.quarantines.get(&(it.gpu, it.heap)));
-        let held = quarantines
-            .flat_map(Quarantine::blocks)
-            .filter_map(|it| self.get(it));
-        let (guarded, blocks): (Vec<_>, Vec<_>) = held
-            .filter(|it| it.memory == Memory::Device)
-            .partition(|it| it.is_guarded());
-        let mapped: u64 = guarded.iter().map(|it| it.footprint().len).sum();
-        let granules: HashSet<_> = blocks
-            .iter()
-            .map(|it| it.block)
-            .flat_map(|it| it.start / granule..=it.last() / granule)
-            .collect();
-        let is_unused = |&number: &u64| {
-            let blocks = self
-                .index
-                .overlapping(Tier::Block, Span::new(number * granule, granule));
-            blocks.iter().all(|&it| self[it].state != State::Live)
-        };
-        granules.into_iter().filter(is_unused).count() as u64 * granule + mapped
     }
 
     /// Records that a held block goes back to the driver. This comes before the real free: after

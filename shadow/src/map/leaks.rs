@@ -31,6 +31,12 @@ impl Shadow {
         }
     }
 
+    /// A live buffer stands for another allocation from now on.
+    pub fn rename(&mut self, buffer: BufferRef, site: Site, scope: Option<ScopeId>) {
+        (self[buffer].allocated, self[buffer].owner) = (site, Owner::of(scope));
+        self.note(scope, buffer);
+    }
+
     /// The buffers and objects that `scope` would leak if it ended now.
     pub fn live_in(&self, scope: ScopeId) -> Vec<Described> {
         let members = self.members(scope);

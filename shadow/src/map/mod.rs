@@ -5,6 +5,7 @@ mod arguments;
 mod canaries;
 mod damage;
 mod free;
+mod held;
 mod host;
 mod leaks;
 mod objects;
@@ -23,7 +24,7 @@ pub use self::free::{Block, FreeCall};
 pub use self::work::Unfinished;
 use crate::index::{Tier, Writer};
 use crate::pending::Pending;
-use crate::quarantine::Quarantine;
+use crate::quarantine::{Demand, Quarantine};
 use crate::{
     Buffer, BufferRef, Described, DeviceId, Heap, Id, Index, Origin, Place, ScopeId, Span, State,
 };
@@ -32,6 +33,8 @@ use crate::{
 pub struct Limits {
     /// Bytes held back, for each heap of each GPU.
     pub quarantine: u64,
+    /// Of stream-ordered memory, more is held as the program allocates and frees more.
+    pub is_elastic: bool,
     /// Bytes that are poisoned at the start of a freed buffer.
     pub poison: u64,
     /// How many buffers are remembered after they went back to the driver.
@@ -53,6 +56,8 @@ pub struct Shadow {
     devices_made: u32,
     /// By GPU, so that its contexts share one budget.
     quarantines: HashMap<(Id, Heap), Quarantine>,
+    /// For those that are elastic.
+    demands: HashMap<(Id, Heap), Demand>,
     /// Records that only remain to explain stale pointers, oldest first.
     history: VecDeque<BufferRef>,
     history_full: bool,
@@ -81,6 +86,7 @@ impl Shadow {
             devices: HashMap::new(),
             devices_made: 0,
             quarantines: HashMap::new(),
+            demands: HashMap::new(),
             history: VecDeque::new(),
             history_full: false,
             objects: HashMap::new(),
@@ -147,6 +153,7 @@ impl Shadow {
         self.buffers
             .resize_with(self.buffers.len().max(slot + 1), || None);
         self.buffers[slot] = Some(buffer);
+        self.note_demand(inserted, Demand::grow);
         Some(inserted)
     }
 
@@ -273,7 +280,9 @@ impl Shadow {
 
     /// Drops a record, if it is still there.
     fn forget(&mut self, buffer: BufferRef) -> Option<Buffer> {
-        self.get(buffer)?;
+        if self.get(buffer)?.state == State::Live {
+            self.note_demand(buffer, Demand::shrink);
+        }
         let record = self.buffers[buffer.slot as usize].take()?;
         self.index.remove(Tier::of(record.origin), buffer);
         if let Some(device) = self.devices.get_mut(&record.device) {

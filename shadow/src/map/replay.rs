@@ -75,10 +75,25 @@ impl Shadow {
 
     /// The recorded commands of `list` whose buffers have ended since.
     pub fn check_replay(&self, list: Id, site: Site) -> Vec<Finding> {
-        let ended = |buffer| match self.get(buffer) {
+        self.stale_commands(list, site, |buffer| match self.get(buffer) {
             Some(record) => (record.state != State::Live).then(|| record.describe()),
             None => self.recordings.gone.get(&buffer).copied(),
-        };
+        })
+    }
+
+    /// Those of them that no look at their addresses would find, as the records are gone.
+    pub fn check_forgotten(&self, list: Id, site: Site) -> Vec<Finding> {
+        self.stale_commands(list, site, |buffer| {
+            self.recordings.gone.get(&buffer).copied()
+        })
+    }
+
+    fn stale_commands(
+        &self,
+        list: Id,
+        site: Site,
+        ended: impl Fn(BufferRef) -> Option<Described>,
+    ) -> Vec<Finding> {
         let stale = |work: &Work| {
             let mut operands = work.uses.iter();
             operands.find_map(|used @ &Use { buffer, role }| {

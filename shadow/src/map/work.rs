@@ -192,6 +192,9 @@ impl Shadow {
         lane: Lane,
         common: Option<Lane>,
     ) -> Vec<Unfinished> {
+        if self.pending.is_alone(lane) {
+            return Vec::new();
+        }
         self.pending.index();
         let mut unordered = self.pending.unordered_work(buffer, lane);
         unordered.retain(|it| it.unwaited);

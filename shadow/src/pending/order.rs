@@ -59,6 +59,11 @@ impl Pending {
         self.lanes.contains_key(&lane)
     }
 
+    /// Whether no other lane has pending work.
+    pub fn is_alone(&self, lane: Lane) -> bool {
+        self.logs.len() == usize::from(self.is_pending(lane))
+    }
+
     /// Whether a lane has a step that can take long.
     pub fn is_occupied(&self, lane: Lane) -> bool {
         let log = self.lanes.get(&lane).map(|id| &self.logs[id]);

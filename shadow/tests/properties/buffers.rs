@@ -303,17 +303,72 @@ fn spares_stay_within_the_budget_and_come_back_oldest_first() {
         shadow.insert(new);
         let (freed, _) = shadow.free(free_call(page * PAGE)).unwrap();
         for leaving in shadow.admit(freed) {
-            assert!(shadow.keep_spare(leaving));
+            assert!(shadow.keep_spare(leaving, 0));
         }
         while let Some(excess) = shadow.excess_spare(device) {
             shadow.release(excess);
         }
         assert!(shadow.held_bytes(device) <= BUDGET);
     }
-    assert!(shadow.take_spare(device, class, 9).is_none());
+    let mut take = |size, stream| {
+        let key = SpareKey {
+            device,
+            class,
+            size,
+            stream,
+        };
+        shadow.take_spare(key).map(|it| it.1.user.start)
+    };
     assert_eq!(
-        shadow.take_spare(device, class, 8).unwrap().user.start,
-        25 * PAGE
+        [take(9, 0), take(8, 1), take(8, 0)],
+        [None, None, Some(25 * PAGE)]
+    );
+}
+
+#[test]
+fn an_elastic_quarantine_recycles_a_loop_that_is_larger_than_its_budget() {
+    const BUFFERS: u64 = 200;
+    let mut shadow = Shadow::new(Limits {
+        quarantine: BUDGET,
+        is_elastic: true,
+        ..LIMITS
+    });
+    let device = shadow.attach(Place {
+        heap: Heap::Ordered,
+        ..PLACE
+    });
+    let key = SpareKey {
+        device,
+        class: NonZeroU32::MIN,
+        size: PAGE,
+        stream: 1,
+    };
+    let mut made = 0;
+    for _ in 0..20 {
+        let allocate = |_| {
+            let start = shadow.take_spare(key).map_or_else(
+                || {
+                    made += 1;
+                    made * PAGE
+                },
+                |it| it.1.user.start,
+            );
+            let mut new = buffer(Span::new(start, PAGE), device, Origin::Allocated);
+            new.class = Some(key.class);
+            shadow.insert(new);
+            start
+        };
+        for start in (0..BUFFERS).map(allocate).collect::<Vec<_>>() {
+            let (freed, _) = shadow.free(free_call(start)).unwrap();
+            for leaving in shadow.admit(freed) {
+                assert!(shadow.keep_spare(leaving, key.stream));
+            }
+            assert_eq!(shadow.excess_spare(device), None);
+        }
+    }
+    assert!(
+        (BUFFERS + BUFFERS / 4..=BUFFERS + BUFFERS / 2).contains(&made),
+        "{made}"
     );
 }
 

@@ -18,6 +18,7 @@ const FAMILY: Family = Family(&"free");
 const LIMITS: Limits = Limits {
     poison: 4096,
     quarantine: 1 << 20,
+    is_elastic: false,
     history: 1 << 20,
 };
 

@@ -4,6 +4,7 @@
 mod syntax;
 mod value;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
@@ -16,16 +17,25 @@ pub const VARIABLE: &str = "DEVSAN_OPTIONS";
 /// The exit code for a bad flag, option or suppression file.
 pub const USAGE_EXIT: u8 = 2;
 
+/// What `strict` stands for.
+const STRICT: [(&str, &str); 3] = [
+    ("pools", "off"),
+    ("guard_pages", "back"),
+    ("host_heap", "1"),
+];
+
 macro_rules! options {
     ($($(#[doc = $help:literal])+ $name:ident: $type:ty $(as $range:ty)? = $default:literal;)*) => {
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub struct Options {
             $($(#[doc = $help])+ pub $name: $type,)*
+            /// The names of those that have been set.
+            given: BTreeSet<&'static str>,
         }
 
         impl Default for Options {
             fn default() -> Self {
-                Self { $($name: <$type>::parse($default).expect("a valid default"),)* }
+                Self { $($name: <$type>::parse($default).expect("a valid default"),)* given: BTreeSet::new() }
             }
         }
 
@@ -44,6 +54,9 @@ macro_rules! options {
 }
 
 options! {
+    /// Check as much as can be: pools=off, guard_pages=back and host_heap=1, but for those of them
+    /// that are given too.
+    strict: bool = "0";
     /// Stop at the first finding.
     halt_on_error: bool = "0";
     /// Stop at the first finding by abort(), for debuggers and fuzzers.
@@ -58,6 +71,9 @@ options! {
     /// Hold back the leaks of a test or other scope until exit, so that a cache which is freed in
     /// the end fails nothing.
     defer_leaks: bool = "0";
+    /// Under pools=off, report the arrays of PyTorch, CuPy and Numba that a test or other scope
+    /// leaves behind.
+    array_leaks: bool = "0";
     /// The least number of guarded bytes on each side of a buffer.
     redzone: u64 as Bounded<{ 1 << 30 }> = "4096";
     /// Put a redzone before each buffer. Without it a buffer keeps the driver's base address, which
@@ -75,7 +91,8 @@ options! {
     /// Know the blocks of the program's malloc and new, so that the host's end of a copy is checked
     /// too, and a leak says whether it is lost.
     host_heap: bool = "0";
-    /// MiB of freed memory to hold back from reuse, for each device.
+    /// MiB of freed memory to hold back from reuse, for each device. Under pools=off it grows with
+    /// the work unless it is given.
     quarantine_mb: u64 as Bounded<{ 1 << 30 }> = "256";
     /// KiB to poison at the start of each freed buffer, so that a late write shows.
     poison_kb: u64 as Bounded<{ 1 << 20 }> = "64";
@@ -207,7 +224,20 @@ impl Options {
 
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), Error> {
         let Declared { name, set, .. } = declared(key)?;
-        set(self, value).map_err(|why| Error(format!("bad value '{value}' for '{name}': {why}")))
+        set(self, value)
+            .map_err(|why| Error(format!("bad value '{value}' for '{name}': {why}")))?;
+        self.given.insert(name);
+        for (name, value) in STRICT.into_iter().filter(|_| *name == "strict") {
+            let Declared { set, default, .. } = declared(name)?;
+            if !self.is_given(name) {
+                set(self, if self.strict { value } else { default }).map_err(Error)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_given(&self, name: &str) -> bool {
+        self.given.contains(name)
     }
 }
 

@@ -38,8 +38,8 @@ pub fn set(text: &str) -> Result<(), String> {
 }
 
 fn check_in_time(old: &Options, new: &Options) -> Result<(), String> {
-    if let Some(name) = changed!(old, new: pools, host_heap, leaks, ze_route, require_device, help)
-    {
+    let fixed = changed!(old, new: strict, pools, host_heap, leaks, ze_route, require_device, help);
+    if let Some(name) = fixed {
         let variable = options::VARIABLE;
         return Err(format!(
             "option '{name}' acts from the start of the process; set it in {variable}"

@@ -4,10 +4,11 @@ use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::{
-    Buffer, DeviceId, Family, Id, Memory, Origin, PAGE, Pattern, Placement, Site, Span,
+    Buffer, DeviceId, Family, Id, Memory, Origin, PAGE, Pattern, Placement, Site, Span, SpareKey,
 };
 
 use super::device::{Attached, whereabouts};
+use super::ordered::Order;
 use super::{Call, Checker, Code, Counter, Stream};
 use crate::options::CheckAt;
 
@@ -96,12 +97,33 @@ impl Checker {
         };
         let pool = state.pools.traits(request.pool);
         request.pad &= !pool.is_exact;
-        let spare = (request.class).and_then(|class| state.shadow.take_spare(device, class, size));
+        let order = request.stream.map(|stream| Order {
+            stream,
+            serial: state.ordered.serial(stream.lane()),
+        });
+        if let Some(handle) = request.pool.filter(|_| order.is_some() && request.pad) {
+            request.class = Some(state.pools.class(handle));
+        }
+        let stream = order.map_or(0, |it| it.serial);
+        let key = (request.class).map(|class| SpareKey {
+            device,
+            class,
+            size,
+            stream,
+        });
+        let spare = key.and_then(|key| state.shadow.take_spare(key));
+        let behind = spare
+            .as_ref()
+            .filter(|_| order.is_some())
+            .and_then(|&(old, _)| {
+                state.pools.released(old);
+                state.ordered.fences.remove(&old)
+            });
         drop(state);
 
         let mut buffer = match spare {
-            Some(spare) => spare.reuse(site),
-            None => match self.guard(&attached, &request, site) {
+            Some((_, spare)) => spare.reuse(site),
+            None => match self.guard(&attached, &request, (site, stream)) {
                 Some(guarded) => guarded,
                 None => self.obtain(&request, site, real)?,
             },
@@ -116,8 +138,8 @@ impl Checker {
         buffer.holdable &= !pool.is_exact;
         let address = buffer.user.start;
         let buffer = buffer.in_scope(call.scope());
-        match request.stream {
-            Some(stream) => self.adopt_in_order(call, &attached, buffer, &request, stream),
+        match order {
+            Some(order) => self.adopt_in_order(call, &attached, (buffer, behind), &request, order),
             None => self.adopt_at_once(&attached, buffer, request.pad),
         }
         Ok(address)

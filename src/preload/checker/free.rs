@@ -74,6 +74,14 @@ impl Checker {
             drop(state);
             return real(address);
         }
+        if !state.loans.is_empty() {
+            drop(state);
+            self.reclaim_loans();
+            if self.take_back(call, address, None) {
+                return E::SUCCESS;
+            }
+            state = self.state();
+        }
         let freed = state.shadow.free(FreeCall {
             address,
             accepts,
@@ -132,9 +140,13 @@ impl Checker {
         if held {
             return E::SUCCESS;
         }
+        let behind = record
+            .is_guarded()
+            .then(|| self.state().ordered.fences.get(&buffer).cloned());
         self.relinquish(buffer);
-        if record.is_guarded() {
-            self.free_slot(&record, !may_hold || matches!(timing, Timing::InOrder(_)));
+        if let Some(behind) = behind {
+            let is_unfenced = behind.is_none() && matches!(timing, Timing::InOrder(_));
+            self.free_slot(&record, !may_hold || is_unfenced, behind);
             return E::SUCCESS;
         }
         let status = real(record.block.start);

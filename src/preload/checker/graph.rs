@@ -1,13 +1,17 @@
 //! Executable graphs. One is judged when it is launched, as it then is: until then its nodes may be
 //! edited or disabled, and their memory mapped. That launch ties the nodes to their buffers, and
-//! later ones are replays until the graph changes again.
+//! later ones are replays until the graph changes again. Before it, the graph's recording only
+//! serves to remember buffers whose addresses may have been given out again by then.
 
 use std::sync::Arc;
 
-use devsan_shadow::{Id, Marker, Origin, Region, Site, Step, Work};
+use devsan_shadow::{
+    Id, Kernel, Located, Marker, Origin, Region, Role, Site, Span, Step, Use, Work,
+};
 use hashbrown::{HashMap, HashSet};
 
-use super::{Call, Checker, Param, Refused, Sides, Signature, Steps};
+use super::launch::words;
+use super::{Call, Checker, Param, Refused, Sides, Signature, State, Steps};
 
 #[derive(Clone)]
 pub enum Command {
@@ -101,6 +105,10 @@ impl Checker {
 
     /// `graph` has been instantiated with these nodes, or updated to them.
     pub fn define_graph(&self, call: &Call, graph: Id, nodes: Vec<Node>) {
+        let commands = nodes.iter().flat_map(|it| &it.commands);
+        let ties: Vec<_> = commands
+            .filter_map(|it| self.tie(it, call.site()))
+            .collect();
         let mut new = Graph {
             positions: nodes.iter().map(|it| it.handle).zip(0..).collect(),
             nodes,
@@ -109,7 +117,7 @@ impl Checker {
             is_recorded: false,
             events: Vec::new(),
         };
-        let graphs = &mut self.state().graphs;
+        let State { graphs, shadow, .. } = &mut *self.state();
         if let Some(old) = graphs.remove(&graph) {
             // The handle of a node that is gone may have come back for another.
             if old
@@ -121,7 +129,46 @@ impl Checker {
             }
             new.disabled = old.disabled;
         }
+        shadow.discard_recording(graph, true);
+        shadow.record(graph, ties.into_iter().filter(|_| new.disabled.is_empty()));
         graphs.insert(graph, new);
+    }
+
+    /// A command with the live buffers that it surely uses. Nothing is checked.
+    fn tie(&self, command: &Command, site: Site) -> Option<Step> {
+        let used = |address, role: Role| match self.index.locate(Span::new(address, 1)) {
+            Located::Inside(buffer)
+                if !matches!(role, Role::Argument(_)) || self.index.starts_at(buffer, address) =>
+            {
+                Some(Use { buffer, role })
+            }
+            _ => None,
+        };
+        let (kernel, uses) = match command {
+            Command::Transfer(Sides { to, from }) => {
+                let sides = [(to, Role::Destination), (from, Role::Source)].into_iter();
+                (
+                    None,
+                    sides
+                        .filter_map(|(side, role)| used(side.as_ref()?.start, role))
+                        .collect(),
+                )
+            }
+            Command::Kernel(signature, arguments) => {
+                let words = signature.params.iter().flat_map(|param| {
+                    let words = words(&arguments[usize::from(param.index)]);
+                    words.map(|address| (address, param.role()))
+                });
+                let certain = words.filter(|it| it.1.is_certain());
+                let Signature { name, anywhere, .. } = **signature;
+                (
+                    Some(Kernel { name, anywhere }),
+                    certain.filter_map(|it| used(it.0, it.1)).collect(),
+                )
+            }
+            Command::Record(_) | Command::Unknown => return None,
+        };
+        Some(Step::Work(Work { site, kernel, uses }))
     }
 
     /// One of its nodes does something else now.
@@ -145,7 +192,9 @@ impl Checker {
 
     fn change_graph(&self, call: &Call, graph: Id, change: impl FnOnce(&mut Graph)) {
         let site = call.site();
-        if let Some(graph) = self.state().graphs.get_mut(&graph) {
+        let state = &mut *self.state();
+        state.shadow.discard_recording(graph, true);
+        if let Some(graph) = state.graphs.get_mut(&graph) {
             (graph.changed, graph.is_recorded) = (site, false);
             change(graph);
         }
@@ -180,7 +229,13 @@ impl Checker {
         match due {
             None => self.check_replay(call, graph)?,
             Some(commands) => {
-                let steps = self.judge(call, &commands, changed);
+                let forgotten = may_replay.then(|| {
+                    let site = call.site();
+                    self.state().shadow.check_forgotten(graph, site)
+                });
+                let steps = self
+                    .reject_replay(call, forgotten.unwrap_or_default())
+                    .and_then(|()| self.judge(call, &commands, changed));
                 let mut state = self.state();
                 state.shadow.discard_recording(graph, true);
                 if let Some(known) = state.graphs.get_mut(&graph) {

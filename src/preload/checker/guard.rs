@@ -7,13 +7,15 @@
 //! A slot is the block of its buffer, so an address in a gap still leads to that buffer. It stays
 //! mapped when it has left the quarantine, and serves the next buffer that needs as many pages.
 
-use std::collections::BTreeMap;
-
 use devsan_shadow::{Buffer, DeviceId, Memory, Origin, Site, Span};
 
 use super::device::Attached;
+use super::ordered::Behind;
+use super::slots::{Fate, Slot};
+use super::work::PATIENCE;
 use super::{Checker, Counter, Request};
 use crate::options::GuardPages;
+use crate::sys::Backoff;
 
 /// The widest gap, while less than so many addresses are reserved. The program needs some too.
 const GAPS: [(u64, u64); 2] = [(2 << 30, 1 << 40), (128 << 20, 4 << 40)];
@@ -66,124 +68,23 @@ pub trait VirtualMemory {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Slot {
-    device: DeviceId,
-    block: Span,
-    mapped: Span,
-    handle: u64,
-    /// The size of its buffer, live or in quarantine.
-    used: u64,
-    fate: Fate,
-}
-
-/// What becomes of a slot after its buffer. A later variant overrides an earlier one.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Fate {
-    Reused,
-    /// It has something that no later buffer may inherit.
-    Unmapped,
-    /// Work that devsan cannot wait for may still use it, so it lasts as long as its context.
-    Abandoned,
-}
-
-#[derive(Default)]
-struct Account {
-    /// The mapped bytes that are in no buffer.
-    added: u64,
-    budget: u64,
-    /// The starts of the slots that have no buffer, by their mapped length.
-    idle: BTreeMap<u64, Vec<u64>>,
-}
-
-#[derive(Default)]
-pub(super) struct Slots {
-    by_start: BTreeMap<u64, Slot>,
-    accounts: BTreeMap<DeviceId, Account>,
-    reserved: u64,
-}
-
-impl Slots {
-    fn account(&mut self, device: DeviceId) -> &mut Account {
-        self.accounts.entry(device).or_default()
-    }
-
-    pub fn holds(&self, address: u64) -> bool {
-        let below = self.by_start.range(..=address).next_back();
-        below.is_some_and(|(_, slot)| slot.block.contains(address))
-    }
-
-    pub fn idle_bytes(&self, device: DeviceId) -> u64 {
-        let idle = self
-            .accounts
-            .get(&device)
-            .into_iter()
-            .flat_map(|it| &it.idle);
-        idle.map(|(len, starts)| len * starts.len() as u64).sum()
-    }
-
-    /// Does nothing for a block that is no slot.
-    pub fn destine(&mut self, block: Span, fate: Fate) {
-        if let Some(slot) = self.by_start.get_mut(&block.start) {
-            slot.fate = slot.fate.max(fate);
-        }
-    }
-
-    fn reuse(&mut self, device: DeviceId, len: u64, size: u64) -> Option<Slot> {
-        let account = self.accounts.get_mut(&device)?;
-        let slot = self.by_start.get_mut(&account.idle.get_mut(&len)?.pop()?)?;
-        slot.used = size;
-        account.added -= size;
-        Some(*slot)
-    }
-
-    fn remove(&mut self, start: u64) -> Option<Slot> {
-        let slot = self.by_start.remove(&start)?;
-        self.reserved -= slot.block.len;
-        self.account(slot.device).added -= slot.mapped.len - slot.used;
-        Some(slot)
-    }
-
-    /// Takes out idle slots, largest first, until no more than `most` bytes are added.
-    fn trim(&mut self, device: DeviceId, most: u64) -> Vec<Slot> {
-        let mut unwanted = Vec::new();
-        while let Some(account) = self.accounts.get_mut(&device).filter(|it| it.added > most)
-            && let Some(start) = account.idle.values_mut().rev().find_map(Vec::pop)
-        {
-            unwanted.extend(self.remove(start));
-        }
-        unwanted
-    }
-
-    /// Takes out every slot of a device.
-    pub fn end(&mut self, device: DeviceId) -> Vec<Slot> {
-        let own = self.by_start.values().filter(|it| it.device == device);
-        let starts: Vec<_> = own.map(|it| it.block.start).collect();
-        let slots = starts
-            .into_iter()
-            .filter_map(|it| self.remove(it))
-            .collect();
-        self.accounts.remove(&device);
-        slots
-    }
-}
-
 impl Checker {
     pub fn is_guarding(&self) -> bool {
         self.guarding.side != GuardPages::Off
     }
 
-    /// A new buffer in a slot. `None` if it is to have redzones.
+    /// A new buffer in a slot. `None` if it is to have redzones. `stream` is the serial number of the
+    /// request's, or 0.
     pub(super) fn guard(
         &self,
         attached: &Attached,
         request: &Request,
-        site: Site,
+        (site, stream): (Site, u32),
     ) -> Option<Buffer> {
         if !self.is_guarding() || request.memory != Memory::Device || !self.is_usable(attached) {
             return None;
         }
-        let placed = attached.enter(|| self.place_in_slot(attached, request, site))?;
+        let placed = attached.enter(|| self.place_in_slot(attached, request, (site, stream)))?;
         placed.inspect_err(|why| self.warn(why)).ok()
     }
 
@@ -191,7 +92,7 @@ impl Checker {
         &self,
         attached: &Attached,
         request: &Request,
-        site: Site,
+        (site, stream): (Site, u32),
     ) -> Result<Buffer, String> {
         let (runtime, size, device) = (attached.device.runtime(), request.size, attached.id);
         let instead =
@@ -199,11 +100,11 @@ impl Checker {
         let no_effect =
             |why: &str| format!("guard_pages has no effect on {runtime} buffers: {why}");
         let memory = attached.device.virtual_memory();
-        if request.stream.is_some() {
+        if request.stream.is_some() && memory.is_none() {
             return Err(instead("they are stream-ordered"));
         }
         let memory = memory.ok_or_else(|| no_effect("devsan cannot map memory on this runtime"))?;
-        if !request.guardable {
+        if !request.guardable || !request.pad {
             return Err(instead("they were allocated with special properties"));
         }
         let paging = memory
@@ -223,18 +124,24 @@ impl Checker {
         let len = self.padding.mapped_size(size, align, paging.granule);
         let len = len.filter(|&len| len <= paging.total).ok_or_else(full)?;
 
-        let idle = self.state().slots.reuse(device, len, size);
+        let reuse = || self.state().slots.reuse((device, len, stream), size);
+        let idle = reuse().or_else(|| {
+            self.collect_slots(attached);
+            reuse()
+        });
         let slot = match idle {
-            Some(slot) => slot,
+            Some((slot, _)) => slot,
             None => {
                 memory.obstacle().map_or(Ok(()), |why| Err(instead(why)))?;
                 let budget = self.guarding.budget.unwrap_or(paging.total / SHARE);
-                if !self.book(attached, len - size, budget) {
+                let (fits, unwanted) = self.state().slots.book(device, len - size, budget);
+                unmap(attached, unwanted);
+                if !fits {
                     return Err(instead("guard_mb is used up"));
                 }
                 let slot = self.map_slot(memory, device, len, paging.granule, size);
                 if slot.is_err() {
-                    self.state().slots.account(device).added -= len - size;
+                    self.state().slots.unbook(device, len - size);
                 }
                 slot.map_err(instead)?
             }
@@ -249,20 +156,21 @@ impl Checker {
         Ok(buffer)
     }
 
-    /// Takes `bytes` of the budget, for which idle slots make way.
-    fn book(&self, attached: &Attached, bytes: u64, budget: u64) -> bool {
-        let Some(most) = budget.checked_sub(bytes) else {
-            return false;
+    /// Makes the slots idle that their streams have finished with. Returns whether others are left.
+    fn collect_slots(&self, attached: &Attached) -> bool {
+        let keys = self.state().slots.busy(attached.id);
+        let is_left = |&key: &_| loop {
+            let Some((start, behind)) = self.state().slots.pop_busy(key) else {
+                break false;
+            };
+            if !behind.fence.is_reached() {
+                self.state().slots.keep_busy(key, (start, behind));
+                break true;
+            }
+            let unwanted = self.state().slots.vacate(start, &None);
+            unmap(attached, unwanted.unwrap_or_default());
         };
-        let mut state = self.state();
-        let unwanted = state.slots.trim(attached.id, most);
-        let account = state.slots.account(attached.id);
-        let fits = account.added <= most;
-        account.budget = budget;
-        account.added += if fits { bytes } else { 0 };
-        drop(state);
-        unmap(attached, unwanted);
-        fits
+        keys.into_iter().filter(is_left).count() > 0
     }
 
     fn map_slot(
@@ -293,66 +201,51 @@ impl Checker {
             used,
             fate: Fate::Reused,
         };
-        let slots = &mut self.state().slots;
-        slots.reserved += block.len;
-        slots.by_start.insert(start, slot);
+        self.state().slots.add(slot);
         Ok(slot)
     }
 
     /// Takes back the slot of a released buffer. Returns whether the block is one. The caller must
     /// be inside the gate.
-    pub(super) fn recycle(&self, attached: &Attached, block: Span) -> bool {
+    pub(super) fn recycle(
+        &self,
+        attached: &Attached,
+        block: Span,
+        behind: &Option<Behind>,
+    ) -> bool {
         let memory = attached.device.virtual_memory();
         let Some(memory) = memory.filter(|_| self.is_guarding()) else {
             return false;
         };
-        let is_stalled = memory.is_stalled();
-        let mut state = self.state();
-        let Slots {
-            by_start, accounts, ..
-        } = &mut state.slots;
-        let Some(slot) = by_start.get_mut(&block.start) else {
-            return false;
-        };
-        let account = accounts.entry(slot.device).or_default();
-        account.added += std::mem::take(&mut slot.used);
-        let fate = if is_stalled {
-            Fate::Abandoned
-        } else {
-            slot.fate
-        };
-        if fate == Fate::Reused {
-            account
-                .idle
-                .entry(slot.mapped.len)
-                .or_default()
-                .push(block.start);
+        if memory.is_stalled() {
+            self.state().slots.destine(block, Fate::Abandoned);
         }
-        let budget = account.budget;
-        let spent = (fate == Fate::Unmapped).then(|| state.slots.remove(block.start));
-        let mut unwanted = state.slots.trim(attached.id, budget);
-        unwanted.extend(spent.flatten());
-        drop(state);
-        unmap(attached, unwanted);
-        true
+        let unwanted = self.state().slots.vacate(block.start, behind);
+        unwanted.map(|it| unmap(attached, it)).is_some()
     }
 
-    /// Stands in for the real free of a guarded buffer that is not held.
-    pub(super) fn free_slot(&self, record: &Buffer, may_be_in_use: bool) {
+    /// Stands in for the real free of a guarded buffer that is not held. Work may be using it until
+    /// what it is `behind`, or else for ever if it `may_be_in_use`.
+    pub(super) fn free_slot(&self, record: &Buffer, may_be_in_use: bool, behind: Option<Behind>) {
         if may_be_in_use {
             self.state().slots.destine(record.block, Fate::Abandoned);
         }
         if let Some(attached) = self.attached(record.device).filter(|it| self.is_usable(it)) {
-            attached.enter(|| self.recycle(&attached, record.block));
+            attached.enter(|| self.recycle(&attached, record.block, &behind));
         }
     }
 
-    /// Gives the memory of all idle slots back to the drivers.
-    pub(super) fn unmap_idle_slots(&self) {
-        let devices: Vec<_> = self.state().slots.accounts.keys().copied().collect();
+    /// Gives the memory of all slots that have no buffer back to the drivers. A pool would have
+    /// reused what a stream has yet to finish with, so an allocation that `is_short` waits for that.
+    pub(super) fn unmap_idle_slots(&self, is_short: bool) {
+        let devices = self.state().slots.devices();
         let attached = devices.into_iter().filter_map(|it| self.attached(it));
         for attached in attached.filter(|it| self.is_usable(it)) {
             attached.enter(|| {
+                let mut backoff = Backoff::default();
+                while self.collect_slots(&attached) && is_short && backoff.elapsed() < PATIENCE {
+                    backoff.pause();
+                }
                 let idle = self.state().slots.trim(attached.id, 0);
                 unmap(&attached, idle);
             });

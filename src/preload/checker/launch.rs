@@ -6,11 +6,13 @@ use devsan_shadow::{
 
 use super::canaries::Reason;
 use super::{Call, Checker, Counter};
+use crate::clients;
 
 const WORD: usize = size_of::<u64>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ParamKind {
+    /// One, or an array of nothing else.
     Pointer,
     /// A structure may have stale pointers in fields that are never read. So its words tie the
     /// kernel to buffers for the sake of later reports, and are never a finding themselves.
@@ -31,12 +33,18 @@ pub struct Param {
 
 impl Param {
     #[inline]
-    fn role(&self) -> Role {
+    pub(super) fn role(&self) -> Role {
         match (self.kind, self.size) {
-            (ParamKind::Pointer | ParamKind::Untyped, WORD) => Role::Argument(self.index),
+            (ParamKind::Pointer, _) | (ParamKind::Untyped, WORD) => Role::Argument(self.index),
             _ => Role::Indirect,
         }
     }
+}
+
+#[inline]
+pub(super) fn words(argument: &[u8]) -> impl Iterator<Item = u64> {
+    let (words, _) = argument.as_chunks::<WORD>();
+    words.iter().map(|&it| u64::from_ne_bytes(it))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +59,10 @@ impl Checker {
     /// Hooks should keep the result with the kernel's handle.
     pub fn signature(&self, name: &str, mut params: Vec<Param>, anywhere: bool) -> Signature {
         params.retain(|param| param.size >= WORD);
+        let array = clients::array_of_pointers(name);
+        for param in params.iter_mut().filter(|it| Some(it.index) == array) {
+            param.kind = ParamKind::Pointer;
+        }
         let name = self.state().shadow.kernel(name);
         let name = name.unwrap_or_else(|last| {
             self.warn(
@@ -79,12 +91,8 @@ impl Checker {
         let Signature { name, anywhere, .. } = *signature;
         let (bounds, mut uses) = (self.index.bounds(), Uses::new());
         for param in &signature.params {
-            let (role, words) = (param.role(), read(param).as_chunks::<WORD>().0);
-            for address in words
-                .iter()
-                .map(|&it| u64::from_ne_bytes(it))
-                .filter(|it| bounds.contains(it))
-            {
+            let role = param.role();
+            for address in words(read(param)).filter(|it| bounds.contains(it)) {
                 let used = match self.index.locate(Span::new(address, 1)) {
                     Located::Inside(buffer) if self.index.starts_at(buffer, address) => {
                         Some(Use { buffer, role })

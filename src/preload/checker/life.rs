@@ -41,7 +41,7 @@ impl Checker {
                 .into_iter()
                 .filter_map(|buffer| self.relinquish(buffer));
             blocks
-                .filter(|block| !self.recycle(attached, block.span))
+                .filter(|block| !self.recycle(attached, block.span, &None))
                 .for_each(|block| attached.device.release(block));
         }
 
@@ -52,7 +52,7 @@ impl Checker {
             state.devices.remove(&attached.id);
             state.places.remove(&attached.place);
             state.ordered.end(attached.id);
-            frees.extend(state.deferred.end(attached.id));
+            frees.extend(state.deferred.take_all(Some(attached.id)));
             for buffer in state.shadow.own(Some(attached.id)) {
                 fences.extend(state.ordered.fences.remove(&buffer));
                 let State { shadow, pools, .. } = &mut *state;
@@ -66,7 +66,7 @@ impl Checker {
         drop(state);
         drop((frees, fences));
         for attached in &devices {
-            let slots = self.state().slots.end(attached.id);
+            let (slots, _fences) = self.state().slots.end(attached.id);
             guard::unmap(attached, slots);
         }
         self.report_leaks(leaks, Some(site), call.scope());

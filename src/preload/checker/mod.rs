@@ -17,15 +17,18 @@ mod graph;
 mod guard;
 mod host;
 mod in_flight;
+mod inspection;
 pub mod ipc;
 mod launch;
 mod life;
+mod loans;
 mod ordered;
 mod ordered_pools;
 mod pools;
 mod quarantine;
 mod query;
 mod scope;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod wait;
@@ -49,12 +52,14 @@ pub use self::free::{Free, Timing};
 pub use self::graph::{Command, Node};
 pub use self::guard::{Guarding, Paging, VirtualMemory};
 pub use self::host::HostHeap;
+pub use self::inspection::{Reader, Room, by_copying};
 pub use self::launch::{Param, ParamKind, Signature};
+pub use self::loans::Capturing;
 pub use self::ordered::{Fence, Stream};
 pub use self::ordered_pools::{PoolFigure, PoolTraits};
 pub use self::query::{Known, NOWHERE, View};
 pub use self::work::Steps;
-use crate::options::{CheckAt, Leaks, Options};
+use crate::options::{CheckAt, Leaks, Options, Pools};
 use crate::report::sink::Counter;
 use crate::sys::Lock;
 use crate::sys::lock::{Guard, assert_none_held};
@@ -69,11 +74,12 @@ pub struct Config {
     pub nan_fill: bool,
     pub require_wait: bool,
     pub leaks: Leaks,
+    pub stands_in_for_pools: bool,
 }
 
 impl From<&Options> for Config {
     fn from(options: &Options) -> Self {
-        let back = options.redzone;
+        let (back, pools_are_off) = (options.redzone, options.pools == Pools::Off);
         Self {
             padding: Padding {
                 front: if options.front_redzone { back } else { 0 },
@@ -86,6 +92,7 @@ impl From<&Options> for Config {
             },
             limits: Limits {
                 quarantine: options.quarantine_mb << 20,
+                is_elastic: pools_are_off && !options.is_given("quarantine_mb"),
                 poison: options.poison_kb << 10,
                 history: 1 << 14,
             },
@@ -93,6 +100,7 @@ impl From<&Options> for Config {
             nan_fill: options.nan_fill,
             require_wait: options.require_wait,
             leaks: options.leaks,
+            stands_in_for_pools: pools_are_off,
         }
     }
 }
@@ -130,6 +138,9 @@ pub struct Checker {
     check_at: CheckAt,
     nan_fill: AtomicBool,
     require_wait: AtomicBool,
+    stands_in_for_pools: bool,
+    /// Its least size.
+    quarantine: u64,
     sink: Box<dyn Sink>,
     /// The part of the map that needs no lock.
     index: Arc<Index>,
@@ -159,9 +170,10 @@ struct State {
     exports: ipc::Exports,
     traffic: quarantine::Traffic,
     deferred: deferred::Frees,
-    slots: guard::Slots,
+    slots: slots::Slots,
     ordered: ordered::Blocks,
     pools: ordered_pools::Pools,
+    loans: loans::Loans,
     graphs: HashMap<Id, graph::Graph>,
     /// Under `check_at`, the kernels that waits have retired and whose buffers are being read.
     suspects: Vec<Arc<[Work]>>,
@@ -176,6 +188,8 @@ impl Checker {
             check_at: config.check_at,
             nan_fill: config.nan_fill.into(),
             require_wait: config.require_wait.into(),
+            stands_in_for_pools: config.stands_in_for_pools,
+            quarantine: config.limits.quarantine,
             sink,
             index: shadow.index(),
             now: AtomicU64::new(0),
@@ -193,9 +207,10 @@ impl Checker {
                 exports: ipc::Exports::default(),
                 traffic: quarantine::Traffic::default(),
                 deferred: deferred::Frees::default(),
-                slots: guard::Slots::default(),
+                slots: slots::Slots::default(),
                 ordered: ordered::Blocks::default(),
                 pools: ordered_pools::Pools::default(),
+                loans: loans::Loans::default(),
                 graphs: HashMap::new(),
                 suspects: Vec::new(),
             }),
@@ -206,6 +221,11 @@ impl Checker {
     pub fn reconfigure(&self, config: &Config) {
         self.nan_fill.store(config.nan_fill, Relaxed);
         self.require_wait.store(config.require_wait, Relaxed);
+    }
+
+    /// Whether stream-ordered memory is to behave as that of a framework's cache, which is off.
+    pub fn stands_in_for_pools(&self) -> bool {
+        self.stands_in_for_pools
     }
 
     /// Has every fork wait for the checker's lock. The child must call [`forked`](Self::forked).

@@ -2,26 +2,25 @@
 //!
 //! Such a block exists only once its stream gets to the allocation, and is in use until a stream
 //! gets to the free. Neither call may wait. So devsan's work goes into the same stream: the canaries
-//! after the allocation and, at the free, a copy of the redzones to the host and then the poison. A
-//! fence follows each, and nothing else touches the block until that is reached.
+//! after the allocation, and the poison at the free. A fence follows each, and nothing but that
+//! stream touches the block until the fence is reached.
 //!
-//! The copy is what the free is judged by. So the verdict does not depend on the block being held.
+//! The wait that covers a free verifies the block where it lies. One that has to move on first is
+//! [inspected](super::inspection) by its stream.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::{
-    Block, Breach, Buffer, BufferRef, Damage, DeviceId, Heap, Job, Lane, Memory, Pattern, Piece,
-    Role, Span, Step, Use, Work, Zones,
+    Block, Buffer, BufferRef, DeviceId, Heap, Job, Lane, Memory, Pattern, Piece, Role, Span, Step,
+    Use, Work,
 };
 use hashbrown::HashMap;
 
-use super::deferred::{Evidence, Unsettled};
+use super::deferred::Unsettled;
 use super::device::Attached;
-use super::{Call, Checker, DeviceError, Request, read_host, split_for};
-
-/// Pinned memory for saved redzones is allocated in at least this amount.
-const CHUNK: u64 = 1 << 20;
+use super::inspection::{self, Reader, Room};
+use super::{Call, Checker, DeviceError, Request};
 
 /// A stream of the program's that runs what it is given. None of these may wait for it.
 pub trait Stream {
@@ -46,6 +45,16 @@ pub trait Stream {
     /// # Safety
     /// Both sides must be allocated when the stream gets to them.
     unsafe fn save(&self, from: Span, to: u64) -> Result<(), DeviceError>;
+
+    /// Has `zones` compared with the canary, and written again where they differ. The outcome goes
+    /// to pinned memory from `room`, where the result of this call can read it.
+    ///
+    /// # Safety
+    /// The zones must be devsan's to write when the stream gets to them.
+    unsafe fn inspect(&self, zones: &[Span], room: Room) -> Result<Reader, DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { inspection::by_copying(self, zones, room) }
+    }
 
     /// Pinned host memory that lasts as long as the device of [`lane`](Self::lane).
     fn pin(&self, len: u64) -> Result<u64, DeviceError>;
@@ -72,79 +81,82 @@ pub trait Fence: Send + Sync {
 #[derive(Clone)]
 pub(super) struct Behind {
     pub lane: Lane,
+    /// See [`Blocks::serial`].
+    pub stream: u32,
     pub fence: Arc<dyn Fence>,
-}
-
-pub(super) struct OrderedFree {
-    behind: Behind,
-    device: DeviceId,
-    saved: Option<Saved>,
-}
-
-impl OrderedFree {
-    pub fn involves(&self, device: DeviceId) -> bool {
-        device == self.device || device == self.behind.lane.device
-    }
-}
-
-/// Redzones on their way to the host.
-struct Saved {
-    record: Box<Buffer>,
-    zones: Zones,
-    /// Where they arrive, one after the other.
-    slot: Span,
 }
 
 #[derive(Default)]
 pub(super) struct Blocks {
     /// For each block whose stream has not been seen to catch up.
     pub fences: HashMap<BufferRef, Behind>,
-    /// The starts of unused slots, by device and size.
-    slots: HashMap<DeviceId, HashMap<u64, Vec<u64>>>,
+    pub slots: inspection::Slots,
+    serials: HashMap<Lane, u32>,
+    streams_seen: u32,
 }
 
 impl Blocks {
-    fn slots(&mut self, device: DeviceId, len: u64) -> &mut Vec<u64> {
-        self.slots
-            .entry(device)
-            .or_default()
-            .entry(len)
-            .or_default()
+    /// A number for the stream of a lane. The next stream with that handle has another: it does not
+    /// wait for what this one was given.
+    pub fn serial(&mut self, lane: Lane) -> u32 {
+        *self.serials.entry(lane).or_insert_with(|| {
+            self.streams_seen = self.streams_seen.wrapping_add(1).max(1);
+            self.streams_seen
+        })
     }
 
-    /// Its pinned memory has ended with it.
+    pub fn end_stream(&mut self, lane: Lane) {
+        self.serials.remove(&lane);
+    }
+
+    /// Its streams and its pinned memory have ended with it.
     pub fn end(&mut self, device: DeviceId) {
-        self.slots.remove(&device);
+        self.serials.retain(|lane, _| lane.device != device);
+        self.slots.end(device);
     }
 }
 
+/// A stream of the program's, with its [serial number](Blocks::serial).
+#[derive(Clone, Copy)]
+pub(super) struct Order<'a> {
+    pub stream: &'a dyn Stream,
+    pub serial: u32,
+}
+
 impl Checker {
+    pub(super) fn order<'a>(&self, stream: &'a dyn Stream) -> Order<'a> {
+        let lane = stream.lane();
+        let serial = self.state().ordered.serial(lane);
+        Order { stream, serial }
+    }
+
+    /// A spare comes with what it is `behind`, and has its redzones already.
     pub(super) fn adopt_in_order(
         &self,
         call: &Call,
         attached: &Attached,
-        record: Buffer,
+        (record, behind): (Buffer, Option<Behind>),
         request: &Request,
-        stream: &dyn Stream,
+        order: Order,
     ) {
-        let arms = self.can_arm(attached, &record);
-        let redzones = record
-            .redzones()
-            .filter(|_| arms)
-            .map(|zone| (zone.1, Pattern::CANARY));
-        let nans =
+        let Order { stream, .. } = order;
+        let arms = behind.is_none() && self.can_arm(attached, &record);
+        let fills_with_nans =
             request.pad && self.nan_fill.load(Relaxed) && self.can_guard(attached, record.memory);
-        let fills: Vec<_> = redzones
-            .chain(nans.then_some((record.user, Pattern::NAN)))
-            .collect();
-        let behind = self.in_order(attached, stream, !fills.is_empty(), || {
+        let filled = self.in_order(attached, order, arms || fills_with_nans, || {
             stream.reaches(record.user.start)?;
-            for &(span, pattern) in &fills {
-                // SAFETY: the stream has just been given the block, and the program not yet.
-                unsafe { fill(stream, span, pattern) }?;
-            }
-            Ok(())
+            let redzones = record.redzones().filter(|_| arms);
+            let mut fills = redzones
+                .map(|zone| (zone.1, Pattern::CANARY))
+                .chain(fills_with_nans.then_some((record.user, Pattern::NAN)));
+            // SAFETY: the stream has just been given the block, and the program not yet.
+            fills.try_for_each(|(span, pattern)| unsafe { fill(stream, span, pattern) })
         });
+        let is_armed = arms && filled.is_some();
+        let (behind, _outdated) = match filled {
+            Some(filled) => (Some(filled), behind),
+            None => (behind, None),
+        };
 
         let (site, scope, lane) = (call.site(), call.scope(), stream.lane());
         let state = &mut *self.state();
@@ -164,22 +176,25 @@ impl Checker {
             uses,
         });
         self.note_steps(state, (lane.device, Some(lane)), [step], scope);
-        if let Some((buffer, pool)) = buffer.zip(request.pool) {
-            state.pools.allocated(pool, buffer, &state.shadow[buffer]);
+        let Some(buffer) = buffer else { return };
+        if let Some(pool) = request.pool {
+            let record = &state.shadow[buffer];
+            let is_pools_own = !record.is_guarded();
+            state.pools.allocated(pool, buffer, record, is_pools_own);
         }
-        if let Some((buffer, behind)) = buffer.zip(behind.as_ref()) {
+        if let Some(behind) = &behind {
             state.ordered.fences.insert(buffer, behind.clone());
-            if arms {
-                state.shadow.armed_in_order(buffer);
-            }
+        }
+        if is_armed {
+            state.shadow.armed_in_order(buffer);
         }
     }
 
     /// Has `work` add to a stream if that is `wanted`, and returns the fence after it.
-    fn in_order(
+    pub(super) fn in_order(
         &self,
         attached: &Attached,
-        stream: &dyn Stream,
+        Order { stream, serial }: Order,
         wanted: bool,
         work: impl FnOnce() -> Result<(), DeviceError>,
     ) -> Option<Behind> {
@@ -187,6 +202,7 @@ impl Checker {
         match wanted.then(|| attached.enter(fenced))?? {
             Ok(fence) => Some(Behind {
                 lane: stream.lane(),
+                stream: serial,
                 fence,
             }),
             Err(error) => {
@@ -205,12 +221,13 @@ impl Checker {
         may_hold: bool,
         stream: &dyn Stream,
     ) -> bool {
-        self.poll_deferred(Evidence::AskFences);
-        let (lane, state) = (stream.lane(), self.state());
-        let (zones, poison) = (
-            state.shadow.zones(record, Job::Read),
-            state.shadow.poison_of(record),
-        );
+        let lane = stream.lane();
+        let mut state = self.state();
+        let serial = state.ordered.serial(lane);
+        let is_armed = !state.shadow.zones(record, Job::Read).is_empty();
+        let poison = state.shadow.poison_of(record);
+        let arming = state.ordered.fences.get(&buffer);
+        let arming = arming.filter(|it| it.stream != serial).cloned();
         let attached = state.devices.get(&record.device).cloned();
         drop(state);
         let Some(attached) = attached
@@ -218,63 +235,54 @@ impl Checker {
         else {
             return false;
         };
-        let hold = may_hold && attached.place.heap == Heap::Ordered;
-        let mut slot = None;
-        let behind = self.in_order(&attached, stream, hold || !zones.is_empty(), || {
-            if zones.is_empty() || stream.reaches(record.user.start).is_err() {
-                return Ok(());
-            }
-            // A correct program has this order already. Without it, unwritten canaries would be saved.
-            if let Some(arming) = self
-                .unreached_fence(&attached, buffer)
-                .filter(|it| it.lane != lane)
-            {
-                arming.fence.hold_back(lane);
-            }
-            let mut to = slot
-                .insert(self.take_slot(stream, zones.iter().map(|it| it.1.len).sum())?)
-                .start;
-            for &(_, zone) in &zones {
-                // SAFETY: the block is the program's until the stream gets to the free, and the
-                // slot has room for all its zones.
-                unsafe { stream.save(zone, to) }?;
-                to += zone.len;
-            }
-            if hold {
+        let (order, hold) = (
+            Order { stream, serial },
+            may_hold && attached.place.heap == Heap::Ordered,
+        );
+        let is_checked = is_armed && stream.reaches(record.user.start).is_ok();
+        let poisons = hold && is_checked && poison.len > 0;
+        // A correct program has this order already. Without it, unwritten canaries would be read.
+        if let Some(arming) = arming {
+            attached.enter(|| (!arming.fence.is_reached()).then(|| arming.fence.hold_back(lane)));
+        }
+        if !hold && is_checked && self.inspect(call, &attached, &[buffer], order).is_some() {
+            return false;
+        }
+        let behind = self.in_order(
+            &attached,
+            order,
+            hold || record.is_guarded(),
+            || match poisons {
                 // SAFETY: the block will be held, and is devsan's once the stream gets to the free.
-                unsafe { fill(stream, poison, Pattern::CANARY) }?;
-            }
-            Ok(())
-        });
+                true => unsafe { fill(stream, poison, Pattern::CANARY) },
+                false => Ok(()),
+            },
+        );
 
         let (step, scope) = (call.other_work(), call.scope());
         let mut state = self.state();
         self.note_steps(&mut state, (lane.device, Some(lane)), [step], scope);
-        let Some((behind, freed)) = behind.clone().zip(state.shadow.get(buffer).cloned()) else {
-            return false;
-        };
-        let saved = slot.map(|slot| Saved {
-            record: Box::new(freed),
-            zones,
-            slot,
-        });
-        if saved.is_some() {
-            state
-                .shadow
-                .hand_over_redzones(buffer, hold && poison.len > 0);
-        }
+        let Some(behind) = behind else { return false };
         let earlier = state.ordered.fences.insert(buffer, behind.clone());
-        state.shadow.await_lane(buffer, lane);
-        let free = OrderedFree {
-            behind,
-            device: record.device,
-            saved,
-        };
-        state.deferred.add(buffer, Unsettled::InOrder(free));
+        if poisons {
+            state.shadow.poisoned_in_order(buffer);
+        }
+        let overtaken = hold.then(|| {
+            state.shadow.await_lane(buffer, lane);
+            state
+                .deferred
+                .add(buffer, record.device, Unsettled::InOrder(behind))
+        });
         drop(state);
-        drop(earlier);
+        drop((earlier, overtaken));
         if hold {
-            self.admit(buffer, Some(stream));
+            self.admit_in_order(
+                call,
+                &attached,
+                buffer,
+                order,
+                is_checked.then_some(record.memory),
+            );
         }
         hold
     }
@@ -300,7 +308,7 @@ impl Checker {
             .flatten()
             .and_then(|stream| {
                 // SAFETY: the block is held, and the stream gets to its free first.
-                self.in_order(attached, &*stream, true, || unsafe {
+                self.in_order(attached, self.order(&*stream), true, || unsafe {
                     fill(&*stream, rest, Pattern::CANARY)
                 })
             });
@@ -314,58 +322,10 @@ impl Checker {
         drop(earlier);
     }
 
-    fn take_slot(&self, stream: &dyn Stream, len: u64) -> Result<Span, DeviceError> {
-        let (device, len) = (stream.lane().device, len.next_power_of_two());
-        if let Some(start) = self.state().ordered.slots(device, len).pop() {
-            return Ok(Span::new(start, len));
-        }
-        let chunk = Span::new(stream.pin(len.max(CHUNK))?, len.max(CHUNK));
-        let others = chunk.pieces(len).skip(1).map(|slot| slot.start);
-        self.state().ordered.slots(device, len).extend(others);
-        Ok(Span::new(chunk.start, len))
-    }
-
-    pub(super) fn is_reached(&self, free: &OrderedFree) -> bool {
-        let attached = self
-            .attached(free.behind.lane.device)
-            .filter(|it| self.is_usable(it));
-        attached.and_then(|it| it.enter(|| free.behind.fence.is_reached())) == Some(true)
-    }
-
-    /// The damage to the redzones of a free that is over, or `None` if they were not saved.
-    pub(super) fn read_saved(&self, buffer: BufferRef, free: OrderedFree) -> Option<Vec<Breach>> {
-        let Saved {
-            record,
-            zones,
-            slot,
-        } = free.saved?;
-        let device = free.behind.lane.device;
-        let attached = self
-            .attached(device)
-            .filter(|it| self.can_guard(it, Memory::Host))?;
-        let mut bytes = vec![0; slot.len as usize];
-        // SAFETY: the slot is pinned memory that lasts as long as the device.
-        let read = || unsafe { read_host(&[slot], &mut bytes) };
-        attached.enter(read)?.ok()?;
-        let mut state = self.state();
-        if state.devices.contains_key(&device) {
-            state.ordered.slots(device, slot.len).push(slot.start);
-        }
-        drop(state);
-        let parts = zones
-            .iter()
-            .zip(split_for(zones.iter().map(|zone| zone.1), &mut bytes));
-        let breach = |(&(zone, span), (_, bytes)): (&(_, Span), (_, &mut [u8]))| {
-            let damage = Damage::find(span.start, bytes)?;
-            Some(Breach {
-                buffer,
-                record: (*record).clone(),
-                zone,
-                span,
-                damage,
-            })
-        };
-        Some(parts.filter_map(breach).collect())
+    pub(super) fn is_reached(&self, behind: &Behind) -> bool {
+        let attached = self.attached(behind.lane.device);
+        let attached = attached.filter(|it| self.is_usable(it));
+        attached.and_then(|it| it.enter(|| behind.fence.is_reached())) == Some(true)
     }
 
     /// Whether no stream has yet to do devsan's work on a block, or the program's before that.
@@ -385,7 +345,11 @@ impl Checker {
 
 /// # Safety
 /// As for [`Stream::fill`].
-unsafe fn fill(stream: &dyn Stream, span: Span, pattern: Pattern) -> Result<(), DeviceError> {
+pub(super) unsafe fn fill(
+    stream: &(impl Stream + ?Sized),
+    span: Span,
+    pattern: Pattern,
+) -> Result<(), DeviceError> {
     for piece in pattern.pieces(span) {
         // SAFETY: the caller's promise.
         unsafe { stream.fill(piece, pattern) }?;

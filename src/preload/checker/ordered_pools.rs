@@ -1,6 +1,8 @@
 //! The runtimes' pools of stream-ordered memory, whose limits and figures must not show padding or
 //! the quarantine.
 
+use std::num::NonZeroU32;
+
 use devsan_shadow::{Buffer, BufferRef, Id};
 use hashbrown::HashMap;
 
@@ -14,6 +16,8 @@ pub struct PoolTraits {
     /// Its buffers are neither padded nor held: it has a limit, or other processes can import them.
     pub is_exact: bool,
     pub is_on_host: bool,
+    /// The ordinal of the GPU that it is on, if that is known.
+    pub gpu: Option<u64>,
 }
 
 /// What a program can ask about the bytes of a pool.
@@ -21,16 +25,17 @@ pub struct PoolTraits {
 pub enum PoolFigure {
     Used,
     MostUsed,
+    Reserved,
+    MostReserved,
 }
 
-#[derive(Default)]
 struct Pool {
     traits: PoolTraits,
-    /// The size of each block that the pool takes for used.
-    blocks: HashMap<BufferRef, u64>,
-    /// Their sum.
+    /// Of its blocks, and of no other pool's.
+    class: NonZeroU32,
+    /// The bytes of devsan's blocks that the pool takes for used.
     taken: u64,
-    /// The bytes of its live buffers, and their peak.
+    /// The bytes of its live buffers, and their peak. Not all of them need be in its blocks.
     used: u64,
     most_used: u64,
 }
@@ -38,7 +43,9 @@ struct Pool {
 #[derive(Default)]
 pub(super) struct Pools {
     by_handle: HashMap<Id, Pool>,
-    homes: HashMap<BufferRef, Id>,
+    /// The pool of each buffer that is live or held, and its part of [`Pool::taken`].
+    homes: HashMap<BufferRef, (Id, u64)>,
+    made: u32,
     pub has_exact_one: bool,
 }
 
@@ -49,44 +56,53 @@ impl Pools {
             .unwrap_or_default()
     }
 
-    pub fn allocated(&mut self, handle: Id, buffer: BufferRef, record: &Buffer) {
-        self.homes.insert(buffer, handle);
-        let pool = self.by_handle.entry(handle).or_default();
-        pool.blocks.insert(buffer, record.block.len);
-        pool.taken += record.block.len;
+    fn pool(&mut self, handle: Id) -> &mut Pool {
+        self.by_handle.entry(handle).or_insert_with(|| {
+            self.made += 1;
+            Pool {
+                traits: PoolTraits::default(),
+                class: NonZeroU32::MIN.saturating_add(self.made),
+                taken: 0,
+                used: 0,
+                most_used: 0,
+            }
+        })
+    }
+
+    pub fn class(&mut self, handle: Id) -> NonZeroU32 {
+        self.pool(handle).class
+    }
+
+    /// The program has asked a pool for this buffer, whose block may not be the pool's own.
+    pub fn allocated(&mut self, handle: Id, buffer: BufferRef, record: &Buffer, is_its_own: bool) {
+        let taken = if is_its_own { record.block.len } else { 0 };
+        self.homes.insert(buffer, (handle, taken));
+        let pool = self.pool(handle);
+        pool.taken += taken;
         pool.used += record.user.len;
         pool.most_used = pool.most_used.max(pool.used);
     }
 
     pub fn freed(&mut self, buffer: BufferRef, record: &Buffer) {
-        if let Some(pool) = self
-            .homes
-            .get(&buffer)
-            .and_then(|it| self.by_handle.get_mut(it))
-        {
-            pool.used -= record.user.len;
+        if let Some(&(handle, _)) = self.homes.get(&buffer) {
+            self.pool(handle).used -= record.user.len;
         }
     }
 
     pub fn released(&mut self, buffer: BufferRef) {
-        if let Some(pool) = self
-            .homes
-            .remove(&buffer)
-            .and_then(|it| self.by_handle.get_mut(&it))
-        {
-            pool.taken -= pool.blocks.remove(&buffer).unwrap_or(0);
+        if let Some((handle, taken)) = self.homes.remove(&buffer) {
+            self.pool(handle).taken -= taken;
         }
     }
 
+    fn blocks_of(&self, handle: Id) -> impl Iterator<Item = BufferRef> {
+        let own = self.homes.iter().filter(move |(_, home)| home.0 == handle);
+        own.map(|(&buffer, _)| buffer)
+    }
+
     fn forget(&mut self, handle: Id) {
-        for buffer in self
-            .by_handle
-            .remove(&handle)
-            .unwrap_or_default()
-            .blocks
-            .keys()
-        {
-            self.homes.remove(buffer);
+        if self.by_handle.remove(&handle).is_some() {
+            self.homes.retain(|_, home| home.0 != handle);
         }
     }
 }
@@ -97,7 +113,7 @@ impl Checker {
         let pools = &mut self.state().pools;
         pools.forget(handle);
         pools.has_exact_one |= traits.is_exact;
-        pools.by_handle.entry(handle).or_default().traits = traits;
+        pools.pool(handle).traits = traits;
     }
 
     pub fn pool_traits(&self, pool: Option<Id>) -> PoolTraits {
@@ -106,10 +122,16 @@ impl Checker {
 
     /// The figure that the runtime would have given in place of `theirs`.
     pub fn pool_figure(&self, handle: Id, figure: PoolFigure, theirs: u64) -> u64 {
-        match (self.state().pools.by_handle.get(&handle), figure) {
-            (None, _) => theirs,
-            (Some(pool), PoolFigure::Used) => theirs.saturating_sub(pool.taken - pool.used),
-            (Some(pool), PoolFigure::MostUsed) => theirs.min(pool.most_used),
+        let state = self.state();
+        let Some(pool) = state.pools.by_handle.get(&handle) else {
+            return theirs;
+        };
+        match figure {
+            PoolFigure::Used | PoolFigure::Reserved => {
+                theirs.saturating_sub(pool.taken) + pool.used
+            }
+            PoolFigure::MostUsed => pool.most_used,
+            PoolFigure::MostReserved => theirs.max(pool.most_used),
         }
     }
 
@@ -121,23 +143,20 @@ impl Checker {
 
     /// Whether [`drain_pool`](Self::drain_pool) may have anything to do.
     pub fn has_blocks_of(&self, handle: Id) -> bool {
-        self.state()
-            .pools
-            .by_handle
-            .get(&handle)
-            .is_some_and(|it| !it.blocks.is_empty())
+        self.state().pools.blocks_of(handle).next().is_some()
+    }
+
+    /// Whether the pool has no live buffer. It might then reserve nothing, but for devsan's blocks.
+    pub fn is_pool_unused(&self, handle: Id) -> bool {
+        let pools = &self.state().pools;
+        pools.by_handle.get(&handle).is_some_and(|it| it.used == 0)
     }
 
     /// Gives a pool back what the quarantine has of it, on a `stream` of devsan's if its device
     /// would wait. Nothing of the program's is waited for.
     pub fn drain_pool(&self, handle: Id, stream: Option<&dyn Stream>) {
-        let state = self.state();
-        let pool = state.pools.by_handle.get(&handle);
-        let mut blocks: Vec<_> = pool
-            .iter()
-            .flat_map(|it| it.blocks.keys().copied())
-            .collect();
-        drop(state);
+        self.reclaim_loans();
+        let mut blocks: Vec<_> = self.state().pools.blocks_of(handle).collect();
         blocks.sort_unstable();
         self.settle(&blocks, Evidence::AskFences);
 
@@ -146,8 +165,8 @@ impl Checker {
         let _leaving = Raised::leaving(self, &mut state);
         drop(state);
         self.verify(&blocks, Reason::default());
-        blocks
-            .into_iter()
-            .for_each(|buffer| self.release(buffer, stream));
+        let order = stream.map(|it| self.order(it));
+        blocks.into_iter().for_each(|it| self.release(it, order));
+        self.unmap_idle_slots(false);
     }
 }

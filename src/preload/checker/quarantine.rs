@@ -3,8 +3,9 @@
 use devsan_shadow::{Block, BufferRef, DeviceId};
 
 use super::canaries::Reason;
-use super::guard::Fate;
-use super::{Checker, Code, State, Stream};
+use super::ordered::Order;
+use super::slots::Fate;
+use super::{Checker, Code, State};
 use crate::sys::Backoff;
 
 /// What other threads are doing with the memory that an allocation may need.
@@ -46,6 +47,30 @@ impl Drop for Raised<'_> {
     }
 }
 
+impl State {
+    /// Puts a freed buffer in quarantine. Returns those that must leave.
+    pub(super) fn displaced_by(&mut self, buffer: BufferRef) -> Vec<BufferRef> {
+        match self.traffic.is_short() {
+            true => vec![buffer],
+            false => self.shadow.admit(buffer),
+        }
+    }
+
+    /// Keeps those of the `verified` buffers that can serve again. Returns the others, and the spares
+    /// that no longer fit.
+    pub(super) fn keep_spares(
+        &mut self,
+        device: DeviceId,
+        mut verified: Vec<BufferRef>,
+        stream: u32,
+    ) -> Vec<BufferRef> {
+        let is_short = self.traffic.is_short();
+        verified.retain(|&buffer| is_short || !self.shadow.keep_spare(buffer, stream));
+        verified.extend(std::iter::from_fn(|| self.shadow.excess_spare(device)));
+        verified
+    }
+}
+
 impl Checker {
     /// Makes a call that needs device memory. If there was none, it is made again with nothing held
     /// back, by this thread or any other.
@@ -55,6 +80,8 @@ impl Checker {
             result => return result,
         }
         let _short = Raised::new(self, &mut self.state(), |traffic| &mut traffic.short);
+        self.state().shadow.note_shortage();
+        self.reclaim_loans();
         if self.drain(None) {
             self.warn(
                 "the device was full, so some freed buffers went back to the driver before the work \
@@ -65,7 +92,7 @@ impl Checker {
         while self.state().traffic.leaving > 0 {
             backoff.pause();
         }
-        self.unmap_idle_slots();
+        self.unmap_idle_slots(true);
         real()
     }
 
@@ -80,22 +107,16 @@ impl Checker {
         if is_due_now {
             self.write_canaries(&[buffer]);
         }
-        self.admit(buffer, None);
+        self.admit(buffer);
         true
     }
 
-    /// `stream` is the one that the free is on, if it may not wait.
-    pub(super) fn admit(&self, buffer: BufferRef, stream: Option<&dyn Stream>) {
+    fn admit(&self, buffer: BufferRef) {
         let mut state = self.state();
         let Some(device) = state.shadow.get(buffer).map(|record| record.device) else {
             return;
         };
-        let is_short = state.traffic.is_short();
-        let leaving = if is_short {
-            vec![buffer]
-        } else {
-            state.shadow.admit(buffer)
-        };
+        let leaving = state.displaced_by(buffer);
         let excess = state.shadow.excess_spare(device);
         if leaving.is_empty() && excess.is_none() {
             return;
@@ -104,19 +125,10 @@ impl Checker {
         drop(state);
 
         self.verify(&leaving, Reason::default());
-        let mut state = self.state();
-        let is_short = state.traffic.is_short();
-        let mut unwanted = leaving;
-        unwanted.retain(|&buffer| is_short || !state.shadow.keep_spare(buffer));
-        unwanted.extend(
-            excess
-                .into_iter()
-                .chain(std::iter::from_fn(|| state.shadow.excess_spare(device))),
-        );
-        drop(state);
-        unwanted
-            .into_iter()
-            .for_each(|buffer| self.release(buffer, stream));
+        let unwanted = self.state().keep_spares(device, leaving, 0);
+        for buffer in unwanted.into_iter().chain(excess) {
+            self.release(buffer, None);
+        }
     }
 
     /// Verifies and releases all that is held of one device, or of all. Returns whether a buffer had
@@ -140,7 +152,8 @@ impl Checker {
         !unsettled.is_empty()
     }
 
-    pub(super) fn release(&self, buffer: BufferRef, stream: Option<&dyn Stream>) {
+    /// `order` is the stream that the call is about, if it may not wait.
+    pub(super) fn release(&self, buffer: BufferRef, order: Option<Order>) {
         let attached = {
             let state = self.state();
             state
@@ -151,21 +164,17 @@ impl Checker {
         let Some(attached) = attached else { return };
         attached.enter(|| {
             let behind = self.unreached_fence(&attached, buffer);
-            if let (Some(stream), Some(behind)) = (stream, &behind)
-                && stream.lane() != behind.lane
+            if let (Some(order), Some(behind)) = (order, &behind)
+                && order.serial != behind.stream
             {
                 // Neither this call nor its stream may wait for the other stream.
                 return self.state().shadow.readmit(buffer);
             }
             let is_stuck = attached.device.release_waits() && self.is_ending();
-            match (
-                self.relinquish(buffer).filter(|_| !is_stuck),
-                stream,
-                behind,
-            ) {
+            match (self.relinquish(buffer).filter(|_| !is_stuck), order, behind) {
                 (None, ..) => {}
-                (Some(block), ..) if self.recycle(&attached, block.span) => {}
-                (Some(block), Some(stream), _) if stream.release(block) => {}
+                (Some(block), _, behind) if self.recycle(&attached, block.span, &behind) => {}
+                (Some(block), Some(order), _) if order.stream.release(block) => {}
                 (Some(block), _, Some(behind)) => behind.fence.release_after(block),
                 (Some(block), _, None) => attached.device.release(block),
             }

@@ -5,8 +5,9 @@ use devsan_shadow::{
     Buffer, BufferRef, DeviceId, Family, Located, Memory, Origin, Owner, Span, State,
 };
 
-use super::guard::Fate;
-use super::{Checker, Code};
+use super::slots::Fate;
+use super::{Call, Checker, Code};
+use crate::clients;
 
 /// An address that no driver knows, and that is not null, which some treat apart. Asked about it, a
 /// driver answers in its own way for unallocated memory.
@@ -122,6 +123,15 @@ impl Checker {
         correct: impl FnOnce(Span),
     ) -> E {
         self.view(address).query(address, real, correct)
+    }
+
+    /// A driver has said that `address` is not allocated. Anyone may ask, but a launcher does so only
+    /// for an argument of a kernel, and then gives up with no word of a free.
+    pub fn explain_refusal(&self, call: &Call, address: u64) {
+        let is_known = self.state().shadow.block_at(address).is_some();
+        if is_known && clients::is_launcher(call.site().stack) {
+            let _ = self.range(call, Span::new(address, 1));
+        }
     }
 
     /// The program has changed the block in a way that a later buffer must not inherit.

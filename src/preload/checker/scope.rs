@@ -49,6 +49,7 @@ impl Checker {
                 ..Reason::asked_by(call)
             };
             self.settle(&buffers, Evidence::AskAll);
+            self.poll_inspections();
             self.verify(&buffers, reason);
             self.report_leaks(leaks, reason.seen_at, Some(scope));
         }

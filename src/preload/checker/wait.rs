@@ -72,6 +72,9 @@ impl Checker {
     pub fn forget(&self, marker: Marker) {
         let mut state = self.state();
         state.shadow.forget_marker(marker);
+        if let Marker::Idle(lane) = marker {
+            state.ordered.end_stream(lane);
+        }
         self.publish_time(&state);
     }
 

@@ -238,6 +238,11 @@ impl Checker {
             (findings, shadow.suspects_in(list))
         };
         suspects.into_iter().for_each(|it| self.poison_whole(it));
+        self.reject_replay(call, findings)
+    }
+
+    /// Reports the stale commands of a list, and refuses its run if a copy or a fill is among them.
+    pub(super) fn reject_replay(&self, call: &Call, findings: Vec<Finding>) -> Result<(), Refused> {
         let is_copy = |finding: &Finding| {
             matches!(
                 finding.problem,

@@ -2,11 +2,14 @@
 //! are their own, and how their pools are turned off. All that is known of each is in [`table`].
 
 mod pools;
+pub mod python;
 mod table;
 
 pub use self::pools::{bypasses_pool, pools_left_on, turn_pools_off};
 use self::table::CLIENTS;
+use crate::stack;
 use devsan_common::report::record::Frame;
+use devsan_shadow::StackId;
 
 struct Client {
     /// A frame is the client's if it has any of these. The first client that fits has the frame.
@@ -34,12 +37,29 @@ enum Owns {
     Beneath(&'static [&'static str]),
     /// Its pool's slabs, which cannot be told from other buffers while the pool is on.
     Slabs,
+    /// Its arrays, which Python does not promise to free at exit. A scope may be asked to answer for
+    /// them, but for the workspaces: those with one of these marks anywhere on their stack.
+    Arrays(&'static [Mark]),
+    /// What is left outside any scope, for the same reason.
+    WhatOutlivesScopes,
+}
+
+/// Who would answer for a leak.
+#[derive(Clone, Copy, Hash)]
+pub enum Debtor {
+    Process,
+    Scope { answers_for_arrays: bool },
 }
 
 struct Pool {
     /// For the launcher's closing line.
     name: &'static str,
     switch: Switch,
+    /// Other variables that decide on the pool, each with a part of the values that turn it off.
+    /// If the user has set one of them, devsan sets nothing.
+    rivals: &'static [(&'static str, &'static str)],
+    /// Another variable that is set with the switch.
+    companion: Option<(&'static str, &'static str)>,
 }
 
 enum Switch {
@@ -53,8 +73,8 @@ enum Switch {
         nvidia: &'static str,
         other: &'static str,
     },
-    /// What the program itself has to call.
-    InCode(&'static str),
+    /// A variable of devsan's own, for a client that has none. `frameworks.py` makes it `off`.
+    InPython(&'static str),
 }
 
 impl Mark {
@@ -94,7 +114,8 @@ pub fn is_vendor_frame(frame: &Frame) -> bool {
 ///
 /// Only the frames inside the user's innermost one have a say: what a callback or a plugin
 /// allocates is the user's, whoever called it.
-pub fn runtime_owns(stack: &[Frame]) -> bool {
+pub fn runtime_owns(stack: &[Frame], debtor: Debtor) -> bool {
+    let has = |mark: &Mark| stack.iter().any(|frame| mark.fits(frame));
     let mut clients = stack
         .iter()
         .map_while(|frame| Some((frame, client_of(frame)?)));
@@ -103,12 +124,38 @@ pub fn runtime_owns(stack: &[Frame]) -> bool {
         Owns::Everything => true,
         Owns::Beneath(functions) => functions.iter().any(|name| is_named(frame, name)),
         Owns::Slabs => client.pool.as_ref().is_some_and(Pool::is_on),
+        Owns::Arrays(workspaces) => {
+            !matches!(
+                debtor,
+                Debtor::Scope {
+                    answers_for_arrays: true
+                }
+            ) || client.pool.as_ref().is_some_and(Pool::is_on)
+                || workspaces.iter().any(has)
+        }
+        Owns::WhatOutlivesScopes => matches!(debtor, Debtor::Process),
     })
+}
+
+/// Whether a call from `stack` is part of a launch by Triton.
+pub fn is_launcher(stack: StackId) -> bool {
+    let line = stack::get(stack).and_then(|it| it.lines.first());
+    line.is_some_and(|it| it.file.contains(table::TRITON))
+}
+
+/// The parameter of a kernel that is an array of pointers, all of which the kernel follows.
+pub fn array_of_pointers(kernel: &str) -> Option<u16> {
+    let mut known = table::ARRAYS_OF_POINTERS.iter();
+    known.find(|it| kernel.starts_with(it.0)).map(|it| it.1)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn runtime_owns(stack: &[Frame]) -> bool {
+        super::runtime_owns(stack, Debtor::Process)
+    }
 
     fn stack(frames: &[(&str, &str)]) -> Vec<Frame> {
         let frame = |&(module, function): &(&str, &str)| Frame {

@@ -4,7 +4,7 @@ use devsan_shadow::StackId;
 use hashbrown::HashSet;
 
 use super::table::CLIENTS;
-use super::{Pool, Switch, client_of};
+use super::{Pool, Switch, client_of, python};
 use crate::options::{self, Pools};
 use crate::stack::{self, Module};
 use crate::sys::{self, Lock, Map, map};
@@ -19,12 +19,18 @@ pub fn turn_pools_off() {
             Pools::Off => true,
             Pools::Keep => false,
         };
-        if asked
-            && let Ok((name, off)) = pool.variable()
-            && std::env::var_os(name).is_none()
-        {
-            sys::set_variable(name, off);
+        let (name, off) = pool.variable();
+        let is_unset = |name| std::env::var_os(name).is_none();
+        if asked && is_unset(name) && pool.rivals.iter().all(|it| is_unset(it.0)) {
+            let companion = pool.companion.filter(|it| is_unset(it.0));
+            let own = (!matches!(pool.switch, Switch::InPython(_))).then_some((name, off));
+            for (name, value) in own.into_iter().chain(companion) {
+                sys::set_variable(name, value);
+            }
         }
+    }
+    if options::get().pools == Pools::Off {
+        python::await_interpreter();
     }
 }
 
@@ -66,34 +72,42 @@ fn pools_of(modules: impl Iterator<Item = &'static Module>) -> impl Iterator<Ite
 }
 
 impl Pool {
-    /// The variable and the value that turn it off, or else the call that does.
-    fn variable(&self) -> Result<(&'static str, &'static str), &'static str> {
+    /// The variable and the value that turn it off.
+    fn variable(&self) -> (&'static str, &'static str) {
         match self.switch {
-            Switch::Harmless(name, off) | Switch::Costly(name, off) => Ok((name, off)),
+            Switch::Harmless(name, off) | Switch::Costly(name, off) => (name, off),
             Switch::CostlyByGpu {
                 name,
                 nvidia,
                 other,
             } => {
                 let has_nvidia = std::path::Path::new("/dev/nvidiactl").exists();
-                Ok((name, if has_nvidia { nvidia } else { other }))
+                (name, if has_nvidia { nvidia } else { other })
             }
-            Switch::InCode(call) => Err(call),
+            Switch::InPython(name) => (name, "off"),
         }
     }
 
     pub(super) fn is_on(&self) -> bool {
-        let is_off = |(name, off)| std::env::var_os(name).is_some_and(|value| value == off);
-        !self.variable().is_ok_and(is_off)
+        let (name, off) = self.variable();
+        let says_off =
+            |&(name, part): &(_, &str)| std::env::var(name).is_ok_and(|it| it.contains(part));
+        std::env::var_os(name).is_none_or(|value| value != off) && !self.rivals.iter().any(says_off)
     }
 
     fn hides(&self) -> String {
-        let cure = match self.variable() {
-            Ok((name, off)) if std::env::var_os(name).is_some() => {
+        let (name, off) = self.variable();
+        let cure = match (&self.switch, options::get().pools) {
+            (Switch::InPython(_), Pools::Off) => {
+                "the program or its environment asks for it".into()
+            }
+            (Switch::InPython(_), _) => {
+                "unless the program turned it off, as pools=off does".into()
+            }
+            (_, pools) if pools == Pools::Off || std::env::var_os(name).is_some() => {
                 format!("{name}={off} turns it off")
             }
-            Ok(_) => "pools=off turns it off".into(),
-            Err(call) => format!("unless the program called {call}"),
+            _ => "pools=off turns it off".into(),
         };
         format!(
             "{} hides leaks, overflows and stale uses of the buffers in it ({cure})",

@@ -1,8 +1,8 @@
 //! What is known of each client. `docs/support.md` has the same in words.
 
 use super::Mark::{Function, Header, Module, Package};
-use super::Switch::{Costly, CostlyByGpu, Harmless, InCode};
-use super::{Client, Mark, Owns, Pool, Switch};
+use super::Switch::{Costly, CostlyByGpu, Harmless, InPython};
+use super::{Client, Mark, Owns, Pool, Switch, python};
 
 const fn client(marks: &'static [Mark], owns: Owns) -> Client {
     let pool = None;
@@ -11,10 +11,34 @@ const fn client(marks: &'static [Mark], owns: Owns) -> Client {
 
 impl Client {
     const fn with_pool(self, name: &'static str, switch: Switch) -> Self {
-        let pool = Some(Pool { name, switch });
+        let (rivals, companion) = (&[], None);
+        let pool = Some(Pool {
+            name,
+            switch,
+            rivals,
+            companion,
+        });
         Self { pool, ..self }
     }
+
+    const fn unless(mut self, rivals: &'static [(&'static str, &'static str)]) -> Self {
+        self.pool.as_mut().expect("a pool").rivals = rivals;
+        self
+    }
+
+    const fn and(mut self, name: &'static str, value: &'static str) -> Self {
+        self.pool.as_mut().expect("a pool").companion = Some((name, value));
+        self
+    }
 }
+
+pub(super) const TRITON: &str = "-packages/triton/";
+
+/// How the mangled name of a kernel starts, and the index of the parameter.
+pub(super) static ARRAYS_OF_POINTERS: &[(&str, u16)] = &[
+    ("_ZN2at6native29vectorized_elementwise_kernel", 2),
+    ("_ZN2at6native27unrolled_elementwise_kernel", 2),
+];
 
 #[rustfmt::skip]
 pub(super) static CLIENTS: &[Client] = &[
@@ -73,12 +97,21 @@ pub(super) static CLIENTS: &[Client] = &[
         "GOMP_OFFLOAD_async_run",
     ])),
 
-    // Frameworks. Python does not promise to free its objects at exit, with a pool or without.
+    // Frameworks. PyTorch for ROCm reads the same variable, and takes the value for `hipMallocAsync`.
     client(&[
         Module("libc10."), Module("libc10_"), Module("libtorch."), Module("libtorch_cpu"),
         Module("libtorch_cuda"), Module("libtorch_hip"), Package("-packages/torch/"),
-    ], Owns::Everything)
-        .with_pool("PyTorch's cache", Costly("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")),
+    ], Owns::Arrays(&[
+        Function("at::cuda::get*"), Function("at::cuda::set*"), Function("at::CUDAGenerator*"),
+        Function("at::native::_cudnn_init_dropout_state*"), Package("/torch/_inductor/"),
+    ]))
+        .with_pool("PyTorch's cache", Costly("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"))
+        .unless(&[
+            ("PYTORCH_CUDA_ALLOC_CONF", "MallocAsync"), ("PYTORCH_HIP_ALLOC_CONF", "MallocAsync"),
+            ("PYTORCH_ALLOC_CONF", "MallocAsync"), ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),
+            ("PYTORCH_NO_HIP_MEMORY_CACHING", "1"),
+        ]),
+    // Its arrays cannot be told from the constants that it keeps with compiled code.
     client(&[
         Module("xla_cuda_plugin"), Module("xla_rocm_plugin"), Package("-packages/jax/"),
         Package("-packages/jaxlib/"),
@@ -86,8 +119,15 @@ pub(super) static CLIENTS: &[Client] = &[
         // With CUDA, `platform` gives each array whole 2 MiB pages.
         .with_pool("JAX's pool", CostlyByGpu {
             name: "XLA_PYTHON_CLIENT_ALLOCATOR", nvidia: "cuda_async", other: "platform",
-        }),
-    client(&[Package("-packages/cupy/"), Package("-packages/cupy_backends/")], Owns::Everything)
-        .with_pool("CuPy's pool", InCode("cupy.cuda.set_allocator(None)")),
-    client(&[Package("-packages/triton/")], Owns::Nothing),
+        })
+        .unless(&[("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")])
+        .and("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
+    client(&[
+        Package("-packages/cupy/"), Package("-packages/cupy_backends/"), Package(python::FILE),
+    ], Owns::Arrays(&[Package("/cupy/cuda/cufft."), Package("/cupy/random/_generator.py")]))
+        .with_pool("CuPy's pool", InPython("DEVSAN_CUPY_POOL")),
+    client(&[Package("-packages/numba_cuda/"), Package("-packages/numba/cuda/")], Owns::Arrays(&[]))
+        .with_pool("Numba's queue of frees", Costly("NUMBA_CUDA_MAX_PENDING_DEALLOCS_COUNT", "0")),
+    client(&[Package("-packages/cuda/core/"), Package("-packages/cuda/bindings/")], Owns::WhatOutlivesScopes),
+    client(&[Package(TRITON), Module("__triton_launcher")], Owns::Nothing),
 ];

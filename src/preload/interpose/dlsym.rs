@@ -7,6 +7,7 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use super::{by_caller, rebind};
+use crate::clients;
 use crate::process::hook::Hook;
 use crate::process::{guarded, reentry};
 use crate::runtime::{self, Runtime};
@@ -48,6 +49,7 @@ unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> *const ()
             {
                 return by_caller::find_tool_function as _;
             }
+            _ if starts_with(name, b"PyInit_") => clients::python::extension_is_loading(),
             _ => {}
         }
     }

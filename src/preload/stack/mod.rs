@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use devsan_shadow::StackId;
 
 pub(crate) use module::{Module, module_at};
-pub(crate) use python::Line;
+pub(crate) use python::{Line, is_running_python};
 use rule::Rule;
 use table::{Table, mix};
 use thread::Thread;

@@ -136,6 +136,14 @@ pub(super) fn collect(
     Some(())
 }
 
+/// Whether the calling thread holds the lock of a running interpreter.
+pub(crate) fn is_running_python() -> bool {
+    // SAFETY: neither function needs the lock.
+    IS_INITIALIZED
+        .zip(HOLDS_GIL)
+        .is_some_and(|(is_up, holds)| unsafe { is_up() != 0 && holds() == 1 })
+}
+
 pub(super) fn is_interpreter(module: &Module) -> bool {
     LINE_AT.is_some_and(|function| module.contains(function as usize))
 }

@@ -26,6 +26,7 @@ pub use self::journal::unchecked;
 use self::ledger::{Ledger, Occurrence};
 pub use self::output::follow_stderr;
 use super::{describe, kernels, symbolize};
+use crate::clients::Debtor;
 use crate::sys::{self, Lock, with_room};
 use crate::{clients, options};
 
@@ -82,8 +83,8 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
     }
     let counted = submit(case, scope, || {
         // Libraries such as MPI's copy in a context of their own, and know that their driver allows it.
-        let is_on_purpose =
-            kind == Kind::WrongContext && clients::runtime_owns(&symbolize::names(stack));
+        let is_on_purpose = kind == Kind::WrongContext
+            && clients::runtime_owns(&symbolize::names(stack), Debtor::Process);
         (!is_on_purpose).then(|| resolve::finding(&finding))
     });
     halt_if_asked(usize::from(counted))
@@ -92,12 +93,15 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
 /// Reports leaks, largest first. Returns how many are neither suppressed nor a runtime's own.
 pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) -> usize {
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
+    let answers_for_arrays = options::get().array_leaks;
+    let debtor = scope.map_or(Debtor::Process, |_| Debtor::Scope { answers_for_arrays });
     let counted = leaks.iter().filter(|leak| {
         let stack = leak.first.allocated.stack;
         let ending = ended_by.filter(|_| HAS_RULES.load(Relaxed));
-        let case = Case::leak(stack, leak.bytes).with_history(ending.map(|site| site.stack));
+        let case =
+            Case::leak(stack, leak.bytes).with_history((ending.map(|site| site.stack), debtor));
         submit(case, scope, || {
-            (!clients::runtime_owns(&symbolize::names(stack))).then(|| Finding {
+            (!clients::runtime_owns(&symbolize::names(stack), debtor)).then(|| Finding {
                 scope: with_ledger(|ledger| ledger.left_by(&leak.first)),
                 ..resolve::leak(leak, ended_by)
             })

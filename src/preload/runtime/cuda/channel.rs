@@ -44,15 +44,15 @@ enum Action {
 /// As `sweep.ptx` reads it.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Job {
-    start: Pointer,
-    end: Pointer,
+pub struct Job {
+    pub start: Pointer,
+    pub end: Pointer,
     /// From a word to the place that it is copied to.
     offset: u64,
-    value: u32,
+    pub value: u32,
     action: Action,
     /// 4 or 1.
-    width: u8,
+    pub width: u8,
 }
 
 /// Pinned host memory, which has the same address on the device.
@@ -65,7 +65,8 @@ struct Mailbox {
 
 /// All that it holds ends with its context, which must be current for every method.
 pub struct Channel {
-    function: Handle,
+    sweep: Handle,
+    pub inspect: Handle,
     stream: Handle,
     mailbox: Pointer,
     /// Guards the mailbox. True while a kernel that was called off has yet to run.
@@ -83,7 +84,7 @@ impl Channel {
     pub fn open() -> Result<Self, DeviceError> {
         let (mut stream, mut mailbox) = (0, 0);
         // SAFETY: a context is current.
-        let function = unsafe {
+        let (sweep, inspect) = unsafe {
             let module =
                 output(|module| cuModuleLoadData(module, Text::of(KERNEL))).map_err(|status| {
                     DeviceError::Failed(format!(
@@ -99,10 +100,12 @@ impl Channel {
                 MEMHOSTALLOC_DEVICEMAP,
             )
             .result()?;
-            output(|function| cuModuleGetFunction(function, module, Text::of(c"devsan_sweep")))?
+            let kernel = |name| output(|out| cuModuleGetFunction(out, module, Text::of(name)));
+            (kernel(c"devsan_sweep")?, kernel(c"devsan_inspect")?)
         };
         Ok(Self {
-            function,
+            sweep,
+            inspect,
             stream,
             mailbox,
             is_stuck: Mutex::new(false),
@@ -115,9 +118,8 @@ impl Channel {
             .map(drop)
     }
 
-    pub fn all_hold(&self, spans: &[Span], pattern: Pattern) -> Result<bool, DeviceError> {
-        self.session()?
-            .run(pattern_jobs(spans, pattern, Action::Compare))
+    pub fn are_intact(&self, spans: &[Span]) -> Result<bool, DeviceError> {
+        self.session()?.run(comparisons(spans))
     }
 
     /// Only needed once damage is known of, so it takes one span at a time.
@@ -217,33 +219,9 @@ impl Session<'_> {
         count: usize,
         damaged: *mut u32,
     ) -> Result<(), DeviceError> {
-        let Channel {
-            function, stream, ..
-        } = *self.channel;
-        let values = [table.addr(), damaged.addr()].map(usize::to_ne_bytes);
-        // SAFETY: each is as long as the kernel's parameter.
-        let each = values
-            .each_ref()
-            .map(|value| unsafe { In::to(value).cast::<u8>() });
-        // SAFETY: the driver reads two elements.
-        let (arguments, no_extra) = (unsafe { In::to(&each).cast() }, In::NULL);
+        let Channel { sweep, stream, .. } = *self.channel;
         // SAFETY: these are the kernel's two parameters, and the checker vouches for the spans.
-        unsafe {
-            cuLaunchKernel(
-                function,
-                count as u32,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                stream,
-                arguments,
-                no_extra,
-            )
-        }
-        .result()?;
+        unsafe { launch(sweep, count, stream, [table.addr(), damaged.addr()]) }?;
         if self.channel.wait(PATIENCE)? {
             return Ok(());
         }
@@ -255,6 +233,40 @@ impl Session<'_> {
         *self.is_stuck = !self.channel.wait(PATIENCE / 16)?;
         Err(stuck())
     }
+}
+
+/// # Safety
+/// The kernel must be devsan's, and be safe to run with these arguments.
+pub unsafe fn launch<const N: usize>(
+    kernel: Handle,
+    blocks: usize,
+    stream: Handle,
+    arguments: [usize; N],
+) -> Result<(), Status> {
+    let values = arguments.map(usize::to_ne_bytes);
+    // SAFETY: the driver reads an element for each parameter, and each is as long as that.
+    unsafe {
+        let each = values.each_ref().map(|value| In::to(value).cast::<u8>());
+        let each = In::to(&each).cast();
+        cuLaunchKernel(
+            kernel,
+            blocks as u32,
+            1,
+            1,
+            THREADS,
+            1,
+            1,
+            0,
+            stream,
+            each,
+            In::NULL,
+        )
+        .result()
+    }
+}
+
+pub fn comparisons(spans: &[Span]) -> impl Iterator<Item = Job> {
+    pattern_jobs(spans, Pattern::CANARY, Action::Compare)
 }
 
 fn stuck() -> DeviceError {

@@ -36,6 +36,8 @@ pub struct Shared {
     channel: Result<Channel, DeviceError>,
     /// The host may not touch managed memory here while any kernel runs, and the program has some.
     bars_kernels: AtomicBool,
+    /// Events of devsan's that nothing has now.
+    pub idle_events: Mutex<Vec<Handle>>,
 }
 
 static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
@@ -141,6 +143,7 @@ impl Context {
             is_alive: RwLock::new(true),
             channel,
             bars_kernels: AtomicBool::new(false),
+            idle_events: Mutex::default(),
         });
         let device = Gpu::attach_context(&shared, ordinal);
         let references = AtomicU32::new((!is_primary).into());

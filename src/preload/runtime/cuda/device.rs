@@ -16,7 +16,7 @@ pub enum Gpu {
     InContext(Arc<Shared>, Mapper),
     /// Stream-ordered and virtual memory, which belongs to the GPU with this ordinal. It outlives
     /// every context, and any of them can reach it.
-    Itself(i32),
+    Itself(i32, Mapper),
 }
 
 impl Gpu {
@@ -32,7 +32,7 @@ impl Gpu {
 
     pub fn attach_itself(ordinal: i32) -> DeviceId {
         API.attach(None, ordinal as u64, Heap::Ordered, || {
-            Arc::new(Self::Itself(ordinal))
+            Arc::new(Self::Itself(ordinal, Mapper::new(ordinal)))
         })
     }
 
@@ -41,7 +41,7 @@ impl Gpu {
         let enter = |context: &Shared| context.enter(|| work(context));
         match *self {
             Self::InContext(ref context, _) => enter(context),
-            Self::Itself(ordinal) => enter(
+            Self::Itself(ordinal, _) => enter(
                 &Context::find(|it| it.ordinal == ordinal)
                     .ok_or(DeviceError::Gone)?
                     .shared,
@@ -72,7 +72,7 @@ impl Device for Gpu {
     }
 
     unsafe fn surely_intact(&self, spans: &[Span]) -> bool {
-        self.with_channel(|channel| channel.all_hold(spans, Pattern::CANARY))
+        self.with_channel(|channel| channel.are_intact(spans))
             .unwrap_or(false)
     }
 
@@ -105,15 +105,13 @@ impl Device for Gpu {
     fn is_alive(&self) -> bool {
         match self {
             Self::InContext(context, _) => context.is_alive(),
-            Self::Itself(_) => true,
+            Self::Itself(..) => true,
         }
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
-        match self {
-            Self::InContext(_, mapper) => Some(mapper),
-            Self::Itself(_) => None,
-        }
+        let (Self::InContext(_, mapper) | Self::Itself(_, mapper)) = self;
+        Some(mapper)
     }
 
     fn announces_launches(&self) -> bool {

@@ -17,6 +17,7 @@ mod event;
 mod graph;
 mod guard;
 mod hint;
+mod inspection;
 mod late;
 mod launch;
 mod memory;

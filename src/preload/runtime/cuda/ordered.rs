@@ -1,18 +1,21 @@
 //! Stream-ordered memory: a stream and an event, as the checker uses them for that.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use devsan_shadow::{Block, Family, Lane, Memory, Pattern, Piece, Span};
 
 use super::abi::*;
-use super::context::{Context, Shared};
+use super::context::{Context, Shared, watched, with_current};
 use super::copy::{cuMemcpyDtoHAsync_v2, cuMemsetD8Async, cuMemsetD32Async};
 use super::device::Gpu;
 use super::driver::*;
 use super::stream::{self, Stream};
-use super::{DRIVER, event, memory, pool, query, signal};
+use super::{DRIVER, capture, event, inspection, memory, pool, query, signal};
 use crate::checker::{
-    self, Call, Code, DeviceError, Fence, Free, Progress, Request, Timing, output, write_host,
+    self, Call, Code, DeviceError, Fence, Free, Progress, Reader, Request, Room, Timing,
+    by_copying, output, write_host,
 };
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -30,43 +33,75 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         |call, _, next| allocate(call, (out, size), (Some(pool), stream), |out, size| next(out, size, pool, stream));
 
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Pointer, stream: Handle) -> Status = |call, pass, next| {
-        let Some(mut running) = Running::of(call, stream) else { return pass() };
+        let Some(mut running) = Running::of(call, stream) else {
+            let capturing = capture::lending(Stream::named(call, stream));
+            let is_lent = capturing.is_some() && checker().take_back(call, address, capturing);
+            return if is_lent { SUCCESS } else { pass() };
+        };
         running.is_for_host = checker().lookup(address).is_some_and(|it| it.memory == Memory::Host);
         let request = Free { timing: Timing::InOrder(&running), ..Free::new(address, &[FAMILY, memory::DEVICE]) };
-        memory::free(call, request, |block| next(block, stream))
+        match memory::free(call, request, |block| next(block, stream)) {
+            // A framework's cache would not have told, and PyTorch aborts if the free of a tensor fails.
+            status if status.is_fatal() && checker().stands_in_for_pools() => SUCCESS,
+            status => status,
+        }
     };
 }
 
 fn allocate(
     call: &Call,
     (out, size): (Out<Pointer>, u64),
-    (pool, stream): (Option<Handle>, Handle),
+    (pool, handle): (Option<Handle>, Handle),
     real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
-    let Some(mut running) = Running::of(call, stream) else {
-        return real(out, size)
-            .on_success(|| checker().note_untracked(Span::new(out.value(), size)));
+    let untracked =
+        || real(out, size).on_success(|| checker().note_untracked(Span::new(out.value(), size)));
+    let stream = Stream::named(call, handle);
+    let Some(context) = stream.context().filter(|_| !out.is_null()) else {
+        return untracked();
     };
     // SAFETY: it only fills in a handle.
-    let current = || output(|out| unsafe { cuDeviceGetMemPool(out, running.context.ordinal) }).ok();
-    let pool = pool.or_else(current).map(pool::id);
-    running.is_for_host = checker().pool_traits(pool).is_on_host;
-    let device = Gpu::attach_itself(running.context.ordinal);
-    let request = Request {
-        stream: Some(&running),
-        pool,
-        ..Request::new(
-            device,
-            if running.is_for_host {
-                Memory::Host
-            } else {
-                Memory::Device
-            },
-            FAMILY,
-            size,
-        )
+    let current = output(|out| unsafe { cuDeviceGetMemPool(out, context.ordinal) }).ok();
+    let id = pool.or(current).map(pool::id);
+    let traits = checker().pool_traits(id);
+    let is_here = pool.is_none() || pool == current || traits.gpu == Some(context.ordinal as u64);
+    let memory = if traits.is_on_host {
+        Memory::Host
+    } else {
+        Memory::Device
     };
-    memory::allocate(call, (out, size), |_| request, real)
+    let request = |device| Request {
+        pool: id,
+        granted: memory::ALIGNMENT,
+        guardable: is_here && !traits.is_on_host,
+        ..Request::new(device, memory, FAMILY, size)
+    };
+
+    let address = if stream.is_capturing() {
+        let request = request(context.device);
+        let is_plain = request.guardable && !traits.is_exact && size > 0;
+        let Some(capturing) = capture::lending(stream).filter(|_| is_plain) else {
+            return untracked();
+        };
+        // SAFETY: the context is current.
+        let ordinary = |size| output(|block| unsafe { memory::cuMemAlloc_v2(block, size) });
+        let lend = || apart_from_captures(|| checker().lend(call, (request, capturing), ordinary));
+        with_current(context.handle, lend).flatten()
+    } else {
+        let request = request(Gpu::attach_itself(context.ordinal));
+        let is_for_host = traits.is_on_host;
+        let running = Running {
+            stream,
+            context,
+            is_for_host,
+        };
+        let request = Request {
+            stream: Some(&running),
+            ..request
+        };
+        checker().allocate(call, request, |size| output(|block| real(block, size)))
+    };
+    watched(call, Status::of(address.map(|address| out.set(address))))
 }
 
 pub fn stream_of(lane: Lane) -> Option<Box<dyn checker::Stream>> {
@@ -166,21 +201,37 @@ impl checker::Stream for Running {
         )
     }
 
+    unsafe fn inspect(&self, zones: &[Span], room: Room) -> Result<Reader, DeviceError> {
+        let (context, stream) = (&self.context.shared, self.stream.handle());
+        // SAFETY: the caller's promise.
+        unsafe {
+            match context.channel().ok().filter(|_| !self.is_for_host) {
+                Some(channel) => {
+                    context.enter(|| inspection::launch(channel, stream, zones, room))?
+                }
+                None => by_copying(self, zones, room),
+            }
+        }
+    }
+
     fn pin(&self, len: u64) -> Result<Pointer, DeviceError> {
         // SAFETY: the context is current.
         self.enter(|| output(|out| unsafe { memory::cuMemAllocHost_v2(out, len) }))
     }
 
     fn fence(&self) -> Result<Arc<dyn Fence>, DeviceError> {
+        let context = self.context.shared.clone();
+        let idle = context.idle_events.lock().pop();
         // SAFETY: the context is current.
-        let handle =
-            self.enter(|| output(|out| unsafe { cuEventCreate(out, EVENT_DISABLE_TIMING) }))?;
+        let create =
+            || self.enter(|| output(|out| unsafe { cuEventCreate(out, EVENT_DISABLE_TIMING) }));
         let event = Event {
-            handle,
-            context: self.context.shared.clone(),
+            handle: idle.map_or_else(create, Ok)?,
+            context,
+            was_reached: AtomicBool::new(false),
         };
-        // SAFETY: the event is new, and the stream is the call's.
-        unsafe { event::cuEventRecord(handle, self.stream.handle()) }.result()?;
+        // SAFETY: nothing else has the event, and the stream is the call's.
+        unsafe { event::cuEventRecord(event.handle, self.stream.handle()) }.result()?;
         Ok(Arc::new(event))
     }
 
@@ -194,14 +245,16 @@ impl checker::Stream for Running {
 struct Event {
     handle: Handle,
     context: Arc<Shared>,
+    was_reached: AtomicBool,
 }
 
 impl Fence for Event {
     fn is_reached(&self) -> bool {
-        !matches!(
-            self.context.enter(|| event::progress(self.handle)),
-            Ok(Progress::Ahead)
-        )
+        let progress = || self.context.enter(|| event::progress(self.handle));
+        let is_reached =
+            self.was_reached.load(Acquire) || !matches!(progress(), Ok(Progress::Ahead));
+        self.was_reached.fetch_or(is_reached, Release);
+        is_reached
     }
 
     fn hold_back(&self, lane: Lane) {
@@ -222,9 +275,6 @@ impl Fence for Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: nothing else has the event.
-        let _ = self
-            .context
-            .enter(|| unsafe { event::cuEventDestroy_v2(self.handle) });
+        self.context.idle_events.lock().push(self.handle);
     }
 }

@@ -28,9 +28,12 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         match name {
             MEMPOOL_ATTR_USED_MEM_CURRENT => pass().on_success(|| correct(PoolFigure::Used)),
             MEMPOOL_ATTR_USED_MEM_HIGH => pass().on_success(|| correct(PoolFigure::MostUsed)),
+            MEMPOOL_ATTR_RESERVED_MEM_HIGH => pass().on_success(|| correct(PoolFigure::MostReserved)),
             MEMPOOL_ATTR_RESERVED_MEM_CURRENT => {
-                checker().drain_pool(id(pool), None);
-                pass()
+                if checker().is_pool_unused(id(pool)) {
+                    checker().drain_pool(id(pool), None);
+                }
+                pass().on_success(|| correct(PoolFigure::Reserved))
             }
             _ => pass(),
         }
@@ -55,6 +58,7 @@ impl PoolProperties {
             is_exact: self.handle_types != 0 || self.max_size != 0,
             is_on_host: (MEM_LOCATION_TYPE_HOST..=MEM_LOCATION_TYPE_HOST_NUMA_CURRENT)
                 .contains(&self.location_type),
+            gpu: (self.location_type == MEM_LOCATION_TYPE_DEVICE).then_some(self.location as u64),
         }
     }
 }

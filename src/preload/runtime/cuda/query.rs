@@ -19,8 +19,13 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
             size.set(buffer.len);
         });
 
-    fn cuPointerGetAttribute(out: Out<u64>, name: u32, address: Pointer) -> Status =
-        |_, _, next| checker().query(address, |at| next(out, name, at), |buffer| correct(name, out, buffer));
+    fn cuPointerGetAttribute(out: Out<u64>, name: u32, address: Pointer) -> Status = |call, _, next| {
+        let status = checker().query(address, |at| next(out, name, at), |buffer| correct(name, out, buffer));
+        if status == ERROR_INVALID_VALUE {
+            checker().explain_refusal(call, address);
+        }
+        status
+    };
 
     fn cuMemHostGetFlags(out: Pointer, address: Pointer) -> Status =
         |_, _, next| checker().query(address, |at| next(out, at), drop);

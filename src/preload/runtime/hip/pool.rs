@@ -18,7 +18,7 @@ imports! { in HIP;
 hooks! { pub static HOOKS in HIP, exported = true;
     fn hipMemPoolCreate(out: Out<Handle>, properties: In<PoolProperties>) -> Status = |_, pass, _| pass().on_success(|| {
         let is_exact = properties.get().is_some_and(|it| it.handle_types != 0 || it.max_size != 0);
-        checker().note_pool(id(out.value()), PoolTraits { is_exact, is_on_host: false });
+        checker().note_pool(id(out.value()), PoolTraits { is_exact, ..PoolTraits::default() });
     });
     fn hipMemPoolDestroy(pool: Handle) -> Status = |call, pass, _| drained(call, pool, pass);
     fn hipMemPoolTrimTo(pool: Handle, keep: u64) -> Status = |call, pass, _| drained(call, pool, pass);
@@ -29,7 +29,8 @@ hooks! { pub static HOOKS in HIP, exported = true;
         match name {
             POOL_USED => pass().on_success(|| correct(PoolFigure::Used)),
             POOL_MOST_USED => pass().on_success(|| correct(PoolFigure::MostUsed)),
-            POOL_RESERVED => drained(call, pool, pass),
+            POOL_RESERVED if checker().is_pool_unused(id(pool)) => drained(call, pool, pass),
+            POOL_RESERVED => pass().on_success(|| correct(PoolFigure::Reserved)),
             _ => pass(),
         }
     };

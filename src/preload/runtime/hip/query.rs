@@ -20,10 +20,15 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipMemPtrGetInfo(address: Pointer, size: Out<u64>) -> Status =
         |_, _, next| checker().query(address, |at| next(at, size), |buffer| size.set(buffer.len));
     fn hipPointerGetAttribute(value: Out<()>, attribute: u32, address: Pointer) -> Status =
-        |_, _, next| checker().query(address, |at| next(value, attribute, at), |buffer| {
-            // SAFETY: HIP has just written that attribute there.
-            unsafe { correct(attribute, value, buffer) };
-        });
+    |call, _, next| {
+        // SAFETY: HIP has just written that attribute there.
+        let correct = |buffer| unsafe { correct(attribute, value, buffer) };
+        let status = checker().query(address, |at| next(value, attribute, at), correct);
+        if status == Status::INVALID_ARGUMENT {
+            checker().explain_refusal(call, address);
+        }
+        status
+    };
     fn hipDrvPointerGetAttributes(count: u32, attributes: In<u32>, values: In<Out<()>>, address: Pointer) -> Status =
         |_, _, next| checker().query(address, |at| next(count, attributes, values, at), |buffer| {
             // SAFETY: HIP has just gone through `count` of each, and written each attribute.

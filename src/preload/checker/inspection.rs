@@ -1,0 +1,233 @@
+//! Verifying freed blocks in the order of a stream, so that they can move on without a wait.
+//!
+//! The stream compares a batch of canaries and leaves the outcome in pinned memory. Whatever it is
+//! given later may use the blocks again. The outcome is judged once the stream has got that far.
+
+use devsan_shadow::{
+    Breach, Buffer, BufferRef, Damage, DeviceId, Job, Memory, Pattern, Span, Zones,
+};
+use hashbrown::HashMap;
+
+use super::deferred::Unsettled;
+use super::device::Attached;
+use super::ordered::{Behind, Order, fill};
+use super::quarantine::Raised;
+use super::{Call, Checker, DeviceError, Stream};
+
+/// Pinned memory is allocated in at least this amount.
+const CHUNK: u64 = 1 << 20;
+
+/// Gives the address of so many bytes of pinned memory. It may be asked once.
+pub type Room<'a> = &'a mut dyn FnMut(u64) -> Result<u64, DeviceError>;
+
+/// Reads the outcome that a stream has left at an address: the damage, by the index of its zone.
+pub type Reader = unsafe fn(u64, &[Span]) -> Vec<(usize, Damage)>;
+
+pub(super) struct Inspection {
+    pub behind: Behind,
+    /// Each buffer as it was, for its block may be another's by now.
+    subjects: Vec<(BufferRef, Buffer, Zones)>,
+    /// The zones of them all, in order.
+    spans: Vec<Span>,
+    slot: Span,
+    read: Reader,
+}
+
+/// The starts of unused pieces of pinned memory, by device and size.
+#[derive(Default)]
+pub(super) struct Slots(HashMap<DeviceId, HashMap<u64, Vec<u64>>>);
+
+impl Slots {
+    fn of(&mut self, device: DeviceId, len: u64) -> &mut Vec<u64> {
+        self.0.entry(device).or_default().entry(len).or_default()
+    }
+
+    pub fn end(&mut self, device: DeviceId) {
+        self.0.remove(&device);
+    }
+}
+
+/// [`Stream::inspect`] for a stream that can only copy and fill.
+///
+/// # Safety
+/// As for that.
+pub unsafe fn by_copying(
+    stream: &(impl Stream + ?Sized),
+    zones: &[Span],
+    room: Room,
+) -> Result<Reader, DeviceError> {
+    /// # Safety
+    /// The zones must have been copied to `from`, one after the other.
+    unsafe fn read(mut from: u64, zones: &[Span]) -> Vec<(usize, Damage)> {
+        let damage = |(index, zone): (usize, &Span)| {
+            // SAFETY: the caller's promise.
+            let bytes = unsafe { std::slice::from_raw_parts(from as _, zone.len as _) };
+            from += zone.len;
+            Some((index, Damage::find(zone.start, bytes)?))
+        };
+        zones.iter().enumerate().filter_map(damage).collect()
+    }
+    let mut to = room(zones.iter().map(|zone| zone.len).sum())?;
+    for &zone in zones {
+        // SAFETY: the caller's promise, and there is room for all the zones.
+        unsafe {
+            stream.save(zone, to)?;
+            fill(stream, zone, Pattern::CANARY)?;
+        }
+        to += zone.len;
+    }
+    Ok(read)
+}
+
+impl Checker {
+    /// Puts a buffer in quarantine that a stream has been told to free. Those that it displaces
+    /// become spares of that stream, if they are in the kind of memory that it `reaches`.
+    pub(super) fn admit_in_order(
+        &self,
+        call: &Call,
+        attached: &Attached,
+        buffer: BufferRef,
+        order: Order,
+        reaches: Option<Memory>,
+    ) {
+        let mut state = self.state();
+        let mut leaving = state.displaced_by(buffer);
+        let excess = state.shadow.excess_spare(attached.id);
+        if leaving.is_empty() && excess.is_none() {
+            return;
+        }
+        // A suspect's poison may be too large for the room that an inspection takes.
+        let is_fit = |it: &mut BufferRef| {
+            let record = state.shadow.get(*it);
+            record.is_some_and(|it| Some(it.memory) == reaches && !it.is_suspect())
+                && !state.shadow.is_claimed(*it)
+        };
+        let mut batch: Vec<_> = leaving.extract_if(.., is_fit).collect();
+        let is_elsewhere = |it: &mut BufferRef| {
+            let behind = state.ordered.fences.get(it);
+            behind.is_some_and(|it| it.stream != order.serial)
+        };
+        let elsewhere: Vec<_> = batch.extract_if(.., is_elsewhere).collect();
+        let _leaving = Raised::leaving(self, &mut state);
+        drop(state);
+
+        for buffer in elsewhere {
+            match attached.enter(|| self.has_caught_up(attached, buffer)) {
+                Some(true) => batch.push(buffer),
+                _ => leaving.push(buffer),
+            }
+        }
+        let inspected = self
+            .inspect(call, attached, &batch, order)
+            .unwrap_or_default();
+        leaving.extend(batch.into_iter().filter(|it| !inspected.contains(it)));
+        self.verify(&leaving, Default::default());
+        let unwanted = self
+            .state()
+            .keep_spares(attached.id, inspected, order.serial);
+        for buffer in leaving.into_iter().chain(excess).chain(unwanted) {
+            self.release(buffer, Some(order));
+        }
+    }
+
+    /// Has a stream verify these freed buffers, which no other work may be using when it gets to
+    /// them. Returns those that have canaries, or `None` if there are none or the stream refuses.
+    pub(super) fn inspect(
+        &self,
+        call: &Call,
+        attached: &Attached,
+        buffers: &[BufferRef],
+        order: Order,
+    ) -> Option<Vec<BufferRef>> {
+        self.poll_inspections();
+        let subjects: Vec<_> = {
+            let shadow = &self.state().shadow;
+            let subject = |&buffer: &BufferRef| {
+                let record = shadow.get(buffer)?;
+                let zones = shadow.zones(record, Job::Read);
+                (!zones.is_empty()).then(|| (buffer, record.clone(), zones))
+            };
+            buffers.iter().filter_map(subject).collect()
+        };
+        let zones = subjects.iter().flat_map(|it| &it.2);
+        let spans: Vec<_> = zones.map(|zone| zone.1).collect();
+        let (mut slot, mut read) = (None, None);
+        let behind = self.in_order(attached, order, !spans.is_empty(), || {
+            let mut room = |len| Ok(slot.insert(self.take_slot(order.stream, len)?).start);
+            // SAFETY: the blocks are freed, and still allocated when the stream gets to them.
+            read = Some(unsafe { order.stream.inspect(&spans, &mut room) }?);
+            Ok(())
+        })?;
+
+        let buffers: Vec<_> = subjects.iter().map(|it| it.0).collect();
+        let (lane, step, scope) = (behind.lane, call.other_work(), call.scope());
+        let inspection = Inspection {
+            behind: behind.clone(),
+            subjects,
+            spans,
+            slot: slot?,
+            read: read?,
+        };
+        let mut state = self.state();
+        self.note_steps(&mut state, (lane.device, Some(lane)), [step], scope);
+        let overtake = |&buffer: &BufferRef| {
+            let fence = state.ordered.fences.insert(buffer, behind.clone());
+            (fence, state.deferred.take(buffer))
+        };
+        let overtaken: Vec<_> = buffers.iter().map(overtake).collect();
+        // The first buffer stands for the batch.
+        state.shadow.await_lane(buffers[0], lane);
+        let inspection = Unsettled::Inspected(Box::new(inspection));
+        let none = state.deferred.add(buffers[0], attached.id, inspection);
+        drop(state);
+        drop((overtaken, none));
+        Some(buffers)
+    }
+
+    fn take_slot(&self, stream: &dyn Stream, len: u64) -> Result<Span, DeviceError> {
+        let (device, len) = (stream.lane().device, len.next_power_of_two());
+        if let Some(start) = self.state().ordered.slots.of(device, len).pop() {
+            return Ok(Span::new(start, len));
+        }
+        let chunk = Span::new(stream.pin(len.max(CHUNK))?, len.max(CHUNK));
+        let others = chunk.pieces(len).skip(1).map(|slot| slot.start);
+        self.state().ordered.slots.of(device, len).extend(others);
+        Ok(Span::new(chunk.start, len))
+    }
+
+    /// The outcome of an inspection that its stream has finished.
+    pub(super) fn breaches_in(&self, inspection: Inspection) -> Vec<Breach> {
+        let Inspection {
+            behind,
+            subjects,
+            spans,
+            slot,
+            read,
+        } = inspection;
+        let device = behind.lane.device;
+        let attached = self.attached(device);
+        let attached = attached.filter(|it| self.can_guard(it, Memory::Host));
+        // SAFETY: the slot lasts as long as the device, and the stream has filled it for this reader.
+        let damage = attached.and_then(|it| it.enter(|| unsafe { read(slot.start, &spans) }));
+        let mut state = self.state();
+        if state.devices.contains_key(&device) {
+            state.ordered.slots.of(device, slot.len).push(slot.start);
+        }
+        drop(state);
+        let breach = |(index, damage)| {
+            let mut zones = subjects
+                .iter()
+                .flat_map(|it| it.2.iter().map(move |zone| (it, zone)));
+            let (&(buffer, ref record, _), &(zone, span)) = zones.nth(index)?;
+            let record = record.clone();
+            Some(Breach {
+                buffer,
+                record,
+                zone,
+                span,
+                damage,
+            })
+        };
+        damage.into_iter().flatten().filter_map(breach).collect()
+    }
+}

@@ -1,0 +1,110 @@
+"""What `pools=off` changes in Python frameworks, each as it is imported.
+
+This runs in the middle of an import, so at its top level it imports only what is built in.
+"""
+
+import atexit
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+OUT_OF_MEMORY = 2
+
+
+def _tell_devsan(cupy_pool: str) -> None:
+    import os
+
+    os.putenv("DEVSAN_CUPY_POOL", cupy_pool)
+
+
+def _replace_cupys_pool(cuda: "Any") -> None:
+    """The import of `cupy` ends by setting its pool as the allocator. That one call is changed."""
+    import os
+
+    set_allocator = cuda.set_allocator
+
+    def allocate(size: int) -> object:
+        try:
+            return cuda.malloc_async(size)
+        except cuda.runtime.CUDARuntimeError as error:
+            if error.status == OUT_OF_MEMORY:
+                raise cuda.memory.OutOfMemoryError(size, 0) from None
+            raise
+
+    def set_first_allocator(pooled: object) -> None:
+        cuda.set_allocator = set_allocator
+        # The limit is the pool's to enforce.
+        is_wanted = "CUPY_GPU_MEMORY_LIMIT" in os.environ
+        set_allocator(pooled if is_wanted else None if cuda.runtime.is_hip else allocate)
+        look()
+
+    def look() -> None:
+        owner = getattr(cuda.get_allocator(), "__self__", None)
+        _tell_devsan("on" if isinstance(owner, cuda.MemoryPool) else "off")
+
+    cuda.set_allocator = set_first_allocator
+    atexit.register(look)
+
+
+def _is_stream_ordered() -> bool:
+    return bool(sys.modules["torch"].cuda.get_allocator_backend() != "native")
+
+
+def _record_graphs_singly(config: "Any") -> None:
+    """Trees of graphs restore snapshots of the cache, which the stream-ordered backend lacks."""
+    if hasattr(sys.modules["torch"]._C, "_cuda_getAllocatorBackend") and _is_stream_ordered():
+        config.triton.cudagraph_trees = False
+
+
+def _explain_sharing(storage: "Any") -> None:
+    share = storage.UntypedStorage._share_cuda_
+
+    def share_or_explain(*arguments: object, **keywords: object) -> object:
+        try:
+            return share(*arguments, **keywords)
+        except RuntimeError as error:
+            if not _is_stream_ordered():
+                raise
+            raise RuntimeError(
+                "devsan: under pools=off, a CUDA tensor cannot be shared with another process. "
+                "Send it as a CPU tensor, or keep PyTorch's cache with pools=auto."
+            ) from error
+
+    storage.UntypedStorage._share_cuda_ = share_or_explain
+
+
+_CHANGES: "dict[str, Callable[[Any], None]]" = {
+    "cupy.cuda": _replace_cupys_pool,
+    "torch._inductor.config": _record_graphs_singly,
+    "torch.storage": _explain_sharing,
+}
+
+
+class _Finder:
+    """Finds those modules as the other finders would, and has each changed once it has run."""
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: "Any" = None
+    ) -> "ModuleSpec | None":
+        if name not in _CHANGES:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            run = loader.exec_module
+
+            def run_and_change(module: "Any") -> None:
+                run(module)
+                if module.__name__ in _CHANGES:
+                    _CHANGES.pop(module.__name__)(module)
+
+            loader.exec_module = run_and_change
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())
