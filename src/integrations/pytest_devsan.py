@@ -24,10 +24,16 @@ _RESTARTED = "DEVSAN_PYTEST_RESTARTED"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("devsan").addoption(
+    group = parser.getgroup("devsan")
+    group.addoption(
         "--devsan",
         action="store_true",
         help="check GPU memory with devsan, and fail the tests that misuse or leak it",
+    )
+    group.addoption(
+        "--devsan-arrays",
+        action="store_true",
+        help="as --devsan with the frameworks' pools off, and an array that a test leaves is a leak",
     )
 
 
@@ -36,8 +42,9 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config,
 ) -> Generator[None, None, None]:
     # This is before pytest redirects the standard streams, and before a conftest can use a GPU.
-    if early_config.known_args_namespace.devsan and not _Checker.find():
-        _restart_under_devsan()
+    asked = early_config.known_args_namespace
+    if (asked.devsan or asked.devsan_arrays) and not _Checker.find():
+        _restart_under_devsan(["--pools=off"] if asked.devsan_arrays else [])
     return (yield)
 
 
@@ -46,9 +53,11 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "devsan_keep: the test fills a cache, so its GPU buffers may live until exit",
     )
-    if config.getoption("devsan"):
+    if config.getoption("devsan") or config.getoption("devsan_arrays"):
         checker = _Checker.find() or _refuse("devsan is not loaded")
         os.environ.pop(_RESTARTED, None)
+        if config.getoption("devsan_arrays") and not checker.set("pools=off array_leaks=1"):
+            raise pytest.UsageError("--devsan-arrays: give `devsan run` --pools off or --strict")
         config.pluginmanager.register(_Plugin(checker), "devsan-scopes")
 
 
@@ -58,7 +67,7 @@ def _refuse(why: str) -> NoReturn:
     )
 
 
-def _restart_under_devsan() -> NoReturn:
+def _restart_under_devsan(flags: list[str]) -> NoReturn:
     program = Path(sys.argv[0])
     if not {"pytest", "py.test"} & {
         program.name,
@@ -73,7 +82,7 @@ def _restart_under_devsan() -> NoReturn:
         raise pytest.UsageError("--devsan: there is no `devsan` command on the PATH")
     # Unlike sys.argv, this has the interpreter's own flags.
     arguments = Path("/proc/self/cmdline").read_bytes().split(b"\0")[1:-1]
-    command = [launcher, "run", "--", sys.executable, *map(os.fsdecode, arguments)]
+    command = [launcher, "run", *flags, "--", sys.executable, *map(os.fsdecode, arguments)]
     os.execve(launcher, command, {**os.environ, _RESTARTED: "1"})
 
 
@@ -89,11 +98,15 @@ class _Checker:
         self._hand_over = function("devsan_scope_hand_over", None, scope, scope)
         self._end = function("devsan_scope_end", ctypes.c_size_t, scope)
         self._report = function("devsan_scope_report", ctypes.c_char_p)
+        self._set = function("devsan_set_options", ctypes.c_char_p, ctypes.c_char_p)
 
     @classmethod
     def find(cls) -> _Checker | None:
         process = ctypes.CDLL(None)
         return cls(process) if hasattr(process, "devsan_scope_begin") else None
+
+    def set(self, options: str) -> bool:
+        return self._set(options.encode()) is None
 
     def begin(self, name: str) -> int:
         return int(self._begin(name.encode(errors="replace")))

@@ -9,7 +9,6 @@ median of the ratios between neighbouring turns.
 import subprocess
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 from statistics import median
 
 from bench import PEER, WORKLOADS, Bench, Command, print_table
@@ -17,7 +16,7 @@ from bench import PEER, WORKLOADS, Bench, Command, print_table
 # Two processes of one program differ by a few percent, for as long as they live.
 PROCESSES = 4
 ROUNDS = 10
-STEPS = ["resnet-18", "transformer"]
+STEPS = ["resnet-18", "transformer", "gpt-decoding"]
 
 
 class Worker(subprocess.Popen[str]):
@@ -48,48 +47,48 @@ def cell(rounds: list[float], plain: list[float]) -> str:
 
 
 def compare(
-    bench: Bench, label: str, works: list[str], plain: Command, checked: Command
-) -> list[list[str]]:
-    works = [work for work in works if bench.wants(work + label)]
+    bench: Bench, works: list[str], plain: Command, modes: list[str], processes: int = PROCESSES
+) -> None:
+    """Prints a table with a column for each of devsan's `modes`, which are options."""
+    works = [work for work in works if bench.wants(f"{work} {plain[-1]}")]
     if not works:
-        return []
-    turns = [("plain", plain), ("devsan", checked)] * PROCESSES
-    turns += [("peer", [*PEER, *plain])] if bench.has_peer else []
+        return
+    tools = {"plain": plain, **{f"devsan {it}".strip(): [*bench.checked(it), *plain] for it in modes}}
+    peer = {PEER[0]: [*PEER, *plain]} if bench.has_peer else {}
+    turns = [*tools.items()] * processes + [*peer.items()]
     rows = []
     with ExitStack() as stack:
         workers = [(tool, stack.enter_context(Worker(bench, command))) for tool, command in turns]
         for _, worker in workers:
             worker.answer()
         for work in works:
+            is_once = work.startswith("first") or work == "memory"
+            # Compute Sanitizer would take minutes over a model's first steps.
+            taking_part = [it for it in workers if it[0] in tools or not work.startswith("first-40")]
             times: dict[str, list[float]] = {}
-            for _ in range(1 if work.startswith("first") else ROUNDS):
-                for tool, worker in workers:
+            for _ in range(1 if is_once else ROUNDS):
+                for tool, worker in taking_part:
                     times.setdefault(tool, []).append(worker.time(work))
-            print(work + label, times, file=bench.log, flush=True)
-            base = times.pop("plain")
-            cells = [cell(rounds, base) for rounds in times.values()]
-            rows.append([work + label, duration(median(base)), *cells, "not run"][:4])
+            print(work, times, file=bench.log, flush=True)
+            if work == "memory":
+                cells = [f"{median(it) / 2**20:,.0f} MiB" for it in times.values()]
+            else:
+                base = times.pop("plain")
+                cells = [duration(median(base)), *(cell(it, base) for it in times.values())]
+            rows.append([work, *cells])
         for _, worker in workers:
             assert worker.stdin
             worker.stdin.close()
     for tool, worker in workers:
-        bench.expect(tool == "peer" or worker.returncode == 0, f"{works}{label} under {tool}")
-    return rows
+        bench.expect(tool in peer or worker.returncode == 0, f"{works} under {tool}")
+    print_table(["work", *tools, *peer], rows)
 
 
 def run(bench: Bench) -> None:
-    calls = bench.nvcc("time_calls.cu", "-O2")
-    steps: Command = [sys.executable, WORKLOADS / "time_steps.py"]
-    uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *steps]
     # What is timed from a cold start comes first.
     works = ["launch", "allocate-launch-free-1KB"]
-    works = [*(f"first-1000-{work}" for work in works), *works, "allocate-launch-free-8MB"]
-    rows = compare(bench, "", works, [calls], [*bench.checked(), calls])
-    # Compute Sanitizer runs out of device memory if it has to do the first steps too.
-    alone, first = replace(bench, has_peer=False), [f"first-40-{model}" for model in STEPS]
-    rows += compare(alone, "", first, steps, [*bench.checked(), *steps])
-    rows += compare(bench, "", STEPS, steps, [*bench.checked(), *steps])
-    rows += compare(bench, ", no cache", STEPS, uncached, [*bench.checked("pools=off"), *steps])
-    roomy = [*bench.checked("pools=off quarantine_mb=4096"), *steps]
-    rows += compare(alone, ", no cache, `quarantine_mb=4096`", STEPS, uncached, roomy)
-    print_table(["work", "plain", "devsan", "Compute Sanitizer"], rows)
+    works = [*(f"first-1000-{work}" for work in works), *works, "allocate-launch-free-8MB", "kernel"]
+    compare(bench, works, [bench.nvcc("time_calls.cu", "-O2")], ["", "guard_pages=back"])
+    for model in STEPS:
+        command: Command = [sys.executable, WORKLOADS / "time_steps.py", model]
+        compare(bench, [f"first-40-{model}", model, "memory"], command, ["", "pools=off", "strict=1"], 3)

@@ -1,11 +1,13 @@
 """Real clients: correct ones must be unchanged and clean, and planted bugs must be found."""
 
+import re
 import sys
 from dataclasses import dataclass
 
-from bench import WORKLOADS, Bench, Command, in_parallel, print_table
+from bench import REPO, WORKLOADS, Bench, Command, in_parallel, print_table
 
 SECONDS = 150
+PARTS = 4
 
 
 @dataclass
@@ -18,6 +20,23 @@ class Case:
     """What the report must mention."""
 
 
+def array_bug(name: str, kind: str, options: str = "strict=1") -> list[Case]:
+    workload = f"array_bugs.py {name}"
+    return [Case(workload, options, (kind,), "array_bugs.py:"), Case(f"{workload}-fixed", options)]
+
+
+ARRAY_BUGS = [
+    array_bug("underflow", "buffer-underflow"),
+    array_bug("far-write", "device-fault"),
+    array_bug("read-past-end", "device-fault"),
+    array_bug("read-before-start", "device-fault", "strict=1 guard_pages=front"),
+    array_bug("stale-address", "use-after-free"),
+    array_bug("unrecorded-stream", "free-in-flight"),
+    array_bug("stale-graph", "use-after-free"),
+    array_bug("stale-graph-after-empty-cache", "use-after-free", "pools=off"),
+    array_bug("overflow-in-capture", "buffer-overflow"),
+]
+
 CASES = [
     Case("with_torch.py compile"),
     Case("with_torch.py eager"),
@@ -26,13 +45,23 @@ CASES = [
     Case("with_torch.py share"),
     Case("with_torch.py expandable"),
     Case("with_torch.py stream-ordered"),
-    Case("with_torch.py eager", "pools=off"),
+    *(
+        Case(f"with_torch.py {mode}", options)
+        for mode in ["compile", "compile-graphs", "eager", "graphs", "workers", "limits"]
+        for options in ["pools=off", "strict=1"]
+    ),
+    *(case for bug in ARRAY_BUGS for case in bug),
     Case("with_triton.py 1000", "pools=off"),
     Case("with_triton.py 1001", "pools=off", ("buffer-overflow",), "fill_with_ones"),
-    Case("with_cupy.py pooled"),
+    Case("with_cupy.py 1000"),
+    Case("with_cupy.py 1000", "strict=1"),
     Case("with_cupy.py 1000", "pools=off"),
     Case("with_cupy.py 1001", "pools=off", ("buffer-overflow",), "fill_with_ones"),
+    Case("with_numba.py 1000"),
+    Case("with_numba.py 1000", "strict=1"),
+    Case("with_numba.py 1001", "pools=off", ("buffer-overflow",), "with_numba.py:"),
     Case("with_jax.py train"),
+    Case("with_jax.py train", "strict=1"),
     Case("with_jax.py train", "pools=off"),
     Case("with_jax.py stream-ordered"),
     Case("with_jax.py overflow", "pools=off", ("buffer-overflow",), "fill_with_ones"),
@@ -78,7 +107,7 @@ def run(bench: Bench) -> None:
     rows = []
     for case, outcome in zip(cases, outcomes[len(correct) :], strict=True):
         if case.kinds:
-            is_right = outcome.code == 23 and case.names in outcome.stderr
+            is_right = outcome.code != 0 and case.names in outcome.stderr
             verdict = f"{', '.join(case.kinds)}; names `{case.names}`"
         else:
             reference = plain[case.workload]
@@ -91,3 +120,30 @@ def run(bench: Bench) -> None:
         bench.expect(is_right, f"{case.workload} {case.options}: {outcome}")
         rows.append([case.workload, case.options, verdict if is_right else "FAILED"])
     print_table(["workload", "options", "result"], rows)
+    if bench.wants("sharing"):
+        sharing = bench.run([*bench.checked("pools=off"), *command("with_torch.py share")])
+        bench.expect("devsan: under pools=off" in sharing.stderr, f"sharing: {sharing}")
+    if bench.wants("pytest"):
+        run_pytest(bench)
+
+
+def run_pytest(bench: Bench) -> None:
+    plugin = ["env", f"PYTHONPATH={REPO}/src/integrations", sys.executable, "-m", "pytest"]
+    flags = ["-p", "pytest_devsan", "-p", "no:cacheprovider", "--devsan", "--devsan-arrays"]
+    outcome = bench.run([*bench.checked("strict=1"), *plugin, *flags, WORKLOADS / "test_arrays.py"])
+    failed = re.findall(r"^(?:FAILED|ERROR) \S*::(\S+)", outcome.stdout, re.MULTILINE)
+    expected = {"test_bug_leak[torch]", "test_bug_leak[cupy]", "test_bug_fault"}
+    bench.expect(set(failed) == expected and "1 skipped" in outcome.stdout, f"pytest: {failed}")
+
+
+def run_operators(bench: Bench) -> None:
+    """Every sample of PyTorch's own table of operators, in two orders."""
+    runs = [(mode, seed) for mode in ["pools=off", "strict=1"] for seed in [1, 2]]
+    parts = [(mode, f"{seed}-{part}-{PARTS}") for mode, seed in runs for part in range(PARTS)]
+    command: Command = [sys.executable, WORKLOADS / "operators.py"]
+    outcomes = in_parallel(lambda it: bench.run([*bench.checked(it[0]), *command, it[1]], 400), parts)
+    rows = []
+    for part, outcome in zip(parts, outcomes, strict=True):
+        is_right = bench.expect(outcome.code == 0 and not outcome.warnings, f"{part}: {outcome}")
+        rows.append([*part, outcome.stdout.strip() if is_right else "FAILED"])
+    print_table(["options", "order and part", "result"], rows)

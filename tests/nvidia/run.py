@@ -17,6 +17,7 @@ PARTS = {
     "programs": programs.run,
     "faults": faults.run,
     "frameworks": frameworks.run,
+    "operators": frameworks.run_operators,
     "benchmarks": benchmarks.run,
 }
 

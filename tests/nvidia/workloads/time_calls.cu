@@ -8,6 +8,11 @@ __global__ void touch(float *dst, const float *src, int n) {
         dst[threadIdx.x] = src[threadIdx.x];
 }
 
+__global__ void scale(float *dst, const float *src) {
+    size_t i = blockIdx.x * blockDim.x + threadIdx.x;
+    dst[i] = 2 * src[i];
+}
+
 template <class Work> static double seconds_each(int count, Work work) {
     auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < count; i++)
@@ -27,6 +32,22 @@ static double allocate_launch_free(int count, size_t size) {
     });
 }
 
+// Kernels that are bound by memory, each with 16 MB of its own, so that address translation counts.
+static double kernels() {
+    enum { BUFFERS = 32, FLOATS = 4'000'000 };
+    float *buffers[BUFFERS];
+    for (auto &buffer : buffers)
+        cudaMalloc(&buffer, FLOATS * sizeof(float));
+    int turn = 0;
+    double seconds = seconds_each(500, [&] {
+        turn = (turn + 2) % BUFFERS;
+        scale<<<FLOATS / 256, 256>>>(buffers[turn], buffers[turn + 1]);
+    });
+    for (auto buffer : buffers)
+        cudaFree(buffer);
+    return seconds;
+}
+
 int main() {
     float *dst, *src;
     cudaMalloc(&dst, 1024);
@@ -36,7 +57,9 @@ int main() {
     std::cout << seconds_each(1, launch) << std::endl;
     for (std::string work; std::cin >> work;) {
         bool is_first = work.rfind("first-1000-", 0) == 0;
-        if (work.find("free") == std::string::npos)
+        if (work == "kernel")
+            std::cout << kernels();
+        else if (work.find("free") == std::string::npos)
             std::cout << seconds_each(is_first ? 1000 : 5000, launch);
         else if (work.find("8MB") == std::string::npos)
             std::cout << allocate_launch_free(is_first ? 1000 : 3000, 1024);

@@ -1,12 +1,13 @@
 """A worker for benchmarks.py: PyTorch training steps, and a small GPT's decoding."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
 
+import pynvml
 import torch
 import torchvision
-import transformers
 
 SECONDS = 0.15
 FIRST = 40
@@ -28,6 +29,8 @@ def training(model: torch.nn.Module, *shape: int) -> Callable[[], None]:
 
 def decoding() -> Callable[[], None]:
     """Each step makes one token, and the cache of keys and values grows with it."""
+    import transformers
+
     config = transformers.GPT2Config(n_layer=6, n_head=6, n_embd=384)
     model = transformers.GPT2LMHeadModel(config).cuda().eval()
     token, cache = 0, None
@@ -53,17 +56,33 @@ def seconds_each(step: Callable[[], None], at_least: int) -> float:
     return (time.perf_counter() - start) / count
 
 
+def device_bytes() -> int:
+    """What the driver has given this process. Neither a cache nor a pool gives any back meanwhile."""
+    pynvml.nvmlInit()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return sum(it.usedGpuMemory for it in processes if it.pid == os.getpid())
+
+
+def transformer() -> torch.nn.Module:
+    return torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), 4)
+
+
+STEPS: dict[str, Callable[[], Callable[[], None]]] = {
+    "resnet-18": lambda: training(torchvision.models.resnet18(), 32, 3, 224, 224),
+    "transformer": lambda: training(transformer(), 16, 256, 512),
+    "gpt-decoding": decoding,
+}
+
+
 def main() -> None:
-    layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True)
-    steps = {
-        "resnet-18": training(torchvision.models.resnet18(), 32, 3, 224, 224),
-        "transformer": training(torch.nn.TransformerEncoder(layer, 4), 16, 256, 512),
-        "gpt-decoding": decoding(),
-    }
+    step = STEPS[sys.argv[1]]()
     print(0, flush=True)
     for line in sys.stdin:
-        name = line.strip().removeprefix(f"first-{FIRST}-")
-        print(seconds_each(steps[name], FIRST if line.startswith("first") else 1), flush=True)
+        if line.strip() == "memory":
+            print(device_bytes(), flush=True)
+        else:
+            print(seconds_each(step, FIRST if line.startswith("first") else 1), flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

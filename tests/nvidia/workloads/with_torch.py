@@ -40,7 +40,8 @@ def train(mode: str) -> None:
         nn.Linear(196, 64),
         nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True),
     ).cuda()
-    forward = torch.compile(model) if mode == "compile" else model
+    compiled = {"compile": "default", "compile-graphs": "reduce-overhead"}.get(mode)
+    forward = torch.compile(model, mode=compiled) if compiled else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     images = torch.randn(48, 3, 16, 16)
 
@@ -72,6 +73,21 @@ def share() -> None:
     print([tensor.sum().item() for tensor in tensors])
 
 
+def limits() -> None:
+    """The figures of the allocator, and its error for a full device."""
+    kept = torch.ones(1 << 20, device="cuda")
+    torch.ones(3 << 20, device="cuda")
+    print(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
+    print(torch.cuda.memory_reserved() >= torch.cuda.memory_allocated())
+    torch.cuda.reset_peak_memory_stats()
+    print(torch.cuda.max_memory_allocated(), torch.cuda.memory_stats()["active_bytes.all.current"])
+    try:
+        torch.empty(1 << 40, device="cuda")
+    except torch.OutOfMemoryError:
+        print("out of memory")
+    print(kept.sum().item())
+
+
 if __name__ == "__main__":
     if sys.argv[1] in ALLOCATORS and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         # PyTorch reads it on import.
@@ -82,5 +98,7 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True)
     if sys.argv[1] == "share":
         share()
+    elif sys.argv[1] == "limits":
+        limits()
     else:
         train(sys.argv[1])
