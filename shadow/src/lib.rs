@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod buffer;
+mod by_buffer;
 mod canary;
 mod finding;
 mod gate;
@@ -24,6 +25,7 @@ mod span;
 mod work;
 
 pub use buffer::{Buffer, Family, Memory, Origin, Owner, Placement, State};
+pub use by_buffer::ByBuffer;
 pub use canary::{Damage, Pattern, Piece};
 pub use finding::{
     BadFree, Culprit, Described, Finding, Kind, Leak, Operation, Problem, Reach, Role, SourceLine,

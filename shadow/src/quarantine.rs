@@ -3,7 +3,7 @@
 //! A block that leaves is verified and then released or, if its runtime allows, kept as a spare
 //! for the next allocation just like it. Spares come out of the same budget.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU32;
 
 use hashbrown::HashMap;
@@ -78,14 +78,15 @@ impl Demand {
     }
 
     /// Spares may fill the heap up to its peak, as the blocks in a framework's cache would. Beyond
-    /// that there is room for half the swing to wait, and at least `least` bytes always do.
+    /// that there is room for half the swing to wait, and for as much again in spares of the sizes
+    /// that the peak has no use for. At least `least` bytes always wait.
     pub fn budget(&self, least: u64) -> Budget {
         let share = self.swing.unbounded_shr(2 + self.shortages);
         let low_water = least.max(share);
         Budget {
             waiting: 2 * low_water,
             low_water,
-            total: self.peak - self.live + 3 * low_water,
+            total: self.peak - self.live + 4 * low_water,
         }
     }
 }
@@ -98,7 +99,6 @@ struct Queue<T> {
     members: HashMap<BufferRef, (T, u64, Turn)>,
     /// It may still name blocks that were taken out, or that have a later turn now.
     order: VecDeque<(BufferRef, Turn)>,
-    turns: Turn,
     bytes: u64,
 }
 
@@ -107,18 +107,19 @@ impl<T> Default for Queue<T> {
         Self {
             members: HashMap::new(),
             order: VecDeque::new(),
-            turns: 0,
             bytes: 0,
         }
     }
 }
 
 impl<T> Queue<T> {
-    fn push(&mut self, buffer: BufferRef, value: T, cost: u64) {
-        self.turns += 1;
-        let earlier = self.members.insert(buffer, (value, cost, self.turns));
+    fn push(&mut self, buffer: BufferRef, member @ (_, cost, turn): (T, u64, Turn))
+    where
+        T: Copy,
+    {
+        let earlier = self.members.insert(buffer, member);
         debug_assert!(earlier.is_none(), "a block is in quarantine once");
-        self.order.push_back((buffer, self.turns));
+        self.order.push_back((buffer, turn));
         self.bytes += cost;
     }
 
@@ -133,6 +134,14 @@ impl<T> Queue<T> {
                 return Some((oldest, value));
             }
         }
+    }
+
+    /// The turn of the oldest block.
+    fn first_turn(&mut self) -> Option<Turn> {
+        let is_stale =
+            |(buffer, turn): &mut (_, _)| self.members.get(buffer).is_none_or(|it| it.2 != *turn);
+        while self.order.pop_front_if(is_stale).is_some() {}
+        self.order.front().map(|it| it.1)
     }
 
     fn remove(&mut self, buffer: BufferRef) -> Option<T> {
@@ -156,18 +165,22 @@ impl<T> Queue<T> {
 #[derive(Default)]
 pub(crate) struct Quarantine {
     waiting: Queue<()>,
-    spares: Queue<SpareKey>,
+    /// By the logarithm of the size in their key.
+    spares: BTreeMap<u32, Queue<SpareKey>>,
+    spare_bytes: u64,
     /// The same spares, oldest first. No list is empty.
     by_key: HashMap<SpareKey, VecDeque<BufferRef>>,
+    turns: Turn,
 }
 
 impl Quarantine {
     pub fn bytes(&self) -> u64 {
-        self.waiting.bytes + self.spares.bytes
+        self.waiting.bytes + self.spare_bytes
     }
 
     pub fn admit(&mut self, buffer: BufferRef, cost: u64) {
-        self.waiting.push(buffer, (), cost);
+        self.turns += 1;
+        self.waiting.push(buffer, ((), cost, self.turns));
     }
 
     /// Takes out the blocks that must leave for the rest to fit in `budget`. The newest stays.
@@ -185,29 +198,41 @@ impl Quarantine {
         leaving
     }
 
-    /// Takes out one block, waiting or spare. Returns whether it was here.
-    pub fn remove(&mut self, buffer: BufferRef) -> bool {
+    /// Takes out one block, waiting or spare, whose buffer had `size` bytes. Returns whether it was here.
+    pub fn remove(&mut self, buffer: BufferRef, size: u64) -> bool {
         if self.waiting.remove(buffer).is_some() {
             return true;
         }
-        let key = self.spares.remove(buffer);
+        let key = self.change_spares(size.ilog2(), |it| it.remove(buffer));
         key.and_then(|key| self.unlist(key, |it| it == buffer))
             .is_some()
     }
 
-    /// Every block, oldest first, and then the spares.
+    /// Every block that waits, oldest first, and then the spares.
     pub fn blocks(&self) -> impl Iterator<Item = BufferRef> {
-        self.waiting.blocks().chain(self.spares.blocks())
+        let spares = self.spares.values().flat_map(Queue::blocks);
+        self.waiting.blocks().chain(spares)
     }
 
     pub fn keep_spare(&mut self, key: SpareKey, buffer: BufferRef, cost: u64) {
-        self.spares.push(buffer, key, cost);
+        self.turns += 1;
+        let member = (key, cost, self.turns);
+        self.change_spares(key.size.ilog2(), |it| it.push(buffer, member));
         self.by_key.entry(key).or_default().push_back(buffer);
     }
 
-    /// Takes out the next spare that no longer fits.
+    /// Takes out a spare if they no longer fit: the one that has taken most room for longest. Were it
+    /// simply the oldest, a loop that needs a little more than there is would never find one.
     pub fn excess_spare(&mut self, budget: Budget) -> Option<BufferRef> {
-        let (oldest, key) = (self.bytes() > budget.total).then(|| self.spares.pop())??;
+        if self.bytes() <= budget.total {
+            return None;
+        }
+        let waste = |(&magnitude, spares): (&u32, &mut Queue<_>)| {
+            let age = self.turns + 1 - spares.first_turn()?;
+            Some((u128::from(age) << magnitude.max(PAGE.ilog2()), magnitude))
+        };
+        let (_, magnitude) = self.spares.iter_mut().filter_map(waste).max()?;
+        let (oldest, key) = self.change_spares(magnitude, Queue::pop)?;
         self.unlist(key, |it| it == oldest)
     }
 
@@ -218,7 +243,20 @@ impl Quarantine {
         is_free: impl Fn(BufferRef) -> bool,
     ) -> Option<BufferRef> {
         let spare = self.unlist(key, is_free)?;
-        self.spares.remove(spare).map(|_| spare)
+        self.change_spares(key.size.ilog2(), |it| it.remove(spare));
+        Some(spare)
+    }
+
+    fn change_spares<R>(
+        &mut self,
+        magnitude: u32,
+        change: impl FnOnce(&mut Queue<SpareKey>) -> R,
+    ) -> R {
+        let spares = self.spares.entry(magnitude).or_default();
+        self.spare_bytes -= spares.bytes;
+        let result = change(spares);
+        self.spare_bytes += spares.bytes;
+        result
     }
 
     fn unlist(&mut self, key: SpareKey, wanted: impl Fn(BufferRef) -> bool) -> Option<BufferRef> {

@@ -65,6 +65,9 @@ def compare(
             is_once = work.startswith("first") or work == "memory"
             # Compute Sanitizer would take minutes over a model's first steps.
             taking_part = [it for it in workers if it[0] in tools or not work.startswith("first-40")]
+            if work in STEPS:
+                for worker in [worker for tool, worker in workers if tool in tools]:
+                    worker.time("warm-up")
             times: dict[str, list[float]] = {}
             for _ in range(1 if is_once else ROUNDS):
                 for tool, worker in taking_part:

@@ -237,6 +237,17 @@ impl Writer {
         self.current(slot)
     }
 
+    /// Gives the block of `old` to a new buffer.
+    pub fn renew(&mut self, old: BufferRef, open: Span) -> BufferRef {
+        let slot = self.index.slots.at(old.slot);
+        self.index.write(|| {
+            slot.set(slot.block(), Some(open));
+            slot.generation
+                .store(old.generation.wrapping_add(1), Relaxed);
+        });
+        self.current(old.slot)
+    }
+
     /// Sends every later check of `buffer` down the slow path.
     pub fn close(&mut self, buffer: BufferRef) {
         let slot = self.index.slots.at(buffer.slot);

@@ -2,6 +2,7 @@
 
 use hashbrown::HashSet;
 
+use crate::buffer::Canary;
 use crate::index::Tier;
 use crate::quarantine::{self, Budget, Demand, Quarantine, SpareKey};
 use crate::{Buffer, BufferRef, DeviceId, Heap, Memory, Origin, Shadow, Span, State};
@@ -81,13 +82,12 @@ impl Shadow {
 
     /// Takes a buffer out of quarantine, for the caller to verify and release. Returns whether it was there.
     pub fn discharge(&mut self, buffer: BufferRef) -> bool {
-        let device = self
-            .get(buffer)
-            .filter(|it| it.state == State::Held)
-            .map(|it| it.device);
-        device
-            .and_then(|it| self.quarantine(it))
-            .is_some_and(|it| it.remove(buffer))
+        let held = self.get(buffer).filter(|it| it.state == State::Held);
+        held.map(|it| (it.device, it.user.len))
+            .is_some_and(|(device, size)| {
+                self.quarantine(device)
+                    .is_some_and(|it| it.remove(buffer, size))
+            })
     }
 
     /// Makes a buffer in quarantine the newest there. A spare is then verified once more.
@@ -142,7 +142,11 @@ impl Shadow {
                 .is_some_and(|it| !it.claimed)
         };
         let spare = quarantine.take_spare(key, is_free)?;
-        Some((spare, self.forget(spare)?))
+        let record = self.get_mut(spare)?;
+        let copy = record.clone();
+        // The old record stays until the new one takes its place, and nothing may read the block for it.
+        (record.redzones, record.poison) = (Canary::Absent, Canary::Absent);
+        Some((spare, copy))
     }
 
     /// Empties the quarantine of one device, or of all. The caller releases what comes out.

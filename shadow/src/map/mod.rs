@@ -125,10 +125,31 @@ impl Shadow {
     /// Records a new buffer, unless it is empty or the map is full. The runtime has the last word
     /// on who owns an address, so records in its way are dropped.
     pub fn insert(&mut self, buffer: Buffer) -> Option<BufferRef> {
+        let is_forebear = |&old: &BufferRef| {
+            let old = &self[old];
+            (old.block, old.device, old.origin) == (buffer.block, buffer.device, Origin::Allocated)
+                && (old.state != State::Live && buffer.origin == Origin::Allocated)
+        };
+        if let Some(old) = self.block_at(buffer.block.start).filter(is_forebear) {
+            return Some(self.succeed(old, buffer));
+        }
         if buffer.user.len > 0 {
             self.clear(Tier::of(buffer.origin), buffer.block);
         }
         self.insert_beside(buffer)
+    }
+
+    /// The same for a block that has just had another buffer, which leaves the tree as it is.
+    fn succeed(&mut self, old: BufferRef, mut buffer: Buffer) -> BufferRef {
+        self.clear(Tier::Mapping, buffer.block);
+        let new = self.index.renew(old, buffer.user);
+        self.note(buffer.owner.scope(), new);
+        buffer.forks = self.forks;
+        if let Some(record) = self.buffers[new.slot as usize].replace(buffer) {
+            self.recordings.outlive(old, &record);
+        }
+        self.note_demand(new, Demand::grow);
+        new
     }
 
     /// The same where nothing of its tier is in the way. What lies inside it stays.

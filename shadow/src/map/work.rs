@@ -254,8 +254,14 @@ impl Shadow {
     /// then that of all others: a fault in a layered runtime's work is announced by the one beneath.
     pub fn pending(&self, device: DeviceId, most: usize) -> Vec<Operation> {
         let is_busy = self.pending.work_of(Some(device)).next().is_some();
-        self.pending
-            .work_of(is_busy.then_some(device))
+        let all = || self.pending.work_of(is_busy.then_some(device));
+        // Stream-ordered allocations and frees are work too, and would crowd out the kernels.
+        let is_telling = |work: &&Work| {
+            work.kernel.is_some() || work.uses.iter().any(|it| it.role != Role::Range)
+        };
+        let has_telling = all().any(|it| is_telling(&it));
+        all()
+            .filter(|it| !has_telling || is_telling(it))
             .take(most)
             .map(|work| self.operation(work))
             .collect()

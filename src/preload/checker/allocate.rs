@@ -117,7 +117,7 @@ impl Checker {
             .filter(|_| order.is_some())
             .and_then(|&(old, _)| {
                 state.pools.released(old);
-                state.ordered.fences.remove(&old)
+                state.ordered.fences.remove(old)
             });
         drop(state);
 

@@ -235,10 +235,10 @@ impl Checker {
             let fences = &mut state.ordered.fences;
             // `passed` keeps the fence from being dropped under the lock.
             if fences
-                .get(buffer)
+                .get(*buffer)
                 .is_some_and(|it| Arc::ptr_eq(&it.fence, &behind.fence))
             {
-                fences.remove(buffer);
+                fences.remove(*buffer);
             }
         }
         drop(state);

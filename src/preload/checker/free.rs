@@ -142,7 +142,7 @@ impl Checker {
         }
         let behind = record
             .is_guarded()
-            .then(|| self.state().ordered.fences.get(&buffer).cloned());
+            .then(|| self.state().ordered.fences.get(buffer).cloned());
         self.relinquish(buffer);
         if let Some(behind) = behind {
             let is_unfenced = behind.is_none() && matches!(timing, Timing::InOrder(_));

@@ -85,7 +85,7 @@ impl Checker {
             return None;
         }
         let placed = attached.enter(|| self.place_in_slot(attached, request, (site, stream)))?;
-        placed.inspect_err(|why| self.warn(why)).ok()
+        placed.inspect_err(|why| self.warn(why)).ok()?
     }
 
     fn place_in_slot(
@@ -93,7 +93,7 @@ impl Checker {
         attached: &Attached,
         request: &Request,
         (site, stream): (Site, u32),
-    ) -> Result<Buffer, String> {
+    ) -> Result<Option<Buffer>, String> {
         let (runtime, size, device) = (attached.device.runtime(), request.size, attached.id);
         let instead =
             |why: &str| format!("some {runtime} buffers have redzones and no guard pages: {why}");
@@ -120,9 +120,11 @@ impl Checker {
                 "their alignment is larger than a page of the device",
             ));
         }
-        let full = || instead(FULL);
         let len = self.padding.mapped_size(size, align, paging.granule);
-        let len = len.filter(|&len| len <= paging.total).ok_or_else(full)?;
+        // The driver is about to refuse such a buffer, so there is nothing to warn of.
+        let Some(len) = len.filter(|&len| len <= paging.total) else {
+            return Ok(None);
+        };
 
         let reuse = || self.state().slots.reuse((device, len, stream), size);
         let idle = reuse().or_else(|| {
@@ -153,7 +155,7 @@ impl Checker {
         let mut buffer = Buffer::new(user, device, Origin::Allocated, request.family, site);
         (buffer.block, buffer.placement, buffer.class) = (slot.block, placement, request.class);
         buffer.set_gaps(slot.mapped.start - slot.block.start);
-        Ok(buffer)
+        Ok(Some(buffer))
     }
 
     /// Makes the slots idle that their streams have finished with. Returns whether others are left.

@@ -104,7 +104,7 @@ impl Checker {
         };
         let mut batch: Vec<_> = leaving.extract_if(.., is_fit).collect();
         let is_elsewhere = |it: &mut BufferRef| {
-            let behind = state.ordered.fences.get(it);
+            let behind = state.ordered.fences.get(*it);
             behind.is_some_and(|it| it.stream != order.serial)
         };
         let elsewhere: Vec<_> = batch.extract_if(.., is_elsewhere).collect();

@@ -54,7 +54,7 @@ impl Checker {
             state.ordered.end(attached.id);
             frees.extend(state.deferred.take_all(Some(attached.id)));
             for buffer in state.shadow.own(Some(attached.id)) {
-                fences.extend(state.ordered.fences.remove(&buffer));
+                fences.extend(state.ordered.fences.remove(buffer));
                 let State { shadow, pools, .. } = &mut *state;
                 if shadow[buffer].ended.is_none() {
                     pools.freed(buffer, &shadow[buffer]);

@@ -80,7 +80,7 @@ impl Checker {
     }
 
     /// As [`allocate`](Self::allocate), for a capture that [began](Self::capture_began).
-    pub fn lend<E: Code>(
+    pub fn lend_to_graph<E: Code>(
         &self,
         call: &Call,
         (request, stream): (Request, Capturing),

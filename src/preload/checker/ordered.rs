@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::{
-    Block, Buffer, BufferRef, DeviceId, Heap, Job, Lane, Memory, Pattern, Piece, Role, Span, Step,
-    Use, Work,
+    Block, Buffer, BufferRef, ByBuffer, DeviceId, Heap, Job, Lane, Memory, Pattern, Piece, Role,
+    Span, Step, Use, Work,
 };
 use hashbrown::HashMap;
 
@@ -89,7 +89,7 @@ pub(super) struct Behind {
 #[derive(Default)]
 pub(super) struct Blocks {
     /// For each block whose stream has not been seen to catch up.
-    pub fences: HashMap<BufferRef, Behind>,
+    pub fences: ByBuffer<Behind>,
     pub slots: inspection::Slots,
     serials: HashMap<Lane, u32>,
     streams_seen: u32,
@@ -153,11 +153,13 @@ impl Checker {
             fills.try_for_each(|(span, pattern)| unsafe { fill(stream, span, pattern) })
         });
         let is_armed = arms && filled.is_some();
-        let (behind, _outdated) = match filled {
+        // Fences are dropped after the lock is.
+        let (mut behind, _outdated) = match filled {
             Some(filled) => (Some(filled), behind),
             None => (behind, None),
         };
 
+        let _displaced;
         let (site, scope, lane) = (call.site(), call.scope(), stream.lane());
         let state = &mut *self.state();
         let buffer = state.shadow.insert(record);
@@ -182,12 +184,12 @@ impl Checker {
             let is_pools_own = !record.is_guarded();
             state.pools.allocated(pool, buffer, record, is_pools_own);
         }
-        if let Some(behind) = &behind {
-            state.ordered.fences.insert(buffer, behind.clone());
-        }
         if is_armed {
             state.shadow.armed_in_order(buffer);
         }
+        _displaced = behind
+            .take()
+            .and_then(|it| state.ordered.fences.insert(buffer, it));
     }
 
     /// Has `work` add to a stream if that is `wanted`, and returns the fence after it.
@@ -226,7 +228,7 @@ impl Checker {
         let serial = state.ordered.serial(lane);
         let is_armed = !state.shadow.zones(record, Job::Read).is_empty();
         let poison = state.shadow.poison_of(record);
-        let arming = state.ordered.fences.get(&buffer);
+        let arming = state.ordered.fences.get(buffer);
         let arming = arming.filter(|it| it.stream != serial).cloned();
         let attached = state.devices.get(&record.device).cloned();
         drop(state);
@@ -338,7 +340,7 @@ impl Checker {
         if attached.place.heap != Heap::Ordered {
             return None;
         }
-        let behind = self.state().ordered.fences.get(&buffer).cloned();
+        let behind = self.state().ordered.fences.get(buffer).cloned();
         behind.filter(|behind| !behind.fence.is_reached())
     }
 }

@@ -3,7 +3,7 @@
 
 use std::num::NonZeroU32;
 
-use devsan_shadow::{Buffer, BufferRef, Id};
+use devsan_shadow::{Buffer, BufferRef, ByBuffer, Id};
 use hashbrown::HashMap;
 
 use super::canaries::Reason;
@@ -44,7 +44,7 @@ struct Pool {
 pub(super) struct Pools {
     by_handle: HashMap<Id, Pool>,
     /// The pool of each buffer that is live or held, and its part of [`Pool::taken`].
-    homes: HashMap<BufferRef, (Id, u64)>,
+    homes: ByBuffer<(Id, u64)>,
     made: u32,
     pub has_exact_one: bool,
 }
@@ -84,25 +84,27 @@ impl Pools {
     }
 
     pub fn freed(&mut self, buffer: BufferRef, record: &Buffer) {
-        if let Some(&(handle, _)) = self.homes.get(&buffer) {
+        if let Some(&(handle, _)) = self.homes.get(buffer) {
             self.pool(handle).used -= record.user.len;
         }
     }
 
     pub fn released(&mut self, buffer: BufferRef) {
-        if let Some((handle, taken)) = self.homes.remove(&buffer) {
+        if let Some((handle, taken)) = self.homes.remove(buffer) {
             self.pool(handle).taken -= taken;
         }
     }
 
     fn blocks_of(&self, handle: Id) -> impl Iterator<Item = BufferRef> {
         let own = self.homes.iter().filter(move |(_, home)| home.0 == handle);
-        own.map(|(&buffer, _)| buffer)
+        own.map(|(buffer, _)| buffer)
     }
 
     fn forget(&mut self, handle: Id) {
         if self.by_handle.remove(&handle).is_some() {
-            self.homes.retain(|_, home| home.0 != handle);
+            for buffer in self.blocks_of(handle).collect::<Vec<_>>() {
+                self.homes.remove(buffer);
+            }
         }
     }
 }

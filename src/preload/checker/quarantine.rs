@@ -193,7 +193,7 @@ impl Checker {
         let was_full = state.shadow.history_full();
         let (block, fence) = (
             state.shadow.release(buffer),
-            state.ordered.fences.remove(&buffer),
+            state.ordered.fences.remove(buffer),
         );
         state.pools.released(buffer);
         let has_filled = state.shadow.history_full() && !was_full;

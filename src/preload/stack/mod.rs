@@ -115,7 +115,7 @@ pub(crate) fn capture_from(start: &Registers, depth: usize, python_stays: fn() -
         let recalled = thread.memo.recall(start, limit);
         let native = recalled.unwrap_or_else(|| unwind(thread, start, limit));
         if at_interpreter {
-            with_lines(native, &thread.lines)
+            with_lines(native, thread)
         } else {
             native
         }
@@ -240,12 +240,30 @@ fn find_python_lines(thread: &mut Thread, depth: usize, python_stays: fn() -> bo
     thread.lines.clear();
     // It is the main thread that ends an interpreter.
     let cannot_be_ending = || thread.is_main || python_stays();
-    python::collect(&mut thread.lines, depth, cannot_be_ending).is_some()
+    python::collect(
+        (&mut thread.lines, &mut thread.recent),
+        depth,
+        cannot_be_ending,
+    )
+    .is_some()
 }
 
 #[inline(never)]
-fn with_lines(native: StackId, lines: &[&'static Line]) -> StackId {
-    get(native).map_or(native, |stack| intern(native, &stack.frames, lines))
+fn with_lines(
+    native: StackId,
+    Thread {
+        lines, with_lines, ..
+    }: &mut Thread,
+) -> StackId {
+    /// One more, and the thread starts afresh.
+    const REMEMBERED: usize = 7_000;
+    let addresses = lines.iter().map(|&line| std::ptr::from_ref(line).addr());
+    let hash = addresses.fold(mix(0, native.0 as usize), mix);
+    if with_lines.len() >= REMEMBERED {
+        with_lines.clear();
+    }
+    let look_up = || get(native).map_or(native, |stack| intern(native, &stack.frames, lines));
+    *with_lines.entry(hash).or_insert_with(look_up)
 }
 
 /// `native` stands for `frames`, unless it is [`StackId::NONE`].

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use object::LittleEndian;
 use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
 
+use super::python;
 use super::table::{Table, mix};
 use crate::sys::{elf_note, weak};
 use object::read::elf::FileHeader;
@@ -80,9 +81,11 @@ impl Module {
         !cfg!(test) && self.contains(module_at as *const () as usize)
     }
 
-    /// Whether it certainly stays for as long as devsan does.
+    /// Whether it stays for as long as devsan does. Python never unloads an installed package.
     pub(super) fn is_permanent(&self) -> bool {
-        self.is_executable() || self.is_devsan() || self.file_name() == "libc.so.6"
+        let is_package =
+            || python::is_present() && self.path.to_string_lossy().contains("-packages/");
+        self.is_executable() || self.is_devsan() || self.file_name() == "libc.so.6" || is_package()
     }
 
     /// Whether this is what `address`, which must be running code, belongs to now.

@@ -59,6 +59,7 @@ static LAYOUTS: [Layout; 6] = {
 
 const OBJECT_TYPE: usize = 8;
 const TEXT_LENGTH: usize = 16;
+const TEXT_HASH: usize = 24;
 const TEXT_STATE: usize = 32;
 
 #[derive(Debug)]
@@ -70,7 +71,7 @@ pub(crate) struct Line {
 }
 
 /// Beneath a test lie thirty frames of pytest. They say nothing, and differ under xdist.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Runner {
     /// Dropped from the outer end of a stack only, as a test may be called back through it.
     Pytest,
@@ -95,6 +96,36 @@ struct Instruction {
     line: Option<&'static Line>,
 }
 
+/// What one thread has seen lately, which saves it a look at [`INSTRUCTIONS`] and at the names.
+#[derive(Default)]
+pub(super) struct Recent(Vec<Sighting>);
+
+#[derive(Clone, Copy, Default)]
+struct Sighting {
+    /// A hash of the instruction's place, and of enough of its names to tell when that is reused.
+    key: u64,
+    line: Option<&'static Line>,
+    runner: Option<Runner>,
+}
+
+impl Recent {
+    const LEN: usize = 1 << 10;
+
+    #[inline]
+    fn find(&mut self, key: u64, look_up: impl FnOnce() -> Option<&'static Line>) -> Sighting {
+        if self.0.is_empty() {
+            self.0.resize(Self::LEN, Sighting::default());
+        }
+        let sighting = &mut self.0[key as usize % Self::LEN];
+        if sighting.key != key {
+            let line = look_up();
+            let runner = line.and_then(|it| it.runner);
+            *sighting = Sighting { key, line, runner };
+        }
+        *sighting
+    }
+}
+
 static INSTRUCTIONS: Table<Instruction, { 1 << 16 }> = Table::new();
 static LINES: Table<Line, { 1 << 16 }> = Table::new();
 
@@ -108,7 +139,7 @@ pub(super) fn is_present() -> bool {
 /// An interpreter that shuts down frees the frames of its daemon threads under their feet. So
 /// a thread without the GIL is looked at only if the caller knows that it `cannot_be_ending`.
 pub(super) fn collect(
-    lines: &mut Vec<&'static Line>,
+    (lines, recent): (&mut Vec<&'static Line>, &mut Recent),
     depth: usize,
     cannot_be_ending: impl FnOnce() -> bool,
 ) -> Option<()> {
@@ -125,9 +156,12 @@ pub(super) fn collect(
             return None;
         }
         while frame != 0 && lines.len() < depth {
-            match layout.line(frame) {
-                Some(line) if line.runner == Some(Runner::Pluggy) => break,
-                line => lines.extend(line),
+            match layout.line(frame, recent) {
+                Some(Sighting {
+                    runner: Some(Runner::Pluggy),
+                    ..
+                }) => break,
+                sighting => lines.extend(sighting.and_then(|it| it.line)),
             }
             frame = field(frame, layout.frame_previous);
         }
@@ -189,7 +223,7 @@ impl Layout {
     ///
     /// # Safety
     /// `frame` must be a frame of the calling thread.
-    unsafe fn line(&self, frame: usize) -> Option<&'static Line> {
+    unsafe fn line(&self, frame: usize, recent: &mut Recent) -> Option<Sighting> {
         // SAFETY: the frame holds its code object, whose names and line table never change.
         unsafe {
             // From 3.14, the low bits are tags.
@@ -205,24 +239,25 @@ impl Layout {
                     .ok()?,
             };
             let file = self.text(field(code, self.code_file))?;
-            let function = self.text(field(code, self.code_file + 8))?;
-            if matches!(file.bytes, b"<shim>" | b"__init__") {
-                return None;
-            }
-            let (place, line_at) = ((code, offset), LINE_AT?);
-            let names = [file.bytes, function.bytes];
-            let matches = |known: &Instruction| {
-                known.place == place && known.names.each_ref().map(|name| &**name) == names
-            };
-            let make = || Instruction {
-                place,
-                names: names.map(Box::from),
-                line: Line::intern(function.decode(), file.decode(), line_at(code, offset)),
-            };
-            INSTRUCTIONS
-                .intern(mix(mix(0, code), offset as usize), matches, make)?
-                .value
-                .line
+            let function: usize = field(code, self.code_file + 8);
+            // A function's name is interned, and so has its hash.
+            let end = file.bytes.last_chunk().map_or_else(
+                || {
+                    file.bytes
+                        .iter()
+                        .fold(0, |sum, &byte| sum << 8 | usize::from(byte))
+                },
+                |&end| usize::from_ne_bytes(end),
+            );
+            let parts = [
+                code,
+                offset as usize,
+                field(function, TEXT_HASH),
+                file.bytes.len(),
+                end,
+            ];
+            let look_up = || Instruction::line((code, offset), file, self.text(function)?);
+            Some(recent.find(parts.into_iter().fold(0, mix), look_up))
         }
     }
 
@@ -244,6 +279,31 @@ impl Layout {
                 width,
             })
         }
+    }
+}
+
+impl Instruction {
+    /// # Safety
+    /// `place` must be a live code object with these names, and an offset in it.
+    #[inline(never)]
+    unsafe fn line(place: (usize, c_int), file: Text, function: Text) -> Option<&'static Line> {
+        if matches!(file.bytes, b"<shim>" | b"__init__") {
+            return None;
+        }
+        let (names, line_at) = ([file.bytes, function.bytes], LINE_AT?);
+        let matches = |known: &Self| {
+            known.place == place && known.names.each_ref().map(|name| &**name) == names
+        };
+        let make = || Self {
+            place,
+            names: names.map(Box::from),
+            // SAFETY: the caller's promise.
+            line: Line::intern(function.decode(), file.decode(), unsafe {
+                line_at(place.0, place.1)
+            }),
+        };
+        let hash = mix(mix(0, place.0), place.1 as usize);
+        INSTRUCTIONS.intern(hash, matches, make)?.value.line
     }
 }
 

@@ -10,8 +10,11 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use devsan_shadow::StackId;
+use hashbrown::HashMap;
+
 use super::memo::Memo;
-use super::python::Line;
+use super::python::{Line, Recent};
 use super::walk::{Reader, Registers, Walk};
 use crate::sys::own_stack;
 
@@ -23,6 +26,9 @@ pub(super) struct Thread {
     pub memo: Memo,
     pub walk: Walk,
     pub lines: Vec<&'static Line>,
+    pub recent: Recent,
+    /// Stacks with Python lines, by a hash of all that they have.
+    pub with_lines: HashMap<u64, StackId>,
 }
 
 /// Lent out, which a signal handler may find, or already destroyed.

@@ -10,6 +10,8 @@ import torch
 import torchvision
 
 SECONDS = 0.15
+# Enough for devsan's quarantine to fill.
+WARM_UP_SECONDS = 1.2
 FIRST = 40
 TOKENS = 512
 
@@ -46,10 +48,10 @@ def decoding() -> Callable[[], None]:
     return step
 
 
-def seconds_each(step: Callable[[], None], at_least: int) -> float:
+def seconds_each(step: Callable[[], None], at_least: int, seconds: float = SECONDS) -> float:
     torch.cuda.synchronize()
     start, count = time.perf_counter(), 0
-    while count < at_least or time.perf_counter() - start < SECONDS:
+    while count < at_least or time.perf_counter() - start < seconds:
         step()
         count += 1
     torch.cuda.synchronize()
@@ -80,6 +82,8 @@ def main() -> None:
     for line in sys.stdin:
         if line.strip() == "memory":
             print(device_bytes(), flush=True)
+        elif line.strip() == "warm-up":
+            print(seconds_each(step, 1, WARM_UP_SECONDS), flush=True)
         else:
             print(seconds_each(step, FIRST if line.startswith("first") else 1), flush=True)
 

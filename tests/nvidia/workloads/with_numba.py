@@ -7,6 +7,9 @@ import numpy
 from cuda.core import Device
 from numba import cuda
 
+# Numba still asks for this name, which NumPy 2.5 has dropped.
+vars(numpy).setdefault("row_stack", numpy.vstack)
+
 
 @cuda.jit
 def fill_with_ones(values, count):  # type: ignore[no-untyped-def]

@@ -32,20 +32,32 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     ) -> Status =
         |call, _, next| allocate(call, (out, size), (Some(pool), stream), |out, size| next(out, size, pool, stream));
 
-    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Pointer, stream: Handle) -> Status = |call, pass, next| {
-        let Some(mut running) = Running::of(call, stream) else {
-            let capturing = capture::lending(Stream::named(call, stream));
-            let is_lent = capturing.is_some() && checker().take_back(call, address, capturing);
-            return if is_lent { SUCCESS } else { pass() };
-        };
-        running.is_for_host = checker().lookup(address).is_some_and(|it| it.memory == Memory::Host);
-        let request = Free { timing: Timing::InOrder(&running), ..Free::new(address, &[FAMILY, memory::DEVICE]) };
-        match memory::free(call, request, |block| next(block, stream)) {
-            // A framework's cache would not have told, and PyTorch aborts if the free of a tensor fails.
-            status if status.is_fatal() && checker().stands_in_for_pools() => SUCCESS,
-            status => status,
-        }
+    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Pointer, stream: Handle) -> Status =
+    |call, _, next| match free(call, address, stream, |block| next(block, stream)) {
+        // A framework's cache would not have told, and PyTorch aborts if the free of a tensor fails.
+        status if status.is_fatal() && checker().stands_in_for_pools() => SUCCESS,
+        status => status,
     };
+}
+
+fn free(call: &Call, address: Pointer, stream: Handle, real: impl Fn(Pointer) -> Status) -> Status {
+    let Some(mut running) = Running::of(call, stream) else {
+        let capturing = capture::lending(Stream::named(call, stream));
+        let is_lent = capturing.is_some() && checker().take_back(call, address, capturing);
+        return if is_lent {
+            SUCCESS
+        } else {
+            watched(call, real(address))
+        };
+    };
+    running.is_for_host = checker()
+        .lookup(address)
+        .is_some_and(|it| it.memory == Memory::Host);
+    let request = Free {
+        timing: Timing::InOrder(&running),
+        ..Free::new(address, &[FAMILY, memory::DEVICE])
+    };
+    memory::free(call, request, real)
 }
 
 fn allocate(
@@ -85,7 +97,9 @@ fn allocate(
         };
         // SAFETY: the context is current.
         let ordinary = |size| output(|block| unsafe { memory::cuMemAlloc_v2(block, size) });
-        let lend = || apart_from_captures(|| checker().lend(call, (request, capturing), ordinary));
+        let lend = || {
+            apart_from_captures(|| checker().lend_to_graph(call, (request, capturing), ordinary))
+        };
         with_current(context.handle, lend).flatten()
     } else {
         let request = request(Gpu::attach_itself(context.ordinal));
