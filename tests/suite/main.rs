@@ -2,6 +2,7 @@
 
 mod cli;
 mod cuda;
+mod frameworks;
 mod fuzzing;
 mod gate;
 mod hip;

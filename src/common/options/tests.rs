@@ -64,3 +64,18 @@ fn the_manual_lists_every_option_with_its_default() {
         assert!(manual.contains(&row), "no row {row}");
     }
 }
+
+#[test]
+fn strict_yields_to_an_option_that_is_given_before_it_or_after() {
+    let of = |text| {
+        let mut options = Options::default();
+        options.apply(text).unwrap();
+        (options.pools, options.guard_pages, options.host_heap)
+    };
+    assert_eq!(of("strict=1"), (Pools::Off, GuardPages::Back, true));
+    assert_eq!(
+        of("guard_pages=front strict=1 host_heap=0"),
+        (Pools::Off, GuardPages::Front, false)
+    );
+    assert_eq!(of("strict=1 strict=0"), of(""));
+}

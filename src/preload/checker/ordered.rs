@@ -144,7 +144,9 @@ impl Checker {
         let fills_with_nans =
             request.pad && self.nan_fill.load(Relaxed) && self.can_guard(attached, record.memory);
         let filled = self.in_order(attached, order, arms || fills_with_nans, || {
-            stream.reaches(record.user.start)?;
+            if !record.is_guarded() {
+                stream.reaches(record.user.start)?;
+            }
             let redzones = record.redzones().filter(|_| arms);
             let mut fills = redzones
                 .map(|zone| (zone.1, Pattern::CANARY))
@@ -231,6 +233,7 @@ impl Checker {
         let arming = state.ordered.fences.get(buffer);
         let arming = arming.filter(|it| it.stream != serial).cloned();
         let attached = state.devices.get(&record.device).cloned();
+        let streams_gpu = state.devices.get(&lane.device).map(|it| it.place.gpu);
         drop(state);
         let Some(attached) = attached
             .filter(|it| record.memory != Memory::Shared && self.can_guard(it, record.memory))
@@ -241,7 +244,10 @@ impl Checker {
             Order { stream, serial },
             may_hold && attached.place.heap == Heap::Ordered,
         );
-        let is_checked = is_armed && stream.reaches(record.user.start).is_ok();
+        // The GPU that has armed it reaches it.
+        let is_reached =
+            || streams_gpu == Some(attached.place.gpu) || stream.reaches(record.user.start).is_ok();
+        let is_checked = is_armed && is_reached();
         let poisons = hold && is_checked && poison.len > 0;
         // A correct program has this order already. Without it, unwritten canaries would be read.
         if let Some(arming) = arming {

@@ -1,4 +1,7 @@
 //! What is known of each client. `docs/support.md` has the same in words.
+//!
+//! Fingerprints pass over these frames, so a new mark changes some that users have stored. List it in
+//! `USERS_IN_V1` too.
 
 use super::Mark::{Function, Header, Module, Package};
 use super::Switch::{Costly, CostlyByGpu, Harmless, InPython};

@@ -1,0 +1,153 @@
+//! What `pools=off` does to Python's frameworks. None of them starts without a GPU, so these are
+//! stand-ins over the simulated CUDA driver; `tests/nvidia` has the real ones.
+
+use std::ffi::OsStr;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use crate::support::{Outcome, Run, Stack, dependency, repo, stack};
+
+/// `devsan run` with these flags, and the stand-ins at hand.
+fn launcher(gpu: &Stack, flags: &[&str]) -> Command {
+    // Its frames are CuPy's by its path.
+    static LIBRARY: OnceLock<std::path::PathBuf> = OnceLock::new();
+    let library = LIBRARY.get_or_init(|| {
+        let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("site-packages/cupy");
+        std::fs::create_dir_all(&folder).unwrap();
+        let built = gpu.compile("fixtures/clients/python/arrays.c", &["-shared", "-fPIC"]);
+        std::fs::copy(built, folder.join("arrays.so")).unwrap();
+        folder.join("arrays.so")
+    });
+    let mut launcher = gpu.devsan();
+    launcher
+        .env("ARRAYS_LIBRARY", library)
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .env("PYTHONPATH", repo("fixtures/clients/python/site-packages"));
+    launcher.arg("run").args(flags).arg("--");
+    launcher
+}
+
+fn python(flags: &[&str], variables: &[(&str, &str)], script: &str) -> Option<Outcome> {
+    let (gpu, python) = (stack("cuda")?, dependency("runners/bin/python")?);
+    let mut launcher = launcher(gpu, flags);
+    launcher.envs(variables.iter().copied()).arg(python);
+    Some(launcher.args(["-X", "dev", "-c", script]).run())
+}
+
+const OFF: &[&str] = &["--pools=off"];
+
+#[test]
+fn a_cupy_array_is_a_buffer_unless_the_user_asks_for_the_pool() {
+    let fill =
+        |size| format!("import cupy, triton\na = cupy.empty(100)\ntriton.fill(a.address, {size})");
+    let Some(overflow) = python(OFF, &[], &fill(101)) else {
+        return;
+    };
+    overflow
+        .assert_finds(&["buffer-overflow"])
+        .assert_says("<string>:3");
+    let hides = "CuPy's pool hides";
+    let twin = python(OFF, &[], &fill(100)).unwrap();
+    assert!(!twin.assert_exit(0).stderr.contains(hides), "{twin}");
+
+    let by_call = format!(
+        "import cupy\ncupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)\n{}",
+        fill(101)
+    );
+    for pooled in [
+        python(&[], &[], &fill(101)),
+        python(OFF, &[("CUPY_GPU_MEMORY_LIMIT", "50%")], &fill(101)),
+        python(OFF, &[], &by_call),
+    ] {
+        pooled.unwrap().assert_exit(0).assert_says(hides);
+    }
+}
+
+#[test]
+fn a_full_device_is_cupys_own_error() {
+    let script = "import cupy\ntry: cupy.empty(1 << 50)\nexcept MemoryError: print('full')";
+    if let Some(outcome) = python(&["--strict"], &[], script) {
+        assert_eq!(outcome.assert_exit(0).stdout, "full\n");
+    }
+}
+
+#[test]
+fn only_a_launchers_question_about_a_freed_pointer_is_a_finding() {
+    let ask = |call| format!("import cupy, triton\nstale = cupy.empty(100).address\n{call}");
+    let Some(launch) = python(OFF, &[], &ask("triton.fill(stale, 1)")) else {
+        return;
+    };
+    let says = launch
+        .assert_says("use-after-free")
+        .assert_says("cannot be accessed");
+    says.assert_says("freed by cuMemFreeAsync")
+        .assert_says("<string>:2");
+    let question = ask("assert not cupy.cuda.native.array_is_known(stale)");
+    python(OFF, &[], &question).unwrap().assert_exit(0);
+}
+
+#[test]
+fn an_array_that_is_alive_at_exit_is_no_leak() {
+    if let Some(outcome) = python(
+        &[],
+        &[],
+        "import numba_cuda\nkept = numba_cuda.device_array(100)",
+    ) {
+        outcome.assert_exit(0).assert_says("checked 1 allocation");
+    }
+}
+
+#[test]
+fn pytorch_gets_its_stream_ordered_backend_unless_the_user_has_chosen() {
+    let script = "import torch._inductor.config as config, torch.storage
+print(config.triton.cudagraph_trees, flush=True)
+print(torch.storage.UntypedStorage()._share_cuda_())";
+    let Some(off) = python(OFF, &[], script) else {
+        return;
+    };
+    assert_eq!(
+        off.assert_exit(1)
+            .assert_says("devsan: under pools=off")
+            .stdout,
+        "False\n"
+    );
+    for chosen in [
+        python(&["--strict", "--pools=auto"], &[], script),
+        python(
+            OFF,
+            &[("PYTORCH_ALLOC_CONF", "expandable_segments:True")],
+            script,
+        ),
+    ] {
+        assert_eq!(chosen.unwrap().assert_exit(0).stdout, "True\nshared\n");
+    }
+}
+
+#[test]
+fn pytest_counts_a_forgotten_array_if_it_is_asked_to() {
+    let Some((gpu, pytest)) = stack("cuda").zip(dependency("runners/bin/pytest")) else {
+        return;
+    };
+    let run = |flags, flag: &str| {
+        let mut launcher = launcher(gpu, flags);
+        launcher.prepend("PYTHONPATH", repo("src/integrations"));
+        let arguments = ["-p", "pytest_devsan", "-p", "no:cacheprovider", flag].map(OsStr::new);
+        launcher
+            .arg(&pytest)
+            .args(arguments)
+            .arg(repo("fixtures/clients/python/test_arrays.py"))
+            .run()
+    };
+    let counted = run(OFF, "--devsan-arrays");
+    assert!(
+        counted
+            .stdout
+            .contains("ERROR at teardown of test_leaves_an_array"),
+        "{counted}"
+    );
+    assert!(counted.stdout.contains("3 passed, 1 error"), "{counted}");
+    run(OFF, "--devsan").assert_exit(0);
+    run(&[], "--devsan-arrays")
+        .assert_exit(4)
+        .assert_says("--pools off");
+}
