@@ -116,7 +116,12 @@ pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId
 
 /// Whether [`leaks`] would take a leak for a runtime's own.
 pub fn excuses(leak: &Leak) -> bool {
-    with_room(|| clients::runtime_owns(&symbolize::names(leak.first.allocated.stack)))
+    with_room(|| {
+        clients::runtime_owns(
+            &symbolize::names(leak.first.allocated.stack),
+            Debtor::Process,
+        )
+    })
 }
 
 /// Remembers that `scope` left these buffers, so that the report of their leak can name it.
