@@ -3,12 +3,13 @@
 use std::num::NonZeroU32;
 
 use devsan_shadow::{
-    BufferRef, DeviceId, Kind, Limits, Located, Origin, PAGE, Role, Shadow, Span, State,
+    BufferRef, DeviceId, Heap, Kind, Limits, Located, Origin, PAGE, Place, Role, Shadow, Span,
+    SpareKey, State,
 };
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use crate::{LIMITS, buffer, free_call, shadow_with_device, site};
+use crate::{LIMITS, PLACE, buffer, free_call, shadow_with_device, site};
 
 const BUDGET: u64 = 16 * PAGE;
 

@@ -18,6 +18,7 @@ fn separators_case_quotes_and_empty_pairs_do_not_matter() {
             halt_on_error: true,
             redzone: 64,
             log_path,
+            given: ["halt_on_error", "redzone", "log_path"].into(),
             ..parse("").unwrap()
         }
     );

@@ -163,6 +163,7 @@ impl Checker {
         address: Option<u64>,
         reason: &str,
     ) {
+        let device = self.context_behind(device);
         let attached = self.attached(device);
         if attached
             .as_ref()
@@ -193,6 +194,23 @@ impl Checker {
             buffer,
         };
         self.sink.finding(finding, call.map_or(scope, Call::scope));
+    }
+
+    /// The device to blame for a fault. Stream-ordered memory runs nothing, and outlives the context
+    /// through which the news came.
+    fn context_behind(&self, device: DeviceId) -> DeviceId {
+        let devices = &self.state().devices;
+        let ordered = devices
+            .get(&device)
+            .filter(|it| it.place.heap == Heap::Ordered);
+        let is_beside = |it: &&Arc<Attached>| {
+            ordered.is_some_and(|own| (it.place.gpu, it.place.heap) == (own.place.gpu, Heap::Main))
+        };
+        let context = devices
+            .values()
+            .filter(is_beside)
+            .max_by_key(|it| it.lost.load(Relaxed));
+        context.map_or(device, |it| it.id)
     }
 
     /// A kernel has given up on purpose. That is no finding, but its runtime refuses every free from now on.

@@ -416,11 +416,14 @@ fn operand((role, buffer): &(Role, Described)) -> Passage {
         Role::Indirect => "reachable".into(),
     };
     let (place, site) = (range(buffer.span), buffer.allocated);
-    let text = format!("  {role}: {place}, {}{}", subject(buffer), fate(buffer));
+    let (subject, fate) = (subject(buffer), fate(buffer));
     if !buffer.is_guarded {
-        return (text, StackId::NONE);
+        return (format!("  {role}: {place}, {subject}{fate}"), StackId::NONE);
     }
-    let text = format!("{text} with guard pages, allocated{}", by(&site));
+    let text = format!(
+        "  {role}: {place}, {subject} with guard pages{fate}, allocated{}",
+        by(&site)
+    );
     (text, site.stack)
 }
 
