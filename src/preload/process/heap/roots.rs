@@ -112,7 +112,19 @@ impl Search {
         }
     }
 
-    fn follow(&mut self, Roots { registers, spans }: Roots) {
+    fn follow(&mut self, roots: Roots) {
+        let Roots {
+            registers,
+            spans,
+            routine,
+        } = roots;
+        // The stack of a runtime's own thread is full of the work that it has done.
+        if routine
+            .and_then(|it| module_at(it as usize))
+            .is_some_and(is_bookkeeper)
+        {
+            return;
+        }
         self.window.clear();
         registers.into_iter().for_each(|it| self.marking.visit(it));
         let mut unread = [spans, self.marking.unread()].concat();

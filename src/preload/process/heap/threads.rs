@@ -31,6 +31,8 @@ static ASKER: AtomicU32 = AtomicU32::new(0);
 pub(super) struct Roots {
     pub registers: Vec<u64>,
     pub spans: Vec<Span>,
+    /// The function that another thread was started with.
+    pub routine: Option<u64>,
 }
 
 impl Roots {
@@ -42,7 +44,12 @@ impl Roots {
             between(stack.start - RED_ZONE, end.unwrap_or(stack.end() as u64))
         }));
         let registers = registers.into();
-        Self { registers, spans }
+        let routine = thread_pointer.and_then(routine_of);
+        Self {
+            registers,
+            spans,
+            routine,
+        }
     }
 }
 
@@ -55,6 +62,7 @@ pub(super) fn own() -> Roots {
     let mut roots = Roots {
         registers: Vec::new(),
         spans: variables_of(thread_pointer()),
+        routine: None,
     };
     if let Some((stack_pointer, values)) = registers::of_innermost(is_programs) {
         let own = sys::own_stack();
@@ -237,6 +245,16 @@ fn variables_of(thread_pointer: u64) -> Vec<Span> {
     });
     let own = between(end - whole.max(descriptor), end);
     [own].into_iter().chain(table).collect()
+}
+
+/// glibc tells debuggers each field of its descriptor as a width, a count and an offset.
+fn routine_of(thread_pointer: u64) -> Option<u64> {
+    // SAFETY: the handle is a pseudo-handle, and the symbol is those three numbers.
+    let [_, _, offset] = unsafe {
+        let field = library::find(libc::RTLD_DEFAULT, c"_thread_db_pthread_start_routine")?;
+        field.cast::<[u32; 3]>().read()
+    };
+    sys::peek_word(thread_pointer + u64::from(offset))
 }
 
 fn maps() -> String {
