@@ -17,6 +17,11 @@ impl<T> ByBuffer<T> {
         (*generation == buffer.generation).then_some(value)
     }
 
+    pub fn get_mut(&mut self, buffer: BufferRef) -> Option<&mut T> {
+        let (generation, value) = self.0.get_mut(buffer.slot as usize)?.as_mut()?;
+        (*generation == buffer.generation).then_some(value)
+    }
+
     /// Returns the value that this replaces or displaces.
     pub fn insert(&mut self, buffer: BufferRef, value: T) -> Option<T> {
         let slot = buffer.slot as usize;

@@ -49,6 +49,16 @@ impl Budget {
             total,
         }
     }
+
+    /// For blocks with guard pages. So few of them fit that a batch has to take a quarter, which then
+    /// are the spares.
+    pub fn paged(total: u64) -> Self {
+        Self {
+            waiting: total,
+            low_water: total - total / 4,
+            total,
+        }
+    }
 }
 
 /// How much of a heap the program uses, for a budget that follows it.
@@ -58,7 +68,7 @@ pub(crate) struct Demand {
     peak: u64,
     /// The furthest that `live` has fallen from its peak: what a loop allocates and frees again.
     swing: u64,
-    /// How often the device has been full.
+    /// How often what was held has filled the device.
     shortages: u32,
 }
 
@@ -77,9 +87,9 @@ impl Demand {
         self.shortages += 1;
     }
 
-    /// Spares may fill the heap up to its peak, as the blocks in a framework's cache would. Beyond
-    /// that there is room for half the swing to wait, and for as much again in spares of the sizes
-    /// that the peak has no use for. At least `least` bytes always wait.
+    /// A quarter of the swing always waits, or `least` bytes if that is more, and up to twice as much.
+    /// Spares may fill the heap up to its peak, as the blocks in a framework's cache would, and take
+    /// as much again as can wait for the sizes that the peak has no use for.
     pub fn budget(&self, least: u64) -> Budget {
         let share = self.swing.unbounded_shr(2 + self.shortages);
         let low_water = least.max(share);
@@ -223,8 +233,8 @@ impl Quarantine {
 
     /// Takes out a spare if they no longer fit: the one that has taken most room for longest. Were it
     /// simply the oldest, a loop that needs a little more than there is would never find one.
-    pub fn excess_spare(&mut self, budget: Budget) -> Option<BufferRef> {
-        if self.bytes() <= budget.total {
+    pub fn excess_spare(&mut self, room: u64) -> Option<BufferRef> {
+        if self.bytes() <= room {
             return None;
         }
         let waste = |(&magnitude, spares): (&u32, &mut Queue<_>)| {

@@ -125,12 +125,12 @@ fn the_abi_is_that_of_the_header() {
     stack.command(stack.compile(file, &[])).run().assert_exit(0);
 }
 
-/// Runs `fixtures/clients/cuda/fault.c` with guard pages.
+/// Runs `fixtures/clients/cuda/fault.c` with guard pages and a core dump.
 fn fault(arguments: &[&str], variables: &[(&str, &str)]) -> Option<support::Outcome> {
     let stack = support::stack("cuda")?;
     let mut command = stack.command(stack.compile("fixtures/clients/cuda/fault.c", &[]));
     command.args(arguments).envs(variables.iter().copied());
-    Some(command.checked("guard_pages=back").run())
+    Some(command.checked("guard_pages=back trace_faults=1").run())
 }
 
 #[test]

@@ -26,25 +26,31 @@ impl Shadow {
         }
     }
 
-    /// An allocation has failed, so elastic quarantines hold less from now on.
+    /// An allocation needed what was held, so elastic quarantines hold less from now on.
     pub fn note_shortage(&mut self) {
         self.demands.values_mut().for_each(Demand::note_shortage);
     }
 
-    fn budget(&self, device: DeviceId, has_spares: bool) -> Budget {
+    fn budget(&self, device: DeviceId, fixed: impl FnOnce(u64) -> Budget) -> Budget {
         let demand = || {
             let place = self.devices.get(&device)?.place;
             self.demands.get(&(place.gpu, place.heap))
         };
         match self.limits.is_elastic.then(demand).flatten() {
             Some(demand) => demand.budget(self.limits.quarantine),
-            None => Budget::fixed(self.limits.quarantine, has_spares),
+            None => fixed(self.limits.quarantine),
         }
+    }
+
+    /// For all that is held of a heap.
+    fn room(&self, device: DeviceId) -> u64 {
+        self.budget(device, |total| Budget::fixed(total, true))
+            .total
     }
 
     /// Whether the quarantine has room for such a buffer at all.
     pub fn fits_quarantine(&self, record: &Buffer) -> bool {
-        quarantine::cost(record.footprint().len) <= self.budget(record.device, false).total
+        quarantine::cost(record.footprint().len) <= self.room(record.device)
     }
 
     fn quarantine(&mut self, device: DeviceId) -> Option<&mut Quarantine> {
@@ -63,7 +69,10 @@ impl Shadow {
             return vec![buffer];
         }
         let device = record.device;
-        let budget = self.budget(device, record.class.is_some());
+        let budget = self.budget(device, |total| match record.is_guarded() {
+            true => Budget::paged(total),
+            false => Budget::fixed(total, record.class.is_some()),
+        });
         self.readmit(buffer);
         self.quarantine(device)
             .map(|it| it.evict(budget))
@@ -128,8 +137,8 @@ impl Shadow {
     }
 
     pub fn excess_spare(&mut self, device: DeviceId) -> Option<BufferRef> {
-        let budget = self.budget(device, true);
-        self.quarantine(device)?.excess_spare(budget)
+        let room = self.room(device);
+        self.quarantine(device)?.excess_spare(room)
     }
 
     /// Hands over a spare's record, for the caller to [reuse](Buffer::reuse).

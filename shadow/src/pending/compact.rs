@@ -1,6 +1,7 @@
 //! Keeping a lane that is never waited for within bounds, without losing a verdict.
 
 use hashbrown::HashSet;
+use hashbrown::hash_map::Entry;
 use smallvec::SmallVec;
 
 use super::{LogId, Pending, uses};
@@ -66,6 +67,15 @@ impl Pending {
                     mark.and_then(|it| it.signals.last().copied())
                         .or(entry.cause),
                 );
+            }
+        }
+        let is_over = |&(_, buffer): &(_, _)| !matters(buffer);
+        for (_, buffer) in log.frees.extract_if(.., is_over) {
+            if let Entry::Occupied(mut logs) = self.awaited.entry(buffer) {
+                *logs.get_mut() -= 1;
+                if *logs.get() == 0 {
+                    logs.remove();
+                }
             }
         }
         log.compacted = log.entries.len();

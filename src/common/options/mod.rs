@@ -88,6 +88,9 @@ options! {
     /// The most MiB that guard pages may add on each device, if not a quarter of its memory.
     /// Buffers beyond that get redzones.
     guard_mb: Option<u64> = "";
+    /// Trace a CUDA fault to its kernel, thread and source line, by a small core dump. The error may
+    /// then reach the program one wait late.
+    trace_faults: bool = "0";
     /// Know the blocks of the program's malloc and new, so that the host's end of a copy is checked
     /// too, and a leak says whether it is lost.
     host_heap: bool = "0";

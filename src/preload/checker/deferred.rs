@@ -79,6 +79,22 @@ impl Frees {
         self.unsettled.remove(&buffer)
     }
 
+    /// The stream that has yet to be seen to get to the free of a block in quarantine.
+    pub fn behind(&self, buffer: BufferRef) -> Option<&Behind> {
+        match self.unsettled.get(&buffer)? {
+            (_, Unsettled::InOrder(behind)) => Some(behind),
+            _ => None,
+        }
+    }
+
+    /// Whether the buffer stands for an inspection that has yet to be judged.
+    pub fn is_inspected(&self, buffer: BufferRef) -> bool {
+        matches!(
+            self.unsettled.get(&buffer),
+            Some((_, Unsettled::Inspected(_)))
+        )
+    }
+
     fn take_next(&mut self, queue: Queue) -> Option<(BufferRef, Entry)> {
         let turns = &mut self.turns[queue as usize];
         let is_here = |it: &Entry| it.1.queue() == queue as usize;
@@ -245,7 +261,7 @@ impl Checker {
         let in_place: Vec<_> = passed
             .iter()
             .map(|it| it.0)
-            .chain(to_hold.clone())
+            .chain(to_hold.iter().copied())
             .collect();
         let mut findings = self.verify(&in_place, Reason::default());
         if !breaches.is_empty() {

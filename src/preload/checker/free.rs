@@ -76,8 +76,7 @@ impl Checker {
         }
         if !state.loans.is_empty() {
             drop(state);
-            self.reclaim_loans();
-            if self.take_back(call, address, None) {
+            if self.take_back(call, address, timing) {
                 return E::SUCCESS;
             }
             state = self.state();
@@ -104,7 +103,7 @@ impl Checker {
             drop(state);
             return real(record.block.start);
         }
-        state.pools.freed(buffer, &record);
+        state.pools.freed(buffer);
         let is_usable = state
             .devices
             .get(&record.device)

@@ -4,7 +4,8 @@
 //! given later may use the blocks again. The outcome is judged once the stream has got that far.
 
 use devsan_shadow::{
-    Breach, Buffer, BufferRef, Damage, DeviceId, Job, Memory, Pattern, Span, Zones,
+    Breach, Buffer, BufferRef, Damage, DeviceId, Job, Lane, Memory, Pattern, Span, Step, Uses,
+    Work, Zones,
 };
 use hashbrown::HashMap;
 
@@ -12,7 +13,7 @@ use super::deferred::Unsettled;
 use super::device::Attached;
 use super::ordered::{Behind, Order, fill};
 use super::quarantine::Raised;
-use super::{Call, Checker, DeviceError, Stream};
+use super::{Checker, DeviceError, Stream};
 
 /// Pinned memory is allocated in at least this amount.
 const CHUNK: u64 = 1 << 20;
@@ -29,15 +30,15 @@ pub(super) struct Inspection {
     subjects: Vec<(BufferRef, Buffer, Zones)>,
     /// The zones of them all, in order.
     spans: Vec<Span>,
-    slot: Span,
+    room: Span,
     read: Reader,
 }
 
 /// The starts of unused pieces of pinned memory, by device and size.
 #[derive(Default)]
-pub(super) struct Slots(HashMap<DeviceId, HashMap<u64, Vec<u64>>>);
+pub(super) struct Rooms(HashMap<DeviceId, HashMap<u64, Vec<u64>>>);
 
-impl Slots {
+impl Rooms {
     fn of(&mut self, device: DeviceId, len: u64) -> &mut Vec<u64> {
         self.0.entry(device).or_default().entry(len).or_default()
     }
@@ -84,7 +85,6 @@ impl Checker {
     /// become spares of that stream, if they are in the kind of memory that it `reaches`.
     pub(super) fn admit_in_order(
         &self,
-        call: &Call,
         attached: &Attached,
         buffer: BufferRef,
         order: Order,
@@ -101,6 +101,7 @@ impl Checker {
             let record = state.shadow.get(*it);
             record.is_some_and(|it| Some(it.memory) == reaches && !it.is_suspect())
                 && !state.shadow.is_claimed(*it)
+                && !state.deferred.is_inspected(*it)
         };
         let mut batch: Vec<_> = leaving.extract_if(.., is_fit).collect();
         let is_elsewhere = |it: &mut BufferRef| {
@@ -117,11 +118,9 @@ impl Checker {
                 _ => leaving.push(buffer),
             }
         }
-        let inspected = self
-            .inspect(call, attached, &batch, order)
-            .unwrap_or_default();
+        let inspected = self.inspect(attached, &batch, order).unwrap_or_default();
         leaving.extend(batch.into_iter().filter(|it| !inspected.contains(it)));
-        self.verify(&leaving, Default::default());
+        let leaving = self.verify_leaving(leaving);
         let unwanted = self
             .state()
             .keep_spares(attached.id, inspected, order.serial);
@@ -134,7 +133,6 @@ impl Checker {
     /// them. Returns those that have canaries, or `None` if there are none or the stream refuses.
     pub(super) fn inspect(
         &self,
-        call: &Call,
         attached: &Attached,
         buffers: &[BufferRef],
         order: Order,
@@ -151,24 +149,32 @@ impl Checker {
         };
         let zones = subjects.iter().flat_map(|it| &it.2);
         let spans: Vec<_> = zones.map(|zone| zone.1).collect();
-        let (mut slot, mut read) = (None, None);
+        let (mut room, mut read) = (None, None);
         let behind = self.in_order(attached, order, !spans.is_empty(), || {
-            let mut room = |len| Ok(slot.insert(self.take_slot(order.stream, len)?).start);
+            let mut give = |len| Ok(room.insert(self.take_room(order.stream, len)?).start);
             // SAFETY: the blocks are freed, and still allocated when the stream gets to them.
-            read = Some(unsafe { order.stream.inspect(&spans, &mut room) }?);
+            read = Some(unsafe { order.stream.inspect(&spans, &mut give) }?);
             Ok(())
         })?;
 
         let buffers: Vec<_> = subjects.iter().map(|it| it.0).collect();
-        let (lane, step, scope) = (behind.lane, call.other_work(), call.scope());
+        // To the program, this is a part of the last of the frees.
+        let (_, last, _) = subjects.last()?;
+        let (lane, site) = (behind.lane, last.ended?);
+        let step = Step::Work(Work {
+            site,
+            kernel: None,
+            uses: Uses::new(),
+        });
         let inspection = Inspection {
             behind: behind.clone(),
             subjects,
             spans,
-            slot: slot?,
+            room: room?,
             read: read?,
         };
         let mut state = self.state();
+        let scope = state.shadow.last_scope();
         self.note_steps(&mut state, (lane.device, Some(lane)), [step], scope);
         let overtake = |&buffer: &BufferRef| {
             let fence = state.ordered.fences.insert(buffer, behind.clone());
@@ -184,14 +190,48 @@ impl Checker {
         Some(buffers)
     }
 
-    fn take_slot(&self, stream: &dyn Stream, len: u64) -> Result<Span, DeviceError> {
+    /// For blocks that must go although their streams have yet to get to their frees: has those streams
+    /// inspect them. Returns whether each could.
+    pub(super) fn inspect_early(&self, buffers: &[BufferRef]) -> bool {
+        let mut batches: HashMap<_, Vec<_>> = HashMap::new();
+        let state = self.state();
+        for &buffer in buffers {
+            let (behind, record) = (state.deferred.behind(buffer), state.shadow.get(buffer));
+            if let Some((behind, record)) = behind.zip(record)
+                && !state.shadow.zones(record, Job::Read).is_empty()
+            {
+                let key = (
+                    record.device,
+                    record.memory == Memory::Device,
+                    behind.lane,
+                    behind.stream,
+                );
+                batches.entry(key).or_default().push(buffer);
+            }
+        }
+        drop(state);
+        let inspect = |((device, is_on_device, lane, serial), batch): ((_, _, Lane, _), Vec<_>)| {
+            let stream = self.ask(lane.device, |it| it.stream(lane))??;
+            let order =
+                Some(self.order(&*stream)).filter(|it| is_on_device && it.serial == serial)?;
+            self.inspect(&*self.attached(device)?, &batch, order)
+        };
+        batches
+            .into_iter()
+            .map(inspect)
+            .filter(Option::is_none)
+            .count()
+            == 0
+    }
+
+    fn take_room(&self, stream: &dyn Stream, len: u64) -> Result<Span, DeviceError> {
         let (device, len) = (stream.lane().device, len.next_power_of_two());
-        if let Some(start) = self.state().ordered.slots.of(device, len).pop() {
+        if let Some(start) = self.state().ordered.rooms.of(device, len).pop() {
             return Ok(Span::new(start, len));
         }
         let chunk = Span::new(stream.pin(len.max(CHUNK))?, len.max(CHUNK));
-        let others = chunk.pieces(len).skip(1).map(|slot| slot.start);
-        self.state().ordered.slots.of(device, len).extend(others);
+        let others = chunk.pieces(len).skip(1).map(|room| room.start);
+        self.state().ordered.rooms.of(device, len).extend(others);
         Ok(Span::new(chunk.start, len))
     }
 
@@ -201,17 +241,17 @@ impl Checker {
             behind,
             subjects,
             spans,
-            slot,
+            room,
             read,
         } = inspection;
         let device = behind.lane.device;
         let attached = self.attached(device);
         let attached = attached.filter(|it| self.can_guard(it, Memory::Host));
-        // SAFETY: the slot lasts as long as the device, and the stream has filled it for this reader.
-        let damage = attached.and_then(|it| it.enter(|| unsafe { read(slot.start, &spans) }));
+        // SAFETY: the room lasts as long as the device, and the stream has filled it for this reader.
+        let damage = attached.and_then(|it| it.enter(|| unsafe { read(room.start, &spans) }));
         let mut state = self.state();
         if state.devices.contains_key(&device) {
-            state.ordered.slots.of(device, slot.len).push(slot.start);
+            state.ordered.rooms.of(device, room.len).push(room.start);
         }
         drop(state);
         let breach = |(index, damage)| {

@@ -7,7 +7,7 @@ use devsan_shadow::{DeviceId, Finding, Heap, Id, Leak, Place, Problem, RuntimeId
 
 use super::canaries::Reason;
 use super::device::Attached;
-use super::{Call, Checker, Counter, State, guard};
+use super::{Call, Checker, Counter, guard};
 
 /// How much pending work the report of a fault lists.
 const PENDING_SHOWN: usize = 8;
@@ -55,11 +55,7 @@ impl Checker {
             frees.extend(state.deferred.take_all(Some(attached.id)));
             for buffer in state.shadow.own(Some(attached.id)) {
                 fences.extend(state.ordered.fences.remove(buffer));
-                let State { shadow, pools, .. } = &mut *state;
-                if shadow[buffer].ended.is_none() {
-                    pools.freed(buffer, &shadow[buffer]);
-                }
-                pools.released(buffer);
+                state.pools.released(buffer);
             }
         }
         let leaks = state.shadow.end_devices(&ids, site);

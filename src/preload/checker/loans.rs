@@ -12,7 +12,8 @@ use devsan_shadow::{BufferRef, FreeCall, Id, Owner, ScopeId, Site};
 use hashbrown::HashMap;
 
 use super::canaries::Reason;
-use super::{Call, Checker, Code, Request};
+use super::ordered::Behind;
+use super::{Call, Checker, Code, Request, State, Timing};
 
 /// A stream that is being captured.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,6 +32,19 @@ struct Loan {
     first: Number,
     /// With the latest capture at that time.
     freed: Option<(Number, Site, Option<ScopeId>)>,
+    /// If it was freed in a stream that runs.
+    behind: Option<Behind>,
+}
+
+impl Loan {
+    fn new(buffer: BufferRef, first: Number) -> Self {
+        Self {
+            buffer,
+            first,
+            freed: None,
+            behind: None,
+        }
+    }
 }
 
 /// What one stream has freed in its capture, oldest first. Later nodes of that stream may have it.
@@ -91,6 +105,7 @@ impl Checker {
             Some(address) => address,
             None => self.allocate(call, request, real)?,
         };
+        let _replaced;
         let (site, scope, state) = (call.site(), call.scope(), &mut *self.state());
         let first = state.loans.numbers.get(&stream.capture).copied();
         if let Some((buffer, first)) = state.shadow.block_at(address).zip(first) {
@@ -100,13 +115,14 @@ impl Checker {
                     .pools
                     .allocated(pool, buffer, &state.shadow[buffer], false);
             }
-            let freed = None;
-            let loan = Loan {
-                buffer,
-                first,
-                freed,
+            let first = match state.loans.by_address.get(&address) {
+                Some(earlier) if earlier.buffer == buffer => earlier.first,
+                _ => first,
             };
-            state.loans.by_address.insert(address, loan);
+            _replaced = state
+                .loans
+                .by_address
+                .insert(address, Loan::new(buffer, first));
         }
         Ok(address)
     }
@@ -125,13 +141,60 @@ impl Checker {
         Some(address)
     }
 
-    /// Notes the free of a lent buffer, which may be in a capture. Returns whether it is one.
-    ///
+    /// Notes a free in a capture, and returns whether that is all there is to do. A cache would take
+    /// back an older buffer too, so that becomes a loan.
+    pub fn free_in_capture(&self, call: &Call, address: u64, stream: Capturing) -> bool {
+        let mut state = self.state();
+        let State {
+            shadow,
+            loans,
+            pools,
+            ..
+        } = &mut *state;
+        let is_older = |&it: &BufferRef| {
+            (shadow[it].user.start, shadow[it].ended) == (address, None) && pools.has(it)
+        };
+        let older = shadow.block_at(address).filter(is_older);
+        let older = older.filter(|_| !loans.by_address.contains_key(&address));
+        let older = older.zip(loans.numbers.get(&stream.capture).copied());
+        loans
+            .by_address
+            .extend(older.map(|(buffer, first)| (address, Loan::new(buffer, first))));
+        drop(state);
+        // Work from before the capture may still be using an older one.
+        self.note_return(
+            call,
+            address,
+            Some(stream).filter(|_| older.is_none()),
+            None,
+        )
+    }
+
+    /// The same for any other free. A stream-ordered one leaves the loans that are due to a later call,
+    /// as giving them back waits for the device.
+    pub(super) fn take_back(&self, call: &Call, address: u64, timing: Timing) -> bool {
+        let is_lent = self.state().loans.by_address.contains_key(&address);
+        let Timing::InOrder(stream) = timing else {
+            let is_lent = is_lent && self.note_return(call, address, None, None);
+            self.reclaim_loans();
+            return is_lent;
+        };
+        let behind = || {
+            let attached = self.attached(stream.lane().device)?;
+            self.in_order(&attached, self.order(stream), true, || Ok(()))
+        };
+        is_lent && self.note_return(call, address, None, behind())
+    }
+
     /// A second free is no finding: each launch of the graph would have allocated the buffer anew.
-    pub fn take_back(&self, call: &Call, address: u64, stream: Option<Capturing>) -> bool {
-        if !self.state().loans.by_address.contains_key(&address) {
-            return false;
-        }
+    fn note_return(
+        &self,
+        call: &Call,
+        address: u64,
+        reuser: Option<Capturing>,
+        mut behind: Option<Behind>,
+    ) -> bool {
+        let _ended;
         let (site, scope, state) = (call.site(), call.scope(), &mut *self.state());
         let loans = &mut state.loans;
         let Some(loan) = loans.by_address.get_mut(&address) else {
@@ -143,14 +206,14 @@ impl Checker {
             .filter(|it| it.ended.is_none())
         else {
             // It has ended with its context.
-            loans.by_address.remove(&address);
+            _ended = loans.by_address.remove(&address);
             return false;
         };
+        std::mem::swap(&mut loan.behind, &mut behind);
         if loan.freed.replace((loans.latest, site, scope)).is_none() {
             record.owner = Owner::Nobody;
-            state.pools.freed(loan.buffer, record);
-            state.pools.released(loan.buffer);
-            if let Some(idle) = stream.and_then(|it| loans.idle(it)) {
+            state.pools.freed(loan.buffer);
+            if let Some(idle) = reuser.and_then(|it| loans.idle(it)) {
                 idle.bytes += record.footprint().len;
                 idle.by_size
                     .entry(record.user.len)
@@ -158,14 +221,13 @@ impl Checker {
                     .push_back(address);
             }
         }
-        loans.may_be_due |= stream.is_none();
+        loans.may_be_due |= reuser.is_none();
         true
     }
 
-    /// Frees the lent buffers that the program has freed, and that no graph can use any more.
+    /// Frees the lent buffers that the program has freed, and that nothing can use any more.
     pub(super) fn reclaim_loans(&self) {
-        let mut guard = self.state();
-        let state = &mut *guard;
+        let mut state = self.state();
         let Loans {
             graphs,
             by_address,
@@ -175,11 +237,24 @@ impl Checker {
         if !std::mem::take(may_be_due) {
             return;
         }
-        let is_due = |_: &u64, loan: &mut Loan| {
+        let is_due = |(_, loan): &(_, &Loan)| {
             let last = loan.freed.map(|it| it.0);
             last.is_some_and(|last| graphs.range(loan.first..=last).next().is_none())
         };
-        let free = |(address, loan): (u64, Loan)| {
+        let due = by_address.iter().filter(is_due);
+        let due: Vec<_> = due
+            .map(|(&address, loan)| (address, loan.behind.clone()))
+            .collect();
+        drop(state);
+
+        let (passed, ahead): (Vec<_>, Vec<_>) = due
+            .into_iter()
+            .partition(|it| it.1.as_ref().is_none_or(|it| self.is_reached(it)));
+        let mut state = self.state();
+        state.loans.may_be_due |= !ahead.is_empty();
+        let take = |it: &(u64, _)| state.loans.by_address.remove_entry(&it.0);
+        let loans: Vec<_> = passed.iter().filter_map(take).collect();
+        let free = |&(address, ref loan): &(u64, Loan)| {
             let ((_, site, scope), family) = (loan.freed?, state.shadow.get(loan.buffer)?.family);
             let call = FreeCall {
                 address,
@@ -190,8 +265,8 @@ impl Checker {
             };
             Some(state.shadow.free(call).ok()?.0)
         };
-        let freed: Vec<_> = by_address.extract_if(is_due).filter_map(free).collect();
-        drop(guard);
+        let freed: Vec<_> = loans.iter().filter_map(free).collect();
+        drop(state);
         let (_, idle): (Vec<_>, Vec<_>) = freed.into_iter().partition(|&it| self.defer(it));
         self.verify(&idle, Reason::default());
         idle.into_iter().for_each(|it| _ = self.hold(it));

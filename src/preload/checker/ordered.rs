@@ -90,7 +90,7 @@ pub(super) struct Behind {
 pub(super) struct Blocks {
     /// For each block whose stream has not been seen to catch up.
     pub fences: ByBuffer<Behind>,
-    pub slots: inspection::Slots,
+    pub rooms: inspection::Rooms,
     serials: HashMap<Lane, u32>,
     streams_seen: u32,
 }
@@ -112,7 +112,7 @@ impl Blocks {
     /// Its streams and its pinned memory have ended with it.
     pub fn end(&mut self, device: DeviceId) {
         self.serials.retain(|lane, _| lane.device != device);
-        self.slots.end(device);
+        self.rooms.end(device);
     }
 }
 
@@ -253,7 +253,7 @@ impl Checker {
         if let Some(arming) = arming {
             attached.enter(|| (!arming.fence.is_reached()).then(|| arming.fence.hold_back(lane)));
         }
-        if !hold && is_checked && self.inspect(call, &attached, &[buffer], order).is_some() {
+        if !hold && is_checked && self.inspect(&attached, &[buffer], order).is_some() {
             return false;
         }
         let behind = self.in_order(
@@ -270,7 +270,12 @@ impl Checker {
         let (step, scope) = (call.other_work(), call.scope());
         let mut state = self.state();
         self.note_steps(&mut state, (lane.device, Some(lane)), [step], scope);
-        let Some(behind) = behind else { return false };
+        let Some(behind) = behind else {
+            // An earlier fence says nothing of the work since.
+            let outdated = state.ordered.fences.remove(buffer);
+            drop((state, outdated));
+            return false;
+        };
         let earlier = state.ordered.fences.insert(buffer, behind.clone());
         if poisons {
             state.shadow.poisoned_in_order(buffer);
@@ -285,7 +290,6 @@ impl Checker {
         drop((earlier, overtaken));
         if hold {
             self.admit_in_order(
-                call,
                 &attached,
                 buffer,
                 order,

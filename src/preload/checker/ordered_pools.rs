@@ -6,8 +6,6 @@ use std::num::NonZeroU32;
 use devsan_shadow::{Buffer, BufferRef, ByBuffer, Id};
 use hashbrown::HashMap;
 
-use super::canaries::Reason;
-use super::deferred::Evidence;
 use super::quarantine::Raised;
 use super::{Checker, Stream};
 
@@ -40,11 +38,18 @@ struct Pool {
     most_used: u64,
 }
 
+/// A buffer's pool, and its parts of that pool's figures.
+struct Home {
+    pool: Id,
+    taken: u64,
+    used: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Pools {
     by_handle: HashMap<Id, Pool>,
-    /// The pool of each buffer that is live or held, and its part of [`Pool::taken`].
-    homes: ByBuffer<(Id, u64)>,
+    /// Of each buffer that is live or held.
+    homes: ByBuffer<Home>,
     made: u32,
     pub has_exact_one: bool,
 }
@@ -76,27 +81,45 @@ impl Pools {
     /// The program has asked a pool for this buffer, whose block may not be the pool's own.
     pub fn allocated(&mut self, handle: Id, buffer: BufferRef, record: &Buffer, is_its_own: bool) {
         let taken = if is_its_own { record.block.len } else { 0 };
-        self.homes.insert(buffer, (handle, taken));
+        self.homes.insert(
+            buffer,
+            Home {
+                pool: handle,
+                taken,
+                used: record.user.len,
+            },
+        );
         let pool = self.pool(handle);
         pool.taken += taken;
         pool.used += record.user.len;
         pool.most_used = pool.most_used.max(pool.used);
     }
 
-    pub fn freed(&mut self, buffer: BufferRef, record: &Buffer) {
-        if let Some(&(handle, _)) = self.homes.get(buffer) {
-            self.pool(handle).used -= record.user.len;
+    pub fn has(&self, buffer: BufferRef) -> bool {
+        self.homes.get(buffer).is_some()
+    }
+
+    pub fn freed(&mut self, buffer: BufferRef) {
+        if let Some(home) = self.homes.get_mut(buffer) {
+            let (pool, used) = (home.pool, std::mem::take(&mut home.used));
+            self.pool(pool).used -= used;
         }
     }
 
+    /// It need not have been freed first.
     pub fn released(&mut self, buffer: BufferRef) {
-        if let Some((handle, taken)) = self.homes.remove(buffer) {
-            self.pool(handle).taken -= taken;
+        if let Some(Home { pool, taken, used }) = self.homes.remove(buffer) {
+            let pool = self.pool(pool);
+            pool.taken -= taken;
+            pool.used -= used;
         }
     }
 
     fn blocks_of(&self, handle: Id) -> impl Iterator<Item = BufferRef> {
-        let own = self.homes.iter().filter(move |(_, home)| home.0 == handle);
+        let own = self
+            .homes
+            .iter()
+            .filter(move |(_, home)| home.pool == handle);
         own.map(|(buffer, _)| buffer)
     }
 
@@ -155,18 +178,17 @@ impl Checker {
     }
 
     /// Gives a pool back what the quarantine has of it, on a `stream` of devsan's if its device
-    /// would wait. Nothing of the program's is waited for.
+    /// would wait. Nothing of the program's is waited for, so blocks stay that it may be using.
     pub fn drain_pool(&self, handle: Id, stream: Option<&dyn Stream>) {
         self.reclaim_loans();
         let mut blocks: Vec<_> = self.state().pools.blocks_of(handle).collect();
         blocks.sort_unstable();
-        self.settle(&blocks, Evidence::AskFences);
 
         let mut state = self.state();
         blocks.retain(|&buffer| state.shadow.discharge(buffer));
         let _leaving = Raised::leaving(self, &mut state);
         drop(state);
-        self.verify(&blocks, Reason::default());
+        let blocks = self.verify_leaving(blocks);
         let order = stream.map(|it| self.order(it));
         blocks.into_iter().for_each(|it| self.release(it, order));
         self.unmap_idle_slots(false);

@@ -3,6 +3,7 @@
 use devsan_shadow::{Block, BufferRef, DeviceId};
 
 use super::canaries::Reason;
+use super::deferred::Evidence;
 use super::ordered::Order;
 use super::slots::Fate;
 use super::{Checker, Code, State};
@@ -80,7 +81,6 @@ impl Checker {
             result => return result,
         }
         let _short = Raised::new(self, &mut self.state(), |traffic| &mut traffic.short);
-        self.state().shadow.note_shortage();
         self.reclaim_loans();
         if self.drain(None) {
             self.warn(
@@ -93,7 +93,7 @@ impl Checker {
             backoff.pause();
         }
         self.unmap_idle_slots(true);
-        real()
+        real().inspect(|_| self.state().shadow.note_shortage())
     }
 
     /// The same for a call that has no result but its status.
@@ -124,11 +124,27 @@ impl Checker {
         let _leaving = Raised::leaving(self, &mut state);
         drop(state);
 
-        self.verify(&leaving, Reason::default());
+        let leaving = self.verify_leaving(leaving);
         let unwanted = self.state().keep_spares(device, leaving, 0);
         for buffer in unwanted.into_iter().chain(excess) {
             self.release(buffer, None);
         }
+    }
+
+    /// Verifies blocks that have left the quarantine, and returns them. Those go back in whose streams
+    /// have yet to get to their frees.
+    pub(super) fn verify_leaving(&self, mut leaving: Vec<BufferRef>) -> Vec<BufferRef> {
+        self.settle(&leaving, Evidence::AskFences);
+        let mut state = self.state();
+        let State {
+            deferred, shadow, ..
+        } = &mut *state;
+        for early in leaving.extract_if(.., |it| deferred.behind(*it).is_some()) {
+            shadow.readmit(early);
+        }
+        drop(state);
+        self.verify(&leaving, Reason::default());
+        leaving
     }
 
     /// Verifies and releases all that is held of one device, or of all. Returns whether a buffer had
@@ -142,14 +158,16 @@ impl Checker {
                 state.slots.destine(block, Fate::Abandoned);
             }
         }
-        let drained = [state.shadow.drain(device), unsettled.clone()].concat();
+        let mut drained = state.shadow.drain(device);
+        drained.extend(&unsettled);
         let _leaving = Raised::leaving(self, &mut state);
         drop(state);
+        let is_unread = !self.is_ending() && !self.inspect_early(&drained);
         self.verify(&drained, Reason::default());
         drained
             .into_iter()
             .for_each(|buffer| self.release(buffer, None));
-        !unsettled.is_empty()
+        is_unread || !unsettled.is_empty()
     }
 
     /// `order` is the stream that the call is about, if it may not wait.

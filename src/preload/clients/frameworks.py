@@ -23,17 +23,21 @@ def _tell_devsan(cupy_pool: str) -> None:
 
 def _replace_cupys_pool(cuda: "Any") -> None:
     """The import of `cupy` ends by setting its pool as the allocator. That one call is changed."""
+    import gc
     import os
 
     set_allocator = cuda.set_allocator
 
     def allocate(size: int) -> object:
-        try:
-            return cuda.malloc_async(size)
-        except cuda.runtime.CUDARuntimeError as error:
-            if error.status == OUT_OF_MEMORY:
-                raise cuda.memory.OutOfMemoryError(size, 0) from None
-            raise
+        for _ in range(2):
+            try:
+                return cuda.malloc_async(size)
+            except cuda.runtime.CUDARuntimeError as error:
+                if error.status != OUT_OF_MEMORY:
+                    raise
+            # As the pool does, for arrays that only a cycle keeps alive.
+            gc.collect()
+        raise cuda.memory.OutOfMemoryError(size, 0)
 
     def set_first_allocator(pooled: object) -> None:
         cuda.set_allocator = set_allocator
@@ -100,8 +104,11 @@ class _Finder:
 
             def run_and_change(module: "Any") -> None:
                 run(module)
-                if module.__name__ in _CHANGES:
-                    _CHANGES.pop(module.__name__)(module)
+                try:
+                    if module.__name__ in _CHANGES:
+                        _CHANGES.pop(module.__name__)(module)
+                except AttributeError as error:
+                    print(f"devsan: pools=off leaves this {name} as it is: {error}", file=sys.stderr)
 
             loader.exec_module = run_and_change
         return spec

@@ -8,7 +8,7 @@ use super::journal::Journal;
 use super::{counters, output, required, resolve};
 use devsan_common::report::record::{Event, Finding};
 use devsan_common::report::suppressions::Suppressions;
-use devsan_common::report::text::{LEAK_REMEDIES, dedup_token, headline};
+use devsan_common::report::text::{dedup_token, headline};
 
 /// Past these, devsan says so, and goes on counting for the exit code and for scopes.
 const MOST_FINDINGS: usize = 10_000;
@@ -196,10 +196,10 @@ impl Ledger {
         }
     }
 
-    /// Ends the first report of leaks.
-    pub fn name_remedies(&mut self) {
-        if self.said.insert(LEAK_REMEDIES.into()) {
-            output::print(|_| LEAK_REMEDIES.into());
+    /// Ends the first report that this is of use to.
+    pub fn hint(&mut self, text: &str) {
+        if self.said.insert(text.into()) {
+            output::print(|_| text.into());
         }
     }
 

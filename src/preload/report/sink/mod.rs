@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use devsan_common::report::record::{Event, Finding, NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
 use devsan_common::report::suppressions::Suppressions;
+use devsan_common::report::text::LEAK_REMEDIES;
 use devsan_common::unchecked;
 use devsan_shadow::{self as shadow, Described, Kind, Leak, ScopeId, Site};
 
@@ -29,6 +30,9 @@ use super::{describe, kernels, symbolize};
 use crate::clients::Debtor;
 use crate::sys::{self, Lock, with_room};
 use crate::{clients, options};
+
+const TRACING: &str =
+    "HINT: trace_faults=1 names the one kernel, its thread and its source line.\n";
 
 static LEDGER: Lock<Option<Ledger>> = Lock::new(None);
 /// What the ledger knows too, for an exit that cannot wait for its lock.
@@ -87,6 +91,10 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
             && clients::runtime_owns(&symbolize::names(stack), Debtor::Process);
         (!is_on_purpose).then(|| resolve::finding(&finding))
     });
+    let is_cudas = matches!(&finding.problem, shadow::Problem::DeviceFault { reason, .. } if reason.starts_with("CUDA_"));
+    if counted && is_cudas && !options::get().trace_faults {
+        with_ledger(|ledger| ledger.hint(TRACING));
+    }
     halt_if_asked(usize::from(counted))
 }
 
@@ -109,7 +117,7 @@ pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId
     });
     let count = counted.count();
     if count > 0 {
-        with_ledger(Ledger::name_remedies);
+        with_ledger(|ledger| ledger.hint(LEAK_REMEDIES));
     }
     halt_if_asked(count)
 }

@@ -222,12 +222,14 @@ impl Context {
 /// Passes a status on to the program. News of a fault may come with any call after it.
 #[inline]
 pub fn watched(call: &Call, status: Status) -> Status {
-    if (status.fault().is_some() || status.is_stop())
-        && let Some(context) = Context::current()
-    {
+    if status.fault().is_none() && !status.is_stop() {
+        return status;
+    }
+    let status = core_dump::usual_error().unwrap_or(status);
+    if let Some(context) = Context::current() {
         context.watch(call, status);
     }
-    core_dump::usual_error(status)
+    status
 }
 
 /// A primary context keeps its handle from one life to the next, so one thread must not start it

@@ -1,8 +1,9 @@
 //! The driver's small core dump, which tells which kernel faulted, and where.
 //!
-//! It is asked for only with guard pages, because it changes what the driver answers. Unless the
+//! It is asked for only under `trace_faults`, because it changes what the driver answers. Unless the
 //! process is to abort, the wait that should have failed succeeds, and so does every call for some
-//! 200 ms. The dump is whole by then. So no success of a wait is believed while there is a dump.
+//! 200 ms. So no success of a wait is believed while there is a dump. That dump is whole by then,
+//! unless the fault was a store whose thread had already ended: then nothing tells before the next wait.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -24,7 +25,7 @@ use super::driver::apart_from_captures;
 use super::stream::cuStreamQuery;
 use super::{DRIVER, dump_tables};
 use crate::checker::Code;
-use crate::process::checker;
+use crate::options;
 use crate::process::hook::hooks;
 use crate::report::sink;
 use crate::sys::library::imports;
@@ -55,7 +56,8 @@ struct Dumps {
 #[derive(Default)]
 struct Latest {
     culprit: Option<Culprit>,
-    is_assertion: bool,
+    /// What the driver would have told with no dump, if it tells something else.
+    usual_error: Option<Status>,
     /// The contexts that have owned up to this dump or an earlier one.
     dead: Vec<DeviceId>,
 }
@@ -90,7 +92,7 @@ pub fn prepare(context_flags: u32) {
     DUMPS.get_or_init(|| {
         let is_users = |name: &str| name.starts_with("CUDA_") && name.contains("COREDUMP");
         let is_taken = || std::env::vars_os().any(|(name, _)| name.to_str().is_some_and(is_users));
-        (checker().is_guarding() && !is_taken()).then(Dumps::request)?
+        (options::get().trace_faults && !is_taken()).then(Dumps::request)?
     });
 }
 
@@ -170,7 +172,12 @@ impl Dumps {
             let exception = read
                 .ok()
                 .and_then(|()| with_room(|| dump_tables::exception(&dump)));
-            latest.is_assertion = exception.as_ref().is_some_and(|it| it.is_assertion);
+            latest.usual_error = exception.as_ref().and_then(|it| match it.kind {
+                Some(dump_tables::ASSERTION) => Some(ERROR_ASSERT),
+                Some(_) => None,
+                // A trap is no exception, and its kernel runs on into some other error.
+                None => Some(ERROR_LAUNCH_FAILED),
+            });
             latest.culprit = exception.and_then(|it| it.culprit);
         }
         latest
@@ -219,12 +226,9 @@ pub fn awaited_stream(status: Status, stream: Handle) -> Status {
     awaited(status, || unsafe { cuStreamQuery(stream) })
 }
 
-/// After a dump, the driver tells a failed assertion as it does any failed launch.
-#[inline]
-pub fn usual_error(status: Status) -> Status {
-    let is_assertion =
-        status == ERROR_LAUNCH_FAILED && ours().is_some_and(|it| it.latest().is_assertion);
-    if is_assertion { ERROR_ASSERT } else { status }
+/// After a dump, the driver has other errors for a failed assertion and for a trap.
+pub fn usual_error() -> Option<Status> {
+    ours()?.latest().usual_error
 }
 
 /// Who is to blame for the fault that the driver has just told of.

@@ -19,7 +19,7 @@ const THREADS: u32 = 0x8000_000f;
 const ARGUMENTS: u32 = 0x8000_0012;
 
 /// The exception of a failed assertion.
-const ASSERTION: u32 = 12;
+pub const ASSERTION: u32 = 12;
 
 // The offsets of fields in each kind of row.
 mod grid {
@@ -45,7 +45,8 @@ mod thread {
 }
 
 pub struct Exception {
-    pub is_assertion: bool,
+    /// `None` if neither a thread nor a multiprocessor has one.
+    pub kind: Option<u32>,
     pub culprit: Option<Culprit>,
 }
 
@@ -211,7 +212,7 @@ pub fn exception(bytes: &[u8]) -> Option<Exception> {
         |it| it.u32(thread::EXCEPTION),
     );
     Some(Exception {
-        is_assertion: kind == Some(ASSERTION),
+        kind,
         culprit: dump.culprit(thread, unit),
     })
 }

@@ -17,6 +17,7 @@ use crate::checker::{
     self, Call, Code, DeviceError, Fence, Free, Progress, Reader, Request, Room, Timing,
     by_copying, output, write_host,
 };
+use crate::clients;
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::Out;
@@ -35,7 +36,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Pointer, stream: Handle) -> Status =
     |call, _, next| match free(call, address, stream, |block| next(block, stream)) {
         // A framework's cache would not have told, and PyTorch aborts if the free of a tensor fails.
-        status if status.is_fatal() && checker().stands_in_for_pools() => SUCCESS,
+        status if status.is_fatal() && checker().stands_in_for_pools() && clients::bypasses_pool(call.site().stack) => SUCCESS,
         status => status,
     };
 }
@@ -43,7 +44,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 fn free(call: &Call, address: Pointer, stream: Handle, real: impl Fn(Pointer) -> Status) -> Status {
     let Some(mut running) = Running::of(call, stream) else {
         let capturing = capture::lending(Stream::named(call, stream));
-        let is_lent = capturing.is_some() && checker().take_back(call, address, capturing);
+        let is_lent = capturing.is_some_and(|it| checker().free_in_capture(call, address, it));
         return if is_lent {
             SUCCESS
         } else {
