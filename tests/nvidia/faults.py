@@ -38,5 +38,5 @@ def run(bench: Bench) -> None:
         return [how, wait, *errors, "as expected" if is_right else "FAILED"]
 
     cases = [case for case in CASES if bench.wants(f"fault {' '.join(case)}")]
-    head = ["failure", "wait", "plain error", "with guard pages", "report"]
+    head = ["failure", "wait", "plain error", "with trace_faults", "report"]
     print_table(head, in_parallel(judge, cases))

@@ -28,6 +28,7 @@ def array_bug(name: str, kind: str, options: str = "strict=1") -> list[Case]:
 ARRAY_BUGS = [
     array_bug("underflow", "buffer-underflow"),
     array_bug("far-write", "device-fault"),
+    array_bug("far-write", "device-fault", "strict=1 trace_faults=1"),
     array_bug("read-past-end", "device-fault"),
     array_bug("read-before-start", "device-fault", "strict=1 guard_pages=front"),
     array_bug("stale-address", "use-after-free"),
@@ -123,6 +124,11 @@ def run(bench: Bench) -> None:
     if bench.wants("sharing"):
         sharing = bench.run([*bench.checked("pools=off"), *command("with_torch.py share")])
         bench.expect("devsan: under pools=off" in sharing.stderr, f"sharing: {sharing}")
+    if bench.wants("manual"):
+        example = bench.scratch / "fill.py"
+        example.write_text((REPO / "docs/python.md").read_text().split("```")[1].removeprefix("python\n"))
+        outcome = bench.run([*bench.checked("pools=off"), sys.executable, example])
+        bench.expect(outcome.kinds == {"buffer-overflow"}, f"the manual's example: {outcome}")
     if bench.wants("pytest"):
         run_pytest(bench)
 

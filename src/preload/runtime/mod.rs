@@ -27,6 +27,7 @@ mod cuda;
 mod headers;
 mod hip;
 mod hsa;
+mod nodes;
 mod ze;
 
 use std::sync::Arc;

@@ -12,16 +12,16 @@ operators = list(op_db)
 random.Random(seed).shuffle(operators)
 warnings.simplefilter("ignore")
 
-samples, refused = 0, []
+samples, refused = 0, set()
 for operator in operators[part::parts]:
     supported = operator.supported_dtypes("cuda")
     dtype = torch.float32 if torch.float32 in supported else min(supported, key=str, default=None)
-    try:
-        for sample in operator.sample_inputs("cuda", dtype) if dtype else ():
+    for sample in operator.sample_inputs("cuda", dtype) if dtype else ():
+        try:
             operator(sample.input, *sample.args, **sample.kwargs)
             samples += 1
-    except RuntimeError:
-        refused.append(operator.full_name)
+        except RuntimeError as error:
+            refused.add(f"{operator.full_name}: {str(error)[:60]}")
     # After a fault, this raises.
     torch.cuda.synchronize()
-print(f"{len(operators[part::parts])} operators, {samples} samples, refused: {refused}")
+print(f"{len(operators[part::parts])} operators, {samples} samples, refused: {sorted(refused)}")

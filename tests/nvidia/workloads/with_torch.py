@@ -59,6 +59,8 @@ def train(mode: str) -> None:
     for [batch] in batches:
         print(run(batch.cuda(non_blocking=True)).item().hex())
         torch.cuda.empty_cache()
+    if compiled:
+        print("graphs skipped:", torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])
 
 
 def double(_rank: int, held: list[Tensor]) -> None:

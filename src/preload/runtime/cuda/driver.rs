@@ -23,7 +23,7 @@ imports! { in DRIVER;
     fn cuKernelGetName(name: Out<Text>, kernel: Handle) -> Status;
     fn cuFuncGetParamInfo(function: Handle, index: usize, offset: Out<usize>, size: Out<usize>) -> Status;
     fn cuKernelGetParamInfo(kernel: Handle, index: usize, offset: Out<usize>, size: Out<usize>) -> Status;
-    fn cuGraphGetNodes(graph: Handle, nodes: Out<Handle>, count: Out<usize>) -> Status;
+    fn cuGraphGetNodes(graph: Handle, nodes: Out<u64>, count: Out<usize>) -> Status;
     fn cuGraphNodeGetType(node: Handle, kind: Out<u32>) -> Status;
     fn cuGraphKernelNodeGetParams_v2(node: Handle, parameters: Out<KernelNode>) -> Status;
     fn cuGraphMemcpyNodeGetParams(node: Handle, parameters: Out<Copy3d>) -> Status;

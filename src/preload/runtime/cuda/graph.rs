@@ -9,7 +9,7 @@ use super::{API, DRIVER, event, launch};
 use crate::checker::{Call, Code, Command, Node, output, unless_refused};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::runtime::arguments;
+use crate::runtime::{arguments, nodes};
 use crate::sys::{In, Out};
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
@@ -71,7 +71,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         // SAFETY: as above.
         |call, pass, _| edit(call, (executable, node), pass, || vec![unsafe { launching(node, kernel.get()) }]);
     fn cuGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, child: Handle) -> Status =
-        |call, pass, _| edit(call, (executable, node), pass, || commands_in(child));
+        |call, pass, _| edit(call, (executable, node), pass, || nodes::as_one(nodes_of(child)));
     fn cuGraphExecEventRecordNodeSetEvent(executable: Handle, node: Handle, event: Handle) -> Status =
         |call, pass, _| edit(call, (executable, node), pass, || vec![Command::Record(event::marker(event))]);
     fn cuGraphExecNodeSetParams(executable: Handle, node: Handle, any: Any) -> Status = |call, pass, _| {
@@ -202,7 +202,7 @@ unsafe fn commands_from(node: Handle, any: Any) -> Vec<Command> {
     // SAFETY: that is what such nodes have, and the caller's promise.
     unsafe {
         if let Some(child) = parameters(any, GRAPH_NODE_TYPE_GRAPH) {
-            commands_in(child)
+            nodes::as_one(nodes_of(child))
         } else if let Some(event) = parameters(any, GRAPH_NODE_TYPE_EVENT_RECORD) {
             vec![Command::Record(event::marker(event))]
         } else if let Some(kernel) = parameters(any, GRAPH_NODE_TYPE_KERNEL) {
@@ -213,30 +213,11 @@ unsafe fn commands_from(node: Handle, any: Any) -> Vec<Command> {
     }
 }
 
-fn commands_in(child: Handle) -> Vec<Command> {
-    nodes_of(child)
-        .into_iter()
-        .flat_map(|it| it.commands)
-        .collect()
-}
-
 fn nodes_of(graph: Handle) -> Vec<Node> {
-    // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
-    let handles = || unsafe {
-        let mut count = output(|count| cuGraphGetNodes(graph, Out::NULL, count))?;
-        let mut nodes = vec![0; count];
-        if count > 0 {
-            cuGraphGetNodes(graph, Out::to_all(&mut nodes), Out::to(&mut count)).result()?;
-        }
-        Ok::<_, Status>(nodes)
-    };
-    let node = |handle| Node {
-        handle: handle as u64,
-        commands: commands_of(handle).unwrap_or_else(|_| vec![Command::Unknown]),
-    };
-    handles().map_or_else(
-        |_| vec![Node::unknown()],
-        |it| it.into_iter().map(node).collect(),
+    nodes::read(
+        // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
+        |out, count| unsafe { cuGraphGetNodes(graph, out, count) },
+        |node| commands_of(node as Handle),
     )
 }
 
@@ -247,7 +228,9 @@ fn commands_of(node: Handle) -> Result<Vec<Command>, Status> {
         match output(|kind| cuGraphNodeGetType(node, kind))? {
             GRAPH_NODE_TYPE_EMPTY => return Ok(Vec::new()),
             GRAPH_NODE_TYPE_GRAPH => {
-                return output(|it| cuGraphChildGraphNodeGetGraph(node, it)).map(commands_in);
+                return output(|it| cuGraphChildGraphNodeGetGraph(node, it))
+                    .map(nodes_of)
+                    .map(nodes::as_one);
             }
             GRAPH_NODE_TYPE_MEMCPY => {
                 Command::Transfer(output(|it| cuGraphMemcpyNodeGetParams(node, it))?.sides())

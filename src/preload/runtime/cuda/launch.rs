@@ -7,6 +7,7 @@ use smallvec::smallvec;
 
 use super::DRIVER;
 use super::abi::*;
+use super::context::watched;
 use super::driver::*;
 use super::stream::{Stream, enqueue};
 use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
@@ -87,7 +88,9 @@ unsafe fn launch(
     // SAFETY: the caller's promise.
     let step = unsafe { arguments::launch(call, &signature(function), each, extra) };
     // A first launch loads the kernel, and may grow the memory for local variables.
-    stream.submit(call, smallvec![step], || checker().with_memory(real))
+    let lane = stream.context().map(|it| stream.lane_in(&it));
+    let real = || checker().with_memory(real);
+    watched(call, checker().submit(call, lane, smallvec![step], real))
 }
 
 fn unseen_arguments(call: &Call, function: Handle) -> Step {

@@ -24,7 +24,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
             unsafe { ([dsts, srcs, sizes].map(|it| it.array(count)), attributes.array(attribute_count)) };
         if attributes.iter().any(|it| it.flags & COPY_NOT_PLAIN != 0) {
             sink::warn("a hipMemcpyBatchAsync with swaps or indirect copies is not checked");
-            return enqueue(call, stream, call.work(Uses::new()), pass);
+            return enqueue(call, stream, call.other_work(), pass);
         }
         let each = dsts.iter().zip(srcs).zip(sizes);
         copies(call, each.map(|((&dst, &src), &size)| Sides::linear(dst, src, size)), failed, stream, pass)

@@ -14,7 +14,7 @@ use super::{API, HIP, context, event, launch, memory};
 use crate::checker::{Call, Code, Command, Node, Sides, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::runtime::arguments;
+use crate::runtime::{arguments, nodes};
 use crate::sys::library::imports;
 use crate::sys::{In, Lock, Map, Out, map};
 
@@ -109,7 +109,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
         edit(call, (executable, node), pass, || vec![kernel.get().map_or(Command::Unknown, |it| unsafe { it.command() })])
     };
     fn hipGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, child: Handle) -> Status =
-        |call, pass, _| edit(call, (executable, node), pass, || commands_in(child));
+        |call, pass, _| edit(call, (executable, node), pass, || nodes::as_one(nodes_of(child)));
     fn hipGraphExecEventRecordNodeSetEvent(executable: Handle, node: Handle, event: Handle) -> Status =
         |call, pass, _| edit(call, (executable, node), pass, || vec![Command::Record(event::marker(event))]);
     fn hipGraphNodeSetEnabled(executable: Handle, node: Handle, enabled: u32) -> Status =
@@ -241,28 +241,11 @@ impl KernelNode {
     }
 }
 
-fn commands_in(child: Handle) -> Vec<Command> {
-    nodes_of(child)
-        .into_iter()
-        .flat_map(|it| it.commands)
-        .collect()
-}
-
 fn nodes_of(graph: Handle) -> Vec<Node> {
-    // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
-    let handles = || unsafe {
-        let mut count = output(|count| hipGraphGetNodes(graph, Out::NULL, count))?;
-        let mut nodes = vec![0; count];
-        hipGraphGetNodes(graph, Out::to_all(&mut nodes), Out::to(&mut count)).result()?;
-        Ok::<_, Status>(nodes)
-    };
-    let node = |handle| Node {
-        handle,
-        commands: commands_of(graph, handle).unwrap_or_else(|_| vec![Command::Unknown]),
-    };
-    handles().map_or_else(
-        |_| vec![Node::unknown()],
-        |it| it.into_iter().map(node).collect(),
+    nodes::read(
+        // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
+        |out, count| unsafe { hipGraphGetNodes(graph, out, count) },
+        |node| commands_of(graph, node),
     )
 }
 
@@ -274,7 +257,9 @@ fn commands_of(graph: Handle, node: Handle) -> Result<Vec<Command>, Status> {
         {
             NODE_EMPTY => return Ok(Vec::new()),
             NODE_GRAPH => {
-                return output(|it| hipGraphChildGraphNodeGetGraph(node, it)).map(commands_in);
+                return output(|it| hipGraphChildGraphNodeGetGraph(node, it))
+                    .map(nodes_of)
+                    .map(nodes::as_one);
             }
             NODE_MEMSET => {
                 Command::Transfer(output(|it| hipGraphMemsetNodeGetParams(node, it))?.sides())

@@ -1,7 +1,7 @@
 //! Calls that name memory, and neither read nor write it. HIP would take padding and freed buffers
 //! for allocated.
 
-use devsan_shadow::{Span, Uses};
+use devsan_shadow::Span;
 use smallvec::smallvec;
 
 use super::abi::recent::{LOCATION_DEVICE, Location};
@@ -71,7 +71,7 @@ fn prefetch(call: &Call, target: Ordinal, handle: Handle, real: impl FnOnce() ->
     checker().submit(
         call,
         stream.map(|it| it.lane),
-        smallvec![call.work(Uses::new())],
+        smallvec![call.other_work()],
         real,
     )
 }

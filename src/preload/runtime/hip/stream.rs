@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use devsan_shadow::{Lane, Marker, Step, Uses};
+use devsan_shadow::{Lane, Marker, Step};
 use smallvec::smallvec;
 
 use super::abi::*;
@@ -64,7 +64,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipSignalExternalSemaphoresAsync(list: Pointer, values: Pointer, count: u32, stream: Handle) -> Status =
         |call, pass, _| enqueue(call, stream, Step::Notify, pass);
     fn hipGraphicsMapResources | hipGraphicsUnmapResources | hipMemMapArrayAsync(first: u64, second: u64, stream: Handle)
-        -> Status = |call, pass, _| enqueue(call, stream, call.work(Uses::new()), pass);
+        -> Status = |call, pass, _| enqueue(call, stream, call.other_work(), pass);
     fn hipLaunchHostFunc | hipLaunchHostFunc_spt(stream: Handle, function: Pointer, data: Pointer) -> Status =
         |call, pass, _| enqueue(call, stream, Step::Notify, pass);
     fn hipStreamAddCallback | hipStreamAddCallback_spt(
