@@ -53,7 +53,10 @@ def compare(
     works = [work for work in works if bench.wants(f"{work} {plain[-1]}")]
     if not works:
         return
-    tools = {"plain": plain, **{f"devsan {it}".strip(): [*bench.checked(it), *plain] for it in modes}}
+    tools = {
+        "plain": plain,
+        **{f"devsan {it}".strip(): [*bench.checked(it), *plain] for it in modes},
+    }
     peer = {PEER[0]: [*PEER, *plain]} if bench.has_peer else {}
     turns = [*tools.items()] * processes + [*peer.items()]
     rows = []
@@ -64,7 +67,9 @@ def compare(
         for work in works:
             is_once = work.startswith("first") or work == "memory"
             # Compute Sanitizer would take minutes over a model's first steps.
-            taking_part = [it for it in workers if it[0] in tools or not work.startswith("first-40")]
+            taking_part = [
+                it for it in workers if it[0] in tools or not work.startswith("first-40")
+            ]
             if work in STEPS:
                 for worker in [worker for tool, worker in workers if tool in tools]:
                     worker.time("warm-up")
@@ -90,8 +95,15 @@ def compare(
 def run(bench: Bench) -> None:
     # What is timed from a cold start comes first.
     works = ["launch", "allocate-launch-free-1KB"]
-    works = [*(f"first-1000-{work}" for work in works), *works, "allocate-launch-free-8MB", "kernel"]
+    works = [
+        *(f"first-1000-{work}" for work in works),
+        *works,
+        "allocate-launch-free-8MB",
+        "kernel",
+    ]
     compare(bench, works, [bench.nvcc("time_calls.cu", "-O2")], ["", "guard_pages=back"])
     for model in STEPS:
         command: Command = [sys.executable, WORKLOADS / "time_steps.py", model]
-        compare(bench, [f"first-40-{model}", model, "memory"], command, ["", "pools=off", "strict=1"], 3)
+        compare(
+            bench, [f"first-40-{model}", model, "memory"], command, ["", "pools=off", "strict=1"], 3
+        )

@@ -126,7 +126,9 @@ def run(bench: Bench) -> None:
         bench.expect("devsan: under pools=off" in sharing.stderr, f"sharing: {sharing}")
     if bench.wants("manual"):
         example = bench.scratch / "fill.py"
-        example.write_text((REPO / "docs/python.md").read_text().split("```")[1].removeprefix("python\n"))
+        example.write_text(
+            (REPO / "docs/python.md").read_text().split("```")[1].removeprefix("python\n")
+        )
         outcome = bench.run([*bench.checked("pools=off"), sys.executable, example])
         bench.expect(outcome.kinds == {"buffer-overflow"}, f"the manual's example: {outcome}")
     if bench.wants("pytest"):
@@ -147,7 +149,9 @@ def run_operators(bench: Bench) -> None:
     runs = [(mode, seed) for mode in ["pools=off", "strict=1"] for seed in [1, 2]]
     parts = [(mode, f"{seed}-{part}-{PARTS}") for mode, seed in runs for part in range(PARTS)]
     command: Command = [sys.executable, WORKLOADS / "operators.py"]
-    outcomes = in_parallel(lambda it: bench.run([*bench.checked(it[0]), *command, it[1]], 400), parts)
+    outcomes = in_parallel(
+        lambda it: bench.run([*bench.checked(it[0]), *command, it[1]], 400), parts
+    )
     rows = []
     for part, outcome in zip(parts, outcomes, strict=True):
         is_right = bench.expect(outcome.code == 0 and not outcome.warnings, f"{part}: {outcome}")

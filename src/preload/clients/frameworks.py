@@ -108,7 +108,9 @@ class _Finder:
                     if module.__name__ in _CHANGES:
                         _CHANGES.pop(module.__name__)(module)
                 except AttributeError as error:
-                    print(f"devsan: pools=off leaves this {name} as it is: {error}", file=sys.stderr)
+                    print(
+                        f"devsan: pools=off leaves this {name} as it is: {error}", file=sys.stderr
+                    )
 
             loader.exec_module = run_and_change
         return spec

@@ -19,7 +19,9 @@ def test_workspaces_are_no_leaks():
     cupy.fft.fft(cupy.random.random(10007) @ cupy.ones((10007, 1031))).get()
 
 
-@pytest.mark.parametrize("ones", [lambda n: torch.ones(n, device="cuda"), cupy.ones], ids=["torch", "cupy"])
+@pytest.mark.parametrize(
+    "ones", [lambda n: torch.ones(n, device="cuda"), cupy.ones], ids=["torch", "cupy"]
+)
 def test_bug_leak(ones):
     LEFT_BEHIND.append(ones(100))
 

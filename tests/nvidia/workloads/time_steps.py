@@ -66,7 +66,9 @@ def device_bytes() -> int:
 
 
 def transformer() -> torch.nn.Module:
-    return torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), 4)
+    return torch.nn.TransformerEncoder(
+        torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), 4
+    )
 
 
 STEPS: dict[str, Callable[[], Callable[[], None]]] = {
