@@ -73,7 +73,7 @@ impl Placement {
     pub const PLAIN: Self = Self { front: 0, back: 0 };
 }
 
-/// Who answers for a buffer: for its leak while it lives, and for a late write once it is freed.
+/// Who is blamed for a buffer's leak while it lives, and for a late write once it is freed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
     Process,

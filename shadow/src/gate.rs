@@ -31,7 +31,7 @@ impl Gate {
     }
 
     /// Turns new threads away and waits for those inside. Exactly one caller gets `true`, and has
-    /// the driver to itself for the last rites.
+    /// the driver to itself for its final work.
     pub fn close(&self) -> bool {
         let first = self.state.fetch_or(CLOSED, AcqRel) & CLOSED == 0;
         while self.state.load(Acquire) != CLOSED {

@@ -1,5 +1,5 @@
 //! Which leaked buffers the program still points to. Any word that lies in a block or a buffer counts
-//! as a pointer to it, so a buffer can be taken for reachable by chance, and never for lost.
+//! as a pointer to it, so chance can make a lost buffer look reachable, but not the reverse.
 
 use super::{HeapBlock, Maker};
 use crate::Span;

@@ -194,7 +194,7 @@ impl Checker {
         !attached.inherited && !attached.lost.load(Relaxed) && !self.is_exiting()
     }
 
-    /// Whether canaries can be written and read in this kind of memory now.
+    /// Whether canaries can be written and read in this kind of memory now. Guard pages play no part.
     pub(super) fn can_guard(&self, attached: &Attached, memory: Memory) -> bool {
         let works = memory == Memory::Host || attached.keeps_canaries.get() != Some(&false);
         works && self.is_usable(attached) && attached.device.is_alive()

@@ -1,9 +1,9 @@
 //! The one place that joins the shadow map to a device. Every rule is written here, once for all
 //! vendors: a hook decodes its arguments, makes one call to a [`Checker`] and translates the result.
 //!
-//! A checker has no statics. It knows the world through three traits: [`Device`] for a GPU,
-//! [`Caller`] for the program, and [`Sink`] for its findings. Its lock is never held while it calls
-//! any of them.
+//! A checker has no statics. It knows the world through traits: [`Device`], [`Stream`] and
+//! [`VirtualMemory`] for a GPU, [`Caller`] and [`HostHeap`] for the program, and [`Sink`] for its
+//! findings. Its lock is never held while it calls a driver or the sink.
 
 mod access;
 mod allocate;
@@ -139,7 +139,7 @@ pub struct Checker {
     nan_fill: AtomicBool,
     require_wait: AtomicBool,
     stands_in_for_pools: bool,
-    /// Its least size.
+    /// `quarantine_mb` in bytes. An elastic quarantine may hold more.
     quarantine: u64,
     sink: Box<dyn Sink>,
     /// The part of the map that needs no lock.

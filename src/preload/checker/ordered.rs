@@ -77,7 +77,7 @@ pub trait Fence: Send + Sync {
     fn release_after(&self, block: Block);
 }
 
-/// The last step of devsan's on a block.
+/// The fence after devsan's latest work on a block, and the stream that it is in.
 #[derive(Clone)]
 pub(super) struct Behind {
     pub lane: Lane,
@@ -130,7 +130,7 @@ impl Checker {
         Order { stream, serial }
     }
 
-    /// A spare comes with what it is `behind`, and has its redzones already.
+    /// Records a new stream-ordered buffer. A spare has its redzones already, and `behind` is its last fence.
     pub(super) fn adopt_in_order(
         &self,
         call: &Call,
@@ -165,7 +165,7 @@ impl Checker {
         let (site, scope, lane) = (call.site(), call.scope(), stream.lane());
         let state = &mut *self.state();
         let buffer = state.shadow.insert(record);
-        // Behind nothing slow, a lane is busy with devsan's own fills, which prove nothing.
+        // A lane with nothing slow in it may be busy only with devsan's fills, which prove nothing.
         let awaited = buffer.filter(|_| state.shadow.is_occupied(lane));
         let uses = awaited
             .map(|buffer| Use {

@@ -1,4 +1,4 @@
-//! The books of [guard pages](super::guard): which slots there are, and which have no buffer.
+//! The bookkeeping of [guard pages](super::guard): which slots there are, and which have no buffer.
 
 use std::collections::{BTreeMap, VecDeque};
 

@@ -2,8 +2,8 @@
 //!
 //! ROCr has three queues for the copies of a GPU. Each runs in order, so one copy that depends on
 //! a signal holds back all that follows, perhaps until the very thread that is inside a hook sets
-//! it. So once the program has made such a copy, a queue is
-//! used only after a harmless probe has come through it.
+//! it. So once the program has made such a copy, a queue is used only after a harmless probe has
+//! come through it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
