@@ -200,7 +200,7 @@ impl Checker {
             || trial().is_some_and(|span| unsafe { self.passes_round_trip(attached, span) });
         let can_arm =
             self.can_arm(attached, &record) && (memory == Memory::Host || keeps_canaries());
-        if may_fill && self.nan_fill.load(Relaxed) && self.can_guard(attached, memory) {
+        if may_fill && self.nan_fill.load(Relaxed) && self.has_canaries(attached, memory) {
             let memory = whereabouts(record.block, memory, record.migrates);
             // SAFETY: the block is allocated, and the program has yet to be given it.
             attached.enter(|| unsafe { self.fill_on(attached, memory, &[user], Pattern::NAN) });
@@ -222,6 +222,6 @@ impl Checker {
         if is_padded && attached.inherited && !self.is_exiting() {
             self.warn("redzones are not checked in a context that a forked process inherited");
         }
-        is_padded && self.can_guard(attached, record.memory)
+        is_padded && self.has_canaries(attached, record.memory)
     }
 }

@@ -99,7 +99,7 @@ impl<'a> Claims<'a> {
             let (device, memory) = (group[0].0.block.device, group[0].0.block.memory);
             let Some(attached) = checker
                 .attached(device)
-                .filter(|it| checker.can_guard(it, memory))
+                .filter(|it| checker.has_canaries(it, memory))
             else {
                 continue;
             };
@@ -266,7 +266,7 @@ impl Checker {
         claims.mend(&breaches);
         let strays = {
             let state = self.state();
-            let suspects = state.suspects.iter().flat_map(|it| it.iter());
+            let suspects = state.retired_kernels.iter().flat_map(|it| it.iter());
             let suspects: Vec<_> = suspects.filter(|_| reason.has_suspects).collect();
             state.shadow.explain(breaches, &suspects, reason.seen_at)
         };

@@ -195,7 +195,7 @@ impl Checker {
     }
 
     /// Whether canaries can be written and read in this kind of memory now. Guard pages play no part.
-    pub(super) fn can_guard(&self, attached: &Attached, memory: Memory) -> bool {
+    pub(super) fn has_canaries(&self, attached: &Attached, memory: Memory) -> bool {
         let works = memory == Memory::Host || attached.keeps_canaries.get() != Some(&false);
         works && self.is_usable(attached) && attached.device.is_alive()
     }

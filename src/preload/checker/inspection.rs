@@ -246,7 +246,7 @@ impl Checker {
         } = inspection;
         let device = behind.lane.device;
         let attached = self.attached(device);
-        let attached = attached.filter(|it| self.can_guard(it, Memory::Host));
+        let attached = attached.filter(|it| self.has_canaries(it, Memory::Host));
         // SAFETY: the room lasts as long as the device, and the stream has filled it for this reader.
         let damage = attached.and_then(|it| it.enter(|| unsafe { read(room.start, &spans) }));
         let mut state = self.state();

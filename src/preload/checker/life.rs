@@ -136,7 +136,7 @@ impl Checker {
         state.shadow.forked();
         self.publish_time(state);
         state.traffic = Default::default();
-        state.suspects.clear();
+        state.retired_kernels.clear();
         // None of these is dropped: that would remove the parent's files, or call its driver.
         forget((
             take(&mut state.exports),

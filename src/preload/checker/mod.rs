@@ -176,7 +176,7 @@ struct State {
     loans: loans::Loans,
     graphs: HashMap<Id, graph::Graph>,
     /// Under `check_at`, the kernels that waits have retired and whose buffers are being read.
-    suspects: Vec<Arc<[Work]>>,
+    retired_kernels: Vec<Arc<[Work]>>,
 }
 
 impl Checker {
@@ -212,7 +212,7 @@ impl Checker {
                 pools: ordered_pools::Pools::default(),
                 loans: loans::Loans::default(),
                 graphs: HashMap::new(),
-                suspects: Vec::new(),
+                retired_kernels: Vec::new(),
             }),
         }
     }

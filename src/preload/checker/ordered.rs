@@ -141,8 +141,9 @@ impl Checker {
     ) {
         let Order { stream, .. } = order;
         let arms = behind.is_none() && self.can_arm(attached, &record);
-        let fills_with_nans =
-            request.pad && self.nan_fill.load(Relaxed) && self.can_guard(attached, record.memory);
+        let fills_with_nans = request.pad
+            && self.nan_fill.load(Relaxed)
+            && self.has_canaries(attached, record.memory);
         let filled = self.in_order(attached, order, arms || fills_with_nans, || {
             if !record.is_guarded() {
                 stream.reaches(record.user.start)?;
@@ -236,7 +237,7 @@ impl Checker {
         let streams_gpu = state.devices.get(&lane.device).map(|it| it.place.gpu);
         drop(state);
         let Some(attached) = attached
-            .filter(|it| record.memory != Memory::Shared && self.can_guard(it, record.memory))
+            .filter(|it| record.memory != Memory::Shared && self.has_canaries(it, record.memory))
         else {
             return false;
         };

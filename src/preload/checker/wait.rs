@@ -111,13 +111,13 @@ impl Checker {
         let kernels: Option<Arc<[Work]>> = kernels
             .filter(|it| incomplete || !it.is_empty())
             .map(Arc::from);
-        state.suspects.extend(kernels.clone());
+        state.retired_kernels.extend(kernels.clone());
         drop(state);
 
         if let Some(kernels) = kernels {
             self.verify_after(call, &kernels, incomplete);
             self.state()
-                .suspects
+                .retired_kernels
                 .retain(|other| !Arc::ptr_eq(other, &kernels));
         }
         if has_deferred {

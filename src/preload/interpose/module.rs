@@ -10,7 +10,7 @@ use crate::sys::Lock;
 use crate::sys::library::{Library, each_module};
 use crate::sys::linkage::{self, Export, Linkage};
 
-const PAGE: usize = 4096;
+const PAGE: usize = devsan_shadow::PAGE as usize;
 
 /// The start of `struct link_map`.
 #[repr(C)]

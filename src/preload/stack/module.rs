@@ -18,7 +18,7 @@ use super::table::{Table, mix};
 use crate::sys::{elf_note, weak};
 use object::read::elf::FileHeader;
 
-const PAGE: usize = 4096;
+const PAGE: usize = devsan_shadow::PAGE as usize;
 
 static MODULES: Table<Module, { 1 << 14 }> = Table::new();
 
