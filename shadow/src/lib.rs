@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod account;
 mod buffer;
 mod by_buffer;
 mod canary;
@@ -24,6 +25,7 @@ mod quarantine;
 mod span;
 mod work;
 
+pub use account::{Account, Amount, Change, Holder, Location, Sample, Statement};
 pub use buffer::{Buffer, Family, Memory, Origin, Owner, Placement, State};
 pub use by_buffer::ByBuffer;
 pub use canary::{Damage, Pattern, Piece};

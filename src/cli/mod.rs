@@ -6,6 +6,7 @@ mod doctor;
 mod flags;
 mod inject;
 mod launcher;
+mod memory;
 mod preloadable;
 mod probe;
 mod report;
@@ -31,6 +32,7 @@ use devsan_common::report::text::inert;
 enum Command {
     Run(run::Args),
     Report(report::Args),
+    Memory(memory::Args),
     Doctor(doctor::Args),
     Inject(inject::Args),
     Config(config::Args),
@@ -59,6 +61,7 @@ fn execute(command: Command) -> io::Result<u8> {
     match command {
         Command::Run(args) => args.execute(),
         Command::Report(args) => args.execute(),
+        Command::Memory(args) => args.execute(),
         Command::Doctor(args) => args.execute(),
         Command::Inject(args) => args.execute(),
         Command::Config(args) => args.execute(),

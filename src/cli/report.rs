@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{cannot, say};
 use devsan_common::options::{Options, USAGE_EXIT};
 use devsan_common::report::format::Format;
+use devsan_common::report::memory::PARTIAL;
 use devsan_common::report::merge::{Merged, Merger};
 use devsan_common::report::record::{NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
 use devsan_common::report::suppressions::Suppressions;
@@ -95,6 +96,7 @@ impl Args {
 /// A folder's entries, in an order that does not depend on the file system.
 pub(super) fn list(folder: &Path) -> io::Result<Vec<DirEntry>> {
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| entry.path().extension().is_none_or(|it| it != PARTIAL));
     entries.sort_by_cached_key(DirEntry::file_name);
     Ok(entries)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -28,6 +29,9 @@ pub(super) struct Args {
     /// Write the findings to FILE as SARIF 2.1.0
     #[arg(long, value_name = "FILE")]
     sarif: Option<PathBuf>,
+    /// Write the findings and the use of memory to FILE as one web page. It turns --memory on
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Name the suppression rules that hid nothing
     #[arg(long)]
     list_unused: bool,
@@ -46,6 +50,10 @@ pub(super) struct Args {
 impl Args {
     pub fn execute(self) -> io::Result<u8> {
         let (mut options, mut text) = self.flags.resolve()?;
+        if self.html.is_some() {
+            // The user's own setting comes later, and wins.
+            text.insert_str(0, "memory=1:");
+        }
         let mut baseline = None;
         if self.update_baseline {
             baseline = Some(rules::open_baseline(options.suppressions.as_deref())?);
@@ -59,7 +67,11 @@ impl Args {
             .map(|path| Spool::unless_file(path, &mut text))
             .transpose()?;
         let rules = report::load_rules(options.suppressions.as_deref(), self.list_unused)?;
-        let files = [(Format::Junit, &self.junit), (Format::Sarif, &self.sarif)];
+        let files = [
+            (Format::Junit, &self.junit),
+            (Format::Sarif, &self.sarif),
+            (Format::Html, &self.html),
+        ];
         let files = files
             .into_iter()
             .filter_map(|(format, path)| Some(Output::new(format, path.as_ref()?)));
@@ -97,8 +109,15 @@ impl Args {
         }
         let verdict = report::verdict(&merged, options.exitcode, options.require_device);
         let style = Style::choose(&options, &io::stderr());
-        let closing = summary::list(&merged, style) + &summary::closing(&merged, style);
-        let _ = io::stderr().write_all(closing.as_bytes());
+        if matches!(status.signal(), Some(libc::SIGINT | libc::SIGTERM))
+            && merged.totals().allocations > 0
+            && merged.profiles().is_empty()
+        {
+            say("with --memory, a run that is interrupted says what it held and what had grown");
+        }
+        let closing =
+            [summary::peaks, summary::list, summary::closing].map(|it| it(&merged, style));
+        let _ = io::stderr().write_all(closing.concat().as_bytes());
         Ok(match (child::imitate(status), verdict) {
             (0, 0) if failures > 0 => USAGE_EXIT,
             (0, verdict) => verdict,

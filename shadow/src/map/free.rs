@@ -3,8 +3,8 @@
 use crate::index::Tier;
 use crate::quarantine::Demand;
 use crate::{
-    BadFree, Buffer, BufferRef, DeviceId, Family, Finding, Id, Memory, Owner, Problem, ScopeId,
-    Shadow, Site, Span, State,
+    BadFree, Buffer, BufferRef, Change, DeviceId, Family, Finding, Id, Memory, Owner, Problem,
+    ScopeId, Shadow, Site, Span, State,
 };
 
 /// One free, as the program asked for it.
@@ -114,6 +114,7 @@ impl Shadow {
         (record.state, record.ended) = (State::Held, Some(site));
         let (origin, user) = (record.origin, record.user);
         self.note_demand(buffer, Demand::shrink);
+        self.book(buffer, Change::Freed);
         match Tier::of(origin) {
             Tier::Chunk | Tier::Heap => return,
             Tier::Mapping => self.clear(Tier::Chunk, user),

@@ -91,7 +91,7 @@ impl Shadow {
         leaks.extend(grouped(
             self.leaked_objects(|it| devices.contains(&it.device)),
         ));
-        self.objects.retain(|_, it| !devices.contains(&it.device));
+        self.drop_objects_of(devices);
         for buffer in buffers {
             match self.get(buffer).map(|record| (record.state, record.origin)) {
                 // The first two stay the program's to use; the rest end with what they lie in.

@@ -11,6 +11,7 @@ mod leaks;
 mod objects;
 mod pools;
 mod replay;
+mod usage;
 mod work;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -26,7 +27,8 @@ use crate::index::{Tier, Writer};
 use crate::pending::Pending;
 use crate::quarantine::{Demand, Quarantine};
 use crate::{
-    Buffer, BufferRef, Described, DeviceId, Heap, Id, Index, Origin, Place, ScopeId, Span, State,
+    Buffer, BufferRef, Change, Described, DeviceId, Heap, Id, Index, Origin, Place, ScopeId, Span,
+    State,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +77,7 @@ pub struct Shadow {
     /// The scope that submitted work last.
     last_scope: Option<ScopeId>,
     forks: u16,
+    books: Option<Box<usage::Books>>,
 }
 
 impl Shadow {
@@ -98,6 +101,7 @@ impl Shadow {
             kernels: work::Names::default(),
             last_scope: None,
             forks: 0,
+            books: None,
         }
     }
 
@@ -149,6 +153,7 @@ impl Shadow {
             self.recordings.outlive(old, &record);
         }
         self.note_demand(new, Demand::grow);
+        self.book(new, Change::Allocated);
         new
     }
 
@@ -175,6 +180,7 @@ impl Shadow {
             .resize_with(self.buffers.len().max(slot + 1), || None);
         self.buffers[slot] = Some(buffer);
         self.note_demand(inserted, Demand::grow);
+        self.book(inserted, Change::Allocated);
         Some(inserted)
     }
 
@@ -263,6 +269,7 @@ impl Shadow {
     pub fn forked(&mut self) {
         self.forks = self.forks.wrapping_add(1);
         self.quarantines.clear();
+        self.books.iter_mut().for_each(|books| books.forked());
         self.launches = canaries::Launches::default();
         self.pending = Pending::default();
     }
@@ -303,6 +310,7 @@ impl Shadow {
     fn forget(&mut self, buffer: BufferRef) -> Option<Buffer> {
         if self.get(buffer)?.state == State::Live {
             self.note_demand(buffer, Demand::shrink);
+            self.book(buffer, Change::Freed);
         }
         let record = self.buffers[buffer.slot as usize].take()?;
         self.index.remove(Tier::of(record.origin), buffer);

@@ -1,10 +1,12 @@
 //! Memory that has a handle and no address, such as an image. All that it can do wrong is leak.
 
-use crate::{Buffer, Described, Id, Owner, Shadow};
+use crate::{Buffer, Change, Described, DeviceId, Id, Owner, Shadow};
 
 impl Shadow {
     pub fn add_object(&mut self, handle: Id, mut record: Buffer) {
         record.forks = self.forks;
+        self.drop_object(handle);
+        self.book_record(&record, Change::Allocated);
         self.objects.insert(handle, record);
     }
 
@@ -18,7 +20,20 @@ impl Shadow {
     pub fn release_object(&mut self, handle: Id) {
         match self.objects.get_mut(&handle) {
             Some(record) if record.reopened > 0 => record.reopened -= 1,
-            _ => drop(self.objects.remove(&handle)),
+            _ => self.drop_object(handle),
+        }
+    }
+
+    fn drop_object(&mut self, handle: Id) {
+        if let Some(record) = self.objects.remove(&handle) {
+            self.book_record(&record, Change::Freed);
+        }
+    }
+
+    pub(super) fn drop_objects_of(&mut self, devices: &[DeviceId]) {
+        let ended = (self.objects).extract_if(|_, it| devices.contains(&it.device));
+        for (_, record) in ended.collect::<Vec<_>>() {
+            self.book_record(&record, Change::Freed);
         }
     }
 

@@ -1,6 +1,7 @@
 //! The shadow map against naive models. Runs are seeded; `PROPTEST_RNG_SEED` and `PROPTEST_CASES`
 //! give other and longer ones.
 
+mod account;
 mod arithmetic;
 mod buffers;
 mod heap;

@@ -112,6 +112,8 @@ options! {
     /// How Level Zero calls are caught: by their symbols, or by the loader's tracing layer, which
     /// also reaches RTLD_DEEPBIND plugins.
     ze_route: ZeRoute = "symbols";
+    /// Record where the memory goes, and close with each device's peak and who held it.
+    memory: bool = "0";
     /// A file of rules, one kind:pattern a line, for findings to leave out.
     suppressions: Option<PathBuf> = "";
     /// A folder in which each process writes its findings as JSON Lines, as they occur.

@@ -11,6 +11,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::fingerprint::{self, Position};
+use super::memory::Profile;
 use super::record::{Event, Finding, Process, Record, Totals, VERSION};
 use super::suppressions::Suppressions;
 
@@ -59,6 +60,9 @@ pub struct Run {
     /// If not, it was killed, crashed or still runs, and `totals` is a lower bound.
     pub ended: bool,
     pub leak_check: bool,
+    pub memory: Option<Box<Profile>>,
+    /// What it said when it ran out of memory, if it did.
+    pub shortage: Vec<String>,
     /// By the finding's id: its index in [`Merger::sites`], and its count so far.
     findings: HashMap<usize, (usize, u64)>,
     suppressed: HashMap<String, u64>,
@@ -82,6 +86,16 @@ impl Merged {
             let show = |(_, next)| bug.finding = bug.finding.with_buffer_of(next);
             !is_first_hidden || bug.other_buffers.pop_first().map(show).is_some()
         });
+    }
+
+    /// The processes that have a profile, from the highest peak down.
+    pub fn profiles(&self) -> Vec<(&Run, &Profile)> {
+        let runs = self.processes.iter();
+        let mut all: Vec<_> = runs
+            .filter_map(|run| Some((run, run.memory.as_deref()?)))
+            .collect();
+        all.sort_by_key(|(_, it)| Reverse(it.devices.iter().map(|it| it.peak.bytes).max()));
+        all
     }
 
     pub fn totals(&self) -> Totals {
@@ -225,6 +239,11 @@ impl Merger {
             Event::Warning { message } => _ = self.merged.warnings.insert(message),
             Event::Pool { message } => _ = self.merged.pools.insert(message),
             Event::Totals(totals) => run.totals = run.totals.combine(totals, u64::max),
+            Event::Memory { memory } => {
+                let both = run.memory.take().into_iter().chain([memory]);
+                run.memory = both.max_by_key(|it| (it.at_exit, it.time));
+            }
+            Event::Shortage { lines } => run.shortage = lines,
             Event::End { leak_check } => (run.ended, run.leak_check) = (true, leak_check),
             Event::Unchecked | Event::Unknown => {}
         }

@@ -7,6 +7,7 @@ pub mod fingerprint;
 pub mod fold;
 #[cfg(feature = "formats")]
 pub mod format;
+pub mod memory;
 #[cfg(feature = "formats")]
 pub mod merge;
 pub mod record;

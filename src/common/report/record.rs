@@ -6,6 +6,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::memory::Profile;
+
 /// The version of the report format.
 pub const VERSION: u32 = 1;
 
@@ -84,6 +86,14 @@ pub enum Event {
     /// The record's `program` was started with no devsan in its environment. Its other fields are empty.
     Unchecked,
     Totals(Totals),
+    /// Under `memory=1`. A later one replaces an earlier one.
+    Memory {
+        memory: Box<Profile>,
+    },
+    /// An allocation failed for lack of memory. The lines say who held it.
+    Shortage {
+        lines: Vec<String>,
+    },
     /// The process reached its exit handlers.
     End {
         leak_check: bool,
@@ -163,6 +173,9 @@ pub struct Finding {
     /// The kernel that is the first suspect for a stray write or a fault.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suspect: Option<String>,
+    /// The buffer and what was done to it, for a picture.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Layout>,
     /// See [`super::fingerprint::of`].
     pub fingerprint: String,
     /// See [`super::fingerprint::v2`]. Older files have none.
@@ -171,6 +184,18 @@ pub struct Finding {
     /// Differs between builds of the user's code, whose line numbers cannot be compared.
     #[serde(default)]
     pub build: String,
+}
+
+/// Where an access lies in relation to a buffer. For an overlap, those are the destination and the source.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Layout {
+    pub buffer_bytes: u64,
+    pub freed: bool,
+    /// From the start of the buffer to that of the access.
+    pub offset: i64,
+    /// 0 if only the address is known.
+    pub access_bytes: u64,
 }
 
 /// A sentence about the history of a finding, and maybe the stack that goes with it.

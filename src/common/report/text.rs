@@ -123,7 +123,7 @@ impl Style {
         finding.kernels.iter().fold(message.into(), shorten)
     }
 
-    fn name(self, name: &str) -> Cow<'_, str> {
+    pub(super) fn name(self, name: &str) -> Cow<'_, str> {
         if self.full {
             name.into()
         } else {
@@ -131,13 +131,16 @@ impl Style {
         }
     }
 
-    fn stack(self, out: &mut String, frames: &[Frame]) {
-        let rows = if self.full {
+    pub(super) fn rows(self, frames: &[Frame]) -> Vec<Row> {
+        if self.full {
             (0..frames.len()).map(Row::Frame).collect()
         } else {
             fold::rows(frames)
-        };
-        for row in rows {
+        }
+    }
+
+    fn stack(self, out: &mut String, frames: &[Frame]) {
+        for row in self.rows(frames) {
             match row {
                 Row::Frame(index) => self.frame(out, index, &frames[index]),
                 Row::Folded(run) => {

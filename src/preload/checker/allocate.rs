@@ -125,7 +125,9 @@ impl Checker {
             Some((_, spare)) => spare.reuse(site),
             None => match self.guard(&attached, &request, (site, stream)) {
                 Some(guarded) => guarded,
-                None => self.obtain(&request, site, real)?,
+                None => self
+                    .obtain(&request, site, real)
+                    .inspect_err(|&error| self.failed(error, Some((call, &request))))?,
             },
         };
         self.count_if_guarded(&buffer);

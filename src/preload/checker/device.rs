@@ -169,7 +169,9 @@ impl Checker {
         }
         let device = make();
         self.sink.attached();
+        let runtime = device.runtime();
         let state = &mut *self.state();
+        state.usage.runtimes.insert(place.gpu.0, runtime);
         *state.places.entry(place).or_insert_with(|| {
             let id = state.shadow.attach(place);
             state.devices.insert(

@@ -31,6 +31,7 @@ mod scope;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod wait;
 mod work;
 
@@ -60,7 +61,7 @@ pub use self::ordered_pools::{PoolFigure, PoolTraits};
 pub use self::query::{Known, NOWHERE, View};
 pub use self::work::Steps;
 use crate::options::{CheckAt, Leaks, Options, Pools};
-use crate::report::sink::Counter;
+use crate::report::sink::{Counter, Shortage};
 use crate::sys::Lock;
 use crate::sys::lock::{Guard, assert_none_held};
 
@@ -74,6 +75,7 @@ pub struct Config {
     pub nan_fill: bool,
     pub require_wait: bool,
     pub leaks: Leaks,
+    pub memory: bool,
     pub stands_in_for_pools: bool,
 }
 
@@ -100,6 +102,7 @@ impl From<&Options> for Config {
             nan_fill: options.nan_fill,
             require_wait: options.require_wait,
             leaks: options.leaks,
+            memory: options.memory,
             stands_in_for_pools: pools_are_off,
         }
     }
@@ -119,6 +122,9 @@ pub trait Sink: Send + Sync {
 
     /// The call fails, although its finding is suppressed.
     fn refused(&self, _call: &str) {}
+
+    /// A call has failed for lack of memory.
+    fn shortage(&self, _shortage: Shortage) {}
 
     /// A device has answered, so that calls may reach one from now on.
     fn attached(&self) {}
@@ -175,13 +181,17 @@ struct State {
     pools: ordered_pools::Pools,
     loans: loans::Loans,
     graphs: HashMap<Id, graph::Graph>,
+    usage: usage::Usage,
     /// Under `check_at`, the kernels that waits have retired and whose buffers are being read.
     retired_kernels: Vec<Arc<[Work]>>,
 }
 
 impl Checker {
     pub fn new(config: Config, sink: Box<dyn Sink>) -> Self {
-        let shadow = Shadow::new(config.limits);
+        let mut shadow = Shadow::new(config.limits);
+        if config.memory {
+            usage::keep_books(&mut shadow);
+        }
         Self {
             padding: config.padding,
             guarding: config.guarding,
@@ -213,6 +223,7 @@ impl Checker {
                 loans: loans::Loans::default(),
                 graphs: HashMap::new(),
                 retired_kernels: Vec::new(),
+                usage: usage::Usage::default(),
             }),
         }
     }

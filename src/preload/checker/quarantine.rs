@@ -98,7 +98,8 @@ impl Checker {
 
     /// The same for a call that has no result but its status.
     pub fn with_memory<E: Code>(&self, real: impl Fn() -> E) -> E {
-        E::of(self.retrying(|| real().result()))
+        let result = self.retrying(|| real().result());
+        E::of(result.inspect_err(|&error| self.failed(error, None)))
     }
 
     /// Poisons a freed buffer that no work uses, and puts it in quarantine. Always `true`.

@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::{call, guarded, reentry, started_checker};
+use super::{call, guarded, recorder, reentry, started_checker};
 use crate::report::sink::{self, Ending};
 use crate::sys::{self, Backoff};
 
@@ -86,10 +86,14 @@ fn finish(status: c_int, ending: Ending) -> c_int {
         guarded(|| {
             if let Some(checker) = started_checker().filter(|_| ending == Ending::Orderly) {
                 checker.finish(&call("exit"));
+                recorder::finish();
             }
             sink::exit_status(status, ending)
         })
     };
+    if ending == Ending::Abrupt {
+        recorder::flush();
+    }
     // The status of a crash handler stands, and findings are stored already.
     if ending != Ending::Orderly && status & 0xff != 0 {
         return status;

@@ -5,6 +5,7 @@ pub mod exit;
 pub mod heap;
 pub mod hook;
 pub mod injection;
+mod recorder;
 pub mod reentry;
 pub mod scope;
 mod start;
@@ -19,7 +20,7 @@ pub use self::caller::{call, now};
 pub use self::start::start;
 use crate::checker::{Checker, Config, Sink};
 use crate::options;
-use crate::report::sink::{self, Counter};
+use crate::report::sink::{self, Counter, Shortage};
 use crate::sys::{self, sanitizers};
 
 /// Null until the first GPU call, so that other processes pay nothing. It is no `OnceLock`, which
@@ -98,8 +99,13 @@ impl Sink for Reports {
         sink::refused(call);
     }
 
+    fn shortage(&self, shortage: Shortage) {
+        sink::shortage(shortage);
+    }
+
     fn attached(&self) {
         sink::attached();
+        recorder::start();
     }
 
     fn warn(&self, message: &str) {

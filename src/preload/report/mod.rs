@@ -5,6 +5,7 @@
 
 mod describe;
 mod kernels;
+mod layout;
 pub mod sink;
 mod split_dwarf;
 pub mod symbolize;

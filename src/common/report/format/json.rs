@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::{Streamed, write_json};
+use crate::report::memory::Profile;
 use crate::report::merge::Merged;
 use crate::report::record::{Finding, Frame, Process, Totals, VERSION};
 
@@ -40,6 +41,10 @@ struct ProcessEntry<'a> {
     #[serde(flatten)]
     totals: Totals,
     leak_check: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    memory: Option<&'a Profile>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    shortage: &'a [String],
 }
 
 pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
@@ -54,6 +59,8 @@ pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
         process: &run.process,
         totals: run.totals,
         leak_check: run.leak_check,
+        memory: run.memory.as_deref(),
+        shortage: &run.shortage,
     });
     let document = Document {
         version: VERSION,

@@ -1,6 +1,7 @@
 //! The forms that merged reports can take, one file each.
 
 pub mod baseline;
+mod html;
 mod json;
 mod junit;
 mod sarif;
@@ -17,6 +18,8 @@ pub enum Format {
     Text,
     /// One document with every bug, process and total
     Json,
+    /// One page that needs no network, with pictures of the bugs and of memory
+    Html,
     /// One failure per bug
     Junit,
     /// SARIF 2.1.0: one result per bug, at the user's source line
@@ -35,12 +38,20 @@ impl Format {
                 if merged.bugs.iter().any(|it| it.most_leaked.is_some()) {
                     out.write_all(LEAK_REMEDIES.as_bytes())?;
                 }
+                for run in merged.processes.iter().filter(|it| !it.shortage.is_empty()) {
+                    let text = super::memory::shortage(run.process.pid, &run.shortage, style);
+                    out.write_all(text.as_bytes())?;
+                }
+                for (run, profile) in merged.profiles() {
+                    out.write_all(summary::profile(run, profile, style).as_bytes())?;
+                }
                 for warning in &merged.warnings {
                     writeln!(out, "devsan: warning: {}", super::text::inert(warning))?;
                 }
                 out.write_all(summary::closing(merged, style).as_bytes())
             }
             Self::Json => json::write(merged, out),
+            Self::Html => html::write(merged, style, out),
             Self::Junit => junit::write(merged, style, out),
             Self::Sarif => sarif::write(merged, out),
             Self::Suppressions => baseline::write(merged, out),
@@ -50,6 +61,15 @@ impl Format {
 
 /// The report of one bug, with how often and where it was seen.
 fn bug_text(merged: &Merged, bug: &Bug, style: Style) -> String {
+    style.finding(
+        merged.processes[bug.witness].process.pid,
+        &bug.finding,
+        &remarks(merged, bug),
+    )
+}
+
+/// How often and where a bug was seen, and its fingerprints.
+fn remarks(merged: &Merged, bug: &Bug) -> [String; 2] {
     let seen = format!(
         "seen {} in {}: {}",
         counted(bug.count, "time"),
@@ -60,12 +80,7 @@ fn bug_text(merged: &Merged, bug: &Bug, style: Style) -> String {
     if let Some(name) = &bug.finding.fingerprint_v2 {
         names += &format!(", {}{name}", super::fingerprint::V2);
     }
-    let remarks = [seen, names];
-    style.finding(
-        merged.processes[bug.witness].process.pid,
-        &bug.finding,
-        &remarks,
-    )
+    [seen, names]
 }
 
 /// A JSON array whose items are made as they are written, so that no second copy of the bugs exists.

@@ -1,7 +1,11 @@
 //! The closing line: what was found, and how much was looked at.
 
+use crate::report::memory::Profile;
 use crate::report::merge::{Merged, Run};
 use crate::report::text::{GREEN, RED, Style, counted, headline};
+
+/// How many processes or programs are named in one place.
+const NAMED: usize = 8;
 
 /// A line for each bug, as its report may have been lost with the standard error of its process.
 pub fn list(merged: &Merged, style: Style) -> String {
@@ -11,6 +15,40 @@ pub fn list(merged: &Merged, style: Style) -> String {
         style.line(&mut out, "", format_args!("devsan: {what} ({count})"));
     }
     out
+}
+
+/// The highest peaks. A process that was cut short has said nothing itself, so all is said for it.
+pub fn peaks(merged: &Merged, style: Style) -> String {
+    let (mut out, profiles) = (String::new(), merged.profiles());
+    let (exited, cut_short): (Vec<_>, Vec<_>) = profiles.into_iter().partition(|it| it.1.at_exit);
+    for (run, it) in cut_short.iter().take(NAMED) {
+        out += &profile(run, it, style);
+    }
+    for (run, it) in exited.iter().take(NAMED) {
+        for device in &it.devices {
+            let (peak, name) = (device.peak_in_words(), name(run));
+            style.line(&mut out, "", format_args!("devsan: {peak}, in {name}"));
+        }
+    }
+    let left = exited.len().saturating_sub(NAMED) + cut_short.len().saturating_sub(NAMED);
+    if left > 0 {
+        let others = counted(left as u64, "more process");
+        let line = format_args!("devsan: --html and --report-dir keep the peaks of {others}");
+        style.line(&mut out, "", line);
+    }
+    out
+}
+
+pub fn profile(run: &Run, profile: &Profile, style: Style) -> String {
+    let mut out = String::new();
+    let when = if profile.at_exit {
+        ""
+    } else {
+        ", as last recorded"
+    };
+    let line = format_args!("devsan: the memory of {}{when}:", name(run));
+    style.line(&mut out, "", line);
+    out + &profile.text(run.process.pid, style)
 }
 
 /// The closing line, after one that names the processes with no leak check, if there are any.
@@ -88,20 +126,21 @@ pub fn simulation(merged: &Merged) -> String {
 
 /// Names the first few processes.
 pub(super) fn some_of<'a>(runs: impl ExactSizeIterator<Item = &'a Run>) -> String {
-    first_few(runs.map(|Run { process, .. }| {
-        let rank = process
-            .rank
-            .map(|rank| format!("rank {rank}, "))
-            .unwrap_or_default();
-        format!(
-            "{} ({rank}pid {} on {})",
-            process.program, process.pid, process.host
-        )
-    }))
+    first_few(runs.map(name))
+}
+
+pub(super) fn name(Run { process, .. }: &Run) -> String {
+    let rank = process.rank.map(|rank| format!("rank {rank}, "));
+    format!(
+        "{} ({}pid {} on {})",
+        process.program,
+        rank.unwrap_or_default(),
+        process.pid,
+        process.host
+    )
 }
 
 fn first_few(names: impl ExactSizeIterator<Item = String>) -> String {
-    const NAMED: usize = 8;
     let rest = names.len().checked_sub(NAMED).filter(|&rest| rest > 0);
     let rest = rest.map(|rest| format!("and {rest} more"));
     names.take(NAMED).chain(rest).collect::<Vec<_>>().join(", ")

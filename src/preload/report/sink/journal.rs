@@ -9,6 +9,7 @@ use std::{fs, io};
 
 use super::output;
 use crate::options;
+use devsan_common::report::memory::{LATEST, PARTIAL};
 use devsan_common::report::record::{
     Event, LAUNCHERS, Process, Record, VERSION, unchecked_line, unique_name,
 };
@@ -47,6 +48,11 @@ static UNCHECKED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
 /// Reads the environment before the program can clear it.
 pub(super) fn start() {
     LazyLock::force(&UNCHECKED);
+}
+
+/// Whether the process has any report file.
+pub fn is_kept() -> bool {
+    !PREFIXES.is_empty() || options::get().report_dir.is_some()
 }
 
 /// Tells the launchers that `program` is being started without devsan. This is safe after `vfork`.
@@ -109,11 +115,7 @@ impl Journal {
         if self.files.is_empty() {
             return;
         }
-        let record = Record {
-            devsan: VERSION,
-            process: self.process.clone(),
-            event,
-        };
+        let record = self.record(event);
         let Ok(json) = serde_json::to_string(&record) else {
             return;
         };
@@ -137,6 +139,37 @@ impl Journal {
                 Err(_) if lines.len() < MOST_UNWRITTEN => *unwritten = lines,
                 Err(_) => {}
             }
+        }
+    }
+
+    fn record(&self, event: Event) -> Record {
+        Record {
+            devsan: VERSION,
+            process: self.process.clone(),
+            event,
+        }
+    }
+
+    /// Keeps one event in a file beside each of the others, so that updates take no more room.
+    /// Whenever the process is killed or the file is read, it is whole.
+    pub fn replace_latest(&self, event: Event) -> io::Result<()> {
+        let line = serde_json::to_string(&self.record(event))? + "\n";
+        let replace = |file: &Destination| {
+            let partial = file.path.with_extension(PARTIAL);
+            let written = output::append(&partial, line.as_bytes())
+                .and_then(|()| fs::rename(&partial, file.path.with_extension(LATEST)));
+            written.or_else(|why| {
+                let _ = fs::remove_file(&partial);
+                let has_launcher_ended = why.kind() == io::ErrorKind::NotFound;
+                has_launcher_ended.then_some(()).ok_or(why)
+            })
+        };
+        self.files.iter().try_for_each(replace)
+    }
+
+    pub fn remove_latest(&self) {
+        for file in self.files.iter().filter(|it| it.unwritten.is_empty()) {
+            let _ = fs::remove_file(file.path.with_extension(LATEST));
         }
     }
 }

@@ -6,6 +6,7 @@ use hashbrown::{HashMap, HashSet};
 use super::case::{Case, Key};
 use super::journal::Journal;
 use super::{counters, output, required, resolve};
+use devsan_common::report::memory::Profile;
 use devsan_common::report::record::{Event, Finding};
 use devsan_common::report::suppressions::Suppressions;
 use devsan_common::report::text::{dedup_token, headline};
@@ -35,6 +36,7 @@ pub(super) struct Ledger {
     scopes: HashMap<ScopeId, Scope>,
     journal: Option<Journal>,
     has_checked: bool,
+    has_last_profile: bool,
     closed: bool,
 }
 
@@ -108,7 +110,7 @@ impl Ledger {
             return false;
         };
         self.rulings.insert((key, history), Ruling::Counted);
-        resolve::shorten_paths(&mut finding);
+        resolve::shorten_paths(finding.frames_mut());
         if let Some(scope) = scope.and_then(|scope| self.scopes.get_mut(&scope)) {
             let name = Some(scope.name.clone()).filter(|name| !name.is_empty());
             finding.scope = finding.scope.or(name);
@@ -229,6 +231,24 @@ impl Ledger {
 
     pub fn store(&mut self, event: Event) {
         self.journal.get_or_insert_with(Journal::new).write(event);
+    }
+
+    pub fn enter_profile(&mut self, profile: Profile) {
+        if self.has_last_profile {
+            return;
+        }
+        self.has_last_profile = profile.at_exit;
+        let memory = Box::new(profile);
+        let journal = self.journal.get_or_insert_with(Journal::new);
+        if memory.at_exit {
+            journal.write(Event::Memory {
+                memory: memory.clone(),
+            });
+            journal.remove_latest();
+            output::print(|style| memory.text(std::process::id(), style));
+        } else if let Err(why) = journal.replace_latest(Event::Memory { memory }) {
+            self.warn(format!("cannot store what the process holds: {why}"));
+        }
     }
 
     pub fn store_totals(&mut self) {

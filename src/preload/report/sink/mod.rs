@@ -7,6 +7,7 @@ mod case;
 mod counters;
 mod journal;
 mod ledger;
+mod memory;
 mod output;
 mod required;
 mod resolve;
@@ -23,8 +24,9 @@ use devsan_shadow::{self as shadow, Described, Kind, Leak, ScopeId, Site};
 
 use self::case::Case;
 pub use self::counters::Counter;
-pub use self::journal::unchecked;
+pub use self::journal::{is_kept, unchecked};
 use self::ledger::{Ledger, Occurrence};
+pub use self::memory::{Occupancy, Profiler, Shortage, shortage};
 pub use self::output::follow_stderr;
 use super::{describe, kernels, symbolize};
 use crate::clients::Debtor;

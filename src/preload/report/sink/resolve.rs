@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use devsan_shadow::{self as shadow, Kind, Leak, Site, StackId};
 
 use crate::report::describe::{self, Passage};
-use crate::report::{kernels, symbolize};
+use crate::report::{kernels, layout, symbolize};
 use crate::{clients, options};
 use devsan_common::report::record::{Finding, Frame, Note};
 use devsan_common::report::suppressions::glob;
@@ -41,6 +41,7 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
         .into_iter()
         .map(kernels::demangled)
         .collect();
+    finding.layout = layout::of(found);
     finding.suspect = suspect.and(finding.kernels.first().cloned());
     if let Some(note) = allocation {
         finding.notes[note].allocation = true;
@@ -126,7 +127,7 @@ fn complete(mut finding: Finding) -> Finding {
     finding
 }
 
-fn frames(stack: StackId) -> Vec<Frame> {
+pub(super) fn frames(stack: StackId) -> Vec<Frame> {
     let mut frames = symbolize::frames(stack);
     // The Rust API is compiled into the program, but is devsan's own.
     frames.retain(|frame| {
@@ -177,9 +178,8 @@ fn build(finding: &Finding) -> String {
 }
 
 /// Applies `strip_path_prefix`. It comes last, so that suppressions see whole paths.
-pub(super) fn shorten_paths(finding: &mut Finding) {
+pub(super) fn shorten_paths<'a>(frames: impl Iterator<Item = &'a mut Frame>) {
     let prefix = &options::get().strip_path_prefix;
-    let frames = finding.frames_mut();
     for path in frames
         .flat_map(|it| [&mut it.file, &mut it.module])
         .flatten()

@@ -1,0 +1,125 @@
+//! Where the memory went: which records take memory, and whose.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    Account, Buffer, BufferRef, Change, DeviceId, Location, Memory, Origin, Shadow, State,
+    Statement,
+};
+
+/// Tells the time, in any unit.
+pub type Clock = Box<dyn Fn() -> u64 + Send>;
+
+pub(super) struct Books {
+    clock: Clock,
+    accounts: BTreeMap<Location, Account>,
+    changes: u64,
+}
+
+/// What the books say at one time.
+pub struct Usage {
+    pub time: u64,
+    pub statements: Vec<(Location, Statement)>,
+}
+
+/// The blocks in one location, counted from their records.
+#[derive(Default)]
+pub struct Inventory {
+    /// Of the live buffers, with no history.
+    pub live: Account,
+    /// What their blocks take beyond them.
+    pub padding: u64,
+    /// Freed blocks that the driver has not got back.
+    pub quarantine: u64,
+}
+
+impl Books {
+    /// A child answers for none of its parent's memory.
+    pub(super) fn forked(&mut self) {
+        self.accounts.clear();
+    }
+}
+
+impl Shadow {
+    /// Keeps accounts, from the first buffer on.
+    pub fn keep_books(&mut self, clock: Clock) {
+        debug_assert!(self.buffers.is_empty());
+        self.books = Some(Box::new(Books {
+            clock,
+            accounts: BTreeMap::new(),
+            changes: 0,
+        }));
+    }
+
+    /// For a record that has just become live, or is about to stop being so.
+    #[inline]
+    pub(super) fn book(&mut self, buffer: BufferRef, change: fn(u64) -> Change) {
+        if self.books.is_some() {
+            self.book_record(&self[buffer].clone(), change);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn book_record(&mut self, record: &Buffer, change: fn(u64) -> Change) {
+        let location = self.taken_by(record);
+        if let Some((location, books)) = location.zip(self.books.as_mut()) {
+            let account = books.accounts.entry(location).or_default();
+            account.book(record.allocated, change(record.user.len), (books.clock)());
+            books.changes += 1;
+        }
+    }
+
+    /// `None` for a record of memory that is counted elsewhere, or is another's.
+    fn taken_by(&self, record: &Buffer) -> Option<Location> {
+        let location = self.location(record.device, record.memory);
+        match record.origin {
+            _ if self.is_inherited(record) => None,
+            Origin::Allocated | Origin::Image => location,
+            // And not the physical memory itself, whose handle programs often release at once.
+            Origin::Mapped => location.and(Some(Location::Mapped)),
+            _ => None,
+        }
+    }
+
+    pub fn location(&self, device: DeviceId, memory: Memory) -> Option<Location> {
+        let gpu = self.devices.get(&device)?.place.gpu;
+        Some(match memory {
+            Memory::Host => Location::Host,
+            Memory::Device | Memory::Shared => Location::Gpu(gpu),
+        })
+    }
+
+    /// A number that differs after each change in the books.
+    pub fn usage_version(&self) -> u64 {
+        self.books.as_ref().map_or(0, |books| books.changes)
+    }
+
+    /// `None` unless there is something in the books.
+    pub fn usage(&self) -> Option<Usage> {
+        let books = self.books.as_ref().filter(|it| !it.accounts.is_empty())?;
+        let (time, accounts) = ((books.clock)(), books.accounts.iter());
+        let statements = accounts.map(|(&location, it)| (location, it.statement(time)));
+        let statements = statements.collect();
+        Some(Usage { time, statements })
+    }
+
+    /// It needs no books, but looks at every record.
+    pub fn inventory(&self) -> BTreeMap<Location, Inventory> {
+        let mut all = BTreeMap::<_, Inventory>::new();
+        let records = self.buffers.iter().flatten().chain(self.objects.values());
+        for record in records.filter(|it| it.is_allocated()) {
+            let Some(location) = self.taken_by(record) else {
+                continue;
+            };
+            let (inventory, footprint) = (all.entry(location).or_default(), record.footprint().len);
+            if record.state == State::Live {
+                let change = Change::Allocated(record.user.len);
+                inventory.live.book(record.allocated, change, 0);
+                inventory.padding += footprint - record.user.len;
+            } else {
+                inventory.quarantine += footprint;
+            }
+        }
+        all
+    }
+}

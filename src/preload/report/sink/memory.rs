@@ -1,0 +1,157 @@
+//! Where the memory went, in symbols. This reads debug information, so no lock may be held.
+
+use std::cmp::Reverse;
+
+use devsan_common::report::memory::{self, Amount, Device, Profile, place, size};
+use devsan_common::report::record::{Event, Frame};
+use devsan_shadow::{self as shadow, Holder, Site, StackId, Statement};
+use hashbrown::HashMap;
+
+use super::{output, resolve, with_ledger};
+use crate::sys::with_room;
+
+/// A device's profile has the sites that are among so many largest by any figure.
+const MOST_SITES: usize = 500;
+
+/// A call that failed for lack of memory.
+pub struct Shortage {
+    /// The call and its size, if it was a plain allocation.
+    pub allocation: Option<(Site, u64)>,
+    pub devices: Vec<Occupancy>,
+}
+
+pub struct Occupancy {
+    pub name: String,
+    pub live: Statement,
+    pub padding: u64,
+    pub quarantine: u64,
+}
+
+/// Makes profiles. It keeps the symbols that it has looked up, for the next one.
+#[derive(Default)]
+pub struct Profiler {
+    frames: Vec<Frame>,
+    indices: HashMap<Frame, usize>,
+    stacks: HashMap<StackId, Vec<usize>>,
+}
+
+impl Profiler {
+    /// Stores a profile in place of the last. The one at exit is printed too.
+    pub fn record(&mut self, (time, devices): (u64, Vec<(String, Statement)>), at_exit: bool) {
+        let profile = with_room(|| self.profile(devices));
+        let profile = Profile {
+            time,
+            at_exit,
+            ..profile
+        };
+        with_ledger(|ledger| ledger.enter_profile(profile));
+    }
+
+    fn profile(&mut self, devices: Vec<(String, Statement)>) -> Profile {
+        let devices = devices.into_iter().map(|(name, it)| self.device(name, it));
+        Profile {
+            devices: devices.collect(),
+            frames: self.frames.clone(),
+            ..Profile::default()
+        }
+    }
+
+    fn device(&mut self, name: String, statement: Statement) -> Device {
+        let sites = largest(statement.holders).into_iter();
+        let sites = sites.map(|holder| memory::Site {
+            call: holder.call.into(),
+            stack: self.stack(holder.stack),
+            held: stored(holder.held),
+            at_peak: stored(holder.at_peak),
+            growth: growth(&holder),
+        });
+        let timeline = statement.timeline.iter();
+        Device {
+            name,
+            held: stored(statement.held),
+            peak: stored(statement.peak),
+            peak_time: statement.peak_time,
+            earlier_time: statement.earlier_time,
+            timeline: timeline.map(|it| [it.time, it.most, it.last]).collect(),
+            sites: sites.collect(),
+        }
+    }
+
+    fn stack(&mut self, id: StackId) -> Vec<usize> {
+        let index = |frame| {
+            *self.indices.entry(frame).or_insert_with_key(|frame| {
+                self.frames.push(frame.clone());
+                self.frames.len() - 1
+            })
+        };
+        let look_up = || frames(id).into_iter().map(index).collect();
+        self.stacks.entry(id).or_insert_with(look_up).clone()
+    }
+}
+
+fn frames(id: StackId) -> Vec<Frame> {
+    let mut frames = resolve::frames(id);
+    resolve::shorten_paths(frames.iter_mut());
+    frames
+}
+
+fn largest(mut holders: Vec<Holder>) -> Vec<Holder> {
+    let figures: [fn(&Holder) -> u64; 3] = [
+        |it| it.at_peak.bytes,
+        |it| it.held.bytes,
+        |it| growth(it).bytes,
+    ];
+    let mut largest = Vec::new();
+    for figure in figures {
+        holders.sort_unstable_by_key(|it| (Reverse(figure(it)), it.stack));
+        let count = holders.partition_point(|it| figure(it) > 0);
+        largest.extend(holders.drain(..count.min(MOST_SITES)));
+    }
+    largest
+}
+
+fn stored(shadow::Amount { bytes, buffers }: shadow::Amount) -> Amount {
+    Amount { bytes, buffers }
+}
+
+fn growth(Holder { held, earlier, .. }: &Holder) -> Amount {
+    if held.bytes <= earlier.bytes {
+        return Amount::default();
+    }
+    Amount {
+        bytes: held.bytes - earlier.bytes,
+        buffers: held.buffers.saturating_sub(earlier.buffers),
+    }
+}
+
+/// Says who holds the memory. It is a note, as the program may well cope.
+pub fn shortage(shortage: Shortage) {
+    let lines = with_room(|| in_words(shortage));
+    with_ledger(|ledger| {
+        output::print(|style| memory::shortage(std::process::id(), &lines, style));
+        ledger.store(Event::Shortage { lines });
+    });
+}
+
+fn in_words(shortage: Shortage) -> Vec<String> {
+    let mut lines = vec![match shortage.allocation {
+        Some((site, bytes)) => {
+            let place = place(&frames(site.stack).iter().collect::<Vec<_>>());
+            let (call, size) = (site.call, size(bytes));
+            format!("out of memory: {call} could not allocate {size} at {place}")
+        }
+        None => "out of memory: the runtime has refused a call".into(),
+    }];
+    for occupancy in shortage.devices {
+        let profile = Profiler::default().profile(vec![(occupancy.name, occupancy.live)]);
+        let device @ Device { name, held, .. } = &profile.devices[0];
+        lines.push(format!("{name}: this process holds {held}"));
+        lines.extend(profile.lines(device, |site| site.held, held.bytes));
+        let (padding, quarantine) = (size(occupancy.padding), size(occupancy.quarantine));
+        lines.push(format!(
+            "devsan's padding takes {padding} more, and its quarantine {quarantine}"
+        ));
+    }
+    lines.push("The runtime and other processes hold the rest. This is said only once.".into());
+    lines
+}
