@@ -75,23 +75,6 @@ fn the_closing_line_gives_the_share_that_had_guard_pages() {
 }
 
 #[test]
-fn doctor_does_not_vouch_for_a_gpu_that_swallows_faults() {
-    let Some(stack) = support::stack("ze-1.33") else {
-        return;
-    };
-    let outcome = stack
-        .devsan()
-        .arg("doctor")
-        .env("SIM_ARCHITECTURE", "12")
-        .run();
-    let said = &outcome.assert_exit(0).stdout;
-    assert!(
-        said.contains("did not fault on device 0") && !said.contains("page faults"),
-        "{outcome}"
-    );
-}
-
-#[test]
 fn a_swallowed_finding_fails_the_run() {
     let Some(shell) = Shell::new() else { return };
     for script in [
@@ -279,46 +262,6 @@ fn signals_reach_the_program_and_its_death_is_the_launchers() {
         let output = launcher.wait_with_output().unwrap();
         assert_eq!((output.status.code(), output.status.signal()), ending);
         assert!(String::from_utf8_lossy(&output.stderr).contains("devsan: 0 findings"));
-    }
-}
-
-#[test]
-fn doctor_proves_every_stack() {
-    for stack in support::stacks()
-        .iter()
-        .filter_map(|stack| support::stack(&stack.name))
-    {
-        let outcome = stack.devsan().arg("doctor").run();
-        let title = match &*stack.api {
-            "ze" => "Level Zero".into(),
-            api => api.to_uppercase(),
-        };
-        let lines = outcome
-            .assert_exit(0)
-            .stdout
-            .lines()
-            .skip_while(|line| *line != title)
-            .skip(1);
-        let section = lines
-            .take_while(|line| line.starts_with(' '))
-            .collect::<String>();
-        let guard_pages = match &*stack.name {
-            "rocr-5" | "hip-5" | "ze-intel" => "tried on device 0: the buffer did not get one",
-            "ze-intel-pvc" => "could not be tried on device 0: ",
-            _ => "ok: a read of a guard page faults on device 0",
-        };
-        for expected in [
-            guard_pages,
-            "device 0: ",
-            "ok: a planted double-free",
-            "ok: a planted leak",
-        ] {
-            assert!(
-                section.contains(expected),
-                "{}: no {expected:?}\n{outcome}",
-                stack.name
-            );
-        }
     }
 }
 

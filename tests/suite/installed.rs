@@ -26,7 +26,7 @@ impl User {
         })
     }
 
-    fn new() -> Option<Self> {
+    pub fn new() -> Option<Self> {
         Self::of(support::devsan().get_program())
     }
 
@@ -101,18 +101,22 @@ impl User {
 
 pub const CMAKE_HINT: &str = "-Ddevsan_DIR=$(devsan config --cmake-dir)";
 
-/// The first block of a page that is in `language` and has `word`.
-pub fn documented(page: &str, language: &str, word: &str) -> String {
+/// The code blocks of a page that are in `language`.
+pub fn blocks(page: &str, language: &str) -> Vec<String> {
     let text = fs::read_to_string(repo(page)).unwrap();
     let fence = format!("```{language}\n");
-    let mut blocks = text
-        .split(&fence)
-        .skip(1)
-        .flat_map(|it| it.split("```").next());
-    let block = blocks.find(|block| block.contains(word));
-    block
-        .unwrap_or_else(|| panic!("no {word} in {page}"))
-        .into()
+    let rests = text.split(&fence).skip(1);
+    rests
+        .map(|it| it.split("```").next().unwrap().into())
+        .collect()
+}
+
+/// The first of them that has `word`.
+pub fn documented(page: &str, language: &str, word: &str) -> String {
+    let block = blocks(page, language)
+        .into_iter()
+        .find(|it| it.contains(word));
+    block.unwrap_or_else(|| panic!("no {word} in {page}"))
 }
 
 #[track_caller]

@@ -2,6 +2,7 @@
 
 mod cli;
 mod cuda;
+mod doctor;
 mod frameworks;
 mod fuzzing;
 mod gate;

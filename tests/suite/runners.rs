@@ -29,12 +29,7 @@ fn after<'a>(prefix: &str, text: &'a str) -> BTreeSet<&'a str> {
 
 /// The code blocks of docs/ci.md that are in `language`.
 fn documented(language: &str) -> Vec<String> {
-    let page = fs::read_to_string(repo("docs/ci.md")).unwrap();
-    let fence = format!("```{language}\n");
-    let blocks = page.split(&fence).skip(1);
-    blocks
-        .map(|rest| rest.split("```").next().unwrap().into())
-        .collect()
+    crate::installed::blocks("docs/ci.md", language)
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The buggy program that `devsan doctor` runs under the checker.
 //!
 //! It is an ordinary client, which finds the runtime by `dlopen` and shares no code with the hooks.
-//! It lists the devices, and on the first it frees one buffer twice and leaks another.
+//! It lists the devices, and on the first it makes each of the bugs in [`PLANTED`].
 
 use std::ffi::{CStr, c_void};
 use std::{io, ptr};
@@ -9,7 +9,14 @@ use std::{io, ptr};
 use devsan_shadow::Kind;
 use libloading::Library;
 
-pub(super) const PLANTED: [Kind; 2] = [Kind::DoubleFree, Kind::Leak];
+use status::check;
+
+pub(super) const PLANTED: [Kind; 4] = [
+    Kind::OutOfBoundsCopy,
+    Kind::BufferOverflow,
+    Kind::DoubleFree,
+    Kind::Leak,
+];
 
 /// The exit code for no runtime, or no device.
 pub(super) const UNAVAILABLE: u8 = 3;
@@ -60,19 +67,21 @@ impl Api {
 
 /// Every handle and address of the four runtimes is passed as one 64-bit integer.
 type Handle = u64;
+const NONE: Handle = 0;
 type Outcome<T = ()> = Result<T, String>;
 
 /// Calls a function that returns 0 for success. Its signature is the types of the arguments.
 macro_rules! call {
     ($library:ident.$name:ident($($argument:expr),*)) => {
         symbol::<extern "C" fn($(call!(@any $argument)),*) -> u32>($library, stringify!($name))
-            .and_then(|function| check(stringify!($name), function($($argument),*)))
+            .and_then(|function| check($library, stringify!($name), function($($argument),*)))
     };
     (@any $argument:expr) => { _ };
 }
 
 // After the macro, which it uses.
 pub(super) mod overread;
+mod status;
 
 fn symbol<F: Copy>(library: &Library, name: &str) -> Outcome<F> {
     // SAFETY: each `call!` passes the types that the vendor's header declares, and pointers that
@@ -80,14 +89,6 @@ fn symbol<F: Copy>(library: &Library, name: &str) -> Outcome<F> {
     unsafe { library.get(name) }
         .map(|symbol| *symbol)
         .map_err(|_| format!("it has no {name}"))
-}
-
-fn check(name: &str, status: u32) -> Outcome {
-    if status == 0 {
-        Ok(())
-    } else {
-        Err(format!("{name} returned {status:#x}"))
-    }
 }
 
 impl Args {
@@ -139,18 +140,37 @@ impl Devices {
 
 const NONE_LISTED: &str = "the runtime lists none";
 
-fn plant(
-    mut allocate: impl FnMut(*mut Handle) -> Outcome,
+/// Copies one byte too many out of a device buffer, frees it twice, and leaks another.
+fn misuse_device_memory(
+    allocate: impl Fn(*mut Handle) -> Outcome,
+    download: impl FnOnce(*mut u8, Handle, usize) -> Outcome,
     free: impl Fn(Handle) -> Outcome,
 ) -> Outcome {
-    let (mut freed, mut leaked) = (0, 0);
+    let refused = |outcome: Outcome, what| match outcome {
+        Ok(()) => Err(format!("{what} was not refused")),
+        Err(_) => Ok(()),
+    };
+    let (mut freed, mut leaked, mut host) = (0, 0, [0; SIZE + 1]);
     allocate(&raw mut freed)?;
     allocate(&raw mut leaked)?;
+    refused(
+        download(host.as_mut_ptr(), freed, host.len()),
+        "the bad copy",
+    )?;
     free(freed)?;
-    free(freed)
-        .err()
-        .map(drop)
-        .ok_or_else(|| "the second free was not refused".into())
+    refused(free(freed), "the second free")
+}
+
+/// Changes the byte after a pinned buffer. The host can reach that one, so this needs no kernel.
+fn overflow_pinned_memory(
+    allocate: impl FnOnce(*mut *mut u8) -> Outcome,
+    free: impl FnOnce(*mut u8) -> Outcome,
+) -> Outcome {
+    let mut buffer = ptr::null_mut();
+    allocate(&raw mut buffer)?;
+    // SAFETY: the byte is in the checker's redzone, or else in the rest of a page that is pinned whole.
+    unsafe { *buffer.add(SIZE) ^= 0xff };
+    free(buffer)
 }
 
 /// A descriptor or a property structure of Level Zero: its type, then zeroes.
@@ -159,6 +179,7 @@ fn structure(kind: u64) -> [u64; 64] {
 }
 
 const CONTEXT_DESC: u64 = 0xd;
+const LIST_DESC: u64 = 0xf;
 const DEVICE_MEM_ALLOC_DESC: u64 = 0x15;
 
 /// Starts Level Zero, and gives each device with its driver.
@@ -181,6 +202,7 @@ fn ze_devices(ze: &Library) -> Outcome<Vec<(Handle, Handle)>> {
 
 fn ze(ze: &Library, devices: &mut Devices) -> Outcome {
     const DEVICE_PROPERTIES: u64 = 0x3;
+    const HOST_MEM_ALLOC_DESC: u64 = 0x16;
     const NAME_OFFSET: usize = 112;
 
     let all = ze_devices(ze)?;
@@ -189,11 +211,26 @@ fn ze(ze: &Library, devices: &mut Devices) -> Outcome {
         call!(ze.zeDeviceGetProperties(device, properties.as_mut_ptr()))?;
         devices.list(&properties.map(u64::to_ne_bytes).as_flattened()[NAME_OFFSET..]);
     }
-    let (&(driver, device), mut context) = (all.first().ok_or(NONE_LISTED)?, 0 as Handle);
+    let &(driver, device) = all.first().ok_or(NONE_LISTED)?;
+    let [mut context, mut list] = [NONE; 2];
     call!(ze.zeContextCreate(driver, structure(CONTEXT_DESC).as_ptr(), &raw mut context))?;
+    call!(ze.zeCommandListCreate(
+        context,
+        device,
+        structure(LIST_DESC).as_ptr(),
+        &raw mut list
+    ))?;
     let desc = structure(DEVICE_MEM_ALLOC_DESC);
-    plant(
+    misuse_device_memory(
         |out| call!(ze.zeMemAllocDevice(context, desc.as_ptr(), SIZE, 0_usize, device, out)),
+        |to, from, size| {
+            call!(ze.zeCommandListAppendMemoryCopy(list, to, from, size, NONE, 0_u32, NONE))
+        },
+        |buffer| call!(ze.zeMemFree(context, buffer)),
+    )?;
+    let desc = structure(HOST_MEM_ALLOC_DESC);
+    overflow_pinned_memory(
+        |out| call!(ze.zeMemAllocHost(context, desc.as_ptr(), SIZE, 0_usize, out)),
         |buffer| call!(ze.zeMemFree(context, buffer)),
     )
 }
@@ -211,21 +248,27 @@ fn visited(iterate: impl FnOnce(Visitor, *mut Vec<Handle>) -> Outcome) -> Outcom
     iterate(collect, &raw mut all).map(|()| all)
 }
 
+const CPU: u32 = 0;
+const GPU: u32 = 1;
+
 /// Starts HSA, and gives the agents that are GPUs.
 fn hsa_gpus(hsa: &Library) -> Outcome<Vec<Handle>> {
-    const AGENT_DEVICE: u32 = 17;
-    const GPU: u32 = 1;
-
     call!(hsa.hsa_init())?;
+    hsa_agents(hsa, GPU)
+}
+
+fn hsa_agents(hsa: &Library, wanted: u32) -> Outcome<Vec<Handle>> {
+    const AGENT_DEVICE: u32 = 17;
+
     let mut agents = visited(|visit, all| call!(hsa.hsa_iterate_agents(visit, all)))?;
     agents.retain(|&agent| {
         let mut kind = 0_u32;
-        call!(hsa.hsa_agent_get_info(agent, AGENT_DEVICE, &raw mut kind)).is_ok() && kind == GPU
+        call!(hsa.hsa_agent_get_info(agent, AGENT_DEVICE, &raw mut kind)).is_ok() && kind == wanted
     });
     Ok(agents)
 }
 
-fn hsa_pool(hsa: &Library, gpu: Handle) -> Outcome<Handle> {
+fn hsa_pool(hsa: &Library, agent: Handle) -> Outcome<Handle> {
     const POOL_SEGMENT: u32 = 0;
     const GLOBAL: u32 = 0;
     const POOL_ALLOC_ALLOWED: u32 = 5;
@@ -238,7 +281,7 @@ fn hsa_pool(hsa: &Library, gpu: Handle) -> Outcome<Handle> {
         info(pool, POOL_SEGMENT) == Ok(GLOBAL) && info(pool, POOL_ALLOC_ALLOWED) == Ok(1)
     };
     let pools =
-        visited(|visit, all| call!(hsa.hsa_amd_agent_iterate_memory_pools(gpu, visit, all)))?;
+        visited(|visit, all| call!(hsa.hsa_amd_agent_iterate_memory_pools(agent, visit, all)))?;
     pools
         .into_iter()
         .find(usable)
@@ -254,9 +297,15 @@ fn hsa(hsa: &Library, devices: &mut Devices) -> Outcome {
         call!(hsa.hsa_agent_get_info(gpu, AGENT_NAME, name.as_mut_ptr()))?;
         devices.list(&name);
     }
-    let pool = gpus.iter().find_map(|&gpu| hsa_pool(hsa, gpu).ok());
-    let pool = pool.ok_or("no GPU agent has memory to allocate")?;
-    plant(
+    let any_pool = |agents: &[Handle]| agents.iter().find_map(|&it| hsa_pool(hsa, it).ok());
+    let pool = any_pool(&gpus).ok_or("no GPU agent has memory to allocate")?;
+    misuse_device_memory(
+        |out| call!(hsa.hsa_amd_memory_pool_allocate(pool, SIZE, 0_u32, out)),
+        |to, from, size| call!(hsa.hsa_memory_copy(to, from, size)),
+        |buffer| call!(hsa.hsa_amd_memory_pool_free(buffer)),
+    )?;
+    let pool = any_pool(&hsa_agents(hsa, CPU)?).ok_or("no CPU agent has memory to allocate")?;
+    overflow_pinned_memory(
         |out| call!(hsa.hsa_amd_memory_pool_allocate(pool, SIZE, 0_u32, out)),
         |buffer| call!(hsa.hsa_amd_memory_pool_free(buffer)),
     )
@@ -270,9 +319,14 @@ fn hip(hip: &Library, devices: &mut Devices) -> Outcome {
         call!(hip.hipDeviceGetName(name.as_mut_ptr(), 255_i32, device))?;
         devices.list(&name);
     }
-    plant(
+    misuse_device_memory(
         |out| call!(hip.hipMalloc(out, SIZE)),
+        |to, from, size| call!(hip.hipMemcpyDtoH(to, from, size)),
         |buffer| call!(hip.hipFree(buffer)),
+    )?;
+    overflow_pinned_memory(
+        |out| call!(hip.hipHostMalloc(out, SIZE, 0_u32)),
+        |buffer| call!(hip.hipHostFree(buffer)),
     )
 }
 
@@ -290,8 +344,13 @@ fn cuda(cuda: &Library, devices: &mut Devices) -> Outcome {
     let (device, mut context) = (first.ok_or(NONE_LISTED)?, ptr::null_mut::<c_void>());
     call!(cuda.cuDevicePrimaryCtxRetain(&raw mut context, device))?;
     call!(cuda.cuCtxSetCurrent(context))?;
-    plant(
+    misuse_device_memory(
         |out| call!(cuda.cuMemAlloc_v2(out, SIZE)),
+        |to, from, size| call!(cuda.cuMemcpyDtoH_v2(to, from, size)),
         |buffer| call!(cuda.cuMemFree_v2(buffer)),
+    )?;
+    overflow_pinned_memory(
+        |out| call!(cuda.cuMemAllocHost_v2(out, SIZE)),
+        |buffer| call!(cuda.cuMemFreeHost(buffer)),
     )
 }

@@ -6,15 +6,14 @@ use std::ffi::{CStr, c_char, c_void};
 use libloading::Library;
 
 use super::{
-    Api, CONTEXT_DESC, DEVICE_MEM_ALLOC_DESC, Handle, NONE_LISTED, Outcome, check, hsa_gpus,
-    hsa_pool, structure, symbol, ze_devices,
+    Api, CONTEXT_DESC, DEVICE_MEM_ALLOC_DESC, Handle, LIST_DESC, NONE, NONE_LISTED, Outcome, check,
+    hsa_gpus, hsa_pool, structure, symbol, ze_devices,
 };
 
 /// Under these, a buffer of `SIZE` bytes ends on a page boundary. With redzones it starts on one.
 pub const OPTIONS: &str = "guard_pages=back guard_align=256";
 const SIZE: u64 = 1024;
 const PAGE: u64 = 4096;
-const NONE: Handle = 0;
 
 /// `void devsan_read(global uint *words) { words[0] = words[256]; }`, for CUDA and for Level Zero.
 const KERNEL: &CStr = c"devsan_read";
@@ -126,7 +125,6 @@ fn cuda(cuda: &Library, ordinal: i32) -> Outcome {
 
 fn ze(ze: &Library, number: usize) -> Outcome {
     const QUEUE_DESC: u64 = 0xe;
-    const LIST_DESC: u64 = 0xf;
     const MODULE_DESC: u64 = 0x1b;
     const KERNEL_DESC: u64 = 0x1d;
 
@@ -211,7 +209,8 @@ fn copy_past_end(hsa: &Library, gpu: Handle, buffer: Handle) -> Outcome {
     let copy = unsafe { std::mem::transmute::<*mut c_void, CopyOnEngine>(copy) };
     // Within one GPU, the engine that is named is used only if it is forced.
     check(
-        "the copy",
+        hsa,
+        &COPY.to_string_lossy(),
         copy(buffer, gpu, buffer + SIZE, gpu, 4, 0, NONE, done, 1, false),
     )?;
     let wait: extern "C" fn(Handle, u32, i64, u64, u32) -> i64 =
