@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use crate::support::{Outcome, Run, Stack, dependency, repo, stack};
 
 /// `devsan run` with these flags, and the stand-ins at hand.
-fn launcher(gpu: &Stack, flags: &[&str]) -> Command {
+pub fn launcher(gpu: &Stack, flags: &[&str]) -> Command {
     // Its frames are CuPy's by its path.
     static LIBRARY: OnceLock<std::path::PathBuf> = OnceLock::new();
     let library = LIBRARY.get_or_init(|| {

@@ -12,6 +12,7 @@ mod hsa;
 mod installed;
 mod layers;
 mod library;
+mod manual;
 mod memory;
 mod neighbours;
 mod openmp;
