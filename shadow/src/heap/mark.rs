@@ -35,7 +35,7 @@ pub struct Marking {
 }
 
 impl Marking {
-    /// Each buffer comes with whether it is host memory. A runtime's blocks are left out, as it keeps
+    /// Each buffer comes with whether the host can read it. A runtime's blocks are left out, as it keeps
     /// records of every buffer, lost or not.
     pub fn new(mut blocks: Vec<HeapBlock>, buffers: &[(Span, bool)]) -> Self {
         blocks.sort_unstable_by_key(|it| it.span.start);

@@ -297,26 +297,26 @@ impl<S: Store> Blocks<S> {
             return InHeap::Inside(entry.block);
         }
         let mut around = self.reaching(Span::new(span.start, 1));
+        // A block from before the records has been freed if another has been seen in its place.
+        let older = around.extract_if(.., |it| it.maker == Maker::Unknown);
+        if older.count() > 0 && around.is_empty() {
+            return InHeap::Unknown;
+        }
         // The one that starts nearest is the likeliest to be the newest.
         around.sort_by_key(|it| std::cmp::Reverse(it.span.start));
         let (freed, live): (Vec<&HeapBlock>, Vec<_>) =
             around.iter().partition(|it| it.freed.is_some());
-        let is_seen = |it: &HeapBlock| it.maker != Maker::Unknown;
         let holds_all = |it: &&&HeapBlock| it.span.covers(span);
 
-        if let Some(&&block) = live.iter().filter(holds_all).max_by_key(|it| is_seen(it)) {
-            return match block.maker {
-                Maker::Unknown => InHeap::Unknown,
-                _ => InHeap::Inside(block),
-            };
+        if let Some(&&block) = live.iter().find(holds_all) {
+            return InHeap::Inside(block);
         }
         let own = |it: &&&HeapBlock| it.maker == Maker::Program;
         let fitting = freed.iter().filter(own).find(holds_all);
-        match (live.iter().find(|it| is_seen(it)), fitting) {
+        match (live.first(), fitting) {
             // The runtime has reused some of the block while it prepared the copy.
             (Some(live), Some(&&freed)) if live.maker == Maker::Runtime => InHeap::Freed(freed),
             (Some(&&live), _) => InHeap::Astride(live),
-            (None, _) if !live.is_empty() => InHeap::Unknown,
             (None, _) => match fitting.or(freed.iter().find(own)).or(freed.first()) {
                 Some(&&freed) if freed.span.contains(span.start) => InHeap::Freed(freed),
                 _ => self.entered_by(span),

@@ -91,6 +91,22 @@ fn a_missed_free_accuses_no_later_block_and_is_noticed() {
 }
 
 #[test]
+fn an_older_block_excuses_only_until_another_is_seen_in_its_place() {
+    let blocks = Blocks(Runs::default());
+    let older = HeapBlock {
+        maker: Maker::Unknown,
+        ..block(BASE, 2000)
+    };
+    let (newer, overrun) = (block(BASE + 64, 32), Span::new(BASE + 64, 40));
+    blocks.insert(older).unwrap();
+    assert_eq!(blocks.locate(overrun), InHeap::Unknown);
+    blocks.insert(newer).unwrap();
+    assert_eq!(blocks.locate(overrun), InHeap::Astride(newer));
+    blocks.entry(BASE + 64).unwrap().end(Trace(7));
+    assert!(matches!(blocks.locate(newer.span), InHeap::Freed(_)));
+}
+
+#[test]
 fn a_search_goes_through_the_programs_blocks_and_not_a_runtimes() {
     let theirs = HeapBlock {
         maker: Maker::Runtime,

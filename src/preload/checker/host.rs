@@ -23,7 +23,7 @@ pub trait HostHeap: Sync {
     /// Whether the memory at `address`, in a freed block, is certainly the allocator's still.
     fn is_kept(&self, block: &HeapBlock, address: u64) -> bool;
 
-    /// For each buffer, which comes with whether it is host memory: does the program point to it?
+    /// For each buffer, which comes with whether the host can read it: does the program point to it?
     /// `None` if there is no telling.
     fn reaches(&self, buffers: &[(Span, bool)]) -> Option<Vec<bool>>;
 }
@@ -221,8 +221,8 @@ impl Checker {
             return;
         }
         let buffers = leaks.iter().flat_map(|leak| {
-            let is_host = leak.first.memory == Memory::Host;
-            leak.spans.iter().map(move |&span| (span, is_host))
+            let is_readable = leak.first.memory != Memory::Device;
+            leak.spans.iter().map(move |&span| (span, is_readable))
         });
         let Some(reached) = heap.reaches(&buffers.collect::<Vec<_>>()) else {
             return;

@@ -54,9 +54,10 @@ pub unsafe fn poke_word(address: u64, mut word: u64) {
 /// The raw call, as sanitizers would check the address in its wrapper.
 unsafe fn transfer(call: c_long, ours: *mut c_void, address: u64, iov_len: usize) -> usize {
     let [ours, theirs] = [ours, address as _].map(|iov_base| libc::iovec { iov_base, iov_len });
+    // The thread is named, and not the process, whose first thread may have ended.
     // SAFETY: the kernel validates `theirs`, and the caller vouches for the rest.
     let done =
-        unsafe { libc::syscall(call, libc::getpid(), &ours, 1usize, &theirs, 1usize, 0usize) };
+        unsafe { libc::syscall(call, libc::gettid(), &ours, 1usize, &theirs, 1usize, 0usize) };
     done.max(0) as usize
 }
 

@@ -53,8 +53,8 @@ pub(super) fn search(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Marki
     let has_all = threads::each_asked(&others, |roots| search.follow(roots));
     if !has_all && !search.marking.has_reached_all() {
         sink::warn(
-            "a thread neither answers SIGURG nor sleeps, so its stack is not searched; a leak that \
-             only it points to is called lost",
+            "a thread neither answers SIGURG nor sleeps, so its registers are not searched; a leak \
+             that only they point to is called lost",
         );
     }
     search.marking

@@ -23,8 +23,8 @@ const GENERAL_REGISTERS: usize = 16;
 
 /// The thread that is being asked, until it has answered.
 static ASKED: AtomicU32 = AtomicU32::new(0);
-/// Its registers, of which the stack pointer is the last, and then its thread pointer.
-static ANSWER: [AtomicU64; GENERAL_REGISTERS + 1] = [const { AtomicU64::new(0) }; _];
+/// Its registers, of which the stack pointer is the last.
+static ANSWER: [AtomicU64; GENERAL_REGISTERS] = [const { AtomicU64::new(0) }; _];
 /// The process, while one of its threads is asking. It is no lock, which a fork could leave taken.
 static ASKER: AtomicU32 = AtomicU32::new(0);
 
@@ -36,19 +36,30 @@ pub(super) struct Roots {
 }
 
 impl Roots {
-    /// `stack` runs from the stack pointer to the end of its mapping, which may be shared with more.
-    fn of(registers: &[u64], stack: Option<Span>, thread_pointer: Option<u64>) -> Self {
-        let mut spans = thread_pointer.map(variables_of).unwrap_or_default();
-        spans.extend(stack.map(|stack| {
-            let end = thread_pointer.filter(|&it| stack.contains(it));
-            between(stack.start - RED_ZONE, end.unwrap_or(stack.end() as u64))
-        }));
-        let registers = registers.into();
-        let routine = thread_pointer.and_then(routine_of);
+    /// `top` is where the thread's stack has got to, if that is known.
+    fn of(thread: u32, registers: &[u64], top: Option<u64>, maps: &str) -> Self {
+        let descriptor = descriptor_of(thread);
+        let home = match thread == std::process::id() {
+            true => mappings(maps).find_map(|(it, line)| line.ends_with(" [stack]").then_some(it)),
+            false => descriptor.and_then(|end| Some(between(mapping_at(maps, end)?.start, end))),
+        };
+        let from_top = |stack: Span| {
+            let top = top.filter(|&it| stack.contains(it))?;
+            Some(between(top, stack.end() as u64))
+        };
+        let mut spans = descriptor.map(variables_of).unwrap_or_default();
+        match home.and_then(from_top) {
+            Some(used) => spans.push(used),
+            // It is in a coroutine or a signal handler, and may have left its own stack anywhere.
+            None => {
+                spans.extend(home);
+                spans.extend(top.and_then(|it| from_top(mapping_at(maps, it)?)));
+            }
+        }
         Self {
-            registers,
+            registers: registers.into(),
             spans,
-            routine,
+            routine: descriptor.and_then(routine_of),
         }
     }
 }
@@ -59,21 +70,11 @@ pub(super) fn own() -> Roots {
     let is_programs = |address: usize| {
         module_at(address).is_none_or(|it| !it.is_devsan() && it.file_name() != "libc.so.6")
     };
-    let mut roots = Roots {
-        registers: Vec::new(),
-        spans: variables_of(thread_pointer()),
+    let (top, values) = registers::of_innermost(is_programs).unzip();
+    Roots {
         routine: None,
-    };
-    if let Some((stack_pointer, values)) = registers::of_innermost(is_programs) {
-        let own = sys::own_stack();
-        let stack = match own.contains(&(stack_pointer as usize)) {
-            true => Some(between(stack_pointer, own.end as u64)),
-            false => rest_of_mapping(&maps(), stack_pointer),
-        };
-        roots.registers = values;
-        roots.spans.extend(stack);
+        ..Roots::of(sys::thread_id(), &values.unwrap_or_default(), top, &maps())
     }
-    roots
 }
 
 /// The kernel's numbers for the other threads.
@@ -89,7 +90,7 @@ pub(super) fn each_asleep(threads: &[u32], visit: impl FnMut(Roots)) {
     (threads.iter().filter_map(|&it| in_system_call(it, &maps))).for_each(visit);
 }
 
-/// Returns whether every thread that is still there could be visited.
+/// Returns whether every thread that is still there has told its registers, or some of them.
 pub(super) fn each_asked(threads: &[u32], mut visit: impl FnMut(Roots)) -> bool {
     let (maps, handler) = (maps(), Handler::install());
     let (mut backoff, mut has_all) = (Backoff::default(), true);
@@ -103,6 +104,7 @@ pub(super) fn each_asked(threads: &[u32], mut visit: impl FnMut(Roots)) -> bool 
                 break;
             }
             if backoff.elapsed() > PATIENCE {
+                visit(Roots::of(thread, &[], None, &maps));
                 has_all = false;
                 break;
             }
@@ -136,10 +138,9 @@ fn ask(thread: u32, maps: &str) -> Option<Roots> {
         }
         backoff.pause();
     }
-    let [registers @ .., stack_pointer, thread_pointer] =
-        ANSWER.each_ref().map(|it| it.load(Relaxed));
-    let stack = rest_of_mapping(maps, stack_pointer);
-    Some(Roots::of(&registers, stack, Some(thread_pointer)))
+    let [registers @ .., stack_pointer] = ANSWER.each_ref().map(|it| it.load(Relaxed));
+    let top = stack_pointer.checked_sub(RED_ZONE);
+    Some(Roots::of(thread, &registers, top, maps))
 }
 
 extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
@@ -147,10 +148,7 @@ extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
     let (thread, context) =
         unsafe { (libc::gettid() as u32, &*context.cast::<libc::ucontext_t>()) };
     if ASKED.load(Acquire) == thread {
-        let registers = context.uc_mcontext.gregs[..GENERAL_REGISTERS].iter();
-        let values = registers
-            .map(|it| it.cast_unsigned())
-            .chain([thread_pointer()]);
+        let values = context.uc_mcontext.gregs.map(i64::cast_unsigned);
         (ANSWER.iter().zip(values)).for_each(|(slot, value)| slot.store(value, Relaxed));
         let _ = ASKED.compare_exchange(thread, 0, Release, Relaxed);
     }
@@ -163,22 +161,25 @@ fn in_system_call(thread: u32, maps: &str) -> Option<Roots> {
     let [registers @ .., stack_pointer, _] = &words?[..] else {
         return None;
     };
-    let stack = rest_of_mapping(maps, *stack_pointer)?;
-    Some(Roots::of(registers, Some(stack), descriptor_in(stack)))
+    let top = stack_pointer.checked_sub(RED_ZONE);
+    Some(Roots::of(thread, registers, top, maps))
 }
 
-/// The descriptor of any thread but the first is at the top of its stack's mapping. It is aligned to
-/// 64 bytes, and its first and third words point to itself.
-fn descriptor_in(stack: Span) -> Option<u64> {
-    let aligned = between(stack.start.next_multiple_of(64), stack.end() as u64);
-    let mut words = vec![0u64; 2048];
-    aligned.pieces(8 * words.len() as u64).find_map(|piece| {
-        let read = sys::peek(piece.start, &mut words[..piece.len as usize / 8]);
-        let mut lines = (piece.start..)
-            .step_by(64)
-            .zip(words[..read].chunks_exact(8));
-        Some(lines.find(|&(at, line)| line[0] == at && line[2] == at)?.0)
-    })
+/// Where glibc has its descriptor of a thread, which for any but the first is at the top of its stack.
+/// The kernel knows one field of each, the list of robust mutexes, and so how far apart they lie.
+fn descriptor_of(thread: u32) -> Option<u64> {
+    let list_of = |thread: u32| {
+        let (mut list, mut len) = (0u64, 0usize);
+        // SAFETY: the kernel stores one word in each.
+        unsafe { libc::syscall(libc::SYS_get_robust_list, thread, &mut list, &mut len) };
+        (list != 0).then_some(list)
+    };
+    // SAFETY: it has no preconditions. With glibc, a thread is named by its descriptor's address.
+    let own = unsafe { libc::pthread_self() };
+    if thread == sys::thread_id() {
+        return Some(own);
+    }
+    Some(own.wrapping_add(list_of(thread)?.wrapping_sub(list_of(0)?)))
 }
 
 /// [`answer`] is the signal's handler while this lives.
@@ -214,11 +215,6 @@ impl Drop for Handler {
         unsafe { libc::sigaction(SIGNAL, &self.0, std::ptr::null_mut()) };
         ASKER.store(0, Release);
     }
-}
-
-fn thread_pointer() -> u64 {
-    // SAFETY: it has no preconditions. With glibc, a thread is named by its descriptor's address.
-    unsafe { libc::pthread_self() }
 }
 
 /// glibc's descriptor of a thread, which has the values of its keys; beneath that, its variables in
@@ -257,16 +253,20 @@ fn routine_of(thread_pointer: u64) -> Option<u64> {
     sys::peek_word(thread_pointer + u64::from(offset))
 }
 
+/// `/proc/self` has none once the first thread has ended.
 fn maps() -> String {
-    String::from_utf8_lossy(&fs::read("/proc/self/maps").unwrap_or_default()).into()
+    String::from_utf8_lossy(&fs::read("/proc/thread-self/maps").unwrap_or_default()).into()
 }
 
-fn rest_of_mapping(maps: &str, address: u64) -> Option<Span> {
-    maps.lines().find_map(|line| {
+fn mappings(maps: &str) -> impl Iterator<Item = (Span, &str)> {
+    maps.lines().filter_map(|line| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let mapping = hex(start)?..hex(end)?;
-        (mapping.contains(&address)).then(|| between(address, mapping.end))
+        Some((between(hex(start)?, hex(end)?), line))
     })
+}
+
+fn mapping_at(maps: &str, address: u64) -> Option<Span> {
+    mappings(maps).find_map(|(it, _)| it.contains(address).then_some(it))
 }
 
 fn between(start: u64, end: u64) -> Span {
