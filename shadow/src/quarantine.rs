@@ -9,7 +9,7 @@ use std::num::NonZeroU32;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use crate::{BufferRef, DeviceId, PAGE};
+use crate::{Buffer, BufferRef, DeviceId, PAGE};
 
 /// Blocks leave in batches of up to this many, so that one read-back serves them all.
 const BATCH: usize = 64;
@@ -24,9 +24,17 @@ pub struct SpareKey {
     pub stream: u32,
 }
 
-/// What a block takes of the budget.
-pub(crate) fn cost(block_len: u64) -> u64 {
-    block_len.max(PAGE)
+/// A process can have only so many mappings, and freed buffers must not take them all.
+const LEAST_GUARDED: u64 = 64 << 10;
+
+/// What a buffer's block takes of the budget.
+pub(crate) fn cost(buffer: &Buffer) -> u64 {
+    let least = if buffer.is_guarded() {
+        LEAST_GUARDED
+    } else {
+        PAGE
+    };
+    buffer.footprint().len.max(least)
 }
 
 /// In bytes.

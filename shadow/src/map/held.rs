@@ -50,7 +50,7 @@ impl Shadow {
 
     /// Whether the quarantine has room for such a buffer at all.
     pub fn fits_quarantine(&self, record: &Buffer) -> bool {
-        quarantine::cost(record.footprint().len) <= self.room(record.device)
+        quarantine::cost(record) <= self.room(record.device)
     }
 
     fn quarantine(&mut self, device: DeviceId) -> Option<&mut Quarantine> {
@@ -82,10 +82,10 @@ impl Shadow {
     /// Puts back a buffer that cannot leave yet, whatever the budget.
     pub fn readmit(&mut self, buffer: BufferRef) {
         let held = self.get(buffer).filter(|it| it.state == State::Held);
-        if let Some((device, block)) = held.map(|it| (it.device, it.footprint()))
+        if let Some((device, cost)) = held.map(|it| (it.device, quarantine::cost(it)))
             && let Some(quarantine) = self.quarantine(device)
         {
-            quarantine.admit(buffer, quarantine::cost(block.len));
+            quarantine.admit(buffer, cost);
         }
     }
 
@@ -130,7 +130,7 @@ impl Shadow {
             size: user.len,
             stream,
         };
-        let cost = quarantine::cost(self[buffer].footprint().len);
+        let cost = quarantine::cost(&self[buffer]);
         self.quarantine(device)
             .map(|it| it.keep_spare(key, buffer, cost))
             .is_some()

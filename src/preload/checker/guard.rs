@@ -7,6 +7,8 @@
 //! A slot is the block of its buffer, so an address in a gap still leads to that buffer. It stays
 //! mapped when it has left the quarantine, and serves the next buffer that needs as many pages.
 
+use std::sync::LazyLock;
+
 use devsan_shadow::{Buffer, DeviceId, Memory, Origin, Site, Span};
 
 use super::device::Attached;
@@ -15,12 +17,15 @@ use super::slots::{Fate, Slot};
 use super::work::PATIENCE;
 use super::{Checker, Counter, Request};
 use crate::options::GuardPages;
-use crate::sys::Backoff;
+use crate::sys::{Backoff, limits};
 
-/// The widest gap, while less than so many addresses are reserved. The program needs some too.
+/// The widest gap, while no more than so many addresses are reserved. The program needs some too.
 const GAPS: [(u64, u64); 2] = [(2 << 30, 1 << 40), (128 << 20, 4 << 40)];
-/// Guarding may add one part in so many of a device's memory, unless `guard_mb` is given.
+/// Guarding may add one part in so many of a device's memory, unless `guard_mb` is given. Its wide
+/// gaps may take the same share of a limited address space.
 const SHARE: u64 = 4;
+/// A slot takes up to four of the kernel's mappings, and the program's `mmap` must not run out.
+static MOST_SLOTS: LazyLock<usize> = LazyLock::new(|| limits::mappings() / 6);
 const FULL: &str = "the device had no room for their pages";
 
 #[derive(Clone, Copy, Debug)]
@@ -135,6 +140,9 @@ impl Checker {
             Some((slot, _)) => slot,
             None => {
                 memory.obstacle().map_or(Ok(()), |why| Err(instead(why)))?;
+                if !self.may_add_slot(attached) {
+                    return Err(instead("vm.max_map_count allows no more mappings"));
+                }
                 let budget = self.guarding.budget.unwrap_or(paging.total / SHARE);
                 let (fits, unwanted) = self.state().slots.book(device, len - size, budget);
                 unmap(attached, unwanted);
@@ -175,6 +183,17 @@ impl Checker {
         keys.into_iter().filter(is_left).count() > 0
     }
 
+    /// Idle slots of other lengths make way.
+    fn may_add_slot(&self, attached: &Attached) -> bool {
+        let most = *MOST_SLOTS;
+        let is_short = || self.state().slots.count() >= most;
+        if is_short() {
+            let idle = self.state().slots.trim(attached.id, 0);
+            unmap(attached, idle);
+        }
+        !is_short()
+    }
+
     fn map_slot(
         &self,
         memory: &dyn VirtualMemory,
@@ -183,10 +202,10 @@ impl Checker {
         granule: u64,
         used: u64,
     ) -> Result<Slot, &'static str> {
-        let reserved = self.state().slots.reserved;
+        let (share, reserved) = (limits::address_space() / SHARE, self.state().slots.reserved);
         let wide = GAPS
             .into_iter()
-            .filter(|&(gap, limit)| gap > granule && reserved < limit);
+            .filter(|&(gap, limit)| gap > granule && reserved + 2 * gap <= limit.min(share));
         let mut gaps = wide.map(|(gap, _)| gap).chain([granule]);
         let reservation = gaps.find_map(|gap| Some((gap, memory.reserve(len + 2 * gap)?)));
         let (gap, start) = reservation.ok_or("the driver would not reserve addresses")?;

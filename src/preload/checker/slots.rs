@@ -53,6 +53,10 @@ impl Slots {
         self.accounts.keys().copied().collect()
     }
 
+    pub fn count(&self) -> usize {
+        self.by_start.len()
+    }
+
     fn account(&mut self, device: DeviceId) -> &mut Account {
         self.accounts.entry(device).or_default()
     }

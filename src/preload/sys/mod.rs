@@ -4,6 +4,7 @@ mod arg;
 mod callback;
 mod heap;
 pub mod library;
+pub mod limits;
 pub mod linkage;
 pub mod lock;
 mod map;
