@@ -36,10 +36,17 @@ pub(super) fn run(command: &mut Command) -> io::Result<ExitStatus> {
             return Ok(status);
         }
         stop_with(child.id());
-        let Some((signal, is_from_terminal)) = signals.next() else {
+        let Some(Arrival {
+            signal,
+            sender,
+            is_from_terminal,
+        }) = signals.next()
+        else {
             continue;
         };
-        let seen = witness.as_mut().and_then(|it| it.has_seen(signal).ok());
+        let seen = witness
+            .as_mut()
+            .and_then(|it| it.has_seen(signal, sender).ok());
         // A late answer would be taken for that of the next question.
         witness.take_if(|_| seen.is_none());
         let id = child.id().cast_signed();
@@ -97,6 +104,12 @@ struct Inherited {
     on_pipe: libc::sighandler_t,
 }
 
+struct Arrival {
+    signal: c_int,
+    sender: libc::pid_t,
+    is_from_terminal: bool,
+}
+
 /// While this lives, signals wait to be fetched.
 struct Signals {
     taken: sigset_t,
@@ -125,19 +138,20 @@ impl Signals {
         }
     }
 
-    /// Waits for a signal, and says whether a terminal sent it. `None` if it is our own business.
-    fn next(&self) -> Option<(c_int, bool)> {
+    /// Waits for a signal. `None` if it is our own business.
+    fn next(&self) -> Option<Arrival> {
         // SAFETY: zeroes are a valid `siginfo_t`, and both pointers outlive the call.
-        let (signal, info) = unsafe {
+        let (signal, sender, code) = unsafe {
             let mut info: libc::siginfo_t = zeroed();
-            (
-                libc::sigwaitinfo(&raw const self.taken, &raw mut info),
-                info,
-            )
+            let signal = libc::sigwaitinfo(&raw const self.taken, &raw mut info);
+            (signal, info.si_pid(), info.si_code)
         };
-        let from_terminal = info.si_code == libc::SI_KERNEL
-            && matches!(signal, libc::SIGINT | libc::SIGQUIT | libc::SIGWINCH);
-        (signal > 0 && signal != SIGCHLD).then_some((signal, from_terminal))
+        (signal > 0 && signal != SIGCHLD).then_some(Arrival {
+            signal,
+            sender,
+            is_from_terminal: code == libc::SI_KERNEL
+                && matches!(signal, libc::SIGINT | libc::SIGQUIT | libc::SIGWINCH),
+        })
     }
 }
 

@@ -24,7 +24,7 @@ impl Flags {
         for (name, path) in options.paths() {
             append_path(&mut text, name, path)?;
         }
-        // The launcher answers for the whole tree of processes.
+        // The launcher judges the whole tree of processes.
         if options.require_device {
             append(&mut text, "require_device", "0")?;
         }

@@ -65,14 +65,30 @@ pub(super) fn open_baseline(path: Option<&Path>) -> io::Result<PathBuf> {
         .map_err(cannot("write", path))
 }
 
-/// Adds rules for the run's findings. A run that was cut short proves no bug fixed, and drops none.
+/// Why a rule that hid nothing in this run may still be needed.
+fn doubt(merged: &Merged, succeeded: bool) -> Option<&'static str> {
+    let is_cut_short = merged.processes.iter().any(|run| !run.leak_check);
+    let doubts = [
+        (!succeeded, "the program failed"),
+        (merged.totals().is_zero(), "nothing was checked"),
+        (!merged.unchecked.is_empty(), "a child was not checked"),
+        (is_cut_short, "a process had no leak check"),
+        (!merged.skipped.is_empty(), "a report could not be read"),
+        (
+            merged.simulated.is_some(),
+            "no kernel runs on a simulated GPU",
+        ),
+    ];
+    doubts
+        .into_iter()
+        .find_map(|(holds, why)| holds.then_some(why))
+}
+
+/// Adds rules for the run's findings, and drops those of bugs that the run proves fixed.
 pub(super) fn update_baseline(path: &Path, merged: &Merged, succeeded: bool) -> io::Result<()> {
-    let is_whole = succeeded
-        && !merged.totals().is_zero()
-        && merged.skipped.is_empty()
-        && merged.processes.iter().all(|run| run.leak_check);
+    let doubt = doubt(merged, succeeded);
     let (old, mut new) = (fs::read(path).map_err(cannot("read", path))?, Vec::new());
-    let dropped = baseline::refresh(&old, merged, is_whole, &mut new)?;
+    let dropped = baseline::refresh(&old, merged, doubt.is_none(), &mut new)?;
     // Other runs may be reading the file, and must see the old one or the new one.
     let draft = path.with_added_extension(unique_name());
     let replaced = fs::write(&draft, new)
@@ -86,10 +102,7 @@ pub(super) fn update_baseline(path: &Path, merged: &Merged, succeeded: bool) -> 
         .iter()
         .map(|bug| 1 + bug.other_buffers.len() as u64);
     let added = counted(added.sum(), "rule");
-    let dropped = match is_whole {
-        true => dropped.to_string(),
-        false => "none, as the run failed, was cut short or checked nothing".into(),
-    };
+    let dropped = doubt.map_or(dropped.to_string(), |why| format!("none, as {why}"));
     say(format_args!(
         "{}: added {added} and dropped {dropped}",
         path.display()

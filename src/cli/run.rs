@@ -54,6 +54,8 @@ impl Args {
             // The user's own setting comes later, and wins.
             text.insert_str(0, "memory=1:");
         }
+        // CMake has the test launcher list a program's tests too, and fails the build if that fails.
+        options.require_device &= !self.command.iter().any(|it| it == "--gtest_list_tests");
         let mut baseline = None;
         if self.update_baseline {
             baseline = Some(rules::open_baseline(options.suppressions.as_deref())?);

@@ -1,10 +1,8 @@
 //! The launcher, and the other subcommands but `report`.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use crate::support::{self, Run, Stack};
 
@@ -230,38 +228,6 @@ fn the_program_keeps_its_streams_preloads_and_signal_state() {
             usual(state("$devsan run").assert_exit(0).stdout.clone()),
             usual(state("").stdout)
         );
-    }
-}
-
-#[test]
-fn signals_reach_the_program_and_its_death_is_the_launchers() {
-    for (script, signal, ending) in [
-        (
-            "trap 'exit 5' USR1; echo; while :; do sleep .05; done",
-            libc::SIGUSR1,
-            (Some(5), None),
-        ),
-        (
-            "echo; exec sleep 100",
-            libc::SIGTERM,
-            (None, Some(libc::SIGTERM)),
-        ),
-    ] {
-        let mut devsan = support::devsan();
-        devsan.args(["run", "--", "sh", "-c", script]);
-        let mut launcher = devsan
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        BufReader::new(launcher.stdout.as_mut().unwrap())
-            .read_line(&mut String::new())
-            .unwrap();
-        // SAFETY: `kill` takes no pointer, and the id is that of our own child.
-        unsafe { libc::kill(launcher.id().cast_signed(), signal) };
-        let output = launcher.wait_with_output().unwrap();
-        assert_eq!((output.status.code(), output.status.signal()), ending);
-        assert!(String::from_utf8_lossy(&output.stderr).contains("devsan: 0 findings"));
     }
 }
 

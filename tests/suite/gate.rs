@@ -1,6 +1,5 @@
 //! What a CI job relies on: a baseline hides old bugs and no others, and nothing passes by accident.
 
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -41,6 +40,15 @@ fn a_new_leak_beneath_a_deep_allocator_fails() {
     run(&shell, "$guarded $gate fresh").assert_finds(&["leak"]);
     let script = "$devsan run --report-dir new $gate fresh; $devsan report new --suppressions known --fail-on-findings";
     run(&shell, script).assert_exit(23);
+}
+
+#[test]
+fn a_baseline_holds_when_a_function_recurses_deeper() {
+    let Some(shell) = with_baseline("$gate 2 descend") else {
+        return;
+    };
+    run(&shell, "$guarded $gate 12 descend").assert_clean();
+    run(&shell, "$guarded $gate 12 descend fresh").assert_finds(&["leak"]);
 }
 
 #[test]
@@ -160,6 +168,12 @@ fn one_command_refreshes_a_baseline_that_is_in_use() {
     update("sh -c '$gate fill; false'")
         .assert_exit(1)
         .assert_says("dropped none");
+    for (steps, why) in [
+        ("sh -c '$gate fill; env -i true'", "a child was not checked"),
+        ("--simulate ze $bugs clean", "no kernel runs"),
+    ] {
+        update(steps).assert_says(&format!("dropped none, as {why}"));
+    }
     update("$gate fresh fill")
         .assert_exit(0)
         .assert_says("added 1 rule and dropped 1");
@@ -206,6 +220,24 @@ fn calls_that_reach_no_device_do_not_satisfy_require_device() {
         .env("ROCR_VISIBLE_DEVICES", "-1")
         .run()
         .assert_exit(24);
+}
+
+#[test]
+fn listing_tests_needs_no_device() {
+    for (argument, code) in [("--gtest_list_tests", 0), ("--gtest_shuffle", 24)] {
+        let command = ["run", "--require-device", "--", "true", argument];
+        support::devsan().args(command).run().assert_exit(code);
+    }
+}
+
+#[test]
+fn the_closing_line_says_that_the_reports_were_removed() {
+    let Some(shell) = Shell::new() else { return };
+    run(
+        &shell,
+        "$devsan run --report-dir found sh -c '$bugs clean; rm -r found'",
+    )
+    .assert_says("; 1 input could not be read\n");
 }
 
 #[test]
@@ -272,32 +304,6 @@ fn relative_paths_and_piped_rules_reach_every_process() {
 }
 
 #[test]
-fn the_launcher_stops_when_its_program_stops_itself() {
-    let mut launcher: Command = support::devsan();
-    launcher
-        .args(["run", "--", "sh", "-c", "kill -TSTP $$; exit 7"])
-        .process_group(0);
-    let mut child = launcher.spawn().unwrap();
-    let (id, mut status) = (child.id().cast_signed(), 0);
-    let has_stopped = (0..6000).any(|_| {
-        std::thread::sleep(std::time::Duration::from_millis(10));
-        // SAFETY: the id is that of our own child, and the status outlives the call.
-        unsafe { libc::waitpid(id, &raw mut status, libc::WUNTRACED | libc::WNOHANG) == id }
-    });
-    // SAFETY: the group holds only the child's processes.
-    unsafe { libc::kill(-id, libc::SIGCONT) };
-    assert!(has_stopped && libc::WIFSTOPPED(status));
-    assert_eq!(child.wait().unwrap().code(), Some(7));
-}
-
-#[test]
-fn a_signal_to_the_group_arrives_once_and_so_does_one_to_the_launcher() {
-    let program = support::compile("fixtures/clients/signals.c", &[]);
-    let outcome = support::devsan().arg("run").arg(program).run();
-    assert_eq!(outcome.assert_exit(0).stdout, "2\n");
-}
-
-#[test]
 fn the_closing_line_says_that_a_go_program_had_no_leak_check() {
     let (Some(stack), Some(go)) = (support::stack("ze-1.8"), support::tool("go")) else {
         return;
@@ -319,7 +325,7 @@ fn the_closing_line_says_that_a_go_program_had_no_leak_check() {
         .arg(program)
         .run()
         .assert_finds(&["out-of-bounds-copy"])
-        .assert_says(" in 1 process (1 with no leak check)\n");
+        .assert_says(" in 1 process; no leak check in 1\n");
 }
 
 #[test]

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
 
 use crate::support::{Binding, Outcome, Run, Stack, dependency, devsan, repo, stack, tool};
 
-const STACK: &str = "ze-1.8";
+pub const STACK: &str = "ze-1.8";
 
 /// `program` on the simulated GPU, with `devsan` on its `PATH`.
-fn command(gpu: &Stack, program: impl AsRef<OsStr>) -> Command {
+pub fn command(gpu: &Stack, program: impl AsRef<OsStr>) -> Command {
     let mut command = gpu.with_libgpu(program.as_ref(), Binding::Linked);
     command.env("PATH", std::env::var_os("PATH").unwrap());
     command.prepend("PATH", Path::new(devsan().get_program()).parent().unwrap());
@@ -22,7 +22,7 @@ fn command(gpu: &Stack, program: impl AsRef<OsStr>) -> Command {
 }
 
 /// The word after `prefix` in each line of `text` that has it.
-fn after<'a>(prefix: &str, text: &'a str) -> BTreeSet<&'a str> {
+pub fn after<'a>(prefix: &str, text: &'a str) -> BTreeSet<&'a str> {
     let word = |line: &'a str| line.split_once(prefix)?.1.split_whitespace().next();
     text.lines().filter_map(word).collect()
 }
@@ -78,253 +78,14 @@ fn the_workflow_is_valid() {
         .assert_exit(0);
 }
 
-fn pytest(arguments: &[&str]) -> Option<Outcome> {
-    pytest_with("", arguments)
-}
-
-fn pytest_with(options: &str, arguments: &[&str]) -> Option<Outcome> {
-    let mut pytest = command(stack(STACK)?, dependency("runners/bin/pytest")?);
-    pytest.env("DEVSAN_OPTIONS", options);
-    pytest
-        .env("PYTHONPATH", repo("src/integrations"))
-        .env("PYTEST_PLUGINS", "pytest_devsan");
-    // Where Python's compiled files harm no one, and spare the next run most of its time.
-    pytest.env(
-        "PYTHONPYCACHEPREFIX",
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join("pycache"),
-    );
-    pytest
-        .args(["--devsan", "-p", "no:cacheprovider", "--show-capture=no"])
-        .args(arguments);
-    Some(pytest.current_dir(repo("fixtures/runners/pytest")).run())
-}
-
-#[test]
-fn pytest_blames_no_correct_test() {
-    let Some(outcome) = pytest(&["test_clean.py"]) else {
-        return;
-    };
-    assert!(
-        outcome
-            .assert_clean()
-            .stdout
-            .contains(" 9 passed, 1 xfailed "),
-        "{outcome}"
-    );
-}
-
-#[test]
-fn pytest_charges_each_finding_to_its_test_and_shows_the_python_line() {
-    for workers in ["-n0", "-n2"] {
-        let Some(outcome) = pytest(&[workers]) else {
-            return;
-        };
-        let stdout = &outcome.assert_exit(1).stdout;
-        let failed = [
-            "test_double_free[0]",
-            "test_double_free[1]",
-            "test_überlauf",
-        ];
-        assert_eq!(
-            after("FAILED test_bugs.py::", stdout),
-            failed.into(),
-            "{outcome}"
-        );
-        assert_eq!(
-            after("ERROR test_bugs.py::", stdout),
-            ["test_leak", "test_thread"].into(),
-            "{outcome}"
-        );
-        assert!(
-            stdout.contains(" 3 failed, 11 passed, 1 xfailed, 2 errors "),
-            "{outcome}"
-        );
-
-        let source = fs::read_to_string(repo("fixtures/runners/pytest/test_bugs.py")).unwrap();
-        for (number, line) in (1..).zip(source.lines()) {
-            let Some((_, test)) = line.split_once("  # ") else {
-                continue;
-            };
-            let place = format!("test_bugs.py:{number}\n");
-            let sections = stdout
-                .split("\n__")
-                .filter(|text| text.lines().next().unwrap().contains(test));
-            let shown: Vec<_> = sections.map(|text| text.contains(&place)).collect();
-            assert!(
-                !shown.is_empty() && !shown.contains(&false),
-                "no {place}{outcome}"
-            );
-        }
-    }
-}
-
-#[test]
-fn pytest_can_hold_leaks_back_until_exit() {
-    let Some(outcome) = pytest_with("defer_leaks=1", &["caches.py"]) else {
-        return;
-    };
-    outcome
-        .assert_finds(&["leak"])
-        .assert_says("/caches.py::test_leaks\n")
-        .assert_says("devsan: 1 finding;");
-    assert!(outcome.stdout.contains(" 2 passed "), "{outcome}");
-}
-
 /// Returns the option that applies the baseline of what `run` finds with the option that it is given.
-fn baseline(folder: &Path, run: impl FnOnce(&str) -> Option<Outcome>) -> Option<String> {
+pub fn baseline(folder: &Path, run: impl FnOnce(&str) -> Option<Outcome>) -> Option<String> {
     let (found, known) = (folder.join("found"), folder.join("known"));
     run(&format!("report_dir='{}'", found.display()))?.assert_exit(1);
     let mut report = devsan();
     report.args(["report", "--format", "suppressions", "-o"]);
     report.arg(&known).arg(found).run().assert_exit(0);
     Some(format!("suppressions='{}'", known.display()))
-}
-
-#[test]
-fn a_baseline_of_pytest_holds_with_workers_in_another_order_and_for_a_new_user_of_a_cache() {
-    let folder = tempfile::tempdir().unwrap();
-    let [leak, double_free] = ["test_bugs.py::test_leak", "test_bugs.py::test_double_free"];
-    let old = [leak, double_free, "shared_cache.py::test_old"];
-    let Some(options) = baseline(folder.path(), |options| pytest_with(options, &old)) else {
-        return;
-    };
-    let all = ["-n2", "shared_cache.py", double_free, leak];
-    let outcome = pytest_with(&options, &all).unwrap();
-    outcome.assert_exit(1).assert_says("devsan: 1 finding (");
-    assert!(
-        after("ERROR shared_cache.py::", &outcome.stdout) == ["test_leaks"].into()
-            && outcome.stdout.contains(" 6 passed, 1 error ")
-            && !outcome.stdout.contains("/_pytest/"),
-        "{outcome}"
-    );
-}
-
-fn googletest(gpu: &Stack, source: &str) -> PathBuf {
-    let config = devsan().args(["config", "--cflags"]).run();
-    let mut flags: Vec<_> = config.assert_exit(0).stdout.split_whitespace().collect();
-    flags.push("-lgtest");
-    gpu.compile_portable(format!("fixtures/runners/{source}"), &flags)
-}
-
-#[test]
-fn a_baseline_of_googletest_holds_whichever_test_fills_a_cache() {
-    let Some(gpu) = stack(STACK) else { return };
-    let (tests, folder) = (
-        googletest(gpu, "gtest-cache.cpp"),
-        tempfile::tempdir().unwrap(),
-    );
-    let run = |options: &str, filter: &str, seed: u32| {
-        let mut command = command(gpu, &tests);
-        command.args([
-            format!("--gtest_filter={filter}"),
-            format!("--gtest_random_seed={seed}"),
-        ]);
-        command.arg("--gtest_shuffle").checked(options).run()
-    };
-    let known = baseline(folder.path(), |options| Some(run(options, "*.Old", 1))).unwrap();
-    run(&known, "Cache.New", 1).assert_clean();
-    let traced = format!("{known} host_heap=1");
-    run(&traced, "Cache.New", 1).assert_clean();
-    run(&traced, "Leak.New", 1)
-        .assert_exit(1)
-        .assert_says("lost: ");
-    for seed in 1..=4 {
-        run(&known, "Cache.*:Leak.Old", seed).assert_clean();
-        // What one process leaks twice is no cache.
-        run(&known, "Cache.*:Leak.*", seed)
-            .assert_exit(1)
-            .assert_says(" in scratch");
-    }
-
-    let later = folder.path().join("found");
-    run(&format!("report_dir='{}'", later.display()), "Cache.New", 1).assert_exit(1);
-    let mut report = devsan();
-    report.args(["report", "--fail-on-findings", "--suppressions"]);
-    report
-        .arg(folder.path().join("known"))
-        .arg(later)
-        .run()
-        .assert_exit(0);
-}
-
-#[test]
-fn googletest_can_hold_leaks_back_until_exit() {
-    let Some(gpu) = stack(STACK) else { return };
-    let mut tests = command(gpu, googletest(gpu, "gtest-cache.cpp"));
-    tests.arg("--gtest_filter=Freed.*:Leak.Old");
-    let outcome = tests.checked("").run();
-    assert!(outcome.stdout.contains(" 3 FAILED TESTS"), "{outcome}");
-    let outcome = tests.checked("defer_leaks=1").run();
-    outcome
-        .assert_finds(&["leak"])
-        .assert_says("in scope Leak.Old\n");
-    assert_eq!(outcome.reports().count(), 1, "{outcome}");
-    assert!(outcome.stdout.contains("[  PASSED  ] 3 tests"), "{outcome}");
-}
-
-#[test]
-fn googletest_charges_each_finding_to_its_test() {
-    let Some(gpu) = stack(STACK) else { return };
-    let tests = googletest(gpu, "gtest.cpp");
-
-    let outcome = command(gpu, "devsan").args(["run", "--"]).arg(&tests).run();
-    let stdout = &outcome.assert_exit(1).stdout;
-    assert_eq!(
-        after("[  FAILED  ] Bugs.", stdout),
-        ["DoubleFree", "Leak"].into(),
-        "{outcome}"
-    );
-    assert!(
-        stdout.contains("[  PASSED  ] 3 tests") && stdout.contains("Leak of 300"),
-        "{outcome}"
-    );
-
-    let filter = "--gtest_filter=-Bugs.*";
-    command(gpu, &tests)
-        .arg(filter)
-        .checked("")
-        .run()
-        .assert_clean();
-    command(gpu, &tests)
-        .arg("--gtest_filter=Bugs.Leak")
-        .run()
-        .assert_clean();
-}
-
-#[test]
-fn pytest_skips_the_tests_after_a_guard_page_fault() {
-    let Some(outcome) = pytest_with("guard_pages=back", &["guard_pages.py"]) else {
-        return;
-    };
-    let stdout = &outcome.assert_exit(1).stdout;
-    assert_eq!(
-        after("FAILED guard_pages.py::", stdout),
-        ["test_guilty"].into(),
-        "{outcome}"
-    );
-    assert!(
-        stdout.contains(" 1 failed, 1 passed, 1 skipped in "),
-        "{outcome}"
-    );
-}
-
-#[test]
-fn googletest_skips_the_tests_after_a_guard_page_fault() {
-    let Some(gpu) = stack(STACK) else { return };
-    let tests = googletest(gpu, "gtest-guard-pages.cpp");
-    let outcome = command(gpu, &tests).checked("guard_pages=back").run();
-    let stdout = &outcome.assert_exit(1).stdout;
-    for (verdict, test) in [
-        ("[       OK ]", "Before"),
-        ("[  FAILED  ]", "Guilty"),
-        ("[  SKIPPED ]", "After"),
-    ] {
-        assert_eq!(
-            after(&format!("{verdict} Guard."), stdout),
-            [test].into(),
-            "{outcome}"
-        );
-    }
 }
 
 #[test]

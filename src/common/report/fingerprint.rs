@@ -163,6 +163,13 @@ pub fn position(finding: &Finding) -> Position {
     finding.blamed().into_iter().map(place).collect()
 }
 
+/// The same with each call once, since how deep a function recurses follows its input.
+pub fn position_at_any_depth(finding: &Finding) -> Position {
+    let (mut frames, mut seen) = (finding.blamed(), BTreeSet::new());
+    frames.retain(|frame| seen.insert((function(frame), container(frame), place(frame))));
+    frames.into_iter().map(place).collect()
+}
+
 fn place(frame: &Frame) -> (u64, u32) {
     let line = frame.line.map(u64::from).or(frame.offset);
     (line.unwrap_or(0), frame.column.unwrap_or(0))

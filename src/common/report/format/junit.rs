@@ -48,7 +48,7 @@ fn failure(merged: &Merged, bug: &Bug, style: Style) -> TestCase {
         .unwrap_or("<unknown>");
     let culprit = match &finding.suspect {
         Some(kernel) => format!("kernel {}", short_name(kernel)),
-        None => short_name(function).into(),
+        None => function.into(),
     };
     let name = format!("{} in {culprit} [{}]", finding.kind, finding.fingerprint);
     let mut case = TestCase::new(inert(&name), status);

@@ -68,7 +68,8 @@ pub fn closing(merged: &Merged, style: Style) -> String {
             format_args!("devsan: {count} ended with no leak check: {names}"),
         );
     }
-    let is_doubtful = merged.processes.is_empty() || !merged.unchecked.is_empty();
+    let is_doubtful =
+        merged.processes.is_empty() || !merged.unchecked.is_empty() || !merged.skipped.is_empty();
     let color = match (merged.bugs.is_empty(), is_doubtful) {
         (false, _) => RED,
         (true, false) => GREEN,
@@ -101,7 +102,10 @@ pub(super) fn verdict(merged: &Merged) -> String {
     );
     let cut_short = merged.processes.iter().filter(|run| !run.leak_check);
     if let count @ 1.. = cut_short.count() {
-        text += &format!(" ({count} with no leak check)");
+        text += &format!("; no leak check in {count}");
+    }
+    if let count @ 1.. = merged.skipped.len() {
+        text += &format!("; {} could not be read", counted(count as u64, "input"));
     }
     if !merged.unchecked.is_empty() {
         text += "; not checked, as the environment was cleared: ";

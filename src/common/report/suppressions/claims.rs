@@ -84,7 +84,8 @@ impl Claims {
         let Sighting {
             finding, processes, ..
         } = *seen;
-        let (position, buffer) = (fingerprint::position(finding), fingerprint::buffer(finding));
+        let position = fingerprint::position_at_any_depth(finding);
+        let buffer = fingerprint::buffer(finding);
         let fits = |&index: &usize| {
             let rule = &rules[index];
             let is_buffers = |hash: &String| buffer.as_ref().is_some_and(|it| it.0 == *hash);
