@@ -33,8 +33,8 @@ uint64_t devsan_scope_begin(const char *name);
  * Returns how many distinct findings the scope had, even if earlier scopes had the same. */
 size_t devsan_scope_end(uint64_t scope);
 
-/* Makes the open scope `heir`, or the process if that is 0, answer for the buffers that `scope`
- * has live now. For caches, and whatever else is meant to outlast the scope. */
+/* Gives the live buffers of `scope` to the open scope `heir`, or to the process if that is 0, so
+ * that they are leaks only when the heir ends. Use it for caches, which outlast a scope. */
 void devsan_scope_hand_over(uint64_t scope, uint64_t heir);
 
 /* The reports of the scope that this thread ended last, as plain text. Never NULL. The text lasts

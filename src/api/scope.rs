@@ -23,7 +23,7 @@ use super::link::{self, Checker};
 ///
 /// # Panics
 /// A scope that is dropped without [`end`](Self::end) panics if it has findings. If the thread is
-/// panicking already, its live buffers are not its leaks, but the process's to answer for.
+/// panicking already, its live buffers are handed to the process, and are leaks only at exit.
 #[must_use = "the scope ends when this is dropped"]
 pub struct Scope {
     checker: &'static Checker,
@@ -53,7 +53,7 @@ impl Scope {
         }
     }
 
-    /// Makes `heir`, or else the process, answer for the buffers that this scope has live now.
+    /// Gives the buffers that this scope has live now to `heir`, or else to the process.
     /// For caches, and whatever else is meant to outlast the scope.
     pub fn hand_over(&self, heir: Option<&Self>) {
         (self.checker.scope_hand_over)(self.id, heir.map_or(0, |heir| heir.id));

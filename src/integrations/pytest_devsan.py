@@ -1,8 +1,8 @@
 """`pytest --devsan`: run the tests under devsan, and fail each one for its own findings.
 
-A test is a scope from its setup to its teardown, and answers for the buffers that are live at
-the end. Two kinds of scope nest in it, and hand on their buffers instead of leaking them: the
-test's body, to the test; and the setup of a fixture that outlives the test, to the process.
+A test is a scope from its setup to its teardown, and its buffers that are still live at
+the end are leaks. Two kinds of scope nest in it and hand on their buffers instead: the test's
+body, to the test; and the setup of a fixture that outlives the test, to the process.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ impl Shadow {
         self.scopes.insert(scope, HashMap::new());
     }
 
-    /// Makes `heir`, or else the process, answer for the buffers that `scope` answers for now.
+    /// Gives the buffers that belong to `scope` now to `heir`, or else to the process.
     pub fn hand_over(&mut self, scope: ScopeId, heir: Option<ScopeId>) {
         for buffer in self.members(scope) {
             if let Some(record) = self

@@ -265,7 +265,7 @@ impl Shadow {
     }
 
     /// In a new child: the buffers keep their bounds, but they, the work on them and the blocks in
-    /// quarantine are the parent's to answer for.
+    /// quarantine are the parent's to check.
     pub fn forked(&mut self) {
         self.forks = self.forks.wrapping_add(1);
         self.quarantines.clear();

@@ -34,7 +34,7 @@ pub struct Inventory {
 }
 
 impl Books {
-    /// A child answers for none of its parent's memory.
+    /// A child counts none of its parent's memory.
     pub(super) fn forked(&mut self) {
         self.accounts.clear();
     }

@@ -17,7 +17,7 @@ impl Checker {
         self.state().shadow.begin_scope(scope);
     }
 
-    /// Makes `heir`, or else the process, answer for the buffers of `scope` that are live now.
+    /// Gives the buffers of `scope` that are live now to `heir`, or else to the process.
     pub fn hand_over(&self, scope: ScopeId, heir: Option<ScopeId>) {
         self.state().shadow.hand_over(scope, heir);
     }

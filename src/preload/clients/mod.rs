@@ -37,18 +37,18 @@ enum Owns {
     Beneath(&'static [&'static str]),
     /// Its pool's slabs, which cannot be told from other buffers while the pool is on.
     Slabs,
-    /// Its arrays, which Python does not promise to free at exit. A scope may be asked to answer for
+    /// Its arrays, which Python does not promise to free at exit. A scope may be asked to report
     /// them, but for the workspaces: those with one of these marks anywhere on their stack.
     Arrays(&'static [Mark]),
     /// What is left outside any scope, for the same reason.
     WhatOutlivesScopes,
 }
 
-/// Who would answer for a leak.
+/// Who would be blamed for a leak.
 #[derive(Clone, Copy, Hash)]
 pub enum Debtor {
     Process,
-    Scope { answers_for_arrays: bool },
+    Scope { counts_arrays: bool },
 }
 
 struct Pool {
@@ -128,7 +128,7 @@ pub fn runtime_owns(stack: &[Frame], debtor: Debtor) -> bool {
             !matches!(
                 debtor,
                 Debtor::Scope {
-                    answers_for_arrays: true
+                    counts_arrays: true
                 }
             ) || client.pool.as_ref().is_some_and(Pool::is_on)
                 || workspaces.iter().any(has)

@@ -103,8 +103,8 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
 /// Reports leaks, largest first. Returns how many are neither suppressed nor a runtime's own.
 pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) -> usize {
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
-    let answers_for_arrays = options::get().array_leaks;
-    let debtor = scope.map_or(Debtor::Process, |_| Debtor::Scope { answers_for_arrays });
+    let counts_arrays = options::get().array_leaks;
+    let debtor = scope.map_or(Debtor::Process, |_| Debtor::Scope { counts_arrays });
     let counted = leaks.iter().filter(|leak| {
         let stack = leak.first.allocated.stack;
         let ending = ended_by.filter(|_| HAS_RULES.load(Relaxed));
@@ -219,7 +219,7 @@ pub fn scope_end(scope: ScopeId) -> Vec<Finding> {
     with_ledger(|ledger| ledger.close_scope(scope))
 }
 
-/// A forked child answers for nothing that its parent did.
+/// A forked child reports nothing that its parent did.
 pub fn forked() {
     counters::reset();
     FOUND.store(false, Relaxed);

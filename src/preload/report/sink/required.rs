@@ -1,6 +1,6 @@
 //! `require_device` with no launcher.
 //!
-//! It is the run that must check something, not each shell in it. So the first process answers for
+//! It is the run that must check something, not each shell in it. So the first process judges
 //! the whole tree, and the others leave it a sign, in a file that the environment names.
 
 use std::env;
