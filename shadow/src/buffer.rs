@@ -153,6 +153,8 @@ pub struct Buffer {
     pub(crate) suspect: bool,
     /// A kernel has had it since its canaries were last read, the latest in `launch_scope`.
     pub(crate) launched: bool,
+    /// The program has freed it, but it stays live for a graph.
+    pub(crate) set_aside: bool,
     pub(crate) launch_scope: Option<ScopeId>,
     /// Most recent first.
     pub(crate) launches: [Option<Launch>; 3],
@@ -196,6 +198,7 @@ impl Buffer {
             misused: false,
             suspect: false,
             launched: false,
+            set_aside: false,
             launch_scope: None,
             launches: [None; 3],
             reopened: 0,

@@ -33,7 +33,7 @@ pub(super) struct Args {
     /// Name the suppression rules that hid nothing, in the runs or now
     #[arg(long)]
     list_unused: bool,
-    /// Exit with 23 if there is a finding; else with 2 if some input was skipped, or 24 if there is none
+    /// Exit with 23 if there is a finding; else with 2 if some input was skipped, or 24 if there is no report
     #[arg(long)]
     fail_on_findings: bool,
     /// Exit with 24 if no device call was checked

@@ -71,6 +71,29 @@ fn the_figures_match_a_program_whose_peak_is_known() {
 }
 
 #[test]
+fn a_place_counts_whole_however_many_stacks_lead_to_it() {
+    let Some(shell) = Shell::new() else { return };
+    run(
+        &shell,
+        "$devsan run --memory --skip-frames gpu_ze.h -- $memory spread",
+    )
+    .assert_clean()
+    .assert_says(":\n      16.0 MiB in 4096 buffers: ");
+}
+
+#[test]
+fn what_a_capture_has_freed_does_not_count() {
+    let Some(stack) = support::stack("cuda") else {
+        return;
+    };
+    let program = stack.compile("fixtures/clients/cuda/capture-peak.c", &[]);
+    let mut command = stack.command(program);
+    (command.checked("memory=1 pools=off quarantine_mb=5").run())
+        .assert_clean()
+        .assert_says("peaked at 2.0 MiB in 1 buffer ");
+}
+
+#[test]
 fn nothing_is_recorded_unless_asked() {
     let Some(shell) = Shell::new() else { return };
     let outcome = run(&shell, "$devsan run --report-dir found -- $memory peak");
@@ -97,8 +120,8 @@ fn a_shortage_is_explained_once_and_fails_nothing() {
         program.env(stack.variable("GPU_VRAM_VARIABLE"), "64");
         let outcome = program.arg("probe").checked("").run();
         (outcome.assert_clean())
-            .assert_says("could not allocate 60.0 MiB at ")
-            .assert_says("this process holds 9.0 MiB in 2 buffers\n       8.0 MiB in 1 buffer: ")
+            .assert_says("could not allocate 30.0 MiB at ")
+            .assert_says("this process holds 38.0 MiB in 4 buffers\n      30.0 MiB in 3 buffers: ")
             .assert_says("make_weights")
             .assert_says("iB more, and its quarantine 0 B");
         assert_eq!(outcome.stderr.matches("out of memory").count(), 1);
@@ -117,7 +140,7 @@ fn an_injected_failure_is_no_shortage() {
 fn a_server_can_be_asked_and_interrupted() {
     let Some(shell) = Shell::new() else { return };
     // With job control, a job has a process group to itself, as under Ctrl-C.
-    let script = "set -m; $devsan run --memory --report-dir found -- $memory serve > heard &
+    let script = "set -m; env --default-signal $devsan run --memory --report-dir found -- $memory serve > heard &
         until $devsan memory $! 2> /dev/null | tee asked | sed -n '/these grew/,$p' > grown &&
             grep -q make_session grown && ! grep -q make_weights grown; do sleep 0.1; done
         kill -USR1 $!; until test -s heard; do sleep 0.1; done

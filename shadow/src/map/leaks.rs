@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use hashbrown::HashMap;
 
 use crate::{
-    Buffer, BufferRef, Described, DeviceId, Leak, Origin, Owner, Retired, ScopeId, Shadow, Site,
-    Span, State,
+    Buffer, BufferRef, Change, Described, DeviceId, Leak, Memory, Origin, Owner, Retired, ScopeId,
+    Shadow, Site, Span, State,
 };
 
 impl Shadow {
@@ -31,10 +31,28 @@ impl Shadow {
         }
     }
 
+    /// The program has freed a buffer that has to stay live. It is no longer its to count or to leak.
+    pub fn set_aside(&mut self, buffer: BufferRef) {
+        self.book(buffer, Change::Freed);
+        (self[buffer].set_aside, self[buffer].owner) = (true, Owner::Nobody);
+    }
+
     /// A live buffer stands for another allocation from now on.
     pub fn rename(&mut self, buffer: BufferRef, site: Site, scope: Option<ScopeId>) {
-        (self[buffer].allocated, self[buffer].owner) = (site, Owner::of(scope));
+        self.book(buffer, Change::Freed);
+        let record = &mut self[buffer];
+        (record.allocated, record.owner, record.set_aside) = (site, Owner::of(scope), false);
+        self.book(buffer, Change::Allocated);
         self.note(scope, buffer);
+    }
+
+    /// The live buffers that the host can read, and that may so hold pointers.
+    pub fn host_readable(&self) -> Vec<Span> {
+        let is_readable = |it: &&Buffer| {
+            (it.state, it.origin) == (State::Live, Origin::Allocated) && it.memory != Memory::Device
+        };
+        let records = self.buffers.iter().flatten().filter(is_readable);
+        records.map(|it| it.user).collect()
     }
 
     /// The buffers and objects that `scope` would leak if it ended now.

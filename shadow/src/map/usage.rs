@@ -61,7 +61,7 @@ impl Shadow {
 
     #[inline(never)]
     pub(super) fn book_record(&mut self, record: &Buffer, change: fn(u64) -> Change) {
-        let location = self.taken_by(record);
+        let location = self.taken_by(record).filter(|_| !record.set_aside);
         if let Some((location, books)) = location.zip(self.books.as_mut()) {
             let account = books.accounts.entry(location).or_default();
             account.book(record.allocated, change(record.user.len), (books.clock)());

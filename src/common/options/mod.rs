@@ -54,8 +54,8 @@ macro_rules! options {
 }
 
 options! {
-    /// Check as much as can be: pools=off, guard_pages=back and host_heap=1, but for those of them
-    /// that are given too.
+    /// Check as much as can be: pools=off, guard_pages=back and host_heap=1. An option that you give
+    /// yourself wins.
     strict: bool = "0";
     /// Stop at the first finding.
     halt_on_error: bool = "0";

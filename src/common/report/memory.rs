@@ -93,11 +93,16 @@ pub fn duration(microseconds: u64) -> String {
     format!("{:.1?}", Duration::from_micros(microseconds))
 }
 
+/// The frames that name a [`place`].
+pub fn naming<'a>(stack: &[&'a Frame]) -> impl Iterator<Item = &'a Frame> {
+    let has_own = stack.iter().any(|frame| frame.is_own());
+    let frames = stack.iter().filter(move |frame| frame.is_own() || !has_own);
+    frames.take(CALLERS).copied()
+}
+
 /// Where the user's code made a call: `model.c:36:5 in make_weights, from main (main.c:80)`.
 pub fn place(stack: &[&Frame]) -> String {
-    let has_own = stack.iter().any(|frame| frame.is_own());
-    let frames = stack.iter().filter(|frame| frame.is_own() || !has_own);
-    let parts = frames.take(CALLERS).enumerate().map(|(depth, frame)| {
+    let parts = naming(stack).enumerate().map(|(depth, frame)| {
         let path = location(frame).to_string();
         let file = path.rsplit('/').next().unwrap_or_default();
         match (depth, frame.function.as_deref().map(short_name)) {

@@ -137,6 +137,7 @@ impl Checker {
         self.publish_time(state);
         state.traffic = Default::default();
         state.retired_kernels.clear();
+        state.usage.has_run_short = false;
         // None of these is dropped: that would remove the parent's files, or call its driver.
         forget((
             take(&mut state.exports),

@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use devsan_shadow::{BufferRef, FreeCall, Id, Owner, ScopeId, Site};
+use devsan_shadow::{BufferRef, FreeCall, Id, ScopeId, Site};
 use hashbrown::HashMap;
 
 use super::canaries::Reason;
@@ -202,7 +202,7 @@ impl Checker {
         };
         let Some(record) = state
             .shadow
-            .get_mut(loan.buffer)
+            .get(loan.buffer)
             .filter(|it| it.ended.is_none())
         else {
             // It has ended with its context.
@@ -211,14 +211,12 @@ impl Checker {
         };
         std::mem::swap(&mut loan.behind, &mut behind);
         if loan.freed.replace((loans.latest, site, scope)).is_none() {
-            record.owner = Owner::Nobody;
+            let (size, footprint) = (record.user.len, record.footprint().len);
+            state.shadow.set_aside(loan.buffer);
             state.pools.freed(loan.buffer);
             if let Some(idle) = reuser.and_then(|it| loans.idle(it)) {
-                idle.bytes += record.footprint().len;
-                idle.by_size
-                    .entry(record.user.len)
-                    .or_default()
-                    .push_back(address);
+                idle.bytes += footprint;
+                idle.by_size.entry(size).or_default().push_back(address);
             }
         }
         loans.may_be_due |= reuser.is_none();

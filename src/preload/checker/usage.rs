@@ -12,7 +12,7 @@ use crate::report::sink::{Occupancy, Shortage};
 pub(super) struct Usage {
     /// They outlive their devices.
     pub runtimes: HashMap<RuntimeId, &'static str>,
-    has_run_short: bool,
+    pub has_run_short: bool,
 }
 
 impl Usage {

@@ -105,7 +105,6 @@ impl Sink for Reports {
 
     fn attached(&self) {
         sink::attached();
-        recorder::start();
     }
 
     fn warn(&self, message: &str) {
@@ -119,5 +118,8 @@ impl Sink for Reports {
     #[inline]
     fn count(&self, counter: Counter) {
         sink::count(counter);
+        if matches!(counter, Counter::Allocations) {
+            recorder::start();
+        }
     }
 }

@@ -25,9 +25,16 @@ static RUNS_IN: AtomicU32 = AtomicU32::new(0);
 /// Another thread is waiting for a profile.
 static IS_URGENT: AtomicBool = AtomicBool::new(false);
 
+/// Every allocation calls this.
+#[inline]
 pub(super) fn start() {
-    let pid = std::process::id();
-    if !options::get().memory || !sink::is_kept() || RUNS_IN.swap(pid, Relaxed) == pid {
+    if options::get().memory && sink::is_kept() {
+        spawn_once(std::process::id());
+    }
+}
+
+fn spawn_once(pid: u32) {
+    if RUNS_IN.swap(pid, Relaxed) == pid {
         return;
     }
     let builder = thread::Builder::new().name("devsan-memory".into());

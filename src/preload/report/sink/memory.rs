@@ -1,6 +1,6 @@
 //! Where the memory went, in symbols. This reads debug information, so no lock may be held.
 
-use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use devsan_common::report::memory::{self, Amount, Device, Profile, place, size};
 use devsan_common::report::record::{Event, Frame};
@@ -10,7 +10,8 @@ use hashbrown::HashMap;
 use super::{output, resolve, with_ledger};
 use crate::sys::with_room;
 
-/// A device's profile has the sites that are among so many largest by any figure.
+/// A device's profile has whole stacks for the sites that are among so many largest by any figure.
+/// The others are added up by their place, and as many of those sums are kept.
 const MOST_SITES: usize = 500;
 
 /// A call that failed for lack of memory.
@@ -32,7 +33,14 @@ pub struct Occupancy {
 pub struct Profiler {
     frames: Vec<Frame>,
     indices: HashMap<Frame, usize>,
-    stacks: HashMap<StackId, Vec<usize>>,
+    stacks: HashMap<(StackId, Extent), Vec<usize>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Extent {
+    Whole,
+    /// The frames that name the place.
+    Place,
 }
 
 impl Profiler {
@@ -57,14 +65,32 @@ impl Profiler {
     }
 
     fn device(&mut self, name: String, statement: Statement) -> Device {
-        let sites = largest(statement.holders).into_iter();
-        let sites = sites.map(|holder| memory::Site {
-            call: holder.call.into(),
-            stack: self.stack(holder.stack),
-            held: stored(holder.held),
-            at_peak: stored(holder.at_peak),
-            growth: growth(&holder),
-        });
+        let site = |holder: Holder| {
+            let site = memory::Site {
+                call: holder.call.into(),
+                stack: Vec::new(),
+                held: stored(holder.held),
+                at_peak: stored(holder.at_peak),
+                growth: growth(&holder),
+            };
+            (holder.stack, site)
+        };
+        let mut rest: Vec<_> = statement.holders.into_iter().map(site).collect();
+        let mut sites = Vec::new();
+        for (id, site) in take_largest(&mut rest) {
+            let stack = self.stack(id, Extent::Whole);
+            sites.push(memory::Site { stack, ..site });
+        }
+        let mut places = BTreeMap::<_, memory::Site>::new();
+        for (id, site) in rest {
+            let sum = places.entry(self.stack(id, Extent::Place)).or_default();
+            sum.held.add(site.held);
+            sum.at_peak.add(site.at_peak);
+            sum.growth.add(site.growth);
+            sum.call = site.call;
+        }
+        let places = take_largest(&mut places.into_iter().collect()).into_iter();
+        sites.extend(places.map(|(stack, site)| memory::Site { stack, ..site }));
         let timeline = statement.timeline.iter();
         Device {
             name,
@@ -73,19 +99,30 @@ impl Profiler {
             peak_time: statement.peak_time,
             earlier_time: statement.earlier_time,
             timeline: timeline.map(|it| [it.time, it.most, it.last]).collect(),
-            sites: sites.collect(),
+            sites,
         }
     }
 
-    fn stack(&mut self, id: StackId) -> Vec<usize> {
+    fn stack(&mut self, id: StackId, extent: Extent) -> Vec<usize> {
         let index = |frame| {
             *self.indices.entry(frame).or_insert_with_key(|frame| {
                 self.frames.push(frame.clone());
                 self.frames.len() - 1
             })
         };
-        let look_up = || frames(id).into_iter().map(index).collect();
-        self.stacks.entry(id).or_insert_with(look_up).clone()
+        let look_up = || {
+            let mut frames = frames(id);
+            if extent == Extent::Place {
+                frames = memory::naming(&frames.iter().collect::<Vec<_>>())
+                    .cloned()
+                    .collect();
+            }
+            frames.into_iter().map(index).collect()
+        };
+        self.stacks
+            .entry((id, extent))
+            .or_insert_with(look_up)
+            .clone()
     }
 }
 
@@ -95,17 +132,19 @@ fn frames(id: StackId) -> Vec<Frame> {
     frames
 }
 
-fn largest(mut holders: Vec<Holder>) -> Vec<Holder> {
-    let figures: [fn(&Holder) -> u64; 3] = [
+/// Leaves the smaller sites, but for those that have no bytes by any figure.
+fn take_largest<K: Ord>(sites: &mut Vec<(K, memory::Site)>) -> Vec<(K, memory::Site)> {
+    let figures: [fn(&memory::Site) -> u64; 3] = [
         |it| it.at_peak.bytes,
         |it| it.held.bytes,
-        |it| growth(it).bytes,
+        |it| it.growth.bytes,
     ];
+    sites.retain(|it| figures.iter().any(|figure| figure(&it.1) > 0));
     let mut largest = Vec::new();
     for figure in figures {
-        holders.sort_unstable_by_key(|it| (Reverse(figure(it)), it.stack));
-        let count = holders.partition_point(|it| figure(it) > 0);
-        largest.extend(holders.drain(..count.min(MOST_SITES)));
+        sites.sort_unstable_by(|a, b| (figure(&b.1), &a.0).cmp(&(figure(&a.1), &b.0)));
+        let count = sites.partition_point(|it| figure(&it.1) > 0);
+        largest.extend(sites.drain(..count.min(MOST_SITES)));
     }
     largest
 }
