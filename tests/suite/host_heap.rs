@@ -87,6 +87,24 @@ fn beside_asan() {
 }
 
 #[test]
+fn pointers_are_found_in_fake_stacks_and_in_ignored_buffers() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    let header = format!("-I{}", support::repo("src/api").display());
+    let mut command = stack.portable(
+        "fixtures/neighbours/holders.c",
+        &["-fsanitize=address", &header],
+    );
+    command.checked("leaks=lost");
+    command.prepend(
+        "ASAN_OPTIONS",
+        "detect_leaks=0:detect_stack_use_after_return=1",
+    );
+    command.run().assert_clean();
+}
+
+#[test]
 fn under_python_with_numpy() {
     let Some((stack, _)) =
         support::stack("ze-1.8").zip(installed("/usr/lib/python3/dist-packages/numpy"))

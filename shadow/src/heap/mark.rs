@@ -1,13 +1,19 @@
 //! Which leaked buffers the program still points to. Any word that lies in a block or a buffer counts
 //! as a pointer to it, so chance can make a lost buffer look reachable, but not the reverse.
 
-use super::{HeapBlock, Maker};
+use std::cmp::Reverse;
+
+use super::Maker;
 use crate::Span;
 
 /// Spans that do not overlap, in order, each with whether it has been reached.
 struct Targets(Vec<(Span, bool)>);
 
 impl Targets {
+    fn of(spans: impl IntoIterator<Item = Span>) -> Self {
+        Self(spans.into_iter().map(|span| (span, false)).collect())
+    }
+
     fn position(&self, address: u64) -> Option<usize> {
         if address < self.0.first()?.0.start || address > self.0.last()?.0.last() {
             return None;
@@ -29,41 +35,42 @@ pub struct Marking {
     blocks: Targets,
     buffers: Targets,
     /// The buffers that the host can read, and that may so hold pointers in their turn.
-    readable: Vec<Span>,
+    readable: Targets,
     unread: Vec<Span>,
     missing: usize,
 }
 
 impl Marking {
-    /// Each buffer comes with whether the host can read it. A runtime's blocks are left out, as it keeps
-    /// records of every buffer, lost or not.
-    pub fn new(mut blocks: Vec<HeapBlock>, buffers: &[(Span, bool)]) -> Self {
-        blocks.sort_unstable_by_key(|it| it.span.start);
+    /// Looks for `buffers`. A runtime's blocks are left out, as it keeps records of every buffer, lost
+    /// or not.
+    pub fn new(mut blocks: Vec<(Span, Maker)>, buffers: &[Span], readable: &[Span]) -> Self {
+        blocks.sort_unstable_by_key(|it| it.0.start);
         // A block that is older than the records may have been free, and have been allocated over.
         blocks.dedup_by(|next, kept| {
-            let overlaps = kept.span.contains(next.span.start);
-            if overlaps && kept.maker == Maker::Unknown {
+            let overlaps = kept.0.contains(next.0.start);
+            if overlaps && kept.1 == Maker::Unknown {
                 *kept = *next;
             }
             overlaps
         });
-        blocks.retain(|it| it.maker != Maker::Runtime);
+        blocks.retain(|it| it.1 != Maker::Runtime);
 
-        let mut targets: Vec<_> = buffers.iter().map(|it| (it.0, false)).collect();
-        targets.sort_unstable_by_key(|it| it.0.start);
+        let mut buffers = buffers.to_vec();
+        buffers.sort_unstable_by_key(|it| it.start);
         // The handle of an image stands for its address, and its size for no addresses at all.
-        for at in 1..targets.len() {
-            let (next, span) = (targets[at].0.start, &mut targets[at - 1].0);
+        for at in 1..buffers.len() {
+            let (next, span) = (buffers[at].start, &mut buffers[at - 1]);
             span.len = span.len.min(next - span.start);
         }
-        targets.retain(|it| it.0.len > 0);
-        let mut readable: Vec<_> = buffers.iter().filter(|it| it.1).map(|it| it.0).collect();
-        readable.sort_unstable_by_key(|it| it.start);
+        buffers.retain(|it| it.len > 0);
+        let mut readable = readable.to_vec();
+        readable.sort_unstable_by_key(|it| (it.start, Reverse(it.len)));
+        readable.dedup_by(|next, kept| kept.contains(next.start));
         Self {
-            blocks: Targets(blocks.iter().map(|it| (it.span, false)).collect()),
-            missing: targets.len(),
-            buffers: Targets(targets),
-            readable,
+            blocks: Targets::of(blocks.into_iter().map(|it| it.0)),
+            missing: buffers.len(),
+            buffers: Targets::of(buffers),
+            readable: Targets::of(readable),
             unread: Vec::new(),
         }
     }
@@ -72,12 +79,8 @@ impl Marking {
     #[inline]
     pub fn visit(&mut self, word: u64) {
         self.unread.extend(self.blocks.reach(word));
-        if let Some(buffer) = self.buffers.reach(word) {
-            self.missing -= 1;
-            let start = |it: &Span| it.start;
-            let is_readable = self.readable.binary_search_by_key(&buffer.start, start);
-            self.unread.extend(is_readable.ok().map(|_| buffer));
-        }
+        self.unread.extend(self.readable.reach(word));
+        self.missing -= usize::from(self.buffers.reach(word).is_some());
     }
 
     /// What has been reached and has yet to be read, in order. Nothing once the search is over.

@@ -108,13 +108,23 @@ fn an_older_block_excuses_only_until_another_is_seen_in_its_place() {
 
 #[test]
 fn a_search_goes_through_the_programs_blocks_and_not_a_runtimes() {
-    let theirs = HeapBlock {
-        maker: Maker::Runtime,
-        ..block(200, 16)
-    };
-    let buffers = [1000, 2000, 3000].map(|start| (Span::new(start, 100), start == 1000));
-    let mut marking = Marking::new(vec![block(100, 16), theirs, block(300, 16)], &buffers);
-    let pointers = BTreeMap::from([(100, 1099), (200, 3000), (300, 3000), (1000, 2000)]);
+    let blocks = [
+        (100, Maker::Program),
+        (200, Maker::Runtime),
+        (300, Maker::Program),
+    ];
+    let blocks = blocks.map(|(start, maker)| (Span::new(start, 16), maker));
+    let buffers = [1000, 2000, 3000].map(|start| Span::new(start, 100));
+    let readable = [buffers[0], Span::new(500, 100)];
+    let mut marking = Marking::new(blocks.into(), &buffers, &readable);
+    let pointers = [
+        (100, 1099),
+        (200, 3000),
+        (300, 3000),
+        (1000, 500),
+        (500, 2000),
+    ];
+    let pointers = BTreeMap::from(pointers);
     [108, 200, 316, 3100]
         .into_iter()
         .for_each(|root| marking.visit(root));
@@ -122,7 +132,7 @@ fn a_search_goes_through_the_programs_blocks_and_not_a_runtimes() {
         marking.visit(pointers[&span.start]);
     }
     assert_eq!(
-        buffers.map(|it| marking.has_reached(it.0)),
+        buffers.map(|it| marking.has_reached(it)),
         [true, true, false]
     );
 }

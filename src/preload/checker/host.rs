@@ -23,9 +23,9 @@ pub trait HostHeap: Sync {
     /// Whether the memory at `address`, in a freed block, is certainly the allocator's still.
     fn is_kept(&self, block: &HeapBlock, address: u64) -> bool;
 
-    /// For each buffer, which comes with whether the host can read it: does the program point to it?
-    /// `None` if there is no telling.
-    fn reaches(&self, buffers: &[(Span, bool)]) -> Option<Vec<bool>>;
+    /// For each buffer: does the program point to it, be that through `readable` ones? `None` if there
+    /// is no telling.
+    fn reaches(&self, buffers: &[Span], readable: &[Span]) -> Option<Vec<bool>>;
 }
 
 /// When a runtime touches host memory that is not pinned.
@@ -220,11 +220,15 @@ impl Checker {
         if leaks.is_empty() {
             return;
         }
-        let buffers = leaks.iter().flat_map(|leak| {
-            let is_readable = leak.first.memory != Memory::Device;
-            leak.spans.iter().map(move |&span| (span, is_readable))
-        });
-        let Some(reached) = heap.reaches(&buffers.collect::<Vec<_>>()) else {
+        let (mut buffers, mut readable) = (Vec::new(), self.state().shadow.host_readable());
+        for leak in leaks.iter() {
+            buffers.extend(&leak.spans);
+            // Those of a context that has just ended are live no more.
+            if leak.first.memory != Memory::Device {
+                readable.extend(&leak.spans);
+            }
+        }
+        let Some(reached) = heap.reaches(&buffers, &readable) else {
             return;
         };
         let mut reached = reached.into_iter();

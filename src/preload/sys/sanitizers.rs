@@ -13,6 +13,8 @@ weak!(IGNORE_END = "AnnotateIgnoreWritesEnd": extern "C" fn(*const c_char, c_int
 weak!(FIRST_POISONED = "__asan_region_is_poisoned": extern "C" fn(u64, u64) -> u64);
 weak!(LSAN = "__lsan_ignore_object": extern "C" fn(u64));
 weak!(FREE_STACK = "__asan_get_free_stack": extern "C" fn(u64, &mut u64, usize, &mut c_int) -> usize);
+weak!(FAKE_STACK = "__asan_get_current_fake_stack": extern "C" fn() -> u64);
+weak!(FAKE_FRAME = "__asan_addr_is_in_fake_stack": extern "C" fn(u64, u64, &mut u64, &mut u64) -> u64);
 weak!(LOCATE = "__asan_locate_address":
     extern "C" fn(u64, *mut c_char, usize, &mut u64, &mut u64) -> *const c_char);
 
@@ -34,6 +36,18 @@ pub fn has_asan() -> bool {
 
 pub fn has_lsan() -> bool {
     LSAN.is_some()
+}
+
+/// Where AddressSanitizer keeps this thread's variables, to find their use after a return. 0 if nowhere.
+pub fn fake_stack() -> u64 {
+    FAKE_STACK.map_or(0, |ask| ask())
+}
+
+/// The frame of a call that is under way, if `address` is in one of that stack.
+pub fn fake_frame(fake_stack: u64, address: u64) -> Option<Span> {
+    let (mut start, mut end) = (0, 0);
+    (FAKE_FRAME?(fake_stack, address, &mut start, &mut end) != 0)
+        .then(|| Span::new(start, end - start))
 }
 
 /// A byte that AddressSanitizer would not let the host touch.

@@ -171,9 +171,9 @@ fn rebind_own(module: &Module, stubs: &[&Stub]) -> bool {
 /// or come to hold the only pointer to a buffer. glibc's first heap is a row of chunks, each with its
 /// size in its second word and, in the lowest bit of that, whether the one before is in use.
 fn adopt_glibc_blocks(stubs: &[&Stub]) {
+    let first_break = first_break();
     // SAFETY: neither call changes anything.
     let (end, len) = unsafe { (libc::sbrk(0) as u64, libc::mallinfo().arena as u64) };
-    let start = end.wrapping_sub(len).wrapping_add(15) / 16 * 16;
     let chunk = |at: u64| {
         let size = sys::peek_word(at.wrapping_add(8)).filter(|_| at < end)? & !15;
         (32..=end - at)
@@ -181,12 +181,24 @@ fn adopt_glibc_blocks(stubs: &[&Stub]) {
             .then_some(Span::new(at, size))
     };
     // Nothing is allocated here, as that would change the row.
-    let chunks = || std::iter::successors(chunk(start), |it| chunk(it.start + it.len));
+    let chunks = |start| std::iter::successors(chunk(start), |it| chunk(it.start + it.len));
     // If it ends elsewhere, the heap is in several parts, or another thread is changing it.
-    let Some(top) = chunks().last().filter(|it| it.end() == end.into()) else {
+    let row = |start: u64| {
+        let start = start.checked_next_multiple_of(16)?;
+        Some((
+            start,
+            chunks(start).last().filter(|it| it.end() == end.into())?,
+        ))
+    };
+    // The first is wrong if another library has moved the break, and the second if threads have heaps.
+    let Some((start, top)) = first_break
+        .into_iter()
+        .chain(end.checked_sub(len))
+        .find_map(row)
+    else {
         return;
     };
-    for Span { start, len } in chunks().take_while(|it| it.start < top.start) {
+    for Span { start, len } in chunks(start).take_while(|it| it.start < top.start) {
         if sys::peek_word(start + len + 8).is_some_and(|next| next & 1 != 0) {
             heap::adopt(Span::new(start + 16, len - 8));
         }
@@ -194,4 +206,16 @@ fn adopt_glibc_blocks(stubs: &[&Stub]) {
     // SAFETY: the word is the address of a function, and the stub does what that does.
     let replace = |slot, stub| unsafe { sys::poke_word(slot as u64, stub as u64) };
     each_address(start as usize..top.start as usize, stubs, replace);
+}
+
+/// Where the kernel began the heap: field 47 of `stat`, whose second ends with the last parenthesis.
+fn first_break() -> Option<u64> {
+    let stat = std::fs::read("/proc/self/stat").ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    stat.rsplit(')')
+        .next()?
+        .split_whitespace()
+        .nth(47 - 3)?
+        .parse()
+        .ok()
 }

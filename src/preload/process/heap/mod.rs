@@ -4,6 +4,7 @@
 //! The hooks run beneath anything that can call `malloc`, the dynamic loader included. On their usual
 //! path they take no lock, allocate nothing and make no system call.
 
+mod pause;
 mod roots;
 mod threads;
 mod trace;
@@ -278,11 +279,11 @@ impl HostHeap for ProgramHeap {
             || BLOCKS.has_live_block_in(Span::new(address / PAGE * PAGE, PAGE))
     }
 
-    fn reaches(&self, buffers: &[(Span, bool)]) -> Option<Vec<bool>> {
+    fn reaches(&self, buffers: &[Span], readable: &[Span]) -> Option<Vec<bool>> {
         if !options::get().detect_leaks || !self.is_known() {
             return None;
         }
-        let marking = roots::search(&BLOCKS, buffers);
-        Some(buffers.iter().map(|it| marking.has_reached(it.0)).collect())
+        let marking = roots::search(&BLOCKS, buffers, readable);
+        Some(buffers.iter().map(|&it| marking.has_reached(it)).collect())
     }
 }

@@ -2,8 +2,9 @@
 //! through its live blocks. What devsan and the runtimes keep for themselves is left out.
 
 use devsan_shadow::Span;
-use devsan_shadow::heap::{Blocks, HeapBlock, Maker, Marking};
+use devsan_shadow::heap::{Blocks, Maker, Marking};
 
+use super::pause::Pause;
 use super::threads::{self, Roots};
 use super::trace;
 use crate::report::sink;
@@ -27,16 +28,11 @@ fn is_bookkeeper(module: &Module) -> bool {
     module.is_devsan() || BOOKKEEPERS.iter().any(|it| name.starts_with(it))
 }
 
-pub(super) fn search(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Marking {
-    let from_here = |reached: &[u64]| {
-        let mut search = Search::new(blocks, buffers);
-        let mut roots = threads::own();
-        roots.registers.extend(reached);
-        roots.spans.extend(variables());
-        search.follow(roots);
-        search
-    };
-    let mut search = from_here(&[]);
+pub(super) fn search(blocks: &Blocks<Sparse>, buffers: &[Span], readable: &[Span]) -> Marking {
+    let mut own = threads::own();
+    own.spans.extend(variables());
+    let mut search = Search::new(blocks, buffers, readable);
+    search.follow(own.clone());
     let others = threads::others();
     if search.marking.has_reached_all() || others.is_empty() {
         return search.marking;
@@ -46,11 +42,15 @@ pub(super) fn search(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Marki
     if search.marking.has_reached_all() {
         return search.marking;
     }
-    // Other threads run on, and one may move a pointer from where a search has yet to go to where it
-    // has been. It is unlikely to do that to two searches.
-    let reached = buffers.iter().filter(|it| search.marking.has_reached(it.0));
-    let mut search = from_here(&reached.map(|it| it.0.start).collect::<Vec<_>>());
-    let has_all = threads::each_asked(&others, |roots| search.follow(roots));
+    // A thread that runs on may move a pointer from where the search has yet to go to where it has been.
+    let reached = buffers.iter().filter(|&&it| search.marking.has_reached(it));
+    own.registers.extend(reached.map(|it| it.start));
+    drop(search);
+    let (pause, mut all) = (Pause::begin(), vec![own]);
+    let has_all = threads::each_stopped(&others, pause.as_ref(), |roots| all.push(roots));
+    let mut search = Search::new(blocks, buffers, readable);
+    all.into_iter().for_each(|roots| search.follow(roots));
+    drop(pause);
     if !has_all && !search.marking.has_reached_all() {
         sink::warn(
             "a thread neither answers SIGURG nor sleeps, so its registers are not searched; a leak \
@@ -92,8 +92,11 @@ struct Search {
 impl Search {
     const WINDOW: usize = 2048;
 
-    fn new(blocks: &Blocks<Sparse>, buffers: &[(Span, bool)]) -> Self {
-        let (mut live, mut verdicts) = (Vec::new(), sys::map());
+    fn new(blocks: &Blocks<Sparse>, buffers: &[Span], readable: &[Span]) -> Self {
+        // At exit nothing is freed, so a list that grew would leave all its earlier sizes behind.
+        let mut count = 0;
+        blocks.each_live(|_| count += 1);
+        let (mut live, mut verdicts) = (Vec::with_capacity(count + count / 16), sys::map());
         blocks.each_live(|block| {
             // A runtime also allocates in its own threads, and in calls that have no hook.
             let judge = || trace::module(block.allocated).is_some_and(is_bookkeeper);
@@ -103,10 +106,10 @@ impl Search {
             } else {
                 block.maker
             };
-            live.push(HeapBlock { maker, ..block });
+            live.push((block.span, maker));
         });
         Self {
-            marking: Marking::new(live, buffers),
+            marking: Marking::new(live, buffers, readable),
             window: Vec::new(),
             window_start: 0,
         }

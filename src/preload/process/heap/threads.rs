@@ -1,33 +1,20 @@
 //! What each thread can hold a pointer in: its registers, its stack and its variables.
 //!
 //! The kernel tells the stack pointer of a thread that is in a system call. But only a thread itself can
-//! tell all its registers, so it is asked by a signal.
+//! tell all its registers, so it is [stopped](super::pause) and asked.
 
-use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::time::Duration;
 use std::{fs, mem};
 
 use devsan_shadow::Span;
 
+use super::pause::{PATIENCE, Pause, SIGNAL, Stopped};
 use crate::stack::module_at;
-use crate::sys::{self, Backoff, library, registers};
+use crate::sys::{self, Backoff, library, registers, sanitizers};
 
-/// Nothing uses it, and a process that gets one after its handler is gone ignores it.
-const SIGNAL: c_int = libc::SIGURG;
-const PATIENCE: Duration = Duration::from_secs(1);
 /// A function that calls no other may use this much below its stack pointer.
 const RED_ZONE: u64 = 128;
-const GENERAL_REGISTERS: usize = 16;
 
-/// The thread that is being asked, until it has answered.
-static ASKED: AtomicU32 = AtomicU32::new(0);
-/// Its registers, of which the stack pointer is the last.
-static ANSWER: [AtomicU64; GENERAL_REGISTERS] = [const { AtomicU64::new(0) }; _];
-/// The process, while one of its threads is asking. It is no lock, which a fork could leave taken.
-static ASKER: AtomicU32 = AtomicU32::new(0);
-
+#[derive(Clone)]
 pub(super) struct Roots {
     pub registers: Vec<u64>,
     pub spans: Vec<Span>,
@@ -62,6 +49,25 @@ impl Roots {
             routine: descriptor.and_then(routine_of),
         }
     }
+
+    /// AddressSanitizer may keep a function's variables apart, in a frame that the real one points to.
+    fn with_frames_in(mut self, fake_stack: u64) -> Self {
+        if fake_stack != 0 {
+            let mut words = self.registers.clone();
+            for span in &self.spans {
+                let mut some = vec![0; span.len as usize / 8];
+                sys::peek(span.start.next_multiple_of(8), &mut some);
+                words.extend(some);
+            }
+            // GCC points to the end of a frame.
+            let frames = words
+                .into_iter()
+                .flat_map(|it| [it, it.wrapping_sub(1)])
+                .filter_map(|it| sanitizers::fake_frame(fake_stack, it));
+            self.spans.extend(frames);
+        }
+        self
+    }
 }
 
 /// Of the calling thread, as it was in the program's innermost function. The frames beneath that are
@@ -71,9 +77,10 @@ pub(super) fn own() -> Roots {
         module_at(address).is_none_or(|it| !it.is_devsan() && it.file_name() != "libc.so.6")
     };
     let (top, values) = registers::of_innermost(is_programs).unzip();
+    let roots = Roots::of(sys::thread_id(), &values.unwrap_or_default(), top, &maps());
     Roots {
         routine: None,
-        ..Roots::of(sys::thread_id(), &values.unwrap_or_default(), top, &maps())
+        ..roots.with_frames_in(sanitizers::fake_stack())
     }
 }
 
@@ -91,14 +98,18 @@ pub(super) fn each_asleep(threads: &[u32], visit: impl FnMut(Roots)) {
 }
 
 /// Returns whether every thread that is still there has told its registers, or some of them.
-pub(super) fn each_asked(threads: &[u32], mut visit: impl FnMut(Roots)) -> bool {
-    let (maps, handler) = (maps(), Handler::install());
-    let (mut backoff, mut has_all) = (Backoff::default(), true);
+pub(super) fn each_stopped(
+    threads: &[u32],
+    pause: Option<&Pause>,
+    mut visit: impl FnMut(Roots),
+) -> bool {
+    let (maps, mut backoff, mut has_all) = (maps(), Backoff::default(), true);
     for &thread in threads {
-        let mut can_ask = handler.is_some();
+        let mut untried = pause;
         while let Some(is_listening) = is_listening(thread) {
-            let is_to_ask = is_listening && mem::take(&mut can_ask);
-            let asked = is_to_ask.then(|| ask(thread, &maps)).flatten();
+            let asked = untried
+                .take_if(|_| is_listening)
+                .and_then(|it| ask(it, thread, &maps));
             if let Some(roots) = asked.or_else(|| in_system_call(thread, &maps)) {
                 visit(roots);
                 break;
@@ -126,32 +137,14 @@ fn is_listening(thread: u32) -> Option<bool> {
     (!field("State:")?.starts_with(['Z', 'X'])).then_some(blocked >> (SIGNAL - 1) & 1 == 0)
 }
 
-fn ask(thread: u32, maps: &str) -> Option<Roots> {
-    ASKED.store(thread, Release);
-    // SAFETY: the signal has a handler.
-    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, SIGNAL) };
-    let mut backoff = Backoff::default();
-    while ASKED.load(Acquire) != 0 {
-        if backoff.elapsed() > PATIENCE || is_listening(thread).is_none() {
-            ASKED.store(0, Relaxed);
-            return None;
-        }
-        backoff.pause();
-    }
-    let [registers @ .., stack_pointer] = ANSWER.each_ref().map(|it| it.load(Relaxed));
+fn ask(pause: &Pause, thread: u32, maps: &str) -> Option<Roots> {
+    let Stopped {
+        registers,
+        stack_pointer,
+        fake_stack,
+    } = pause.stop(thread, || is_listening(thread).is_none())?;
     let top = stack_pointer.checked_sub(RED_ZONE);
-    Some(Roots::of(thread, &registers, top, maps))
-}
-
-extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: neither has preconditions, and the kernel passes the interrupted context.
-    let (thread, context) =
-        unsafe { (libc::gettid() as u32, &*context.cast::<libc::ucontext_t>()) };
-    if ASKED.load(Acquire) == thread {
-        let values = context.uc_mcontext.gregs.map(i64::cast_unsigned);
-        (ANSWER.iter().zip(values)).for_each(|(slot, value)| slot.store(value, Relaxed));
-        let _ = ASKED.compare_exchange(thread, 0, Release, Relaxed);
-    }
+    Some(Roots::of(thread, &registers, top, maps).with_frames_in(fake_stack))
 }
 
 /// The kernel lists the number of the call, its six arguments, the stack pointer and the address.
@@ -180,41 +173,6 @@ fn descriptor_of(thread: u32) -> Option<u64> {
         return Some(own);
     }
     Some(own.wrapping_add(list_of(thread)?.wrapping_sub(list_of(0)?)))
-}
-
-/// [`answer`] is the signal's handler while this lives.
-struct Handler(libc::sigaction);
-
-impl Handler {
-    /// `None` if the program has a use of its own for the signal.
-    fn install() -> Option<Self> {
-        let mut backoff = Backoff::default();
-        while ASKER.swap(std::process::id(), Acquire) == std::process::id() {
-            backoff.pause();
-        }
-        // SAFETY: zeroes are a valid action, and the handler has the type that its flags promise.
-        unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            libc::sigaction(SIGNAL, std::ptr::null(), &mut action);
-            if ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction) {
-                ASKER.store(0, Release);
-                return None;
-            }
-            let before = Self(action);
-            action.sa_sigaction = answer as *const () as usize;
-            action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
-            libc::sigaction(SIGNAL, &action, std::ptr::null_mut());
-            Some(before)
-        }
-    }
-}
-
-impl Drop for Handler {
-    fn drop(&mut self) {
-        // SAFETY: it is the action that the signal had.
-        unsafe { libc::sigaction(SIGNAL, &self.0, std::ptr::null_mut()) };
-        ASKER.store(0, Release);
-    }
 }
 
 /// glibc's descriptor of a thread, which has the values of its keys; beneath that, its variables in

@@ -180,7 +180,7 @@ impl Return {
             taken.fetch_add(1, Relaxed);
         }
         let capture = || {
-            let (module, frame_size) = stack::frame_of(self.address() as usize)?;
+            let (module, frame_size) = sys::with_room(|| stack::frame_of(self.address() as usize))?;
             let is_of = |stem: &str| module.is_some_and(|it| it.file_name().starts_with(stem));
             if let Some(frame_size) = frame_size
                 && is_first
