@@ -51,6 +51,8 @@ CASES = [
         for mode in ["compile", "compile-graphs", "eager", "graphs", "workers", "limits"]
         for options in ["pools=off", "strict=1"]
     ),
+    Case("with_torch.py graphs", "pools=off memory=1"),
+    Case("with_torch.py workers", "leaks=lost memory=1"),
     *(case for bug in ARRAY_BUGS for case in bug),
     Case("with_triton.py 1000", "pools=off"),
     Case("with_triton.py 1001", "pools=off", ("buffer-overflow",), "fill_with_ones"),
