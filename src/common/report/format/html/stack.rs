@@ -11,10 +11,13 @@ use crate::report::text::{Style, inert, location};
 
 const CONTEXT: u32 = 2;
 
+/// Lines of a file, with their numbers.
+type Excerpt = Vec<(u32, String)>;
+
 pub(super) struct Stacks {
     pub style: Style,
     /// By file and line, as many findings share a line.
-    excerpts: HashMap<(Option<String>, Option<u32>), Vec<(u32, String)>>,
+    excerpts: HashMap<(Option<String>, Option<u32>), Excerpt>,
 }
 
 impl Stacks {
