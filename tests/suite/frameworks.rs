@@ -138,14 +138,12 @@ fn pytest_counts_a_forgotten_array_if_it_is_asked_to() {
             .arg(repo("fixtures/clients/python/test_arrays.py"))
             .run()
     };
-    let counted = run(OFF, "--devsan-arrays");
-    assert!(
-        counted
-            .stdout
-            .contains("ERROR at teardown of test_leaves_an_array"),
-        "{counted}"
-    );
-    assert!(counted.stdout.contains("3 passed, 1 error"), "{counted}");
+    for flags in [OFF, &["--strict"]] {
+        let counted = run(flags, "--devsan-arrays");
+        let blames = "ERROR at teardown of test_leaves_an_array";
+        assert!(counted.stdout.contains(blames), "{counted}");
+        assert!(counted.stdout.contains("3 passed, 1 error"), "{counted}");
+    }
     run(OFF, "--devsan").assert_exit(0);
     run(&[], "--devsan-arrays")
         .assert_exit(4)

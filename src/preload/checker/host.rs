@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::heap::{HeapBlock, InHeap};
 use devsan_shadow::{
-    BufferRef, Described, Finding, Leak, Memory, Origin, Problem, Region, Role, Span, Use, Uses,
+    BufferRef, Described, Finding, Leak, Memory, Origin, Problem, Region, Role, ScopeId, Span, Use,
+    Uses,
 };
 
 use super::{Call, Checker, Refused};
@@ -213,10 +214,10 @@ impl Checker {
     }
 
     /// Says of each leak how much of it is reachable, or leaves that part out.
-    pub(super) fn sort_out(&self, leaks: &mut Vec<Leak>) {
+    pub(super) fn sort_out(&self, leaks: &mut Vec<Leak>, scope: Option<ScopeId>) {
         let Some(heap) = self.host.heap else { return };
         // A search takes long in a large process, and most leaks of one are of this kind.
-        leaks.retain(|leak| !self.sink.excuses(leak));
+        leaks.retain(|leak| !self.sink.excuses(leak, scope));
         if leaks.is_empty() {
             return;
         }

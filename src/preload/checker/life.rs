@@ -225,7 +225,7 @@ impl Checker {
         if leaks.is_empty() || self.life.faulted.load(Relaxed) {
             return;
         }
-        self.sort_out(&mut leaks);
+        self.sort_out(&mut leaks, scope);
         if !leaks.is_empty() {
             self.sink.leaks(leaks, ended_by, scope);
         }

@@ -116,7 +116,7 @@ pub trait Sink: Send + Sync {
     fn leaks(&self, leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>);
 
     /// Whether a runtime or a library keeps these buffers for itself, so that no report will name them.
-    fn excuses(&self, _leak: &Leak) -> bool {
+    fn excuses(&self, _leak: &Leak, _scope: Option<ScopeId>) -> bool {
         false
     }
 

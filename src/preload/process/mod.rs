@@ -91,8 +91,8 @@ impl Sink for Reports {
         }
     }
 
-    fn excuses(&self, leak: &Leak) -> bool {
-        sink::excuses(leak)
+    fn excuses(&self, leak: &Leak, scope: Option<ScopeId>) -> bool {
+        sink::excuses(leak, scope)
     }
 
     fn refused(&self, call: &str) {

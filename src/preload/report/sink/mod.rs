@@ -103,8 +103,7 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
 /// Reports leaks, largest first. Returns how many are neither suppressed nor a runtime's own.
 pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) -> usize {
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
-    let counts_arrays = options::get().array_leaks;
-    let debtor = scope.map_or(Debtor::Process, |_| Debtor::Scope { counts_arrays });
+    let debtor = debtor(scope);
     let counted = leaks.iter().filter(|leak| {
         let stack = leak.first.allocated.stack;
         let ending = ended_by.filter(|_| HAS_RULES.load(Relaxed));
@@ -125,13 +124,14 @@ pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId
 }
 
 /// Whether [`leaks`] would take a leak for a runtime's own.
-pub fn excuses(leak: &Leak) -> bool {
-    with_room(|| {
-        clients::runtime_owns(
-            &symbolize::names(leak.first.allocated.stack),
-            Debtor::Process,
-        )
-    })
+pub fn excuses(leak: &Leak, scope: Option<ScopeId>) -> bool {
+    let stack = leak.first.allocated.stack;
+    with_room(|| clients::runtime_owns(&symbolize::names(stack), debtor(scope)))
+}
+
+fn debtor(scope: Option<ScopeId>) -> Debtor {
+    let counts_arrays = options::get().array_leaks;
+    scope.map_or(Debtor::Process, |_| Debtor::Scope { counts_arrays })
 }
 
 /// Remembers that `scope` left these buffers, so that the report of their leak can name it.
