@@ -127,14 +127,19 @@ def run(bench: Bench) -> None:
         sharing = bench.run([*bench.checked("pools=off"), *command("with_torch.py share")])
         bench.expect("devsan: under pools=off" in sharing.stderr, f"sharing: {sharing}")
     if bench.wants("manual"):
-        example = bench.scratch / "fill.py"
-        example.write_text(
-            (REPO / "docs/python.md").read_text().split("```")[1].removeprefix("python\n")
-        )
-        outcome = bench.run([*bench.checked("pools=off"), sys.executable, example])
-        bench.expect(outcome.kinds == {"buffer-overflow"}, f"the manual's example: {outcome}")
+        run_manual(bench)
     if bench.wants("pytest"):
         run_pytest(bench)
+
+
+def run_manual(bench: Bench) -> None:
+    page = (REPO / "docs/python.md").read_text()
+    program, _command, report, *_ = re.findall(r"```\w+\n(.*?)\n```", page, re.DOTALL)
+    example = bench.scratch / "fill.py"
+    example.write_text(program)
+    outcome = bench.run([*bench.checked("pools=off"), sys.executable, example])
+    is_right = outcome.kinds == {"buffer-overflow"} and report in outcome.stderr
+    bench.expect(is_right, f"the manual's example: {outcome}")
 
 
 def run_pytest(bench: Bench) -> None:
