@@ -181,7 +181,7 @@ fn read(path: &Path) -> io::Result<[u64; 5]> {
 
 /// Where the number of a process means something.
 fn namespace() -> u64 {
-    fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino())
+    fs::metadata("/proc/thread-self/ns/pid").map_or(0, |it| it.ino())
 }
 
 fn is_running(process: u64) -> bool {

@@ -101,7 +101,9 @@ impl Module {
             let read = |file: File| file.read_exact_at(&mut bytes, *start as u64);
             File::open(path).and_then(read).is_ok() && bytes == **signature
         };
-        let running = self.is_executable().then_some(Path::new("/proc/self/exe"));
+        let running = self
+            .is_executable()
+            .then_some(Path::new("/proc/thread-self/exe"));
         [&*self.path].into_iter().chain(running).find(same_build)
     }
 
@@ -127,9 +129,10 @@ fn signature(page: &[u8]) -> Option<Range<usize>> {
     Some(start..start + bytes.len())
 }
 
-/// The kernel's name for the file that is mapped at `address`.
+/// The kernel's name for the file that is mapped at `address`. `/proc/self` would list none
+/// once the first thread has ended.
 fn mapped_file(address: usize) -> Option<PathBuf> {
-    let maps = fs::read("/proc/self/maps").ok()?;
+    let maps = fs::read("/proc/thread-self/maps").ok()?;
     maps.split(|&byte| byte == b'\n').find_map(|line| {
         let (range, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
         let (start, end) = str::from_utf8(range)

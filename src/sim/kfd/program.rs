@@ -17,7 +17,7 @@ pub struct Modules(Vec<PathBuf>);
 
 impl Modules {
     pub fn list() -> Self {
-        let maps = fs::read("/proc/self/maps").unwrap_or_default();
+        let maps = fs::read("/proc/thread-self/maps").unwrap_or_default();
         let code = |line: &[u8]| {
             let (start, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
             start

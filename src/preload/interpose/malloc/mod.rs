@@ -210,7 +210,7 @@ fn adopt_glibc_blocks(stubs: &[&Stub]) {
 
 /// Where the kernel began the heap: field 47 of `stat`, whose second ends with the last parenthesis.
 fn first_break() -> Option<u64> {
-    let stat = std::fs::read("/proc/self/stat").ok()?;
+    let stat = std::fs::read("/proc/thread-self/stat").ok()?;
     let stat = String::from_utf8_lossy(&stat);
     stat.rsplit(')')
         .next()?

@@ -114,7 +114,7 @@ impl Dumps {
             let fd = libc::memfd_create(c"devsan-core-dump".as_ptr(), libc::MFD_CLOEXEC);
             (fd >= 0).then(|| File::from_raw_fd(fd))?
         };
-        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
+        let path = CString::new(format!("/proc/thread-self/fd/{}", file.as_raw_fd())).ok()?;
         let mut usual_path = [0; _];
         let mut room = usual_path.len() - 1;
         // SAFETY: there is room for so many bytes.
