@@ -211,10 +211,10 @@ impl Checker {
         }
         drop(state);
         let inspect = |((device, is_on_device, lane, serial), batch): ((_, _, Lane, _), Vec<_>)| {
-            let stream = self.ask(lane.device, |it| it.stream(lane))??;
-            let order =
-                Some(self.order(&*stream)).filter(|it| is_on_device && it.serial == serial)?;
-            self.inspect(&*self.attached(device)?, &batch, order)
+            let stream = &*self
+                .stream_numbered(lane, serial)
+                .filter(|_| is_on_device)?;
+            self.inspect(&*self.attached(device)?, &batch, Order { stream, serial })
         };
         batches
             .into_iter()

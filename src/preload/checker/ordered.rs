@@ -130,6 +130,12 @@ impl Checker {
         Order { stream, serial }
     }
 
+    /// The stream of a lane, if it is still the one with this serial number and can be given work.
+    pub(super) fn stream_numbered(&self, lane: Lane, serial: u32) -> Option<Box<dyn Stream>> {
+        let is_same = self.state().ordered.serials.get(&lane) == Some(&serial);
+        is_same.then(|| self.ask(lane.device, |it| it.stream(lane)))??
+    }
+
     /// Records a new stream-ordered buffer. A spare has its redzones already, and `behind` is its last fence.
     pub(super) fn adopt_in_order(
         &self,

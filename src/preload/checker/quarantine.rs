@@ -4,7 +4,7 @@ use devsan_shadow::{Block, BufferRef, DeviceId};
 
 use super::canaries::Reason;
 use super::deferred::Evidence;
-use super::ordered::Order;
+use super::ordered::{Behind, Order};
 use super::slots::Fate;
 use super::{Checker, Code, State};
 use crate::sys::Backoff;
@@ -194,10 +194,19 @@ impl Checker {
                 (None, ..) => {}
                 (Some(block), _, behind) if self.recycle(&attached, block.span, &behind) => {}
                 (Some(block), Some(order), _) if order.stream.release(block) => {}
-                (Some(block), _, Some(behind)) => behind.fence.release_after(block),
+                (Some(block), _, Some(behind)) => self.release_behind(block, &behind),
                 (Some(block), _, None) => attached.device.release(block),
             }
         });
+    }
+
+    /// Gives back a block whose stream has yet to finish with it: in that stream, as the program
+    /// did, unless it has ended or is capturing. Any other way can make a failing allocation wait.
+    fn release_behind(&self, block: Block, behind: &Behind) {
+        let stream = self.stream_numbered(behind.lane, behind.stream);
+        if !stream.is_some_and(|it| it.release(block)) {
+            behind.fence.release_after(block);
+        }
     }
 
     /// Marks a held block as released, as soon as no other thread is reading it.
