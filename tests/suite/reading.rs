@@ -58,6 +58,28 @@ fn a_frameworks_frames_fold_so_that_the_python_line_is_near_the_top() {
 }
 
 #[test]
+fn a_stray_write_leads_with_the_users_kernel_rather_than_a_frameworks() {
+    let Some(stack) = support::stack("cuda") else {
+        return;
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let library = stack.compile("fixtures/clients/operators.c", &["-shared", "-fPIC"]);
+    let program = stack.compile("fixtures/clients/own_kernel.c", &[]);
+    let run = |name: &str| {
+        let installed = folder.path().join(name);
+        std::fs::copy(&library, &installed).unwrap();
+        let mut devsan = stack.command(support::devsan().get_program());
+        devsan.args(["run", "--skip-frames", "fixtures/include/"]);
+        devsan.args([&program, &installed]).run()
+    };
+    run("libmine.so").assert_says("kernel add_zero possibly wrote 4 bytes");
+    run("libtorch_cuda.so")
+        .assert_says("kernel fill probably wrote 4 bytes")
+        .assert_says(" in main, kernel fill\n")
+        .assert_says("the buffer was last given to kernel add_zero");
+}
+
+#[test]
 fn the_demos_summaries_point_at_its_own_lines_and_a_stray_write_at_its_launch() {
     let (Some(shell), Some(stack)) = (Shell::new(), support::stack("ze-1.8")) else {
         return;

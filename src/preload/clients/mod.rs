@@ -143,6 +143,15 @@ pub fn is_launcher(stack: StackId) -> bool {
     line.is_some_and(|it| it.file.contains(table::TRITON))
 }
 
+/// Whether a kernel that was launched from `stack` comes with a framework or a math library.
+pub fn is_stock_kernel(kernel: &str, stack: StackId) -> bool {
+    let frames = stack::get(stack).into_iter().flat_map(|it| &it.frames);
+    let mut modules = frames.filter_map(|frame| Some(frame.module?.file_name()));
+    let launcher = modules.find(|name| !name.starts_with("libcudart"));
+    let is_stock = |name: &str| table::STOCK_LIBRARIES.iter().any(|it| name.starts_with(it));
+    launcher.is_some_and(is_stock) || kernel.starts_with(table::STOCK_KERNELS)
+}
+
 /// The parameter of a kernel that is an array of pointers, all of which the kernel follows.
 pub fn array_of_pointers(kernel: &str) -> Option<u16> {
     let mut known = table::ARRAYS_OF_POINTERS.iter();

@@ -43,6 +43,17 @@ pub(super) static ARRAYS_OF_POINTERS: &[(&str, u16)] = &[
     ("_ZN2at6native27unrolled_elementwise_kernel", 2),
 ];
 
+/// How the file names start of the libraries that launch no kernels but their own.
+#[rustfmt::skip]
+pub(super) static STOCK_LIBRARIES: &[&str] = &[
+    "libtorch_cuda", "libtorch_hip", "libtorch_xpu", "libcublas", "libcudnn", "libcufft", "libcurand",
+    "libcusolver", "libcusparse", "libnccl", "librocblas", "libhipblaslt", "libMIOpen", "librocfft",
+    "librccl",
+];
+
+/// How the names of CuPy's own kernels start. It launches the user's in the same way.
+pub(super) const STOCK_KERNELS: &str = "cupy_";
+
 #[rustfmt::skip]
 pub(super) static CLIENTS: &[Client] = &[
     // The system.

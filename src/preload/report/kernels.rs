@@ -2,6 +2,8 @@
 
 use devsan_shadow::{Finding, Operation, Problem};
 
+use crate::clients;
+
 /// Their symbols, most recent first.
 pub(super) fn of(finding: &Finding) -> Vec<&str> {
     let operations: &[Operation] = match &finding.problem {
@@ -25,11 +27,27 @@ pub(super) fn of(finding: &Finding) -> Vec<&str> {
         .collect()
 }
 
-/// The launch to lead with: the last to have a buffer with a stray write, or the only work that
-/// was unfinished at a fault.
+/// The likelier of the launches that had a buffer with a stray write, most recent first. A framework's
+/// own kernels fill and read nearly every array, and are suspected only if no other kernel had it.
+pub(super) fn writers(launches: &[Operation], is_certain: bool) -> Vec<&Operation> {
+    let is_users = |work: &&Operation| {
+        !clients::is_stock_kernel(work.kernel.as_deref().unwrap_or_default(), work.site.stack)
+    };
+    let users: Vec<_> = launches.iter().filter(is_users).collect();
+    if is_certain || users.is_empty() {
+        launches.iter().collect()
+    } else {
+        users
+    }
+}
+
+/// The launch to lead with: the likeliest to have made a stray write, or the only work that was
+/// unfinished at a fault.
 pub(super) fn suspect(finding: &Finding) -> Option<&Operation> {
     let work = match &finding.problem {
-        Problem::Written { kernels, .. } => kernels.first(),
+        Problem::Written {
+            kernels, certain, ..
+        } => writers(kernels, *certain).first().copied(),
         Problem::DeviceFault { pending, .. } if pending.len() == 1 => pending.first(),
         _ => None,
     };

@@ -12,6 +12,7 @@ use devsan_common::report::text::counted;
 use self::phrases::{
     by, bytes, fate, kernel_named, overrun, range, subject, transfer, usage, whereabouts,
 };
+use super::kernels::writers;
 
 /// A sentence, and the stack to print under it.
 pub(super) type Passage = (String, StackId);
@@ -199,6 +200,7 @@ fn sentence(finding: &Finding) -> String {
             kernels,
             certain,
         } => {
+            let kernels = writers(kernels, *certain);
             let kernel = kernels.first().and_then(|work| work.kernel.as_ref());
             // The host can write other memory, and any kernel may have kept a stale pointer.
             let is_likely = *zone != Zone::Freed

@@ -42,7 +42,7 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
         .map(kernels::demangled)
         .collect();
     finding.layout = layout::of(found);
-    finding.suspect = suspect.and(finding.kernels.first().cloned());
+    finding.suspect = suspect.and_then(|work| work.kernel.as_deref().map(kernels::demangled));
     if let Some(note) = allocation {
         finding.notes[note].allocation = true;
     }
