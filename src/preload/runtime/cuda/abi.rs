@@ -35,6 +35,7 @@ pub const COREDUMP_SKIP_GLOBAL_MEMORY: u32 = 2;
 pub const COREDUMP_SKIP_SHARED_MEMORY: u32 = 4;
 pub const COREDUMP_SKIP_LOCAL_MEMORY: u32 = 8;
 pub const COREDUMP_SKIP_ABORT: u32 = 0x10;
+pub const COREDUMP_SKIP_CONSTBANK_MEMORY: u32 = 0x20;
 
 pub const STREAM_LEGACY: Handle = 1;
 pub const STREAM_PER_THREAD: Handle = 2;

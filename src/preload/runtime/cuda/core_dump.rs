@@ -31,11 +31,12 @@ use crate::report::sink;
 use crate::sys::library::imports;
 use crate::sys::with_room;
 
-/// No abort, and no memory but the constant banks: a driver that skips those can crash on a trap.
+/// No memory of any kind, and no abort. With the constant banks, driver 580 leaves no readable dump.
 const FLAGS: u32 = COREDUMP_SKIP_NONRELOCATED_ELF_IMAGES
     | COREDUMP_SKIP_GLOBAL_MEMORY
     | COREDUMP_SKIP_SHARED_MEMORY
     | COREDUMP_SKIP_LOCAL_MEMORY
+    | COREDUMP_SKIP_CONSTBANK_MEMORY
     | COREDUMP_SKIP_ABORT;
 /// How long the driver may take to own up to a fault that it has dumped.
 const PATIENCE: Duration = Duration::from_secs(10);
