@@ -111,20 +111,22 @@ fn under_python_with_numpy() {
     else {
         return;
     };
-    let run = |bug| {
+    let run = |bug, options| {
         let mut command = stack.with_libgpu("/usr/bin/python3", Binding::Dlsym);
         command.arg(support::repo("fixtures/neighbours/arrays.py"));
-        command.arg(bug).checked("leaks=lost").run()
+        command.arg(bug).checked(options).run()
     };
-    run("none").assert_clean();
-    run("dtype")
+    run("none", "host_heap=1 detect_leaks=0").assert_clean();
+    run("none", "leaks=lost").assert_clean();
+    run("dtype", "leaks=lost")
         .assert_finds(&["out-of-bounds-copy"])
         .assert_says("a 10000-byte heap block")
         .assert_says("arrays.py:19");
-    run("temporary")
+    // `leaks=lost` puts Python's small objects on the heap, where they may take the freed block.
+    run("temporary", "host_heap=1 detect_leaks=0")
         .assert_finds(&["use-after-free"])
         .assert_says("arrays.py:23");
-    run("lost")
+    run("lost", "leaks=lost")
         .assert_finds(&["leak"])
         .assert_says("Leak of 777 byte");
 }
