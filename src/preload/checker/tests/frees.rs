@@ -2,14 +2,14 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::gpu::SlowStream;
+use super::streams::{Command, FakeStream};
 use super::*;
 
-fn with_a_stream(quarantine: u64) -> (Program, SlowStream) {
+fn with_a_stream(quarantine: u64) -> (Program, FakeStream) {
     let program = Program::with(Gpu::new(1 << 20), Heap::Ordered, |it| {
         it.limits.quarantine = quarantine
     });
-    let stream = SlowStream::new(program.gpu.clone(), program.lane(1));
+    let stream = FakeStream::new(&program.gpu, program.lane(1));
     (program, stream)
 }
 
@@ -59,18 +59,18 @@ fn a_free_in_stream_order_is_verified_by_its_wait_whether_or_not_the_block_is_he
         let (program, stream) = with_a_stream(quarantine);
         let buffer = program.try_allocate(SIZE, Some(&stream)).unwrap();
         program.launch(1, "fill", buffer, |_| {
-            stream.push(move |gpu| gpu.write(buffer, len))
+            stream.push(Command::Kernel { buffer, len })
         });
         let request = Free {
             timing: Timing::InOrder(&stream),
             ..Free::new(buffer, &[FAMILY])
         };
         program.checker.free(&program.call(), request, |base| {
-            stream.push(move |gpu| _ = gpu.free(base));
+            stream.free(base);
             Status::Success
         });
         assert_eq!(program.kinds(), []);
-        stream.run();
+        stream.finish();
         program.wait(1);
         assert_eq!(
             program.kinds(),
@@ -86,7 +86,7 @@ fn a_block_is_poisoned_in_stream_order() {
     let buffer = program.try_allocate(SIZE, Some(&stream)).unwrap();
     program.free_with(buffer, Timing::InOrder(&stream));
     program.launch(1, "late", 0, |_| {
-        stream.push(move |gpu| gpu.write(buffer, 1))
+        stream.push(Command::Kernel { buffer, len: 1 })
     });
     program.checker.verify_all(&program.call());
     assert_eq!(
@@ -94,7 +94,7 @@ fn a_block_is_poisoned_in_stream_order() {
         [],
         "nothing is read before the stream has got there"
     );
-    stream.run();
+    stream.finish();
     program.checker.exiting(true);
     assert_eq!(program.kinds(), [Kind::UseAfterFree]);
 }

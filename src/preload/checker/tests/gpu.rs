@@ -1,17 +1,22 @@
 //! A GPU made of vectors, whose calls a test can pause.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use devsan_shadow::{Block, Lane, Marker, PAGE, Pattern, Piece, Span};
+use devsan_shadow::{Block, Lane, Marker, PAGE, Pattern, Span};
 
-use crate::checker::{Code, Device, DeviceError, Fence, Progress, Stream, split_for};
+use super::streams::{FakeStream, Streams};
+use crate::checker::{
+    Code, Device, DeviceError, Paging, Progress, Stream, VirtualMemory, split_for,
+};
 use crate::sys::lock::model;
 
 /// No host memory is this high.
 const BASE: u64 = 0xff00 << 48;
+/// Reservations lie above every allocation.
+const RESERVATIONS: u64 = BASE + (1 << 40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -54,6 +59,8 @@ pub struct Gpu {
     /// By start.
     blocks: Mutex<BTreeMap<u64, Vec<u8>>>,
     pauses: Mutex<HashMap<Operation, Paused>>,
+    reserved: AtomicU64,
+    pub streams: Streams,
     /// No lane gets anywhere while this is set.
     pub busy: AtomicBool,
     /// How many fills and reads the checker has asked for.
@@ -94,23 +101,32 @@ impl Gpu {
         model::step();
         let (len, mut blocks) = (len.next_multiple_of(PAGE), self.blocks.lock().unwrap());
         let mut start = BASE;
-        for (&next, bytes) in &*blocks {
+        for (&next, bytes) in blocks.range(..RESERVATIONS) {
             if next - start >= len {
                 break;
             }
             start = next + bytes.len() as u64;
         }
-        if start + len > BASE + self.capacity {
+        if start + len > BASE + self.capacity || used(&blocks) + len > self.capacity {
             return Err(Status::Full);
         }
         blocks.insert(start, vec![0; len as usize]);
         Ok(start)
     }
 
+    /// Fails the test unless a block starts at `base`, and no stream has yet to touch it.
     pub fn free(&self, base: u64) -> Status {
         model::step();
         let freed = self.blocks.lock().unwrap().remove(&base);
-        freed.map_or(Status::Invalid, |_| Status::Success)
+        let len = freed.expect("a block is released once").len() as u64;
+        self.streams.assert_unused(Span::new(base, len));
+        Status::Success
+    }
+
+    pub fn block_at(&self, address: u64) -> Option<Span> {
+        let blocks = self.blocks.lock().unwrap();
+        let (&base, bytes) = blocks.range(..=address).next_back()?;
+        Some(Span::new(base, bytes.len() as u64)).filter(|block| block.contains(address))
     }
 
     pub fn block_count(&self) -> usize {
@@ -118,7 +134,7 @@ impl Gpu {
     }
 
     /// Fails the test unless the span lies in one block.
-    fn touch(&self, span: Span, access: impl FnOnce(&mut [u8])) {
+    pub fn touch(&self, span: Span, access: impl FnOnce(&mut [u8])) {
         let mut blocks = self.blocks.lock().unwrap();
         let (base, bytes) = blocks.range_mut(..=span.start).next_back().unwrap();
         access(&mut bytes[(span.start - base) as usize..][..span.len as usize]);
@@ -136,42 +152,63 @@ impl Gpu {
     }
 }
 
-impl Device for Gpu {
+fn used(blocks: &BTreeMap<u64, Vec<u8>>) -> u64 {
+    blocks.values().map(|bytes| bytes.len() as u64).sum()
+}
+
+/// One heap of the GPU, as the checker sees it.
+pub struct FakeDevice(pub Arc<Gpu>);
+
+impl Device for FakeDevice {
     fn runtime(&self) -> &'static str {
         "fake"
     }
 
     unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
-        self.calls.fetch_add(1, SeqCst);
-        self.begin(Operation::Fill);
+        let Self(gpu) = self;
+        gpu.calls.fetch_add(1, SeqCst);
+        gpu.begin(Operation::Fill);
         for &span in spans {
-            self.touch(span, |bytes| pattern.write(span.start, bytes));
+            gpu.streams.assert_unused(span);
+            gpu.touch(span, |bytes| pattern.write(span.start, bytes));
         }
         Ok(())
     }
 
     unsafe fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError> {
-        self.calls.fetch_add(1, SeqCst);
-        self.begin(Operation::Read);
+        let Self(gpu) = self;
+        gpu.calls.fetch_add(1, SeqCst);
+        gpu.begin(Operation::Read);
         for (span, into) in split_for(spans.iter().copied(), bytes) {
-            self.touch(span, |bytes| into.copy_from_slice(bytes));
+            gpu.streams.assert_unused(span);
+            gpu.touch(span, |bytes| into.copy_from_slice(bytes));
         }
         Ok(())
     }
 
     fn release(&self, block: Block) {
-        self.begin(Operation::Release);
-        assert_eq!(self.free(block.span.start), Status::Success);
+        self.0.begin(Operation::Release);
+        self.0.free(block.span.start);
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
-        let blocks = self.blocks.lock().unwrap();
-        let (&base, bytes) = blocks.range(..=address).next_back()?;
-        Some(Span::new(base, bytes.len() as u64)).filter(|block| block.contains(address))
+        self.0.block_at(address)
     }
 
-    fn progress(&self, _: Marker) -> Progress {
-        Progress::of(Some(!self.busy.load(SeqCst)))
+    fn progress(&self, marker: Marker) -> Progress {
+        let is_idle = match marker {
+            Marker::Idle(lane) => self.0.streams.is_idle(lane.handle),
+            _ => true,
+        };
+        Progress::of(Some(is_idle && !self.0.busy.load(SeqCst)))
+    }
+
+    fn stream(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+        Some(Box::new(FakeStream::new(&self.0, lane)))
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        Some(&*self.0)
     }
 
     fn announces_launches(&self) -> bool {
@@ -179,85 +216,30 @@ impl Device for Gpu {
     }
 }
 
-type Command = Box<dyn FnOnce(&Gpu) + Send>;
-
-/// A stream that does nothing until it is [run](Self::run).
-pub struct SlowStream {
-    gpu: Arc<Gpu>,
-    lane: Lane,
-    commands: Mutex<VecDeque<Command>>,
-    pinned: Mutex<Vec<Vec<u8>>>,
-}
-
-struct Flag(Arc<Gpu>, AtomicBool);
-
-impl Fence for Flag {
-    fn is_reached(&self) -> bool {
-        self.1.load(SeqCst)
+impl VirtualMemory for Gpu {
+    fn paging(&self, _size: u64) -> Option<Paging> {
+        Some(Paging {
+            granule: 4 * PAGE,
+            align: 256,
+            total: self.capacity,
+        })
     }
 
-    fn release_after(&self, block: Block) {
-        self.0.release(block);
-    }
-}
-
-impl SlowStream {
-    pub fn new(gpu: Arc<Gpu>, lane: Lane) -> Self {
-        Self {
-            gpu,
-            lane,
-            commands: Mutex::default(),
-            pinned: Mutex::default(),
-        }
+    fn reserve(&self, len: u64) -> Option<u64> {
+        Some(RESERVATIONS + self.reserved.fetch_add(len, SeqCst))
     }
 
-    pub fn push(&self, command: impl FnOnce(&Gpu) + Send + 'static) {
-        self.commands.lock().unwrap().push_back(Box::new(command));
+    fn unreserve(&self, _reservation: Span) {}
+
+    fn map(&self, span: Span) -> Option<u64> {
+        let mut blocks = self.blocks.lock().unwrap();
+        (used(&blocks) + span.len <= self.capacity).then(|| {
+            blocks.insert(span.start, vec![0; span.len as usize]);
+            span.start
+        })
     }
 
-    pub fn run(&self) {
-        let commands = std::mem::take(&mut *self.commands.lock().unwrap());
-        commands.into_iter().for_each(|command| command(&self.gpu));
-    }
-}
-
-impl Stream for SlowStream {
-    fn lane(&self) -> Lane {
-        self.lane
-    }
-
-    unsafe fn fill(&self, piece: Piece, pattern: Pattern) -> Result<(), DeviceError> {
-        let span = match piece {
-            Piece::Byte { address, .. } => Span::new(address, 1),
-            Piece::Words { address, count } => Span::new(address, 4 * count),
-        };
-        self.push(move |gpu| gpu.touch(span, |bytes| pattern.write(span.start, bytes)));
-        Ok(())
-    }
-
-    unsafe fn save(&self, from: Span, to: u64) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
-        let copy = move |bytes: &mut [u8]| unsafe {
-            (to as *mut u8).copy_from(bytes.as_ptr(), bytes.len())
-        };
-        self.push(move |gpu| gpu.touch(from, copy));
-        Ok(())
-    }
-
-    fn pin(&self, len: u64) -> Result<u64, DeviceError> {
-        let mut pinned = self.pinned.lock().unwrap();
-        Ok(pinned.push_mut(vec![0; len as usize]).as_mut_ptr() as u64)
-    }
-
-    fn fence(&self) -> Result<Arc<dyn Fence>, DeviceError> {
-        let fence = Arc::new(Flag(self.gpu.clone(), false.into()));
-        let flag = fence.clone();
-        self.push(move |_| flag.1.store(true, SeqCst));
-        Ok(fence)
-    }
-
-    fn release(&self, block: Block) -> bool {
-        self.push(move |gpu| gpu.release(block));
-        true
+    fn unmap(&self, span: Span, _handle: u64) {
+        self.free(span.start);
     }
 }

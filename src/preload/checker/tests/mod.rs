@@ -3,6 +3,8 @@
 mod frees;
 mod gpu;
 mod interleavings;
+mod model;
+mod streams;
 mod verdicts;
 
 use std::sync::{Arc, Mutex};
@@ -13,7 +15,7 @@ use devsan_shadow::{
 };
 use smallvec::smallvec;
 
-use self::gpu::{Gpu, Status};
+use self::gpu::{FakeDevice, Gpu, Status};
 use super::*;
 
 const FAMILY: Family = Family(&"free");
@@ -90,7 +92,7 @@ impl Program {
             gpu: CONTEXT,
             heap,
         };
-        let device = checker.attach(place, || gpu.clone());
+        let device = checker.attach(place, || Arc::new(FakeDevice(gpu.clone())));
         Self {
             checker,
             gpu,
