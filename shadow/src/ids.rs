@@ -13,8 +13,8 @@ impl StackId {
 /// One call that the program made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Site {
-    /// The name of the runtime's function.
-    pub call: &'static str,
+    /// The name of the runtime's function. The second reference keeps it to one word of a record.
+    pub call: &'static &'static str,
     pub stack: StackId,
     pub thread: u32,
 }
@@ -66,6 +66,6 @@ pub struct KernelId(pub(crate) NonZeroU32);
 /// Names one buffer for good: a later buffer at the same address has another `BufferRef`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BufferRef {
-    pub(crate) slot: u32,
+    pub(crate) entry: u32,
     pub(crate) generation: u32,
 }

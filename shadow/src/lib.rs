@@ -38,8 +38,8 @@ pub use ids::{BufferRef, DeviceId, Heap, Id, KernelId, Place, RuntimeId, ScopeId
 pub use index::{Index, Located};
 pub use layout::{PAGE, Padding};
 pub use map::{
-    Block, Breach, Claim, Clearance, FreeCall, Job, Limits, Outcome, Shadow, Stray, Unfinished,
-    Zones,
+    Block, Claim, Corruption, FreeCall, Job, LaunchBarrier, Limits, Outcome, Shadow, StrayWrite,
+    Unfinished, Zones,
 };
 pub use pending::{Retired, Time, User};
 pub use quarantine::SpareKey;

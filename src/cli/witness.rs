@@ -16,7 +16,7 @@ use std::time::Duration;
 use libc::{c_int, pid_t};
 
 /// A witness that `SIGSTOP` has stopped never answers.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 /// The answer for a signal that has not come.
 const NOBODY: pid_t = -1;
@@ -29,7 +29,7 @@ pub(super) struct Witness {
 impl Witness {
     pub fn start() -> io::Result<Self> {
         let (line, theirs) = UnixStream::pair()?;
-        line.set_read_timeout(Some(PATIENCE))?;
+        line.set_read_timeout(Some(ANSWER_TIMEOUT))?;
         // With our name or our executable, `pkill devsan` and `kill $(pidof devsan)` would look like
         // signals to the group.
         let mut command = Command::new(LOADER);

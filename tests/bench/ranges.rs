@@ -28,7 +28,7 @@ fn buffers(count: usize) -> (Arc<Index>, Vec<Span>) {
         heap: Heap::Main,
     });
     let site = Site {
-        call: "allocate",
+        call: &"allocate",
         stack: StackId::NONE,
         thread: 1,
     };

@@ -1,11 +1,11 @@
 //! The blocks of the host's heap, noted by any thread at any time with no lock.
 //!
-//! A block's address picks its slot, as in a shadow memory. So a slot is written only by the thread
+//! A block's address picks its cell, as in a shadow memory. So a cell is written only by the thread
 //! that owns the address, and the allocator's own ordering is all that it needs. Blocks are sorted
-//! into levels by size. Each level has a slot for every granule of addresses, and its blocks are at
-//! least a granule long, so two live ones never share a slot.
+//! into levels by size. Each level has a cell for every granule of addresses, and its blocks are at
+//! least a granule long, so two live ones never share a cell.
 //!
-//! A freed block keeps its slot until another takes it, even if newer blocks lie over it. That keeps
+//! A freed block keeps its cell until another takes it, even if newer blocks lie over it. That keeps
 //! `malloc` to a few stores, and leaves it to [`Blocks::locate`] to weigh the records of an address.
 
 mod mark;
@@ -61,7 +61,7 @@ pub struct HeapBlock {
     pub allocated: Trace,
     pub freed: Option<Trace>,
     /// Device work has been given it, so its free must be looked into.
-    pub is_lent: bool,
+    pub is_tracked: bool,
 }
 
 impl HeapBlock {
@@ -72,7 +72,7 @@ impl HeapBlock {
             maker,
             allocated,
             freed: None,
-            is_lent: false,
+            is_tracked: false,
         }
     }
 
@@ -96,7 +96,7 @@ pub enum InHeap {
     Freed(HeapBlock),
 }
 
-/// A live block's slot has gone to another, or there was no memory for a slot.
+/// A live block's cell has gone to another, or there was no memory for a cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LostTrack {
     MissedFree,
@@ -112,8 +112,8 @@ struct Level {
     limit: u64,
 }
 
-/// The first two are for small blocks, and have slots of two words. The second takes those at odd
-/// multiples of 8, as an allocator may put two tiny blocks in one granule. Slots of the other levels
+/// The first two are for small blocks, and have cells of two words. The second takes those at odd
+/// multiples of 8, as an allocator may put two tiny blocks in one granule. Cells of the other levels
 /// have two more words, for the start and the size.
 const LEVELS: [Level; 7] = {
     const fn level(number: u64, shift: u32) -> Level {
@@ -135,10 +135,10 @@ const LEVELS: [Level; 7] = {
     ]
 };
 
-// Above the traces, a slot's first word has the size of a small block, and its second these flags.
+// Above the traces, a cell's first word has the size of a small block, and its second these flags.
 const LIVE: u64 = 1 << Trace::BITS;
 const FREED: u64 = LIVE << 1;
-const LENT: u64 = LIVE << 2;
+const TRACKED: u64 = LIVE << 2;
 const BY_RUNTIME: u64 = LIVE << 3;
 const BY_UNKNOWN: u64 = LIVE << 4;
 
@@ -169,7 +169,7 @@ impl Level {
         if self.is_small() { 2 } else { 4 }
     }
 
-    /// The run that has the slot of a granule, and where in it that is.
+    /// The run that has the cell of a granule, and where in it that is.
     #[inline(always)]
     fn place(self, granule: u64) -> (u64, usize) {
         let index = self.number * LEVEL_WORDS + granule * self.words() as u64;
@@ -177,15 +177,15 @@ impl Level {
     }
 
     #[inline(always)]
-    fn read(self, granule: u64, slot: &[AtomicU64]) -> Option<HeapBlock> {
-        let flags = slot[1].load(Relaxed);
+    fn read(self, granule: u64, cell: &[AtomicU64]) -> Option<HeapBlock> {
+        let flags = cell[1].load(Relaxed);
         if flags & (LIVE | FREED) == 0 {
             return None;
         }
-        let first = slot[0].load(Relaxed);
+        let first = cell[0].load(Relaxed);
         let span = match self.is_small() {
             true => Span::new(granule << 4 | self.number << 3, first >> Trace::BITS),
-            false => Span::new(slot[2].load(Relaxed), slot[3].load(Relaxed)),
+            false => Span::new(cell[2].load(Relaxed), cell[3].load(Relaxed)),
         };
         Some(HeapBlock {
             span,
@@ -196,19 +196,19 @@ impl Level {
             },
             allocated: Trace(first & Trace::MASK),
             freed: (flags & FREED != 0).then_some(Trace(flags & Trace::MASK)),
-            is_lent: flags & LENT != 0,
+            is_tracked: flags & TRACKED != 0,
         })
     }
 }
 
-/// The slot of a live block.
+/// The cell of a live block.
 pub struct Entry<'a> {
     pub block: HeapBlock,
     flags: &'a AtomicU64,
 }
 
 impl Entry<'_> {
-    /// Must come before the real free, after which another thread may be given the slot.
+    /// Must come before the real free, after which another thread may be given the cell.
     #[inline(always)]
     pub fn end(self, freed: Trace) {
         let maker = self.flags.load(Relaxed) & BY_RUNTIME;
@@ -219,8 +219,8 @@ impl Entry<'_> {
         self.flags.store(0, Relaxed);
     }
 
-    pub fn lend(self) {
-        self.flags.fetch_or(LENT, Relaxed);
+    pub fn track(self) {
+        self.flags.fetch_or(TRACKED, Relaxed);
     }
 }
 
@@ -237,10 +237,10 @@ impl<S: Store> Blocks<S> {
         let granule = span.start >> level.shift;
         let (number, at) = level.place(granule);
         let run = self.0.make_run(number).ok_or(LostTrack::NoRoom)?;
-        let slot = &run[at..at + level.words()];
-        let is_missed = slot[1].load(Relaxed) & (LIVE | BY_UNKNOWN) == LIVE
-            && level.read(granule, slot).is_some_and(|it| it.span != span);
-        if let [_, _, start, len] = slot {
+        let cell = &run[at..at + level.words()];
+        let is_missed = cell[1].load(Relaxed) & (LIVE | BY_UNKNOWN) == LIVE
+            && level.read(granule, cell).is_some_and(|it| it.span != span);
+        if let [_, _, start, len] = cell {
             start.store(span.start, Relaxed);
             len.store(span.len, Relaxed);
         }
@@ -249,9 +249,9 @@ impl<S: Store> Blocks<S> {
             Maker::Runtime => BY_RUNTIME,
             Maker::Unknown => BY_UNKNOWN,
         };
-        let lent = if block.is_lent { LENT } else { 0 };
-        slot[0].store(block.allocated.0 | span.len << Trace::BITS, Relaxed);
-        slot[1].store(LIVE | maker | lent, Relaxed);
+        let tracked = if block.is_tracked { TRACKED } else { 0 };
+        cell[0].store(block.allocated.0 | span.len << Trace::BITS, Relaxed);
+        cell[1].store(LIVE | maker | tracked, Relaxed);
         match is_missed {
             true => Err(LostTrack::MissedFree),
             false => Ok(()),
@@ -285,9 +285,9 @@ impl<S: Store> Blocks<S> {
     fn entry_in(&self, level: Level, start: u64) -> Option<Entry<'_>> {
         let granule = (start % ADDRESSES) >> level.shift;
         let (number, at) = level.place(granule);
-        let slot = &self.0.run(number)?[at..at + level.words()];
-        let block = level.read(granule, slot)?;
-        let flags = &slot[1];
+        let cell = &self.0.run(number)?[at..at + level.words()];
+        let block = level.read(granule, cell)?;
+        let flags = &cell[1];
         (block.freed.is_none() && block.span.start == start).then_some(Entry { block, flags })
     }
 
@@ -377,9 +377,9 @@ impl<S: Store> Blocks<S> {
         while !granules.is_empty() {
             let (number, at) = level.place(granules.start);
             let rest = self.0.run(number).map_or(&[][..], |run| &run[at..]);
-            let slots = granules.clone().zip(rest.chunks_exact(level.words()));
-            slots
-                .filter_map(|(granule, slot)| level.read(granule, slot))
+            let cells = granules.clone().zip(rest.chunks_exact(level.words()));
+            cells
+                .filter_map(|(granule, cell)| level.read(granule, cell))
                 .for_each(&mut visit);
             granules.start += ((RUN - at) / level.words()) as u64;
         }

@@ -52,16 +52,16 @@ pub enum Located {
 /// Aligned so that a check waits for one cache line of it, never two.
 #[derive(Default)]
 #[repr(align(32))]
-struct Slot {
+struct Entry {
     start: AtomicU64,
     len: AtomicU64,
-    /// How many bytes at each end may not be used, or [`Slot::CLOSED`].
+    /// How many bytes at each end may not be used, or [`Entry::CLOSED`].
     front: AtomicU32,
     back: AtomicU32,
     generation: AtomicU32,
 }
 
-impl Slot {
+impl Entry {
     const CLOSED: u32 = u32::MAX;
 
     /// The addresses that belong to the buffer, padding included.
@@ -83,7 +83,7 @@ impl Slot {
         front != Self::CLOSED && offset >= front.into() && span.len <= room
     }
 
-    /// Padding too large to note closes the slot, which is slow but right.
+    /// Padding too large to note closes the entry, which is slow but right.
     fn set(&self, block: Span, open: Option<Span>) {
         let padding = open.and_then(|open| {
             let front = u32::try_from(open.start - block.start).ok()?;
@@ -105,7 +105,7 @@ pub struct Index {
     bounds: [AtomicU64; 2],
     roots: [Link; 4],
     nodes: Nodes,
-    slots: Arena<Slot>,
+    entries: Arena<Entry>,
 }
 
 impl Index {
@@ -125,7 +125,7 @@ impl Index {
             .or_else(|| self.find(Tier::Mapping, span.start))
             .or_else(|| self.find(Tier::Block, span.start));
         let located = match found {
-            Some((buffer, slot)) if slot.admits(span) => Located::Inside(buffer),
+            Some((buffer, entry)) if entry.admits(span) => Located::Inside(buffer),
             None if self.find(Tier::Block, span.last()).is_none() => Located::Outside,
             _ => Located::Unsure,
         };
@@ -137,23 +137,23 @@ impl Index {
     /// Whether `address` is the first byte of a buffer that it has just been located inside.
     #[inline]
     pub fn starts_at(&self, buffer: BufferRef, address: u64) -> bool {
-        let slot = self.slots.at(buffer.slot);
-        address.wrapping_sub(slot.block().start) == slot.front.load(Relaxed).into()
+        let entry = self.entries.at(buffer.entry);
+        address.wrapping_sub(entry.block().start) == entry.front.load(Relaxed).into()
     }
 
     #[inline(always)]
-    fn find(&self, tier: Tier, address: u64) -> Option<(BufferRef, &Slot)> {
+    fn find(&self, tier: Tier, address: u64) -> Option<(BufferRef, &Entry)> {
         let number = self.nodes.candidate(&self.roots[tier as usize], address)?;
-        let slot = self.slots.get(number)?;
+        let entry = self.entries.get(number)?;
         let buffer = BufferRef {
-            slot: number,
-            generation: slot.generation.load(Relaxed),
+            entry: number,
+            generation: entry.generation.load(Relaxed),
         };
-        slot.block().contains(address).then_some((buffer, slot))
+        entry.block().contains(address).then_some((buffer, entry))
     }
 
-    fn range(&self, slot: u32) -> Range {
-        range(self.slots.at(slot).block())
+    fn range(&self, entry: u32) -> Range {
+        range(self.entries.at(entry).block())
     }
 
     fn write(&self, change: impl FnOnce()) {
@@ -177,8 +177,8 @@ fn range(span: Span) -> Range {
 pub(crate) struct Writer {
     pub index: Arc<Index>,
     editor: Editor,
-    slots_made: u32,
-    unused_slots: Vec<u32>,
+    entries_made: u32,
+    unused_entries: Vec<u32>,
 }
 
 impl Writer {
@@ -193,9 +193,9 @@ impl Writer {
             &index.nodes,
             &index.roots[tier as usize],
             range(span),
-            &mut |slot| {
-                let buffer = self.current(slot);
-                let block = index.slots.at(slot).block();
+            &mut |entry| {
+                let buffer = self.current(entry);
+                let block = index.entries.at(entry).block();
                 if found.last() != Some(&buffer) && block.intersection(span).is_some() {
                     found.push(buffer);
                 }
@@ -204,24 +204,24 @@ impl Writer {
         found
     }
 
-    /// The buffer that is in `slot` now.
-    pub fn current(&self, slot: u32) -> BufferRef {
+    /// The buffer that is in `entry` now.
+    pub fn current(&self, entry: u32) -> BufferRef {
         BufferRef {
-            slot,
-            generation: self.index.slots.at(slot).generation.load(Relaxed),
+            entry,
+            generation: self.index.entries.at(entry).generation.load(Relaxed),
         }
     }
 
     pub fn has_room(&self) -> bool {
-        (self.slots_made < arena::CAPACITY || !self.unused_slots.is_empty())
+        (self.entries_made < arena::CAPACITY || !self.unused_entries.is_empty())
             && self.editor.has_room()
     }
 
     /// There must be room, and `block` must be neither empty nor overlap another of its tier.
     pub fn insert(&mut self, tier: Tier, block: Span, open: Option<Span>) -> BufferRef {
-        let slot = self.unused_slots.pop().unwrap_or_else(|| {
-            self.slots_made += 1;
-            self.slots_made - 1
+        let entry = self.unused_entries.pop().unwrap_or_else(|| {
+            self.entries_made += 1;
+            self.entries_made - 1
         });
         let index = &*self.index;
         let bounds = index.bounds.iter().filter(|_| tier != Tier::Heap);
@@ -229,46 +229,48 @@ impl Writer {
             bound.store(bound.load(Relaxed).max(new), Relaxed);
         }
         index.write(|| {
-            index.slots.at(slot).set(block, open);
+            index.entries.at(entry).set(block, open);
             let root = &index.roots[tier as usize];
             self.editor
-                .insert(&index.nodes, root, slot, &|slot| index.range(slot));
+                .insert(&index.nodes, root, entry, &|entry| index.range(entry));
         });
-        self.current(slot)
+        self.current(entry)
     }
 
     /// Gives the block of `old` to a new buffer.
     pub fn renew(&mut self, old: BufferRef, open: Span) -> BufferRef {
-        let slot = self.index.slots.at(old.slot);
+        let entry = self.index.entries.at(old.entry);
         self.index.write(|| {
-            slot.set(slot.block(), Some(open));
-            slot.generation
+            entry.set(entry.block(), Some(open));
+            entry
+                .generation
                 .store(old.generation.wrapping_add(1), Relaxed);
         });
-        self.current(old.slot)
+        self.current(old.entry)
     }
 
     /// Sends every later check of `buffer` down the slow path.
     pub fn close(&mut self, buffer: BufferRef) {
-        let slot = self.index.slots.at(buffer.slot);
-        self.index.write(|| slot.front.store(Slot::CLOSED, Relaxed));
+        let entry = self.index.entries.at(buffer.entry);
+        self.index
+            .write(|| entry.front.store(Entry::CLOSED, Relaxed));
     }
 
-    pub fn remove(&mut self, tier: Tier, BufferRef { slot, generation }: BufferRef) {
+    pub fn remove(&mut self, tier: Tier, BufferRef { entry, generation }: BufferRef) {
         let index = &*self.index;
         index.write(|| {
             self.editor.remove(
                 &index.nodes,
                 &index.roots[tier as usize],
-                slot,
-                index.range(slot),
+                entry,
+                index.range(entry),
             );
             index
-                .slots
-                .at(slot)
+                .entries
+                .at(entry)
                 .generation
                 .store(generation.wrapping_add(1), Relaxed);
         });
-        self.unused_slots.push(slot);
+        self.unused_entries.push(entry);
     }
 }

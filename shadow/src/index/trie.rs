@@ -1,9 +1,9 @@
-//! Maps disjoint ranges of addresses to slots.
+//! Maps disjoint ranges of addresses to entries.
 //!
 //! This is a radix tree of sixteen children, one cache line, a node. Two rules keep it shallow
-//! and small. A cell that only one range reaches into names that range's slot and is not divided
+//! and small. A cell that only one range reaches into names that range's entry and is not divided
 //! further. And a node spans just the aligned stretch that its ranges need, so common leading
-//! digits cost no level. A descent skips those digits unread: it yields the only slot that *may*
+//! digits cost no level. A descent skips those digits unread: it yields the only entry that *may*
 //! hold an address, and the caller compares.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -35,7 +35,7 @@ impl Range {
     };
 }
 
-/// Empty, a slot, or a node together with the level of the digit that it divides by.
+/// Empty, an entry, or a node together with the level of the digit that it divides by.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Cell(u32);
 
@@ -44,8 +44,8 @@ impl Cell {
     const NODE: u32 = 1 << 31;
     const LEVEL_SHIFT: u32 = arena::CAPACITY.ilog2();
 
-    fn of_slot(slot: u32) -> Self {
-        Self(slot + 1)
+    fn of_slot(entry: u32) -> Self {
+        Self(entry + 1)
     }
 
     fn of_node(node: u32, level: u32) -> Self {
@@ -54,7 +54,7 @@ impl Cell {
 
     /// Of a cell that is no node.
     #[inline]
-    fn slot(self) -> Option<u32> {
+    fn entry(self) -> Option<u32> {
         self.0.checked_sub(1)
     }
 
@@ -100,7 +100,7 @@ impl Nodes {
         let mut cell = root.get();
         for _ in 0..=LEVELS {
             let Some((node, shift)) = cell.node() else {
-                return cell.slot();
+                return cell.entry();
             };
             cell = self.0.get(node)?.0[digit(address, shift)].get();
         }
@@ -152,20 +152,26 @@ impl Editor {
             })
     }
 
-    /// Calls `visit` with every slot that may reach into `range`, some more than once.
+    /// Calls `visit` with every entry that may reach into `range`, some more than once.
     pub fn visit(&self, nodes: &Nodes, link: &Link, range: Range, visit: &mut impl FnMut(u32)) {
         let cell = link.get();
         let Some(node) = cell.node() else {
-            return cell.slot().into_iter().for_each(visit);
+            return cell.entry().into_iter().for_each(visit);
         };
         for (child, _) in self.children(node, range) {
             self.visit(nodes, &nodes.0.at(node.0).0[child], range, visit);
         }
     }
 
-    /// Adds `slot`, whose range must be clear of all others.
-    pub fn insert(&mut self, nodes: &Nodes, root: &Link, slot: u32, range: &impl Fn(u32) -> Range) {
-        self.insert_in(nodes, root, Range::ALL, slot, range);
+    /// Adds `entry`, whose range must be clear of all others.
+    pub fn insert(
+        &mut self,
+        nodes: &Nodes,
+        root: &Link,
+        entry: u32,
+        range: &impl Fn(u32) -> Range,
+    ) {
+        self.insert_in(nodes, root, Range::ALL, entry, range);
     }
 
     fn insert_in(
@@ -173,13 +179,13 @@ impl Editor {
         nodes: &Nodes,
         link: &Link,
         within: Range,
-        slot: u32,
+        entry: u32,
         range_of: &impl Fn(u32) -> Range,
     ) {
-        let range = range_of(slot).clip(within);
+        let range = range_of(entry).clip(within);
         let old = link.get();
-        let node = match (old.node(), old.slot()) {
-            (None, None) => return link.set(Cell::of_slot(slot)),
+        let node = match (old.node(), old.entry()) {
+            (None, None) => return link.set(Cell::of_slot(entry)),
             (None, Some(other)) => {
                 let node = self.divide(link, range, range_of(other).clip(within));
                 self.insert_in(nodes, link, within, other, range_of);
@@ -195,7 +201,7 @@ impl Editor {
             },
         };
         for (child, within) in self.children(node, range) {
-            self.insert_in(nodes, &nodes.0.at(node.0).0[child], within, slot, range_of);
+            self.insert_in(nodes, &nodes.0.at(node.0).0[child], within, entry, range_of);
         }
     }
 
@@ -213,17 +219,17 @@ impl Editor {
         (node, shift)
     }
 
-    /// Removes `slot`, and every node that is left with nothing to tell apart.
-    pub fn remove(&mut self, nodes: &Nodes, link: &Link, slot: u32, range: Range) {
+    /// Removes `entry`, and every node that is left with nothing to tell apart.
+    pub fn remove(&mut self, nodes: &Nodes, link: &Link, entry: u32, range: Range) {
         let Some(node) = link.get().node() else {
-            if link.get() == Cell::of_slot(slot) {
+            if link.get() == Cell::of_slot(entry) {
                 link.set(Cell::EMPTY);
             }
             return;
         };
         let children = &nodes.0.at(node.0).0;
         for (child, _) in self.children(node, range) {
-            self.remove(nodes, &children[child], slot, range);
+            self.remove(nodes, &children[child], entry, range);
         }
         let mut left = children
             .iter()

@@ -63,7 +63,7 @@ pub enum Outcome {
 
 /// What a launch has to do next.
 #[derive(Debug)]
-pub enum Clearance {
+pub enum LaunchBarrier {
     Go,
     /// Write these, and ask again.
     Write(Vec<Claim>),
@@ -98,7 +98,7 @@ impl Default for Launches {
 
 impl Shadow {
     /// Comes before a step that [needs canaries](crate::Step::needs_canaries) is submitted, which
-    /// must then wait for [`Clearance::Go`].
+    /// must then wait for [`LaunchBarrier::Go`].
     pub fn begin_launch(&mut self) {
         self.launches.epoch += 1;
         self.launches.under_way += 1;
@@ -111,12 +111,12 @@ impl Shadow {
     }
 
     #[inline]
-    pub fn clearance(&mut self) -> Clearance {
+    pub fn launch_barrier(&mut self) -> LaunchBarrier {
         while !self.launches.due.is_empty() {
             let rest = self.launches.due.len().saturating_sub(BATCH);
             let batch = self.launches.due[rest..].to_vec();
             let Some(mut claims) = self.claim(&batch, Job::Write) else {
-                return Clearance::Wait;
+                return LaunchBarrier::Wait;
             };
             self.launches.due.truncate(rest);
             if !claims.is_empty() {
@@ -124,13 +124,13 @@ impl Shadow {
                     .iter_mut()
                     .for_each(|claim| claim.holds_launches = true);
                 self.launches.writing += claims.len();
-                return Clearance::Write(claims);
+                return LaunchBarrier::Write(claims);
             }
         }
         if self.launches.writing == 0 {
-            Clearance::Go
+            LaunchBarrier::Go
         } else {
-            Clearance::Wait
+            LaunchBarrier::Wait
         }
     }
 

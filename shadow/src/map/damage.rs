@@ -14,7 +14,7 @@ const GAP: u64 = 2 << 20;
 
 /// One zone that no longer holds its canary.
 #[derive(Clone, Debug)]
-pub struct Breach {
+pub struct Corruption {
     pub buffer: BufferRef,
     /// A copy, as the block may have gone back to its driver before its zones are looked at.
     pub record: Buffer,
@@ -23,7 +23,7 @@ pub struct Breach {
     pub damage: Damage,
 }
 
-impl Breach {
+impl Corruption {
     fn is_near(&self, distance: u64) -> bool {
         distance <= NEAR.min(self.span.len / 4)
     }
@@ -52,7 +52,7 @@ impl Breach {
 
 /// One stray write.
 #[derive(Debug)]
-pub struct Stray {
+pub struct StrayWrite {
     pub finding: Finding,
     /// The buffer that the write was meant for.
     pub buffer: BufferRef,
@@ -65,20 +65,20 @@ impl Shadow {
     /// Up to `most` blocks in a row on each side that a write may have run on into, or come from.
     pub fn neighbours(
         &self,
-        breach: &Breach,
+        corruption: &Corruption,
         most: usize,
         wanted: impl Fn(&BufferRef) -> bool,
     ) -> Vec<BufferRef> {
         let row = |upwards| {
-            let first = self.neighbour(breach.record.block, upwards);
+            let first = self.neighbour(corruption.record.block, upwards);
             let next = move |&buffer: &BufferRef| self.neighbour(self[buffer].block, upwards);
             std::iter::successors(first, next)
                 .take(most)
                 .take_while(&wanted)
         };
         let sides = [
-            (breach.leaves_block_downwards(), false),
-            (breach.leaves_block_upwards(), true),
+            (corruption.leaves_block_downwards(), false),
+            (corruption.leaves_block_upwards(), true),
         ];
         sides
             .into_iter()
@@ -102,7 +102,7 @@ impl Shadow {
     }
 
     /// Whether one write runs from `lower` into `upper`.
-    fn joins(&self, lower: &Breach, upper: &Breach) -> bool {
+    fn joins(&self, lower: &Corruption, upper: &Corruption) -> bool {
         if lower.buffer == upper.buffer {
             // An underflow and an overflow of a few bytes each also touch both ends of a buffer.
             let passes = lower.fills(lower.zone) || upper.fills(upper.zone);
@@ -126,15 +126,15 @@ impl Shadow {
     /// were last read, oldest first, where all of those are known. `seen_at` is the call that looked.
     pub fn explain(
         &self,
-        mut breaches: Vec<Breach>,
+        mut corruptions: Vec<Corruption>,
         suspects: &[&Work],
         seen_at: Option<Site>,
-    ) -> Vec<Stray> {
-        breaches.sort_by_key(|breach| breach.span.start);
+    ) -> Vec<StrayWrite> {
+        corruptions.sort_by_key(|corruption| corruption.span.start);
         let mut strays = Vec::new();
-        for run in breaches.chunk_by(|lower, upper| self.joins(lower, upper)) {
+        for run in corruptions.chunk_by(|lower, upper| self.joins(lower, upper)) {
             let (long, rest) = split(run);
-            let alone = rest.iter().map(|breach| vec![breach]);
+            let alone = rest.iter().map(|corruption| vec![corruption]);
             let writes = alone.chain(Some(long).filter(|long| !long.is_empty()));
             strays.extend(writes.map(|write| self.stray(&write, suspects, seen_at)));
         }
@@ -142,9 +142,14 @@ impl Shadow {
     }
 
     /// `write` starts at the buffer that it was meant for.
-    fn stray(&self, write: &[&Breach], suspects: &[&Work], seen_at: Option<Site>) -> Stray {
+    fn stray(
+        &self,
+        write: &[&Corruption],
+        suspects: &[&Work],
+        seen_at: Option<Site>,
+    ) -> StrayWrite {
         let (origin, farthest) = (write[0], write[write.len() - 1]);
-        let Breach {
+        let Corruption {
             buffer,
             ref record,
             zone,
@@ -199,7 +204,7 @@ impl Shadow {
             true => record.launch_scope,
             false => record.ended.and(record.owner.scope()),
         };
-        Stray {
+        StrayWrite {
             finding: Finding {
                 problem,
                 address: start,
@@ -213,13 +218,13 @@ impl Shadow {
     }
 
     /// The kernels that had the buffer, most recent first, and whether it is certainly the first.
-    fn culprits(&self, breach: &Breach, suspects: &[&Work]) -> (Vec<Operation>, bool) {
+    fn culprits(&self, corruption: &Corruption, suspects: &[&Work]) -> (Vec<Operation>, bool) {
         // Work that may still be running could have done it too.
         let running = self.pending.work_of(None).filter(|_| !suspects.is_empty());
         let kernels: Vec<_> = running
             .chain(suspects.iter().rev().copied())
-            .filter(|work| work.kernel.is_some() && work.may_reach(breach.buffer))
-            .take(breach.record.launches.len())
+            .filter(|work| work.kernel.is_some() && work.may_reach(corruption.buffer))
+            .take(corruption.record.launches.len())
             .map(|work| Operation {
                 buffers: Vec::new(),
                 ..self.operation(work)
@@ -229,14 +234,14 @@ impl Shadow {
             let certain = kernels.len() == 1 && self.pending.is_complete();
             return (kernels, certain);
         }
-        let past = breach
+        let past = corruption
             .record
             .launches
             .iter()
             .flatten()
             .map(|launch| Operation {
                 site: Site {
-                    call: "",
+                    call: &"",
                     stack: launch.stack,
                     thread: 0,
                 },
@@ -247,9 +252,9 @@ impl Shadow {
     }
 }
 
-/// Of breaches that join, the one write that crosses from block to block, from its buffer outwards;
+/// Of corruptions that join, the one write that crosses from block to block, from its buffer outwards;
 /// and those that are writes of their own.
-fn split(run: &[Breach]) -> (Vec<&Breach>, &[Breach]) {
+fn split(run: &[Corruption]) -> (Vec<&Corruption>, &[Corruption]) {
     let (first, last) = (&run[0], &run[run.len() - 1]);
     let overflow = run
         .iter()

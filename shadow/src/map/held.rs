@@ -146,7 +146,7 @@ impl Shadow {
         let place = self.devices.get(&key.device)?.place;
         let quarantine = self.quarantines.get_mut(&(place.gpu, place.heap))?;
         let is_free = |spare: BufferRef| {
-            self.buffers[spare.slot as usize]
+            self.buffers[spare.entry as usize]
                 .as_ref()
                 .is_some_and(|it| !it.claimed)
         };

@@ -6,13 +6,13 @@ use crate::{Buffer, BufferRef, Described, DeviceId, Family, Origin, Shadow, Site
 
 impl Shadow {
     /// The record of the live block that starts at `start`, if it has one.
-    pub fn lent(&self, start: u64) -> Option<BufferRef> {
+    pub fn heap_block_at(&self, start: u64) -> Option<BufferRef> {
         let buffer = self.index.find(Tier::Heap, start)?;
         (self[buffer].user.start == start).then_some(buffer)
     }
 
     /// Gives a block a record, in place of any that lie in its way.
-    pub fn lend(&mut self, block: Described) -> Option<BufferRef> {
+    pub fn track_heap_block(&mut self, block: Described) -> Option<BufferRef> {
         for old in self.index.overlapping(Tier::Heap, block.span) {
             self.forget(old);
         }
@@ -24,7 +24,7 @@ impl Shadow {
     }
 
     /// The block has been freed. A list that names it is told so when it runs again.
-    pub fn end_loan(&mut self, buffer: BufferRef, site: Site) {
+    pub fn free_heap_block(&mut self, buffer: BufferRef, site: Site) {
         if let Some(record) = self.get_mut(buffer) {
             (record.state, record.ended) = (State::Released, Some(site));
             self.forget(buffer);

@@ -77,7 +77,7 @@ impl Shadow {
     fn members(&self, scope: ScopeId) -> Vec<BufferRef> {
         let members = self.scopes.get(&scope).into_iter().flatten();
         let mut members: Vec<_> = members
-            .map(|(&slot, &generation)| BufferRef { slot, generation })
+            .map(|(&entry, &generation)| BufferRef { entry, generation })
             .collect();
         members.sort_unstable();
         members

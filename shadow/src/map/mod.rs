@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
-pub use self::canaries::{Claim, Clearance, Job, Outcome, Zones};
-pub use self::damage::{Breach, Stray};
+pub use self::canaries::{Claim, Job, LaunchBarrier, Outcome, Zones};
+pub use self::damage::{Corruption, StrayWrite};
 pub use self::free::{Block, FreeCall};
 pub use self::work::Unfinished;
 use crate::index::{Tier, Writer};
@@ -46,13 +46,13 @@ pub struct Limits {
 struct Device {
     place: Place,
     /// Of its buffers, so that the end of one context need not look at those of the others.
-    slots: HashSet<u32>,
+    entries: HashSet<u32>,
 }
 
 pub struct Shadow {
     limits: Limits,
     index: Writer,
-    /// By slot of the index.
+    /// By entry of the index.
     buffers: Vec<Option<Buffer>>,
     devices: HashMap<DeviceId, Device>,
     devices_made: u32,
@@ -67,8 +67,8 @@ pub struct Shadow {
     objects: HashMap<Id, Buffer>,
     /// By start.
     pools: BTreeMap<u64, pools::Pool>,
-    /// The buffers that each open scope allocated, freed or gave to a kernel, as slot and
-    /// generation. With one entry a slot, even an endless scope stays bounded.
+    /// The buffers that each open scope allocated, freed or gave to a kernel, as entry and
+    /// generation. With one item for each entry, even an endless scope stays bounded.
     scopes: HashMap<ScopeId, HashMap<u32, u32>>,
     launches: canaries::Launches,
     pending: Pending,
@@ -111,8 +111,8 @@ impl Shadow {
 
     pub fn attach(&mut self, place: Place) -> DeviceId {
         self.devices_made += 1;
-        let (device, slots) = (DeviceId(self.devices_made), HashSet::new());
-        self.devices.insert(device, Device { place, slots });
+        let (device, entries) = (DeviceId(self.devices_made), HashSet::new());
+        self.devices.insert(device, Device { place, entries });
         device
     }
 
@@ -149,7 +149,7 @@ impl Shadow {
         let new = self.index.renew(old, buffer.user);
         self.note(buffer.owner.scope(), new);
         buffer.forks = self.forks;
-        if let Some(record) = self.buffers[new.slot as usize].replace(buffer) {
+        if let Some(record) = self.buffers[new.entry as usize].replace(buffer) {
             self.recordings.outlive(old, &record);
         }
         self.note_demand(new, Demand::grow);
@@ -168,17 +168,17 @@ impl Shadow {
         let inserted = self.index.insert(tier, buffer.block, open);
         self.note(buffer.owner.scope(), inserted);
         if let Some(device) = self.devices.get_mut(&buffer.device) {
-            device.slots.insert(inserted.slot);
+            device.entries.insert(inserted.entry);
         }
         buffer.forks = self.forks;
-        let slot = inserted.slot as usize;
-        if slot >= self.buffers.capacity() {
+        let entry = inserted.entry as usize;
+        if entry >= self.buffers.capacity() {
             // By a sixteenth: doubling would double what a buffer can cost.
-            self.buffers.reserve_exact(slot / 16 + 64);
+            self.buffers.reserve_exact(entry / 16 + 64);
         }
         self.buffers
-            .resize_with(self.buffers.len().max(slot + 1), || None);
-        self.buffers[slot] = Some(buffer);
+            .resize_with(self.buffers.len().max(entry + 1), || None);
+        self.buffers[entry] = Some(buffer);
         self.note_demand(inserted, Demand::grow);
         self.book(inserted, Change::Allocated);
         Some(inserted)
@@ -217,20 +217,20 @@ impl Shadow {
     }
 
     pub fn get(&self, buffer: BufferRef) -> Option<&Buffer> {
-        self.buffers[buffer.slot as usize]
+        self.buffers[buffer.entry as usize]
             .as_ref()
             .filter(|_| self.is_current(buffer))
     }
 
     pub fn get_mut(&mut self, buffer: BufferRef) -> Option<&mut Buffer> {
         let current = self.is_current(buffer);
-        self.buffers[buffer.slot as usize]
+        self.buffers[buffer.entry as usize]
             .as_mut()
             .filter(|_| current)
     }
 
     fn is_current(&self, buffer: BufferRef) -> bool {
-        self.index.current(buffer.slot) == buffer
+        self.index.current(buffer.entry) == buffer
     }
 
     /// The buffer whose block, as the driver knows it, holds `address`.
@@ -276,19 +276,19 @@ impl Shadow {
 
     /// This process's own buffers, of one device or of all.
     pub fn own(&self, device: Option<DeviceId>) -> Vec<BufferRef> {
-        let mut slots: Vec<_> = match device.map(|device| self.devices.get(&device)) {
-            Some(device) => device.iter().flat_map(|it| &it.slots).copied().collect(),
+        let mut entries: Vec<_> = match device.map(|device| self.devices.get(&device)) {
+            Some(device) => device.iter().flat_map(|it| &it.entries).copied().collect(),
             None => (0..self.buffers.len() as u32).collect(),
         };
-        slots.retain(|&slot| {
-            self.buffers[slot as usize]
+        entries.retain(|&entry| {
+            self.buffers[entry as usize]
                 .as_ref()
                 .is_some_and(|it| !self.is_inherited(it))
         });
-        slots.sort_unstable();
-        slots
+        entries.sort_unstable();
+        entries
             .into_iter()
-            .map(|slot| self.index.current(slot))
+            .map(|entry| self.index.current(entry))
             .collect()
     }
 
@@ -312,10 +312,10 @@ impl Shadow {
             self.note_demand(buffer, Demand::shrink);
             self.book(buffer, Change::Freed);
         }
-        let record = self.buffers[buffer.slot as usize].take()?;
+        let record = self.buffers[buffer.entry as usize].take()?;
         self.index.remove(Tier::of(record.origin), buffer);
         if let Some(device) = self.devices.get_mut(&record.device) {
-            device.slots.remove(&buffer.slot);
+            device.entries.remove(&buffer.entry);
         }
         self.recordings.outlive(buffer, &record);
         Some(record)
@@ -344,7 +344,7 @@ impl Shadow {
 
     fn note(&mut self, scope: Option<ScopeId>, buffer: BufferRef) {
         if let Some(members) = scope.and_then(|scope| self.scopes.get_mut(&scope)) {
-            members.insert(buffer.slot, buffer.generation);
+            members.insert(buffer.entry, buffer.generation);
         }
     }
 }

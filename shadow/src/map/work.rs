@@ -99,8 +99,8 @@ impl Shadow {
 
     fn compact(&mut self) {
         let matters = |buffer: BufferRef| {
-            let record = self.buffers[buffer.slot as usize].as_ref();
-            record.is_some_and(|it| it.is_allocated()) && self.index.current(buffer.slot) == buffer
+            let record = self.buffers[buffer.entry as usize].as_ref();
+            record.is_some_and(|it| it.is_allocated()) && self.index.current(buffer.entry) == buffer
         };
         self.pending.compact(matters);
     }
@@ -171,8 +171,8 @@ impl Shadow {
     }
 
     /// The markers that a lane may be waiting for, or `None` if it may be waiting for another thing.
-    pub fn gates(&self, lane: Lane) -> Option<Vec<Marker>> {
-        self.pending.gates(lane)
+    pub fn awaited_markers(&self, lane: Lane) -> Option<Vec<Marker>> {
+        self.pending.awaited_markers(lane)
     }
 
     /// For each lane, the last work that certainly uses `buffer`.
@@ -231,8 +231,8 @@ impl Shadow {
     }
 
     /// None of the proofs of [`unfinished`](Self::unfinished) held.
-    pub fn acquit(&mut self, buffer: BufferRef) {
-        self.pending.pass_gates(buffer);
+    pub fn mark_complete(&mut self, buffer: BufferRef) {
+        self.pending.drop_waits_before(buffer);
     }
 
     pub fn users(&mut self, buffer: BufferRef) -> Vec<User> {

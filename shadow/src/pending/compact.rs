@@ -35,7 +35,7 @@ impl Pending {
         let is_marked = |marker, time| self.marks.get(&marker).is_some_and(|it| it.since <= time);
 
         let mut markers = HashSet::new();
-        log.gates
+        log.waits
             .retain(|&(time, marker)| is_marked(marker, time) && markers.insert(marker));
 
         markers.clear();

@@ -56,7 +56,7 @@ struct Log {
     lane: Option<Lane>,
     entries: VecDeque<Entry>,
     /// The waits that may yet prove later work unfinished.
-    gates: VecDeque<(Time, Marker)>,
+    waits: VecDeque<(Time, Marker)>,
     /// Freed buffers, each with the last step of this lane that may use it.
     frees: BTreeSet<(Time, BufferRef)>,
     /// How many entries were left by the last compaction.
@@ -188,7 +188,7 @@ impl Pending {
                     .signals
                     .last()
                     .copied();
-                log.gates.push_back((time, marker));
+                log.waits.push_back((time, marker));
             }
             Step::Signal(marker) => {
                 let signals = &mut self.marks.entry(marker).or_insert_with(new_mark).signals;
@@ -278,7 +278,7 @@ impl Pending {
                     Step::Hold | Step::Notify => {}
                 }
             }
-            while log.gates.pop_front_if(|gate| gate.0 <= end).is_some() {}
+            while log.waits.pop_front_if(|wait| wait.0 <= end).is_some() {}
             while let Some(&(time, buffer)) = log.frees.first().filter(|free| free.0 <= end) {
                 log.frees.remove(&(time, buffer));
                 let logs = self.awaited.get_mut(&buffer).expect("an awaited buffer");
@@ -409,21 +409,21 @@ impl Pending {
     }
 
     /// The markers that a lane may be waiting for, or `None` if it may be waiting for another thing.
-    pub fn gates(&self, lane: Lane) -> Option<Vec<Marker>> {
+    pub fn awaited_markers(&self, lane: Lane) -> Option<Vec<Marker>> {
         let Some(log) = self.lanes.get(&lane).map(|id| &self.logs[id]) else {
             return Some(Vec::new());
         };
-        (log.last_hold == 0).then(|| self.gates_between(log, 0, Time::MAX).collect())
+        (log.last_hold == 0).then(|| self.waits_between(log, 0, Time::MAX).collect())
     }
 
-    fn gates_between<'a>(
+    fn waits_between<'a>(
         &'a self,
         log: &'a Log,
         after: Time,
         before: Time,
     ) -> impl DoubleEndedIterator<Item = Marker> + 'a {
-        let at = |time| log.gates.partition_point(|gate| gate.0 < time);
-        (log.gates.range(at(after)..at(before)))
+        let at = |time| log.waits.partition_point(|wait| wait.0 < time);
+        (log.waits.range(at(after)..at(before)))
             .filter(|&&(time, marker)| self.is_marked(marker, time))
             .map(|&(_, marker)| marker)
     }

@@ -67,6 +67,6 @@ impl Pending {
     /// Whether a lane has a step that can take long.
     pub fn is_occupied(&self, lane: Lane) -> bool {
         let log = self.lanes.get(&lane).map(|id| &self.logs[id]);
-        log.is_some_and(|it| it.last_kernel != 0 || it.last_hold != 0 || !it.gates.is_empty())
+        log.is_some_and(|it| it.last_kernel != 0 || it.last_hold != 0 || !it.waits.is_empty())
     }
 }

@@ -95,7 +95,7 @@ impl Pending {
     pub(super) fn work_at(&self, id: LogId, time: Time) -> LastWork<'_> {
         let log = &self.logs[&id];
         let work = log.entries[log.position_of(time)].step.work();
-        let gates = self.gates_between(log, 0, time).rev();
+        let waits = self.waits_between(log, 0, time).rev();
         // A later marker proves nothing if another step lies between: that alone may hold it up.
         let own = self
             .markers_after(log, time)
@@ -103,7 +103,7 @@ impl Pending {
         LastWork {
             device: id.0,
             work: work.expect("only work is indexed"),
-            proofs: own.map(|(_, marker)| marker).chain(gates).collect(),
+            proofs: own.map(|(_, marker)| marker).chain(waits).collect(),
             ends: self
                 .markers_after(log, time)
                 .map(|(_, marker)| marker)
@@ -133,12 +133,12 @@ impl Pending {
         signals.flatten().chain(idle)
     }
 
-    /// No gate before the last uses of `buffer` was found closed, so none need be asked about again.
-    pub fn pass_gates(&mut self, buffer: BufferRef) {
+    /// Every marker that is waited for before the last uses of `buffer` has been reached, so none need be asked about again.
+    pub fn drop_waits_before(&mut self, buffer: BufferRef) {
         self.index();
         for (id, last) in self.uses_of(buffer).collect::<Vec<_>>() {
-            let gates = &mut self.logs.get_mut(&id).expect("an open log").gates;
-            while gates.pop_front_if(|gate| gate.0 < last.certain).is_some() {}
+            let waits = &mut self.logs.get_mut(&id).expect("an open log").waits;
+            while waits.pop_front_if(|wait| wait.0 < last.certain).is_some() {}
         }
     }
 

@@ -20,7 +20,7 @@ proptest! {
                 Some(size) => Change::Freed(size),
                 None => Change::Allocated(*live[index].push_mut(size)),
             };
-            let site = Site { call: "", stack: StackId(index as u32), thread: 0 };
+            let site = Site { call: &"", stack: StackId(index as u32), thread: 0 };
             account.book(site, change, time);
             history.push((time, live.each_ref().map(|sizes| sizes.iter().sum::<u64>())));
         }

@@ -49,7 +49,7 @@ fn seeded() -> Config {
 
 fn site(stack: u32) -> Site {
     Site {
-        call: "call",
+        call: &"call",
         stack: StackId(stack),
         thread: 1,
     }

@@ -248,14 +248,14 @@ fn work_whose_event_is_destroyed_is_unprovable_and_not_finished() {
 
 #[test]
 fn the_last_use_of_a_buffer_outlasts_any_amount_of_later_work() {
-    let (mut host, gate) = (Host::new(), Marker::Event(id(7)));
-    host.submit(1, [Step::Wait(gate), host.copy(0, 1)]);
+    let (mut host, event) = (Host::new(), Marker::Event(id(7)));
+    host.submit(1, [Step::Wait(event), host.copy(0, 1)]);
     host.submit(1, vec![host.copy(1, 2); 20 * BURST]);
     assert!(host.shadow.pending(host.device, usize::MAX).len() < BURST);
     let first = &host.shadow.unfinished(host.buffers[0])[0];
     assert_eq!(
         (first.operation.site, &first.proofs[..]),
-        (site(1), &[gate][..])
+        (site(1), &[event][..])
     );
 }
 

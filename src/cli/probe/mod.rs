@@ -22,7 +22,7 @@ pub(super) const PLANTED: [Kind; 4] = [
 pub(super) const UNAVAILABLE: u8 = 3;
 
 const SIZE: usize = 1000;
-const PATIENCE_SECONDS: u32 = 120;
+const TIMEOUT_SECONDS: u32 = 120;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -95,7 +95,7 @@ impl Args {
     pub fn execute(self) -> io::Result<u8> {
         // SAFETY: `alarm` has no preconditions; loading a GPU runtime is this program's purpose.
         let found = unsafe {
-            libc::alarm(PATIENCE_SECONDS);
+            libc::alarm(TIMEOUT_SECONDS);
             self.api
                 .libraries()
                 .iter()

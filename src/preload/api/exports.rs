@@ -12,7 +12,7 @@ use devsan_shadow::{ScopeId, Span};
 use super::settings;
 use crate::checker::Call;
 use crate::interpose::rebind;
-use crate::process::{self, checker, guarded, injection, scope};
+use crate::process::{self, checker, contained, injection, scope};
 use crate::report::sink;
 use crate::sys::Text;
 
@@ -32,8 +32,8 @@ macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = |$call:pat_param| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
-            let $call = &process::call(stringify!($name));
-            guarded(|| $body).unwrap_or_default()
+            let $call = &process::call(&stringify!($name));
+            contained(|| $body).unwrap_or_default()
         }
     )*};
 }

@@ -25,7 +25,7 @@ pub trait Caller {
 }
 
 pub struct Call<'a> {
-    pub name: &'static str,
+    pub name: &'static &'static str,
     pub(super) caller: &'a dyn Caller,
     /// If the call is a wait, it covers no work that was submitted after this.
     pub(super) began: Time,
@@ -34,7 +34,7 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     #[inline]
-    pub const fn new(name: &'static str, caller: &'a dyn Caller, began: Time) -> Self {
+    pub const fn new(name: &'static &'static str, caller: &'a dyn Caller, began: Time) -> Self {
         Self {
             name,
             caller,

@@ -1,8 +1,8 @@
 //! Writing canaries and reading them back, a batch at a time.
 
 use devsan_shadow::{
-    Breach, BufferRef, Claim, Clearance, Damage, Job, Memory, Outcome, Pattern, ScopeId, Site,
-    Span, Stray, Zone,
+    BufferRef, Claim, Corruption, Damage, Job, LaunchBarrier, Memory, Outcome, Pattern, ScopeId,
+    Site, Span, StrayWrite, Zone,
 };
 
 use super::device::{Attached, whereabouts};
@@ -136,7 +136,7 @@ impl<'a> Claims<'a> {
     }
 
     /// The claims whose zones are damaged stay [`Outcome::Untouched`].
-    fn read(&mut self) -> Vec<Breach> {
+    fn read(&mut self) -> Vec<Corruption> {
         let (checker, mut damaged) = (self.checker, Vec::new());
         self.each_batch(|attached, memory, batch| {
             let claims: Vec<_> = batch.iter().map(|it| &it.0).collect();
@@ -152,9 +152,9 @@ impl<'a> Claims<'a> {
             }
             damaged.extend(found);
         });
-        let breach = |(buffer, (zone, span), damage)| {
+        let corruption = |(buffer, (zone, span), damage)| {
             let record = checker.state().shadow.get(buffer)?.clone();
-            Some(Breach {
+            Some(Corruption {
                 buffer,
                 record,
                 zone,
@@ -162,11 +162,11 @@ impl<'a> Claims<'a> {
                 damage,
             })
         };
-        damaged.into_iter().filter_map(breach).collect()
+        damaged.into_iter().filter_map(corruption).collect()
     }
 
     /// Writes the damaged zones again, so that this write is reported once and the next one too.
-    fn mend(&mut self, breaches: &[Breach]) {
+    fn mend(&mut self, corruptions: &[Corruption]) {
         let checker = self.checker;
         self.each_batch(|attached, memory, batch| {
             for (claim, outcome) in batch
@@ -174,7 +174,7 @@ impl<'a> Claims<'a> {
                 .map(|it| &mut **it)
                 .filter(|it| it.1 == Outcome::Untouched)
             {
-                let own = breaches.iter().filter(|it| it.buffer == claim.buffer);
+                let own = corruptions.iter().filter(|it| it.buffer == claim.buffer);
                 let spans: Vec<_> = own.map(|it| it.span).collect();
                 if !spans.is_empty() {
                     // SAFETY: the block is claimed, and the zones are redzones or freed.
@@ -198,15 +198,15 @@ impl Checker {
     }
 
     /// Returns once no canary is due, and none that was is still being written by another thread.
-    pub(super) fn await_clearance(&self, mut clearance: Clearance) {
+    pub(super) fn pass_barrier(&self, mut barrier: LaunchBarrier) {
         let mut backoff = Backoff::default();
         loop {
-            match clearance {
-                Clearance::Go => return,
-                Clearance::Write(claims) => Claims::new(self, claims).write(),
-                Clearance::Wait => backoff.pause(),
+            match barrier {
+                LaunchBarrier::Go => return,
+                LaunchBarrier::Write(claims) => Claims::new(self, claims).write(),
+                LaunchBarrier::Wait => backoff.pause(),
             }
-            clearance = self.state().shadow.clearance();
+            barrier = self.state().shadow.launch_barrier();
         }
     }
 
@@ -221,8 +221,8 @@ impl Checker {
     pub(super) fn verify(&self, buffers: &[BufferRef], reason: Reason) -> usize {
         let mut damaged = Vec::new();
         for batch in buffers.chunks(BATCH) {
-            let breaches = Claims::take(self, batch, reason.job()).read();
-            damaged.extend(breaches.iter().map(|breach| breach.buffer));
+            let corruptions = Claims::take(self, batch, reason.job()).read();
+            damaged.extend(corruptions.iter().map(|corruption| corruption.buffer));
         }
         if damaged.is_empty() {
             0
@@ -237,7 +237,7 @@ impl Checker {
     pub(super) fn investigate(
         &self,
         buffers: Vec<BufferRef>,
-        known: Vec<Breach>,
+        known: Vec<Corruption>,
         reason: Reason,
     ) -> usize {
         let mut wanted: Vec<_> = known
@@ -245,33 +245,33 @@ impl Checker {
             .map(|it| it.buffer)
             .chain(buffers.clone())
             .collect();
-        let (mut claims, breaches) = loop {
+        let (mut claims, corruptions) = loop {
             wanted.sort_unstable();
             wanted.dedup();
             let mut claims = Claims::take(self, &wanted, reason.job());
-            let breaches = [known.clone(), claims.read()].concat();
+            let corruptions = [known.clone(), claims.read()].concat();
             let state = self.state();
             let is_unread = |it: &BufferRef| wanted.binary_search(it).is_err();
             // Each round reaches twice as far, so that a write across a whole pool takes few.
-            let further = breaches
+            let further = corruptions
                 .iter()
                 .flat_map(|it| state.shadow.neighbours(it, wanted.len(), is_unread));
             let further: Vec<_> = further.collect();
             drop(state);
             if further.is_empty() {
-                break (claims, breaches);
+                break (claims, corruptions);
             }
             wanted.extend(further);
         };
-        claims.mend(&breaches);
+        claims.mend(&corruptions);
         let strays = {
             let state = self.state();
             let suspects = state.retired_kernels.iter().flat_map(|it| it.iter());
             let suspects: Vec<_> = suspects.filter(|_| reason.has_suspects).collect();
-            state.shadow.explain(breaches, &suspects, reason.seen_at)
+            state.shadow.explain(corruptions, &suspects, reason.seen_at)
         };
         // Still under the claims: a free of one of these buffers must not return before the report.
-        let report = |stray: Stray| {
+        let report = |stray: StrayWrite| {
             let is_askers = !stray.by_launch && buffers.contains(&stray.buffer);
             let scope = reason.asker.filter(|_| is_askers).or(stray.scope);
             self.sink.finding(stray.finding, scope)

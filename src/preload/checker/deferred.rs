@@ -238,12 +238,14 @@ impl Checker {
 
     /// Verifies the buffers of frees that are over, in one batch. Returns the number of findings.
     fn conclude(&self, frees: Vec<(BufferRef, Unsettled)>) -> usize {
-        let (mut passed, mut to_hold, mut breaches) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut passed, mut to_hold, mut corruptions) = (Vec::new(), Vec::new(), Vec::new());
         for (buffer, free) in frees {
             match free {
                 Unsettled::AfterWork(_) => to_hold.push(buffer),
                 Unsettled::InOrder(behind) => passed.push((buffer, behind)),
-                Unsettled::Inspected(inspection) => breaches.extend(self.breaches_in(*inspection)),
+                Unsettled::Inspected(inspection) => {
+                    corruptions.extend(self.corruptions_in(*inspection))
+                }
             }
         }
         let mut state = self.state();
@@ -264,8 +266,8 @@ impl Checker {
             .chain(to_hold.iter().copied())
             .collect();
         let mut findings = self.verify(&in_place, Reason::default());
-        if !breaches.is_empty() {
-            findings += self.investigate(Vec::new(), breaches, Reason::default());
+        if !corruptions.is_empty() {
+            findings += self.investigate(Vec::new(), corruptions, Reason::default());
         }
         for buffer in to_hold {
             // The wait has made its poison due already. Only a launch would see to that.

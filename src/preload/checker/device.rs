@@ -7,7 +7,7 @@ use devsan_shadow::{Block, Damage, DeviceId, Gate, Lane, Marker, Memory, Pattern
 
 use super::{Checker, Stream, VirtualMemory};
 use crate::sys::lock::assert_none_held;
-use crate::sys::{is_readable, with_room};
+use crate::sys::{is_readable, with_large_stack};
 
 /// Why device work was not done.
 #[derive(Clone, Debug)]
@@ -156,7 +156,7 @@ impl Attached {
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         assert_none_held();
         let _pass = self.gate.enter()?;
-        Some(with_room(work))
+        Some(with_large_stack(work))
     }
 }
 

@@ -14,7 +14,7 @@ use devsan_shadow::{Buffer, DeviceId, Memory, Origin, Site, Span};
 use super::device::Attached;
 use super::ordered::Behind;
 use super::slots::{Fate, Slot};
-use super::work::PATIENCE;
+use super::work::WORK_TIMEOUT;
 use super::{Checker, Counter, Request};
 use crate::options::GuardPages;
 use crate::sys::{Backoff, limits};
@@ -264,7 +264,8 @@ impl Checker {
         for attached in attached.filter(|it| self.is_usable(it)) {
             attached.enter(|| {
                 let mut backoff = Backoff::default();
-                while self.collect_slots(&attached) && is_short && backoff.elapsed() < PATIENCE {
+                while self.collect_slots(&attached) && is_short && backoff.elapsed() < WORK_TIMEOUT
+                {
                     backoff.pause();
                 }
                 let idle = self.state().slots.trim(attached.id, 0);

@@ -19,7 +19,7 @@ pub trait HostHeap: Sync {
     fn describe(&self, block: &HeapBlock) -> Described;
 
     /// Has the block's free announced to [`Checker::free_host_block`].
-    fn lend(&self, block: &HeapBlock);
+    fn track(&self, block: &HeapBlock);
 
     /// Whether the memory at `address`, in a freed block, is certainly the allocator's still.
     fn is_kept(&self, block: &HeapBlock, address: u64) -> bool;
@@ -78,10 +78,10 @@ impl Checker {
         if let Some(heap) = self.host.heap.filter(|_| region.hull().len > 0) {
             match heap.locate(region.hull()) {
                 InHeap::Inside(block) if pageable == Pageable::InPlace => {
-                    uses.extend(self.lend(heap, &block).map(|buffer| Use { buffer, role }));
+                    uses.extend(self.track(heap, &block).map(|buffer| Use { buffer, role }));
                 }
                 InHeap::Inside(_) | InHeap::Unknown => {}
-                verdict => self.accuse_host_side(call, (heap, verdict), region, role)?,
+                verdict => self.report_host_side(call, (heap, verdict), region, role)?,
             }
         }
         match buffer {
@@ -104,21 +104,21 @@ impl Checker {
         self.state().aliases.insert(start, host);
     }
 
-    fn lend(&self, heap: &dyn HostHeap, block: &HeapBlock) -> Option<BufferRef> {
+    fn track(&self, heap: &dyn HostHeap, block: &HeapBlock) -> Option<BufferRef> {
         let known = {
             let shadow = &self.state().shadow;
-            let is_current = |&it: &BufferRef| block.is_lent && shadow[it].user == block.span;
-            shadow.lent(block.span.start).filter(is_current)
+            let is_current = |&it: &BufferRef| block.is_tracked && shadow[it].user == block.span;
+            shadow.heap_block_at(block.span.start).filter(is_current)
         };
         known.or_else(|| {
             let described = heap.describe(block);
-            heap.lend(block);
-            self.state().shadow.lend(described)
+            heap.track(block);
+            self.state().shadow.track_heap_block(described)
         })
     }
 
     #[cold]
-    fn accuse_host_side(
+    fn report_host_side(
         &self,
         call: &Call,
         (heap, verdict): (&dyn HostHeap, InHeap),
@@ -151,9 +151,9 @@ impl Checker {
         };
         // AddressSanitizer allocates in some of its interceptors, where no hook sees it.
         let is_clean = |row| sanitizers::first_poisoned(row).is_none();
-        let is_acquitted = sanitizers::has_asan() && region.each_row().all(is_clean);
+        let is_clean_to_asan = sanitizers::has_asan() && region.each_row().all(is_clean);
         // Another thread may have been writing the record while it was read.
-        if is_acquitted || heap.locate(span) != verdict {
+        if is_clean_to_asan || heap.locate(span) != verdict {
             return Ok(());
         }
         let finding = Finding {
@@ -199,16 +199,18 @@ impl Checker {
         ))
     }
 
-    /// The program is freeing a block that has been lent. Returns whether work still uses it.
+    /// The program is freeing a block that is tracked. Returns whether work still uses it.
     pub fn free_host_block(&self, call: &Call, start: u64) -> bool {
-        let lent = {
+        let tracked = {
             let shadow = &self.state().shadow;
-            shadow.lent(start).map(|it| (it, shadow[it].clone()))
+            shadow
+                .heap_block_at(start)
+                .map(|it| (it, shadow[it].clone()))
         };
-        lent.is_some_and(|(buffer, record)| {
+        tracked.is_some_and(|(buffer, record)| {
             let is_in_flight = self.report_if_in_flight(call, buffer, &record, |_| true);
             let site = call.site();
-            self.state().shadow.end_loan(buffer, site);
+            self.state().shadow.free_heap_block(buffer, site);
             is_in_flight
         })
     }

@@ -25,9 +25,9 @@ impl Checker {
         if unfinished.is_empty() {
             return false;
         }
-        let is_in_flight = self.accuse(call, (buffer, record), unfinished);
+        let is_in_flight = self.report_unfinished(call, (buffer, record), unfinished);
         if !is_in_flight {
-            self.state().shadow.acquit(buffer);
+            self.state().shadow.mark_complete(buffer);
         }
         is_in_flight
     }
@@ -42,10 +42,10 @@ impl Checker {
     ) -> bool {
         let (lane, common) = (stream.lane(), stream.common_lane());
         let unordered = self.state().shadow.unordered(buffer, lane, common);
-        self.accuse(call, (buffer, record), unordered)
+        self.report_unfinished(call, (buffer, record), unordered)
     }
 
-    fn accuse(
+    fn report_unfinished(
         &self,
         call: &Call,
         (buffer, record): (BufferRef, &Buffer),

@@ -4,7 +4,7 @@
 //! given later may use the blocks again. The outcome is judged once the stream has got that far.
 
 use devsan_shadow::{
-    Breach, Buffer, BufferRef, Damage, DeviceId, Job, Lane, Memory, Pattern, Span, Step, Uses,
+    Buffer, BufferRef, Corruption, Damage, DeviceId, Job, Lane, Memory, Pattern, Span, Step, Uses,
     Work, Zones,
 };
 use hashbrown::HashMap;
@@ -236,7 +236,7 @@ impl Checker {
     }
 
     /// The outcome of an inspection that its stream has finished.
-    pub(super) fn breaches_in(&self, inspection: Inspection) -> Vec<Breach> {
+    pub(super) fn corruptions_in(&self, inspection: Inspection) -> Vec<Corruption> {
         let Inspection {
             behind,
             subjects,
@@ -254,13 +254,13 @@ impl Checker {
             state.ordered.rooms.of(device, room.len).push(room.start);
         }
         drop(state);
-        let breach = |(index, damage)| {
+        let corruption = |(index, damage)| {
             let mut zones = subjects
                 .iter()
                 .flat_map(|it| it.2.iter().map(move |zone| (it, zone)));
             let (&(buffer, ref record, _), &(zone, span)) = zones.nth(index)?;
             let record = record.clone();
-            Some(Breach {
+            Some(Corruption {
                 buffer,
                 record,
                 zone,
@@ -268,6 +268,10 @@ impl Checker {
                 damage,
             })
         };
-        damage.into_iter().flatten().filter_map(breach).collect()
+        damage
+            .into_iter()
+            .flatten()
+            .filter_map(corruption)
+            .collect()
     }
 }

@@ -7,7 +7,7 @@ use devsan_shadow::{DeviceId, Marker, Place, Retired, RuntimeId, Shadow, Time, U
 
 use super::canaries::Reason;
 use super::deferred::Evidence;
-use super::work::PATIENCE;
+use super::work::WORK_TIMEOUT;
 use super::{Call, Checker, Progress};
 use crate::options::CheckAt;
 use crate::sys::Backoff;
@@ -57,7 +57,7 @@ impl Checker {
                     }
                     Progress::Unknown => {}
                     Progress::Ahead | Progress::Delayed => {
-                        is_worth_it |= is_exact || backoff.elapsed() < PATIENCE
+                        is_worth_it |= is_exact || backoff.elapsed() < WORK_TIMEOUT
                     }
                 }
             }

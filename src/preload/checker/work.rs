@@ -13,7 +13,7 @@ use crate::options::CheckAt;
 use crate::sys::Backoff;
 
 /// How long devsan waits for work that the program would not have: it may be waiting for the host.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const WORK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Steps = SmallVec<[Step; 3]>;
 
@@ -86,9 +86,9 @@ impl Checker {
         if is_under_way {
             let mut state = self.state();
             state.shadow.begin_launch();
-            let clearance = state.shadow.clearance();
+            let barrier = state.shadow.launch_barrier();
             drop(state);
-            self.await_clearance(clearance);
+            self.pass_barrier(barrier);
         }
         submission
     }
@@ -161,15 +161,15 @@ impl Checker {
 
     #[cold]
     fn await_launch(&self, call: &Call, lane: Lane) {
-        let (began, gates) = (self.now(), self.state().shadow.gates(lane));
-        let is_closed = |gate| self.progress(lane.device, gate) == Progress::Ahead;
-        let is_held = gates.is_none_or(|gates| gates.into_iter().any(is_closed));
+        let (began, awaited) = (self.now(), self.state().shadow.awaited_markers(lane));
+        let is_ahead = |marker| self.progress(lane.device, marker) == Progress::Ahead;
+        let is_held = awaited.is_none_or(|awaited| awaited.into_iter().any(is_ahead));
         let wait = |progress: &dyn Fn() -> Progress| {
             let mut backoff = Backoff::default();
             loop {
                 match progress() {
                     Progress::Ahead | Progress::Delayed
-                        if !is_held && backoff.elapsed() < PATIENCE =>
+                        if !is_held && backoff.elapsed() < WORK_TIMEOUT =>
                     {
                         backoff.pause()
                     }

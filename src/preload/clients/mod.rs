@@ -46,7 +46,7 @@ enum Owns {
 
 /// Who would be blamed for a leak.
 #[derive(Clone, Copy, Hash)]
-pub enum Debtor {
+pub enum LeakOwner {
     Process,
     Scope { counts_arrays: bool },
 }
@@ -114,7 +114,7 @@ pub fn is_vendor_frame(frame: &Frame) -> bool {
 ///
 /// Only the frames inside the user's innermost one have a say: what a callback or a plugin
 /// allocates is the user's, whoever called it.
-pub fn runtime_owns(stack: &[Frame], debtor: Debtor) -> bool {
+pub fn runtime_owns(stack: &[Frame], leak_owner: LeakOwner) -> bool {
     let has = |mark: &Mark| stack.iter().any(|frame| mark.fits(frame));
     let mut clients = stack
         .iter()
@@ -126,14 +126,14 @@ pub fn runtime_owns(stack: &[Frame], debtor: Debtor) -> bool {
         Owns::Slabs => client.pool.as_ref().is_some_and(Pool::is_on),
         Owns::Arrays(workspaces) => {
             !matches!(
-                debtor,
-                Debtor::Scope {
+                leak_owner,
+                LeakOwner::Scope {
                     counts_arrays: true
                 }
             ) || client.pool.as_ref().is_some_and(Pool::is_on)
                 || workspaces.iter().any(has)
         }
-        Owns::WhatOutlivesScopes => matches!(debtor, Debtor::Process),
+        Owns::WhatOutlivesScopes => matches!(leak_owner, LeakOwner::Process),
     })
 }
 
@@ -163,7 +163,7 @@ mod tests {
     use super::*;
 
     fn runtime_owns(stack: &[Frame]) -> bool {
-        super::runtime_owns(stack, Debtor::Process)
+        super::runtime_owns(stack, LeakOwner::Process)
     }
 
     fn stack(frames: &[(&str, &str)]) -> Vec<Frame> {

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::exec;
 use super::libc_functions::next;
-use crate::process::{guarded, reentry};
+use crate::process::{contained, reentry};
 use crate::runtime::{self, tool};
 use crate::stack::module_at;
 use crate::sys::library::{self, Address, Cached, real_dlsym};
@@ -108,7 +108,7 @@ pub fn start() -> Address {
 extern "C" fn pick_abort(caller: usize) -> Address {
     if reentry::is_waiting() {
         // The return address of a call that never returns may lie just past its function.
-        guarded(|| module_at(caller - 1).map(runtime::driver_aborts));
+        contained(|| module_at(caller - 1).map(runtime::driver_aborts));
     }
     start()
 }
@@ -130,7 +130,7 @@ fn pick_tool_function(name: &CStr, ours: *const (), caller: usize) -> *const () 
         true => Some(ours),
         false => Some(programs_own(name, caller)?.as_ptr().cast_const().cast()),
     };
-    guarded(pick).flatten().unwrap_or(absent as _)
+    contained(pick).flatten().unwrap_or(absent as _)
 }
 
 fn is_rocr(caller: usize) -> bool {
@@ -171,7 +171,7 @@ pub unsafe extern "C" fn find_tool_function(
     let (name, ask) = unsafe { (CStr::from_ptr(name), |handle| real_dlsym()(handle, name)) };
     let found = ask(handle);
     let hidden =
-        guarded(|| (is_ours(found) && !is_rocr(caller)).then(|| programs_own(name, caller)));
+        contained(|| (is_ours(found) && !is_rocr(caller)).then(|| programs_own(name, caller)));
     match hidden.flatten() {
         Some(Some(own)) => own.as_ptr(),
         // This fails, so that `dlerror` has something to say.

@@ -9,7 +9,7 @@ use std::ffi::{CStr, c_char, c_void};
 use super::{by_caller, rebind};
 use crate::clients;
 use crate::process::hook::Hook;
-use crate::process::{guarded, reentry};
+use crate::process::{contained, reentry};
 use crate::runtime::{self, Runtime};
 use crate::sys::library::real_dlsym;
 
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut
 /// are not ours, this calls nothing but `dlvsym`.
 unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> *const () {
     if rebind::is_needed() && !reentry::is_nested() {
-        guarded(rebind::refresh);
+        contained(rebind::refresh);
     }
     // SAFETY: `dlsym` takes a C string.
     unsafe {
@@ -42,7 +42,7 @@ unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> *const ()
             // Whoever asks for the next definition gets it: ours if it comes before us, else the runtime's.
             (_, Some(_)) if handle != libc::RTLD_NEXT => return redirect as _,
             (Some(runtime), None) if !reentry::is_nested() => {
-                guarded(|| runtime.note_lookup(CStr::from_ptr(name)));
+                contained(|| runtime.note_lookup(CStr::from_ptr(name)));
             }
             _ if handle != libc::RTLD_NEXT
                 && (starts_with(name, b"OnLoad\0") || starts_with(name, b"OnUnload\0")) =>
@@ -88,7 +88,7 @@ unsafe extern "C" fn redirect(handle: *mut c_void, name: *const c_char) -> *mut 
     // SAFETY: the caller passed a C string, and a handle that it vouches for.
     let (hook, ask) = unsafe { (hook_named(name), |handle| real_dlsym()(handle, name)) };
     let Some(hook) = hook else { return ask(handle) };
-    let genuine = guarded(|| hook.symbol.exported()).flatten();
+    let genuine = contained(|| hook.symbol.exported()).flatten();
     // The program's own question goes last, so that `dlerror` answers for it.
     let found = ask(handle);
     match genuine {

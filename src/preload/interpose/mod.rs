@@ -21,7 +21,7 @@ ctor::declarative::ctor! {
         by_caller::start();
         by_caller::find_execs();
         exec::start();
-        process::guarded(|| {
+        process::contained(|| {
             malloc::start();
             rebind::refresh();
             runtime::ALL.iter().for_each(|runtime| (runtime.start)());
@@ -43,7 +43,7 @@ static DESTRUCT: extern "C" fn() = {
 /// Comes before a runtime may be unloaded, and the signs that it was used go with it.
 fn warn_of_unchecked_runtimes() {
     if !process::reentry::is_nested() {
-        process::guarded(|| {
+        process::contained(|| {
             runtime::ALL
                 .iter()
                 .for_each(|runtime| (runtime.warn_if_unchecked)())

@@ -9,7 +9,7 @@ use crate::report::sink;
 use crate::stack::{self, Registers};
 
 /// A call that the program is making now, by another way than a hook.
-pub fn call(name: &'static str) -> Call<'static> {
+pub fn call(name: &'static &'static str) -> Call<'static> {
     Call::new(
         name,
         &Program {

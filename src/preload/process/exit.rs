@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::{call, guarded, recorder, reentry, started_checker};
+use super::{call, contained, recorder, reentry, started_checker};
 use crate::report::sink::{self, Ending};
 use crate::sys::{self, Backoff};
 
@@ -64,7 +64,7 @@ pub fn before_driver_ends() {
         // A signal handler that exits may have interrupted a call that holds the driver's locks.
         let can_call_drivers = reentry::can_call_drivers();
         if !reentry::is_in_devsan() {
-            guarded(|| super::checker().exiting(can_call_drivers));
+            contained(|| super::checker().exiting(can_call_drivers));
         }
     }
     // SAFETY: the handler is a function of this library, which is never unloaded.
@@ -83,9 +83,9 @@ fn finish(status: c_int, ending: Ending) -> c_int {
         ending
     };
     let close = || {
-        guarded(|| {
+        contained(|| {
             if let Some(checker) = started_checker().filter(|_| ending == Ending::Orderly) {
-                checker.finish(&call("exit"));
+                checker.finish(&call(&"exit"));
                 recorder::finish();
             }
             sink::exit_status(status, ending)
@@ -113,10 +113,10 @@ pub fn wait_while_closing() {
     #[cold]
     fn wait() {
         /// The report may need a lock of the C library's that this thread has.
-        const PATIENCE: Duration = Duration::from_secs(5);
+        const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
         let mut backoff = Backoff::default();
         while ![0, sys::thread_id()].contains(&CLOSING.load(Relaxed))
-            && backoff.elapsed() < PATIENCE
+            && backoff.elapsed() < REPORT_TIMEOUT
         {
             backoff.pause();
         }

@@ -4,11 +4,11 @@ use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
 use super::caller::Program;
-use super::{exit, guarded, reentry};
+use super::{contained, exit, reentry};
 use crate::checker::Call;
 use crate::stack::Registers;
 use crate::sys::library::{self, Address, Cached, Fallback, Symbol};
-use crate::sys::{Callback, with_room_for_a_hook};
+use crate::sys::{Callback, with_stack_for_a_hook};
 
 pub struct Hook {
     /// The runtime's own function.
@@ -23,13 +23,13 @@ pub struct Hook {
 
 /// How a hook is entered. [`hooks!`] explains both.
 #[derive(Clone, Copy)]
-pub struct Manner {
+pub struct HookFlags {
     pub nested: bool,
     pub waits: bool,
 }
 
 /// Makes a call, given the address of the function.
-pub type Onward<'a, R> = Callback<'a, Address, R>;
+pub type RealCall<'a, R> = Callback<'a, Address, R>;
 
 /// The body of a hook, as a [`Callback`] is, but for any lifetime of its argument.
 pub struct Body<'a, R>(Callback<'a, Serving<'static, R>, R>);
@@ -57,13 +57,13 @@ pub struct Serving<'a, R> {
 
 impl<R: Copy> Serving<'_, R> {
     #[inline(never)]
-    pub fn pass_on(&self, onward: Onward<R>) -> R {
-        reentry::in_runtime(|| onward.call(&self.target))
+    pub fn pass_on(&self, real_call: RealCall<R>) -> R {
+        reentry::in_runtime(|| real_call.call(&self.target))
     }
 
     /// This has one type for all hooks, so that what takes it is compiled once.
     #[inline(always)]
-    pub fn pass<'a>(&'a self, unchanged: Onward<'a, R>) -> impl Fn() -> R + Copy + 'a {
+    pub fn pass<'a>(&'a self, unchanged: RealCall<'a, R>) -> impl Fn() -> R + Copy + 'a {
         move || self.waited.unwrap_or_else(|| self.pass_on(unchanged))
     }
 }
@@ -83,25 +83,25 @@ impl Hook {
     /// lies in its frame.
     #[inline(never)]
     pub fn serve<R: Fallback + Copy>(
-        &self,
-        (entry, manner): (&Registers, Manner),
-        unchanged: Onward<R>,
+        &'static self,
+        (entry, flags): (&Registers, HookFlags),
+        unchanged: RealCall<R>,
         body: Body<R>,
     ) -> R {
-        if !manner.nested && reentry::is_nested_at(std::ptr::from_ref(entry).addr()) {
+        if !flags.nested && reentry::is_nested_at(std::ptr::from_ref(entry).addr()) {
             let own = self.symbol.address().or_else(|| self.next());
             return own.map_or(R::FALLBACK, |own| unchanged.call(&own));
         }
         exit::wait_while_closing();
-        let Some(target) = self.next.known().or_else(|| guarded(|| self.next())?) else {
+        let Some(target) = self.next.known().or_else(|| contained(|| self.next())?) else {
             return R::FALLBACK;
         };
         let program = Program {
             entry: Some(entry),
             is_interrupting_a_wait: reentry::is_waiting(),
         };
-        let call = Call::new(self.symbol.name(), &program, super::now());
-        let waited = manner
+        let call = Call::new(&self.symbol.name, &program, super::now());
+        let waited = flags
             .waits
             .then(|| reentry::waiting(|| unchanged.call(&target)));
         let serving = Serving {
@@ -109,12 +109,12 @@ impl Hook {
             target,
             waited,
         };
-        let checked = guarded(|| with_room_for_a_hook(|| body.call(&serving)));
+        let checked = contained(|| with_stack_for_a_hook(|| body.call(&serving)));
         checked.or(waited).unwrap_or(R::FALLBACK)
     }
 
     pub fn name(&self) -> &'static CStr {
-        self.symbol.c_name()
+        self.symbol.c_name
     }
 
     /// The address of the stand-in.
@@ -208,7 +208,7 @@ macro_rules! hooks {
     }) => {
         $($crate::process::hook::hooks! { @entry $library, $exported, $first, $name $arguments -> $result })+
         $crate::process::hook::hooks! { @body $first $arguments -> $result, |$call, $pass, $next| $body,
-            $crate::process::hook::Manner {
+            $crate::process::hook::HookFlags {
                 nested: false $(|| $nested)?,
                 waits: $crate::process::hook::hooks!(@waits $($kind)?),
             }
@@ -240,12 +240,12 @@ macro_rules! hooks {
     };
     (
         @body $first:ident ($($argument:ident: $type:ty),* $(,)?) -> $result:ty,
-        |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr, $manner:expr
+        |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr, $flags:expr
     ) => {
         impl $first::Body {
             #[inline(always)]
             #[allow(clippy::too_many_arguments)]
-            fn run(hook: &$crate::process::hook::Hook, entry: &$crate::stack::Registers, $($argument: $type),*) -> $result {
+            fn run(hook: &'static $crate::process::hook::Hook, entry: &$crate::stack::Registers, $($argument: $type),*) -> $result {
                 use $crate::process::hook::Serving;
                 use $crate::sys::{Callback, library::Address};
                 type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
@@ -264,7 +264,7 @@ macro_rules! hooks {
                     };
                     $body
                 };
-                hook.serve((entry, $manner), unchanged, $crate::process::hook::Body::of(&body))
+                hook.serve((entry, $flags), unchanged, $crate::process::hook::Body::of(&body))
             }
         }
     };

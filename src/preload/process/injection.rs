@@ -11,7 +11,7 @@ use devsan_shadow::{ScopeId, Site, StackId};
 
 use super::scope;
 use crate::report::{sink, symbolize};
-use crate::sys::{Lock, Map, map, with_room};
+use crate::sys::{Lock, Map, map, with_large_stack};
 use crate::{clients, options, stack};
 
 /// For each scope that asked, how many allocations there are to go.
@@ -68,7 +68,7 @@ fn by_launcher(stack: StackId) -> bool {
     let Some(folder) = &*FOLDER else { return false };
     let is_new = SEEN.lock().insert(stack, ()).is_none();
     is_new
-        && with_room(|| claim(folder, stack)).unwrap_or_else(|why| {
+        && with_large_stack(|| claim(folder, stack)).unwrap_or_else(|why| {
             sink::warn(format_args!("cannot make an allocation fail: {why}"));
             false
         })

@@ -31,7 +31,7 @@ static CHECKER: AtomicPtr<Checker> = AtomicPtr::new(std::ptr::null_mut());
 pub fn checker() -> &'static Checker {
     #[cold]
     fn make() -> &'static Checker {
-        let made = sys::with_room(|| {
+        let made = sys::with_large_stack(|| {
             let mut checker = Checker::new(Config::from(options::get()), Box::new(Reports));
             if options::get().knows_host_heap() {
                 checker.know(&heap::ProgramHeap);
@@ -62,7 +62,7 @@ pub fn started_checker() -> Option<&'static Checker> {
 /// Runs devsan's own code on behalf of the program: started, inside the re-entry guard, safe from
 /// cancellation, and with no panic getting out.
 #[inline(always)]
-pub fn guarded<T>(body: impl FnOnce() -> T) -> Option<T> {
+pub fn contained<T>(body: impl FnOnce() -> T) -> Option<T> {
     #[cold]
     fn report_panic() {
         let _ = catch_unwind(|| {

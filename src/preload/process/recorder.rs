@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, mem, ptr, thread};
 
-use super::{checker, guarded};
+use super::{checker, contained};
 use crate::options;
 use crate::report::sink::{self, Profiler};
 use crate::sys::Backoff;
@@ -62,7 +62,7 @@ fn run() {
         if !is_urgent && (now < next || checker().is_exiting()) {
             continue;
         }
-        guarded(|| {
+        contained(|| {
             let version = checker().usage_version();
             // With no change, growth still fades as time passes.
             if (version != stored.0 || now > stored.1 + stored.1 / 8)

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{exit, guarded, reentry, scope, started_checker};
+use super::{contained, exit, reentry, scope, started_checker};
 use crate::report::sink;
 use crate::sys::{self, lock, sanitizers};
 use crate::{clients, options};
@@ -54,5 +54,5 @@ unsafe extern "C" fn in_child() {
         sink::forked();
     };
     // A signal handler may have forked while its thread was inside `malloc`.
-    sys::without_malloc(|| guarded(reset));
+    sys::without_malloc(|| contained(reset));
 }

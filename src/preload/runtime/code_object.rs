@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::checker::{Param, ParamKind, Signature};
 use crate::process::checker;
-use crate::sys::{elf_note, with_room};
+use crate::sys::{elf_note, with_large_stack};
 
 const NT_AMDGPU_METADATA: NoteType = NoteType(32);
 
@@ -38,7 +38,7 @@ struct Argument {
 
 /// None if the image has no such note.
 pub fn kernels(image: &[u8]) -> Vec<Kernel> {
-    let parse = |note| with_room(|| rmp_serde::from_slice::<Metadata>(note).ok());
+    let parse = |note| with_large_stack(|| rmp_serde::from_slice::<Metadata>(note).ok());
     let metadata = elf_note(image, b"AMDGPU", NT_AMDGPU_METADATA).and_then(parse);
     metadata.map_or_else(Vec::new, |it| it.kernels)
 }

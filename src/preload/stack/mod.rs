@@ -127,7 +127,7 @@ fn unwind(thread: &mut Thread, start: &Registers, limit: Limit) -> StackId {
     let mut reader = thread.reader(start);
     let own_stack = reader.readable.clone();
     let Thread { walk, memo, .. } = thread;
-    sys::with_room(|| {
+    sys::with_large_stack(|| {
         let outcome = walk.by_rules(start, &mut reader, limit);
         if let Err(Stop::Complex) = outcome {
             walk.by_backtrace(limit);

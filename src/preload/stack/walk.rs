@@ -34,7 +34,7 @@ impl Frame {
     ) -> Option<&'static Self> {
         let address = pc.checked_sub(1)?;
         let matches = |frame: &Self| frame.address == address && is_current(frame);
-        let make = || sys::with_room(|| Self::new(address));
+        let make = || sys::with_large_stack(|| Self::new(address));
         Some(&FRAMES.intern(mix(0, address), matches, make)?.value)
     }
 

@@ -157,31 +157,23 @@ pub fn each_module<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(mut visit: F) {
 /// One of a library's functions.
 pub struct Symbol {
     pub library: &'static Library,
-    /// With a final NUL.
-    name: &'static str,
+    pub name: &'static str,
+    pub c_name: &'static CStr,
     pub address: Cached,
 }
 
 impl Symbol {
     /// `name` ends in a NUL.
     pub const fn new(library: &'static Library, name: &'static str) -> Self {
-        assert!(CStr::from_bytes_with_nul(name.as_bytes()).is_ok());
+        let Ok(c_name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
+            panic!("the name has no final NUL");
+        };
         Self {
             library,
-            name,
+            name: name.split_at(name.len() - 1).0,
+            c_name,
             address: Cached::new(),
         }
-    }
-
-    #[inline]
-    pub fn name(&self) -> &'static str {
-        &self.name[..self.name.len() - 1]
-    }
-
-    /// This calls nothing, not even `strlen`.
-    pub fn c_name(&self) -> &'static CStr {
-        // SAFETY: `new` has checked it.
-        unsafe { CStr::from_bytes_with_nul_unchecked(self.name.as_bytes()) }
     }
 
     #[inline]
@@ -191,7 +183,7 @@ impl Symbol {
 
     #[cold]
     pub fn exported(&self) -> Option<Address> {
-        self.library.find(self.c_name())
+        self.library.find(self.c_name)
     }
 }
 

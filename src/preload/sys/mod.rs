@@ -3,6 +3,7 @@
 mod arg;
 mod callback;
 mod heap;
+mod large_stack;
 pub mod library;
 pub mod limits;
 pub mod linkage;
@@ -10,7 +11,6 @@ pub mod lock;
 mod map;
 mod memory;
 pub mod registers;
-mod room;
 pub mod sanitizers;
 mod sparse;
 mod thread;
@@ -26,12 +26,12 @@ use object::read::elf::{FileHeader, ProgramHeader};
 pub use self::arg::{In, Out, Text};
 pub use self::callback::Callback;
 pub use self::heap::{Heap, without_malloc};
+pub use self::large_stack::{own_stack, with_large_stack, with_stack_for_a_hook};
 pub use self::lock::Lock;
 pub use self::map::{Map, map};
 pub use self::memory::{
     can_peek, is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word,
 };
-pub use self::room::{own_stack, with_room, with_room_for_a_hook};
 pub use self::sparse::Sparse;
 pub use self::thread::{Backoff, forget_thread_id, thread_id, without_cancellation};
 

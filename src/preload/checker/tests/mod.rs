@@ -103,7 +103,7 @@ impl Program {
     }
 
     fn call(&self) -> Call<'_> {
-        Call::new("call", self, self.checker.now())
+        Call::new(&"call", self, self.checker.now())
     }
 
     fn lane(&self, handle: u64) -> Lane {

@@ -16,7 +16,7 @@ use devsan_shadow::heap::{Blocks, HeapBlock, InHeap, LostTrack, Maker, Trace};
 use devsan_shadow::{Described, Memory, Origin, PAGE, Span, State};
 
 pub use self::trace::{Function, Return};
-use super::{call, checker, guarded, started_checker};
+use super::{call, checker, contained, started_checker};
 use crate::checker::HostHeap;
 use crate::options::{self, Leaks};
 use crate::report::sink;
@@ -104,7 +104,7 @@ pub unsafe fn freeing(start: u64, function: Function, from: Return) -> bool {
         return true;
     };
     if started_checker().is_some() {
-        if block.is_lent && is_in_flight(start, function, from) {
+        if block.is_tracked && is_in_flight(start, function, from) {
             return false;
         }
         // SAFETY: the caller's promise.
@@ -146,7 +146,7 @@ pub struct Resizing {
 #[inline]
 pub unsafe fn resizing(start: u64, from: Return) -> Option<Resizing> {
     let block = end(start, Function::Realloc, from)?;
-    let is_safe = !block.is_lent && !Function::of(block.allocated).aligns();
+    let is_safe = !block.is_tracked && !Function::of(block.allocated).aligns();
     let stamp = stamp_of(&block).filter(|_| is_safe && started_checker().is_some());
     // SAFETY: the word is in the block, which nothing else may use during the call.
     let covered = stamp.map(|(at, word)| unsafe {
@@ -172,14 +172,14 @@ pub unsafe fn resized(old: Option<Resizing>, new: Span, from: Return) {
     if has_failed {
         return old.into_iter().for_each(insert);
     }
-    let lent = old.filter(|it| it.is_lent).map(|it| it.span.start);
-    if let Some(start) = lent.filter(|&it| it != new.start) {
+    let tracked = old.filter(|it| it.is_tracked).map(|it| it.span.start);
+    if let Some(start) = tracked.filter(|&it| it != new.start) {
         is_in_flight(start, Function::Realloc, from);
     }
     if new.start != 0 && IS_WATCHED.load(Relaxed) {
         let who = from.who();
         insert(HeapBlock {
-            is_lent: lent == Some(new.start),
+            is_tracked: tracked == Some(new.start),
             ..HeapBlock::new(
                 new,
                 who.maker(),
@@ -202,7 +202,7 @@ pub fn measured(span: Span) {
 fn is_in_flight(start: u64, function: Function, from: Return) -> bool {
     let check = || checker().free_host_block(&call(function.name()), start);
     from.who().is_program()
-        && sys::keeping_errno(|| guarded(|| sys::with_room_for_a_hook(check))) == Some(true)
+        && sys::keeping_errno(|| contained(|| sys::with_stack_for_a_hook(check))) == Some(true)
 }
 
 /// Where a freed block gets a word by which its memory is known again, and that word. It is near the
@@ -267,9 +267,9 @@ impl HostHeap for ProgramHeap {
         }
     }
 
-    fn lend(&self, block: &HeapBlock) {
+    fn track(&self, block: &HeapBlock) {
         if let Some(entry) = BLOCKS.entry(block.span.start) {
-            entry.lend();
+            entry.track();
         }
     }
 

@@ -14,7 +14,7 @@ use crate::sys::{self, Backoff, sanitizers};
 /// Nothing uses it, and a process that gets one after its handler is gone ignores it.
 pub(super) const SIGNAL: c_int = libc::SIGURG;
 /// How long a thread has to answer.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const PAUSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A search stands still if it has had less than `LEAST_WORK` of a processor in `NAP_SECONDS`.
 const NAP_SECONDS: i64 = 2;
 const LEAST_WORK: Duration = Duration::from_millis(20);
@@ -76,7 +76,7 @@ impl Pause {
         unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, SIGNAL) };
         let mut backoff = Backoff::default();
         while ASKED.load(Acquire) != 0 {
-            if backoff.elapsed() > PATIENCE || has_ended() {
+            if backoff.elapsed() > PAUSE_TIMEOUT || has_ended() {
                 ASKED.store(0, Relaxed);
                 return None;
             }

@@ -7,7 +7,7 @@ use std::{fs, mem};
 
 use devsan_shadow::Span;
 
-use super::pause::{PATIENCE, Pause, SIGNAL, Stopped};
+use super::pause::{PAUSE_TIMEOUT, Pause, SIGNAL, Stopped};
 use crate::stack::module_at;
 use crate::sys::{self, Backoff, library, registers, sanitizers};
 
@@ -114,7 +114,7 @@ pub(super) fn each_stopped(
                 visit(roots);
                 break;
             }
-            if backoff.elapsed() > PATIENCE {
+            if backoff.elapsed() > PAUSE_TIMEOUT {
                 visit(Roots::of(thread, &[], None, &maps));
                 has_all = false;
                 break;

@@ -11,7 +11,7 @@ use devsan_shadow::heap::{Maker, Trace};
 use devsan_shadow::{Site, StackId};
 
 use crate::options;
-use crate::process::{guarded, reentry};
+use crate::process::{contained, reentry};
 use crate::stack::{self, Module};
 use crate::sys;
 
@@ -68,8 +68,8 @@ impl Function {
         FUNCTIONS[(trace.0 >> FUNCTION_SHIFT) as usize].0
     }
 
-    pub(super) fn name(self) -> &'static str {
-        FUNCTIONS[self as usize].1
+    pub(super) fn name(self) -> &'static &'static str {
+        &FUNCTIONS[self as usize].1
     }
 
     #[inline]
@@ -180,7 +180,8 @@ impl Return {
             taken.fetch_add(1, Relaxed);
         }
         let capture = || {
-            let (module, frame_size) = sys::with_room(|| stack::frame_of(self.address() as usize))?;
+            let (module, frame_size) =
+                sys::with_large_stack(|| stack::frame_of(self.address() as usize))?;
             let is_of = |stem: &str| module.is_some_and(|it| it.file_name().starts_with(stem));
             if let Some(frame_size) = frame_size
                 && is_first
@@ -196,11 +197,11 @@ impl Return {
                 return None;
             }
             let depth = options::get().stack_depth.clamp(1, MOST_FRAMES);
-            Some(sys::with_room_for_a_hook(|| {
+            Some(sys::with_stack_for_a_hook(|| {
                 stack::capture(depth, || false)
             }))
         };
-        let stack = sys::keeping_errno(|| guarded(capture))??;
+        let stack = sys::keeping_errno(|| contained(capture))??;
         let thread = u64::from(sys::thread_id()) << THREAD_SHIFT & ADDRESS;
         Some(IS_STACK | thread | u64::from(stack.0))
     }

@@ -113,7 +113,7 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
 }
 
 fn sentence(finding: &Finding) -> String {
-    let call = finding.site.map_or("the program", |site| site.call);
+    let call = finding.site.map_or("the program", |site| *site.call);
     let buffer = finding.buffer.as_ref();
     let subject = buffer.map_or_else(|| "a buffer".into(), subject);
     match &finding.problem {

@@ -8,7 +8,7 @@ use devsan_shadow::{self as shadow, Holder, Site, StackId, Statement};
 use hashbrown::HashMap;
 
 use super::{output, resolve, with_ledger};
-use crate::sys::with_room;
+use crate::sys::with_large_stack;
 
 /// A device's profile has whole stacks for the sites that are among so many largest by any figure.
 /// The others are added up by their place, and as many of those sums are kept.
@@ -46,7 +46,7 @@ enum Extent {
 impl Profiler {
     /// Stores a profile in place of the last. The one at exit is printed too.
     pub fn record(&mut self, (time, devices): (u64, Vec<(String, Statement)>), at_exit: bool) {
-        let profile = with_room(|| self.profile(devices));
+        let profile = with_large_stack(|| self.profile(devices));
         let profile = Profile {
             time,
             at_exit,
@@ -165,7 +165,7 @@ fn growth(Holder { held, earlier, .. }: &Holder) -> Amount {
 
 /// Says who holds the memory. It is a note, as the program may well cope.
 pub fn shortage(shortage: Shortage) {
-    let lines = with_room(|| in_words(shortage));
+    let lines = with_large_stack(|| in_words(shortage));
     with_ledger(|ledger| {
         output::print(|style| memory::shortage(std::process::id(), &lines, style));
         ledger.store(Event::Shortage { lines });

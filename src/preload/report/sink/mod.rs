@@ -29,8 +29,8 @@ use self::ledger::{Ledger, Occurrence};
 pub use self::memory::{Occupancy, Profiler, Shortage, shortage};
 pub use self::output::follow_stderr;
 use super::{describe, kernels, symbolize};
-use crate::clients::Debtor;
-use crate::sys::{self, Lock, with_room};
+use crate::clients::LeakOwner;
+use crate::sys::{self, Lock, with_large_stack};
 use crate::{clients, options};
 
 const TRACING: &str =
@@ -44,7 +44,7 @@ static HAS_RULES: AtomicBool = AtomicBool::new(false);
 static HAS_DEVICE: AtomicBool = AtomicBool::new(false);
 
 fn with_ledger<T>(action: impl FnOnce(&mut Ledger) -> T) -> T {
-    with_room(|| action(LEDGER.lock().get_or_insert_default()))
+    with_large_stack(|| action(LEDGER.lock().get_or_insert_default()))
 }
 
 /// Takes what it needs from the environment, and ends the process if its suppressions are bad.
@@ -90,7 +90,7 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
     let counted = submit(case, scope, || {
         // Libraries such as MPI's copy in a context of their own, and know that their driver allows it.
         let is_on_purpose = kind == Kind::WrongContext
-            && clients::runtime_owns(&symbolize::names(stack), Debtor::Process);
+            && clients::runtime_owns(&symbolize::names(stack), LeakOwner::Process);
         (!is_on_purpose).then(|| resolve::finding(&finding))
     });
     let is_cudas = matches!(&finding.problem, shadow::Problem::DeviceFault { reason, .. } if reason.starts_with("CUDA_"));
@@ -103,14 +103,14 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
 /// Reports leaks, largest first. Returns how many are neither suppressed nor a runtime's own.
 pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) -> usize {
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
-    let debtor = debtor(scope);
+    let leak_owner = leak_owner(scope);
     let counted = leaks.iter().filter(|leak| {
         let stack = leak.first.allocated.stack;
         let ending = ended_by.filter(|_| HAS_RULES.load(Relaxed));
         let case =
-            Case::leak(stack, leak.bytes).with_history((ending.map(|site| site.stack), debtor));
+            Case::leak(stack, leak.bytes).with_history((ending.map(|site| site.stack), leak_owner));
         submit(case, scope, || {
-            (!clients::runtime_owns(&symbolize::names(stack), debtor)).then(|| Finding {
+            (!clients::runtime_owns(&symbolize::names(stack), leak_owner)).then(|| Finding {
                 scope: with_ledger(|ledger| ledger.left_by(&leak.first)),
                 ..resolve::leak(leak, ended_by)
             })
@@ -126,12 +126,12 @@ pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId
 /// Whether [`leaks`] would take a leak for a runtime's own.
 pub fn excuses(leak: &Leak, scope: Option<ScopeId>) -> bool {
     let stack = leak.first.allocated.stack;
-    with_room(|| clients::runtime_owns(&symbolize::names(stack), debtor(scope)))
+    with_large_stack(|| clients::runtime_owns(&symbolize::names(stack), leak_owner(scope)))
 }
 
-fn debtor(scope: Option<ScopeId>) -> Debtor {
+fn leak_owner(scope: Option<ScopeId>) -> LeakOwner {
     let counts_arrays = options::get().array_leaks;
-    scope.map_or(Debtor::Process, |_| Debtor::Scope { counts_arrays })
+    scope.map_or(LeakOwner::Process, |_| LeakOwner::Scope { counts_arrays })
 }
 
 /// Remembers that `scope` left these buffers, so that the report of their leak can name it.
@@ -145,7 +145,7 @@ fn submit(case: Case, scope: Option<ScopeId>, resolve: impl FnOnce() -> Option<F
         Occurrence::Hidden => false,
         Occurrence::Counted => true,
         Occurrence::News => {
-            let finding = with_room(resolve);
+            let finding = with_large_stack(resolve);
             with_ledger(|ledger| ledger.enter(case, scope, finding))
         }
     };
@@ -255,7 +255,7 @@ fn warn_of_other_apis() {
 pub fn exit_status(status: i32, ending: Ending) -> i32 {
     let idle = counters::totals().is_zero();
     if idle && ending == Ending::Orderly {
-        with_room(warn_of_other_apis);
+        with_large_stack(warn_of_other_apis);
     }
     // The thread that holds the ledger may be waiting for a lock of the interrupted `malloc`.
     let ledger = match ending {
@@ -266,7 +266,7 @@ pub fn exit_status(status: i32, ending: Ending) -> i32 {
     let closed = ledger
         .filter(|ledger| !idle || ledger.is_some())
         .map(|mut ledger| {
-            with_room(|| {
+            with_large_stack(|| {
                 let ledger = ledger.get_or_insert_default();
                 for message in clients::pools_left_on().into_iter().filter(|_| !idle) {
                     ledger.store(Event::Pool { message });

@@ -43,7 +43,7 @@ fn hooks(runtime: &Runtime) -> impl Iterator<Item = (&'static str, &'static [usi
         .iter()
         .flat_map(|it| it.hooks())
         .chain(ze::hooks_by_name());
-    all.map(|hook| (hook.symbol.name(), hook.sizes))
+    all.map(|hook| (hook.symbol.name, hook.sizes))
         .filter(|it| it.0.starts_with(runtime.prefix))
 }
 

@@ -29,7 +29,7 @@ const THREADS: u32 = 128;
 const JOB_BYTES: u64 = 8 << 10;
 const JOBS: usize = 2048;
 const STAGING_BYTES: usize = 128 << 10;
-const PATIENCE: Duration = Duration::from_secs(2);
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(2);
 /// An idle GPU answers well within this, and a sleep would take longer.
 const SPIN: Duration = Duration::from_micros(200);
 
@@ -222,7 +222,7 @@ impl Session<'_> {
         let Channel { sweep, stream, .. } = *self.channel;
         // SAFETY: these are the kernel's two parameters, and the checker vouches for the spans.
         unsafe { launch(sweep, count, stream, [table.addr(), damaged.addr()]) }?;
-        if self.channel.wait(PATIENCE)? {
+        if self.channel.wait(SWEEP_TIMEOUT)? {
             return Ok(());
         }
         for index in 0..count {
@@ -230,7 +230,7 @@ impl Session<'_> {
             unsafe { (&raw mut (*table.add(index)).end).write_volatile(0) };
         }
         // A kernel that has only just started has read its jobs, and must be let finish.
-        *self.is_stuck = !self.channel.wait(PATIENCE / 16)?;
+        *self.is_stuck = !self.channel.wait(SWEEP_TIMEOUT / 16)?;
         Err(stuck())
     }
 }

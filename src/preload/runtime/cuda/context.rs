@@ -15,7 +15,7 @@ use super::{API, DRIVER, core_dump, launch, memory};
 use crate::checker::{Call, Code, DeviceError, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::{Lock, Map, Out, map, with_room};
+use crate::sys::{Lock, Map, Out, map, with_large_stack};
 
 pub struct Context {
     pub handle: Handle,
@@ -136,7 +136,8 @@ impl Context {
 
     /// Loading devsan's kernel waits for the whole context, so it is done now, while that is idle.
     fn started(handle: Handle, ordinal: i32, is_primary: bool) -> Arc<Self> {
-        let channel = with_room(|| with_current(handle, || apart_from_captures(Channel::open)));
+        let channel =
+            with_large_stack(|| with_current(handle, || apart_from_captures(Channel::open)));
         let channel = channel.unwrap_or_else(|status| Err(status.into()));
         let shared = Arc::new(Shared {
             handle,

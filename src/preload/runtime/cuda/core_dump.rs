@@ -29,7 +29,7 @@ use crate::options;
 use crate::process::hook::hooks;
 use crate::report::sink;
 use crate::sys::library::imports;
-use crate::sys::with_room;
+use crate::sys::with_large_stack;
 
 /// No memory of any kind, and no abort. With the constant banks, driver 580 leaves no readable dump.
 const FLAGS: u32 = COREDUMP_SKIP_NONRELOCATED_ELF_IMAGES
@@ -39,7 +39,7 @@ const FLAGS: u32 = COREDUMP_SKIP_NONRELOCATED_ELF_IMAGES
     | COREDUMP_SKIP_CONSTBANK_MEMORY
     | COREDUMP_SKIP_ABORT;
 /// How long the driver may take to own up to a fault that it has dumped.
-const PATIENCE: Duration = Duration::from_secs(10);
+const DUMP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Set once it is decided whether dumps are devsan's.
 static DUMPS: OnceLock<Option<Dumps>> = OnceLock::new();
@@ -171,7 +171,7 @@ impl Dumps {
                 .and_then(|()| self.file.set_len(0));
             let exception = read
                 .ok()
-                .and_then(|()| with_room(|| dump_tables::exception(&dump)));
+                .and_then(|()| with_large_stack(|| dump_tables::exception(&dump)));
             latest.usual_error = exception.as_ref().and_then(|it| match it.kind {
                 Some(dump_tables::ASSERTION) => Some(ERROR_ASSERT),
                 Some(_) => None,
@@ -198,7 +198,7 @@ fn await_death(known: &[DeviceId]) -> Option<DeviceId> {
         let mut others = Context::all();
         others.retain(|it| !known.contains(&it.device));
         let dead = others.iter().find(|it| is_dead(it));
-        if dead.is_some() || others.is_empty() || started.elapsed() > PATIENCE {
+        if dead.is_some() || others.is_empty() || started.elapsed() > DUMP_TIMEOUT {
             return dead.map(|it| it.device);
         }
         std::thread::sleep(Duration::from_millis(1));

@@ -28,7 +28,7 @@ imports! { in HIP;
 /// That of `cudaMalloc`, which programs for both count on.
 const PROMISED_ALIGNMENT: u64 = 256;
 /// How long the default stream may take before it counts as blocked.
-const PATIENCE: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long it is given after that, until it moves again.
 const SECOND_CHANCE: Duration = Duration::from_millis(2);
 
@@ -149,14 +149,14 @@ impl Mapper {
 }
 
 /// Whether the default stream gets to its end in time.
-fn default_stream_drains(patience: Duration) -> Result<bool, Status> {
+fn default_stream_drains(timeout: Duration) -> Result<bool, Status> {
     let started = Instant::now();
     // SAFETY: the event is made and destroyed here.
     unsafe {
         let event = output(|out| hipEventCreate(out))?;
         hipEventRecord(event, 0);
         let is_busy = || hipEventQuery(event) == NOT_READY;
-        while is_busy() && started.elapsed() < patience {
+        while is_busy() && started.elapsed() < timeout {
             std::thread::sleep(started.elapsed() / 8);
         }
         let has_drained = !is_busy();
@@ -174,14 +174,14 @@ impl VirtualMemory for Mapper {
     /// HIP maps in the default stream and waits for it, perhaps behind work that this thread has
     /// yet to release.
     fn obstacle(&self) -> Option<&'static str> {
-        let patience = if self.was_blocked.load(Relaxed) {
+        let timeout = if self.was_blocked.load(Relaxed) {
             SECOND_CHANCE
         } else {
-            PATIENCE
+            DRAIN_TIMEOUT
         };
         // An event in the default stream would spoil a capture.
         let is_blocked =
-            !stream::any_capture() && self.calls(|| default_stream_drains(patience)) == Some(false);
+            !stream::any_capture() && self.calls(|| default_stream_drains(timeout)) == Some(false);
         self.was_blocked.store(is_blocked, Relaxed);
         is_blocked.then_some("HIP maps memory in the default stream, which stayed busy")
     }

@@ -69,7 +69,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u64,
         stream: Handle, each: Each, extra: Extra, start: Handle, stop: Handle, flags: u32,
     ) -> Status = |_, pass, _| {
-        let call = &crate::process::call("hipExtModuleLaunchKernel");
+        let call = &crate::process::call(&"hipExtModuleLaunchKernel");
         // SAFETY: as above.
         launch(call, stream, [start, stop], || unsafe { loaded(call, function, each, extra) }, pass)
     };
@@ -78,7 +78,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u64,
         stream: Handle, each: Each, extra: Extra, start: Handle, stop: Handle,
     ) -> Status = |_, pass, _| {
-        let call = &crate::process::call("hipHccModuleLaunchKernel");
+        let call = &crate::process::call(&"hipHccModuleLaunchKernel");
         // SAFETY: as above.
         launch(call, stream, [start, stop], || unsafe { loaded(call, function, each, extra) }, pass)
     };

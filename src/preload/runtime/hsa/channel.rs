@@ -14,7 +14,7 @@ pub const STAGING: u64 = 256 << 10;
 /// count several.
 pub const IN_FLIGHT: usize = 8;
 /// How long a queue may take before it counts as blocked.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long one queue is given before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(1);
 
@@ -252,7 +252,10 @@ impl Channel {
                     self.send_probe(route, gated)?;
                 }
             }
-            let is_overdue = |it: &Survey| it.probe.is_some_and(|it| it.sent.elapsed() > PATIENCE);
+            let is_overdue = |it: &Survey| {
+                it.probe
+                    .is_some_and(|it| it.sent.elapsed() > TRANSFER_TIMEOUT)
+            };
             if routes
                 .iter()
                 .map(|&it| &self.surveys[it as usize])

@@ -11,7 +11,7 @@ use super::abi::*;
 use super::{ROCR, driver, session};
 use crate::checker::{Call, Code};
 use crate::process::hook::hooks;
-use crate::process::{self, checker, guarded};
+use crate::process::{self, checker, contained};
 use crate::report::sink;
 
 /// Held across the real call, so that the count is ROCr's own. That makes it no leaf: like
@@ -59,11 +59,11 @@ pub(super) fn on_shutdown() {
     if let Some(references) = REFERENCES.try_lock() {
         references.set(0);
     }
-    session::end(&process::call("hsa_shut_down"));
+    session::end(&process::call(&"hsa_shut_down"));
 }
 
 extern "C" fn on_event(event: &Event, _: *mut c_void) -> Status {
-    guarded(|| match event.kind {
+    contained(|| match event.kind {
         AMD_GPU_MEMORY_FAULT_EVENT => {
             fault(event.agent, Some(event.address), reason(event.reasons))
         }

@@ -1,7 +1,7 @@
 //! devsan as one of ROCr's tools, which from 5.3 on hear of each start and end, whoever causes them.
 
 use super::context::{on_shutdown, warn_unseen};
-use crate::process::{guarded, reentry};
+use crate::process::{contained, reentry};
 use crate::stack::Module;
 
 /// Makes ROCr take this library for a tool.
@@ -15,12 +15,12 @@ pub fn is_rocr(module: &Module) -> bool {
 /// `OnLoad`.
 pub extern "C" fn on_load() -> bool {
     if !reentry::is_nested() {
-        guarded(warn_unseen);
+        contained(warn_unseen);
     }
     true
 }
 
 /// `OnUnload`.
 pub extern "C" fn on_unload() {
-    guarded(on_shutdown);
+    contained(on_shutdown);
 }

@@ -12,7 +12,7 @@ use hashbrown::hash_map::{Entry, HashMap};
 use parking_lot::{Mutex, RwLock};
 
 use super::abi::*;
-use super::channel::{Channel, HostMemory, IN_FLIGHT, PATIENCE, Route, STAGING, blocked};
+use super::channel::{Channel, HostMemory, IN_FLIGHT, Route, STAGING, TRANSFER_TIMEOUT, blocked};
 use crate::checker::{DeviceError, split_for};
 
 pub struct Transfers {
@@ -106,7 +106,10 @@ impl Transfers {
             return Err(DeviceError::Gone);
         }
         // A copy of the program's stays admitted for as long as its queue is full.
-        let _alone = self.admission.try_write_for(PATIENCE).ok_or_else(blocked)?;
+        let _alone = self
+            .admission
+            .try_write_for(TRANSFER_TIMEOUT)
+            .ok_or_else(blocked)?;
         let channel = match channels.entry(gpu) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(room) => room.insert(Channel::open(self.host, gpu)?),

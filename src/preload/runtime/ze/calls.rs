@@ -36,7 +36,7 @@ impl Arguments {
 pub type Pretend<'a> = &'a dyn Fn() -> Option<Status>;
 
 pub struct Traced {
-    pub name: &'static str,
+    pub name: &'static &'static str,
     /// The name and size of each.
     pub arguments: &'static [(&'static str, usize)],
     pub phase: Phase,
@@ -172,7 +172,7 @@ macro_rules! calls {
                 #[inline(never)]
                 fn traced() -> Traced {
                     Traced {
-                        name: stringify!($name),
+                        name: &stringify!($name),
                         arguments: $first::Body::ARGUMENTS,
                         phase: Phase::$phase,
                         run: $first::Body::run_traced,

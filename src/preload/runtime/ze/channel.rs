@@ -5,7 +5,7 @@ use std::time::Duration;
 use devsan_shadow::{Pattern, Span};
 
 use super::abi::{self, Handle, HostDesc, Status, Tagged};
-use super::engines::{Engine, Engines, PATIENCE};
+use super::engines::{Engine, Engines, TRANSFER_TIMEOUT};
 use super::memory::{zeMemAllocHost, zeMemFree};
 use crate::checker::{Code, output};
 use crate::sys::In;
@@ -51,7 +51,7 @@ impl Channel {
 
     /// What a transfer is still using is left to the end of the context.
     pub fn close(mut self) {
-        if self.settle(PATIENCE).is_ok() {
+        if self.settle(TRANSFER_TIMEOUT).is_ok() {
             self.engines.close();
             // SAFETY: the buffer is this channel's, and no work uses it.
             unsafe { zeMemFree(self.context, self.staging) };
@@ -125,13 +125,13 @@ impl Channel {
         // SAFETY: the checker keeps the spans allocated during the call, and `free_later` after it.
         unsafe { engine.start(copies) }?;
         self.outstanding = Some((engine, spans.to_vec()));
-        self.settle(PATIENCE)
+        self.settle(TRANSFER_TIMEOUT)
     }
 
     /// Waits for the outstanding transfer, if there is one.
-    fn settle(&mut self, patience: Duration) -> Result<(), Status> {
+    fn settle(&mut self, timeout: Duration) -> Result<(), Status> {
         if let Some((engine, _)) = self.outstanding {
-            engine.wait(patience).result()?;
+            engine.wait(timeout).result()?;
             self.outstanding = None;
             for block in self.doomed.drain(..) {
                 // SAFETY: the block's free was handed over, and nothing uses it any more.

@@ -78,7 +78,7 @@ pub fn driver_aborts(module: &Module) {
         .any(|it| it.file_name() == module.path.file_name());
     if let Some((_, list)) = objects::lists_where(|_| is_driver).first() {
         let reason = "its driver aborted the process during a wait";
-        checker().device_fault(Some(&process::call("abort")), list.device, None, reason);
+        checker().device_fault(Some(&process::call(&"abort")), list.device, None, reason);
     }
 }
 

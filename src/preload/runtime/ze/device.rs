@@ -33,7 +33,7 @@ struct Gpu {
     process: u32,
     /// Opened on first use. It is held through driver calls, so a forked child leaves it alone.
     channel: Mutex<Option<Channel>>,
-    /// A transfer has outlasted devsan's patience, and may still run.
+    /// A transfer has timed out, and may still run.
     stalled: AtomicBool,
     mapper: Mapper,
 }

@@ -18,7 +18,7 @@ use super::stream::{
 use crate::checker::{Code, output};
 use crate::sys::{In, Out};
 
-pub const PATIENCE: Duration = Duration::from_secs(1);
+pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long one engine is given before the other is tried as well.
 const HEAD_START: Duration = Duration::from_micros(500);
 
@@ -68,9 +68,9 @@ impl Engine {
         }
     }
 
-    pub fn wait(self, patience: Duration) -> Status {
+    pub fn wait(self, timeout: Duration) -> Status {
         // SAFETY: the queue is valid.
-        unsafe { zeCommandQueueSynchronize(self.queue, patience.as_nanos() as u64) }
+        unsafe { zeCommandQueueSynchronize(self.queue, timeout.as_nanos() as u64) }
     }
 }
 
@@ -117,7 +117,7 @@ impl Engines {
         while !self
             .0
             .iter()
-            .all(|it| it.1.is_some_and(|sent| sent.elapsed() > PATIENCE))
+            .all(|it| it.1.is_some_and(|sent| sent.elapsed() > TRANSFER_TIMEOUT))
         {
             for (engine, probed) in &mut self.0 {
                 if probed.is_none() {

@@ -54,7 +54,7 @@ fn table_slots_match() {
             .iter()
             .filter(|(name, _)| name.to_lowercase() == getter);
         for (index, hook) in ours.flat_map(|(_, slots)| *slots) {
-            let name = &hook.symbol.name().trim_end_matches("ByTable")[prefix.len()..];
+            let name = &hook.symbol.name.trim_end_matches("ByTable")[prefix.len()..];
             let member = slot
                 .captures_iter(members)
                 .find(|slot| slot[1] == *name)

@@ -20,7 +20,7 @@ use super::objects::{self, Appending};
 use super::{CORE, unchecked};
 use crate::checker::{Call, Code, Free, NOWHERE, output};
 use crate::options::{self, ZeRoute};
-use crate::process::{self, guarded, reentry};
+use crate::process::{self, contained, reentry};
 use crate::report::sink;
 use crate::sys::{self, In, Out, library};
 
@@ -162,7 +162,7 @@ fn serve(traced: &Traced, arguments: Arguments, began: Time, work: impl FnOnce(S
     if !reentry::is_nested() {
         unchecked::note_call();
         TRACING.set(true);
-        guarded(|| {
+        contained(|| {
             work(Serving {
                 traced,
                 arguments,

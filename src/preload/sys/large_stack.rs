@@ -67,16 +67,16 @@ fn has_left(bytes: usize) -> bool {
 
 /// Runs `body` where it has plenty of stack.
 #[inline]
-pub fn with_room<T>(body: impl FnOnce() -> T) -> T {
+pub fn with_large_stack<T>(body: impl FnOnce() -> T) -> T {
     run(has_left(PLENTY), body)
 }
 
 /// Runs `body` so that a thread with little stack needs no more of it than without devsan.
 #[inline(always)]
-pub fn with_room_for_a_hook<T>(body: impl FnOnce() -> T) -> T {
+pub fn with_stack_for_a_hook<T>(body: impl FnOnce() -> T) -> T {
     #[cold]
     fn has_enough_after_all() -> bool {
-        with_room(own_stack);
+        with_large_stack(own_stack);
         has_left(ENOUGH)
     }
     run(
