@@ -2,7 +2,8 @@
 
 use std::num::NonZeroU32;
 
-use crate::{Described, DeviceId, KernelId, ScopeId, Site, Span, StackId, Zone};
+use crate::lifecycle::Life;
+use crate::{Described, DeviceId, KernelId, PoolId, ScopeId, Site, Span, StackId, Zone};
 
 /// A family of allocation calls, named after the call that frees their buffers.
 /// The second reference keeps it to one word of a record.
@@ -36,7 +37,7 @@ pub enum Origin {
     Chunk,
     /// An image. It has no address, so its span starts at its handle.
     Image,
-    /// Memory that is yet to be mapped. Likewise.
+    /// Memory that is yet to be mapped. It has no address, so its span starts at its handle.
     Physical,
     /// A block of the host's heap.
     Heap,
@@ -49,15 +50,33 @@ impl Origin {
     }
 }
 
+/// Where a block comes from, and so where it goes back to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Live,
-    /// Freed by the program but not yet given back, so nothing else can be at its address.
-    Held,
-    /// Freed and given back. The record is history, and the address may have a new owner.
-    Released,
-    /// Still live when its context ended. History too.
-    Ended,
+pub enum Backing {
+    Driver,
+    /// A runtime's pool of stream-ordered memory.
+    Pool,
+    /// Memory that devsan has mapped between guard pages. Nothing is mapped at the first `2^gap_log2`
+    /// bytes of the block, nor at the last.
+    Slot {
+        gap_log2: u8,
+    },
+}
+
+impl Backing {
+    pub fn is_slot(self) -> bool {
+        matches!(self, Self::Slot { .. })
+    }
+
+    /// The part of a block that takes memory.
+    pub fn mapped_part(self, block: Span) -> Span {
+        match self {
+            Self::Driver | Self::Pool => block,
+            Self::Slot { gap_log2 } => {
+                Span::new(block.start + (1 << gap_log2), block.len - (2 << gap_log2))
+            }
+        }
+    }
 }
 
 /// How a buffer lies in its block: so many bytes before it and after it are redzones. Padding
@@ -120,6 +139,9 @@ pub struct Buffer {
     /// What the driver sees: `user` and the padding around it.
     pub block: Span,
     pub placement: Placement,
+    pub backing: Backing,
+    /// The pool that the program asked. A slot or an ordinary block may stand in for one of its own.
+    pub pool: Option<PoolId>,
     pub owner: Owner,
     pub device: DeviceId,
     pub memory: Memory,
@@ -128,8 +150,9 @@ pub struct Buffer {
     pub allocated: Site,
     /// The free, or the end of the context.
     pub ended: Option<Site>,
-    pub state: State,
-    /// Blocks of one class are interchangeable: this one may serve another such allocation.
+    pub(crate) life: Life,
+    /// Blocks of one class are interchangeable: this one may serve another such allocation. With none,
+    /// it serves no other buffer, be it a slot or not.
     pub class: Option<NonZeroU32>,
     /// Once freed, it may be poisoned and held back.
     pub holdable: bool,
@@ -139,8 +162,6 @@ pub struct Buffer {
     /// All of it moves to the side that touches any of it. That would take it away from the host or
     /// from a kernel, so it is not read while the program may be using it.
     pub migrates: bool,
-    /// The logarithm of the unmapped bytes at each end of the block, or 0 if it has none.
-    pub(crate) gaps: u8,
     pub(crate) redzones: Canary,
     pub(crate) poison: Canary,
     /// One thread is reading or writing the block, so no other may do so, or release it.
@@ -153,8 +174,6 @@ pub struct Buffer {
     pub(crate) suspect: bool,
     /// A kernel has had it since its canaries were last read, the latest in `launch_scope`.
     pub(crate) launched: bool,
-    /// The program has freed it, but it stays live for a graph.
-    pub(crate) set_aside: bool,
     pub(crate) launch_scope: Option<ScopeId>,
     /// Most recent first.
     pub(crate) launches: [Option<Launch>; 3],
@@ -171,6 +190,8 @@ impl Buffer {
             user,
             block: user,
             placement: Placement::PLAIN,
+            backing: Backing::Driver,
+            pool: None,
             owner: match origin {
                 Origin::Mapped
                 | Origin::Imported
@@ -185,12 +206,11 @@ impl Buffer {
             family,
             allocated: site,
             ended: None,
-            state: State::Live,
+            life: Life::NEW,
             class: None,
             holdable: origin == Origin::Allocated,
             exposed: true,
             migrates: false,
-            gaps: 0,
             redzones: Canary::Absent,
             poison: Canary::Absent,
             claimed: false,
@@ -198,7 +218,6 @@ impl Buffer {
             misused: false,
             suspect: false,
             launched: false,
-            set_aside: false,
             launch_scope: None,
             launches: [None; 3],
             reopened: 0,
@@ -214,30 +233,14 @@ impl Buffer {
         self
     }
 
-    /// A new buffer in the block of this spare, whose redzones stay as they are.
-    pub fn reuse(&self, site: Site) -> Self {
-        Self {
-            block: self.block,
-            placement: self.placement,
-            memory: self.memory,
-            class: self.class,
-            exposed: self.exposed,
-            gaps: self.gaps,
-            redzones: self.redzones,
-            intact_in: self.intact_in,
-            ..Self::new(self.user, self.device, self.origin, self.family, site)
-        }
-    }
-
-    /// Nothing is mapped at the first `len` bytes of the block, nor at the last.
-    pub fn set_gaps(&mut self, len: u64) {
-        debug_assert!(len.is_power_of_two() && len > 1 && 2 * len < self.block.len);
-        self.gaps = len.ilog2() as u8;
-    }
-
     /// Whether it lies between guard pages.
     pub fn is_guarded(&self) -> bool {
-        self.gaps > 0
+        self.backing.is_slot()
+    }
+
+    /// Whether its redzones hold the canary, or will once its stream gets that far.
+    pub fn is_armed(&self) -> bool {
+        self.redzones == Canary::Armed
     }
 
     /// Whether it is freed, and poisoned to its end.
@@ -245,15 +248,14 @@ impl Buffer {
         self.suspect
     }
 
-    /// The part of the block that takes memory.
-    pub fn footprint(&self) -> Span {
-        let gap = u64::from(self.is_guarded()) << self.gaps;
-        Span::new(self.block.start + gap, self.block.len - 2 * gap)
+    /// The bytes that a copy may use with no further check. A reservation has none but in its mappings.
+    pub(crate) fn usable(&self) -> Option<Span> {
+        (self.phase().is_live() && self.origin != Origin::Reserved).then_some(self.user)
     }
 
-    /// Whether the driver still has the block.
-    pub fn is_allocated(&self) -> bool {
-        matches!(self.state, State::Live | State::Held)
+    /// The part of the block that takes memory.
+    pub fn footprint(&self) -> Span {
+        self.backing.mapped_part(self.block)
     }
 
     /// In order of address. There may be none in front.
@@ -272,7 +274,7 @@ impl Buffer {
             span: self.user,
             memory: self.memory,
             origin: self.origin,
-            state: self.state,
+            phase: self.phase(),
             allocated: self.allocated,
             ended: self.ended,
             is_guarded: self.is_guarded(),

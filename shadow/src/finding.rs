@@ -1,6 +1,6 @@
 //! Findings as plain values. Wording, symbols and formats are the reporter's business.
 
-use crate::{Damage, Family, Id, Memory, Origin, Site, Span, State};
+use crate::{Damage, Family, Id, Memory, Origin, Phase, Site, Span};
 
 /// The kinds that users see, and name in suppression files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -127,6 +127,8 @@ pub enum Problem {
         located: bool,
         pending: Vec<Operation>,
         culprit: Option<Box<Culprit>>,
+        /// `trace_faults` can name the culprit on this runtime.
+        is_traceable: bool,
     },
 }
 
@@ -197,9 +199,9 @@ pub struct Described {
     pub span: Span,
     pub memory: Memory,
     pub origin: Origin,
-    pub state: State,
+    pub phase: Phase,
     pub allocated: Site,
-    /// The free or, in state [`State::Ended`], the end of the context.
+    /// The free or, in [`Phase::Ended`], the end of the context.
     pub ended: Option<Site>,
     /// It lies between guard pages.
     pub is_guarded: bool,
@@ -257,7 +259,7 @@ impl Finding {
     pub fn kind(&self) -> Kind {
         let ended = self
             .buffer
-            .is_some_and(|buffer| buffer.state == State::Ended);
+            .is_some_and(|buffer| buffer.phase == Phase::Ended);
         match self.problem {
             Problem::StaleFree | Problem::StaleUse { .. } | Problem::StaleReplay { .. }
                 if ended =>

@@ -40,7 +40,7 @@ pub struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Heap {
     Main,
-    /// Stream-ordered memory. Its frees may not wait, as evicting a block of another heap may.
+    /// Stream-ordered memory.
     Ordered,
     /// Host memory, which takes none of the GPU's.
     Host,
@@ -63,9 +63,34 @@ pub struct ScopeId(pub NonZeroU32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KernelId(pub(crate) NonZeroU32);
 
+/// One of a runtime's pools of stream-ordered memory. Unlike its handle, this is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PoolId(pub NonZeroU32);
+
+/// One stream, from its creation to its end. Unlike its handle, this is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct StreamId(pub NonZeroU32);
+
+/// How far a stream had been given work at some time. It is packed because every record has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(Rust, packed(4))]
+pub struct StreamPoint {
+    pub stream: StreamId,
+    /// A stream reaches its points in this order.
+    pub sequence: u64,
+}
+
 /// Names one buffer for good: a later buffer at the same address has another `BufferRef`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BufferRef {
     pub(crate) entry: u32,
     pub(crate) generation: u32,
+}
+
+impl BufferRef {
+    /// Where a range of them starts.
+    pub(crate) const FIRST: Self = Self {
+        entry: 0,
+        generation: 0,
+    };
 }

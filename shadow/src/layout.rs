@@ -5,6 +5,22 @@ use crate::{Placement, Span};
 /// The least alignment of a padded buffer.
 pub const PAGE: u64 = 4096;
 
+/// NVIDIA's driver, ROCr and Intel's driver all take device memory in pieces of this size.
+pub const SLAB: u64 = 2 << 20;
+
+/// How much memory a driver takes for a block of some length. A block may be that long at no further cost.
+pub type Footprint = fn(u64) -> u64;
+
+/// The [`Footprint`] of a driver that rounds lengths up to `unit`, and packs blocks into slabs. What is
+/// too short for another block of the same length counts as wasted.
+pub fn footprint_in_slabs(len: u64, unit: u64) -> u64 {
+    let len = len.max(1).checked_next_multiple_of(unit).unwrap_or(len);
+    match SLAB / len {
+        0 => len.checked_next_multiple_of(SLAB).unwrap_or(len),
+        count => SLAB / count / unit * unit,
+    }
+}
+
 /// What goes around each buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Padding {
@@ -15,6 +31,8 @@ pub struct Padding {
 }
 
 impl Padding {
+    pub const NONE: Self = Self { front: 0, back: 0 };
+
     /// The size of a block that holds `size` bytes aligned to `align`, wherever a driver that
     /// aligns blocks to `granted` puts it. `None` if there is no such number.
     pub fn block_size(self, size: u64, align: u64, granted: u64) -> Option<u64> {
@@ -28,6 +46,14 @@ impl Padding {
         let granted = granted.clamp(1, align);
         let front = self.front.checked_next_multiple_of(granted)?;
         front.checked_add(align - granted)?.checked_add(rest)
+    }
+
+    /// The padding that costs nothing beside a buffer for which the driver takes `footprint` bytes
+    /// anyway, and the size of its block.
+    pub fn within(self, size: u64, footprint: u64) -> (Self, u64) {
+        let padding = Self { front: 0, ..self };
+        let wanted = padding.block_size(size, 0, PAGE).unwrap_or(size);
+        (padding, wanted.min(footprint))
     }
 
     /// Where a buffer of `size` bytes goes in `block`. It starts the block if the driver has
@@ -45,6 +71,7 @@ impl Padding {
         let before = user.start - block.start;
         let front = before.min(self.front.next_multiple_of(PAGE));
         let back = (block.len - before).min((size + self.back).next_multiple_of(PAGE)) - size;
+        let back = if self.back == 0 { 0 } else { back };
         (user, placement(if back == 0 { 0 } else { front }, back))
     }
 

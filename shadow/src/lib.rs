@@ -11,7 +11,6 @@
 
 mod account;
 mod buffer;
-mod by_buffer;
 mod canary;
 mod finding;
 mod gate;
@@ -19,29 +18,31 @@ pub mod heap;
 mod ids;
 mod index;
 mod layout;
+mod lifecycle;
 mod map;
 mod pending;
-mod quarantine;
 mod span;
 mod work;
 
 pub use account::{Account, Amount, Change, Holder, Location, Sample, Statement};
-pub use buffer::{Buffer, Family, Memory, Origin, Owner, Placement, State};
-pub use by_buffer::ByBuffer;
+pub use buffer::{Backing, Buffer, Family, Memory, Origin, Owner, Placement};
 pub use canary::{Damage, Pattern, Piece};
 pub use finding::{
     BadFree, Culprit, Described, Finding, Kind, Leak, Operation, Problem, Reach, Role, SourceLine,
     Threads, Zone,
 };
 pub use gate::{Gate, Pass};
-pub use ids::{BufferRef, DeviceId, Heap, Id, KernelId, Place, RuntimeId, ScopeId, Site, StackId};
+pub use ids::{
+    BufferRef, DeviceId, Heap, Id, KernelId, Place, PoolId, RuntimeId, ScopeId, Site, StackId,
+    StreamId, StreamPoint,
+};
 pub use index::{Index, Located};
-pub use layout::{PAGE, Padding};
+pub use layout::{Footprint, PAGE, Padding, SLAB, footprint_in_slabs};
+pub use lifecycle::{Actions, CacheKey, Fit, Phase, PoolUsage};
 pub use map::{
     Block, Claim, Corruption, FreeCall, Job, LaunchBarrier, Limits, Outcome, Shadow, StrayWrite,
     Unfinished, Zones,
 };
 pub use pending::{Retired, Time, User};
-pub use quarantine::SpareKey;
 pub use span::{Region, Span};
 pub use work::{Kernel, Lane, Marker, Step, Use, Uses, Work};

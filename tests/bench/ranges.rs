@@ -22,11 +22,14 @@ fn buffers(count: usize) -> (Arc<Index>, Vec<Span>) {
         is_elastic: false,
         history: 0,
     });
-    let device = shadow.attach(Place {
-        context: None,
-        gpu: Id(RuntimeId(0), 0),
-        heap: Heap::Main,
-    });
+    let device = shadow.attach(
+        Place {
+            context: None,
+            gpu: Id(RuntimeId(0), 0),
+            heap: Heap::Main,
+        },
+        |len| len,
+    );
     let site = Site {
         call: &"allocate",
         stack: StackId::NONE,

@@ -109,7 +109,11 @@ fn the_abi_is_that_of_the_header() {
         expect(expression, &value.to_string());
     }
     // Each constant has the header's name, less its prefix.
-    let declarations = include_str!("../../src/preload/runtime/cuda/abi.rs").lines();
+    let declarations = concat!(
+        include_str!("../../src/preload/runtime/cuda/abi.rs"),
+        include_str!("../../src/preload/runtime/cuda_like/abi.rs")
+    )
+    .lines();
     for constant in declarations.filter_map(|line| line.strip_prefix("pub const ")) {
         let words: Vec<_> = constant.split([':', ' ', ';']).collect();
         let prefix = if words[2] == "Status" { "CUDA" } else { "CU" };

@@ -31,10 +31,16 @@ fn types_and_constants_are_those_of_the_headers() {
     };
     let constants = [
         ("hipSuccess", SUCCESS.0),
-        ("hipMemAllocationTypePinned", ALLOCATION_PINNED),
-        ("hipMemLocationTypeDevice", LOCATION_DEVICE),
-        ("hipMemAllocationGranularityMinimum", GRANULARITY_MINIMUM),
-        ("hipMemAccessFlagsProtReadWrite", ACCESS_READ_WRITE),
+        ("hipMemAllocationTypePinned", MEM_ALLOCATION_TYPE_PINNED),
+        ("hipMemLocationTypeDevice", MEM_LOCATION_TYPE_DEVICE),
+        (
+            "hipMemAllocationGranularityMinimum",
+            MEM_ALLOC_GRANULARITY_MINIMUM,
+        ),
+        (
+            "hipMemAccessFlagsProtReadWrite",
+            MEM_ACCESS_FLAGS_PROT_READWRITE,
+        ),
         ("hipErrorInvalidValue", INVALID_VALUE.0),
         ("hipErrorOutOfMemory", OUT_OF_MEMORY.0),
         ("hipErrorInvalidDevice", INVALID_DEVICE.0),
@@ -45,15 +51,18 @@ fn types_and_constants_are_those_of_the_headers() {
         ("hipErrorNotReady", NOT_READY.0),
         ("hipErrorNotSupported", NOT_SUPPORTED.0),
         ("hipStreamPerThread", STREAM_PER_THREAD as u32),
-        ("hipStreamCaptureStatusNone", CAPTURE_STATUS_NONE),
-        ("hipStreamCaptureModeRelaxed", CAPTURE_MODE_RELAXED),
+        ("hipStreamCaptureStatusNone", STREAM_CAPTURE_STATUS_NONE),
+        ("hipStreamCaptureModeRelaxed", STREAM_CAPTURE_MODE_RELAXED),
         ("hipEventDisableTiming", EVENT_DISABLE_TIMING),
         ("hipMallocSignalMemory", MALLOC_SIGNAL_MEMORY),
         (
             "HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR",
-            ATTRIBUTE_RANGE_START,
+            POINTER_ATTRIBUTE_RANGE_START_ADDR,
         ),
-        ("HIP_POINTER_ATTRIBUTE_RANGE_SIZE", ATTRIBUTE_RANGE_SIZE),
+        (
+            "HIP_POINTER_ATTRIBUTE_RANGE_SIZE",
+            POINTER_ATTRIBUTE_RANGE_SIZE,
+        ),
         (
             "HIP_LAUNCH_PARAM_BUFFER_POINTER",
             LAUNCH_PARAM_BUFFER_POINTER as u32,
@@ -62,15 +71,36 @@ fn types_and_constants_are_those_of_the_headers() {
             "HIP_LAUNCH_PARAM_BUFFER_SIZE",
             LAUNCH_PARAM_BUFFER_SIZE as u32,
         ),
-        ("hipGraphNodeTypeKernel - 1", NODE_KERNEL),
-        ("hipGraphNodeTypeMemset - 1", NODE_MEMSET),
-        ("hipGraphNodeTypeGraph - 1", NODE_GRAPH),
-        ("hipGraphNodeTypeEmpty - 1", NODE_EMPTY),
-        ("hipGraphNodeTypeEventRecord - 1", NODE_EVENT_RECORD),
-        ("hipMemPoolAttrReservedMemCurrent", POOL_RESERVED),
-        ("hipMemPoolAttrUsedMemCurrent", POOL_USED),
-        ("hipMemPoolAttrUsedMemHigh", POOL_MOST_USED),
-        ("hipMemcpyDeviceToHost", MEMCPY_DEVICE_TO_HOST),
+        ("hipGraphNodeTypeKernel - 1", GRAPH_NODE_TYPE_KERNEL),
+        ("hipGraphNodeTypeMemset - 1", GRAPH_NODE_TYPE_MEMSET),
+        ("hipGraphNodeTypeGraph - 1", GRAPH_NODE_TYPE_GRAPH),
+        ("hipGraphNodeTypeEmpty - 1", GRAPH_NODE_TYPE_EMPTY),
+        (
+            "hipGraphNodeTypeEventRecord - 1",
+            GRAPH_NODE_TYPE_EVENT_RECORD,
+        ),
+        (
+            "hipMemPoolAttrReservedMemCurrent",
+            MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+        ),
+        (
+            "hipMemPoolAttrUsedMemCurrent",
+            MEMPOOL_ATTR_USED_MEM_CURRENT,
+        ),
+        ("hipMemPoolAttrUsedMemHigh", MEMPOOL_ATTR_USED_MEM_HIGH),
+        (
+            "hipMemPoolAttrReservedMemHigh",
+            MEMPOOL_ATTR_RESERVED_MEM_HIGH,
+        ),
+        (
+            "hipMemPoolAttrReleaseThreshold",
+            MEMPOOL_ATTR_RELEASE_THRESHOLD,
+        ),
+        ("hipStreamNonBlocking", STREAM_NON_BLOCKING),
+        (
+            "HIP_POINTER_ATTRIBUTE_BUFFER_ID",
+            POINTER_ATTRIBUTE_BUFFER_ID,
+        ),
         ("hipMemoryTypeHost", MEMORY_TYPES_5.host),
         ("hipMemoryTypeArray", MEMORY_TYPES_5.array),
     ];
@@ -90,7 +120,8 @@ fn types_and_constants_are_those_of_the_headers() {
     members!(HIP_MEMCPY3D as Copy3d<u32>; srcXInBytes at src.position, srcMemoryType at src.place,
         srcPitch at src.pitch, srcHeight at src.height, dstXInBytes at dst.position,
         dstHeight at dst.height, WidthInBytes at extent);
-    members!(hipMemPoolProps as PoolProperties; handleTypes at handle_types);
+    members!(hipMemPoolProps as PoolProperties; handleTypes at handle_types, location at location_type);
+    members!(hipMemAccessDesc as Access; flags at flags);
     members!(hipKernelNodeParams as KernelNode; extra at extra, func at function, kernelParams at arguments);
     members!(hipMemsetParams as MemsetNode; elementSize at element_size, height at height, pitch at pitch, width at width);
     members!(hipLaunchParams as StubLaunch; args at arguments, stream at stream);

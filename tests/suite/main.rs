@@ -2,6 +2,13 @@
 
 mod cli;
 mod cuda;
+#[allow(dead_code)]
+#[path = "../../src/preload/runtime"]
+mod runtime {
+    pub mod cuda_like {
+        pub mod abi;
+    }
+}
 mod doctor;
 mod frameworks;
 mod fuzzing;

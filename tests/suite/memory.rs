@@ -118,7 +118,7 @@ fn a_shortage_is_explained_once_and_fails_nothing() {
     {
         let mut program = stack.portable(PROGRAM, &[]);
         program.env(stack.variable("GPU_VRAM_VARIABLE"), "64");
-        let outcome = program.arg("probe").checked("").run();
+        let outcome = program.arg("probe").checked("padding_mb=64").run();
         (outcome.assert_clean())
             .assert_says("could not allocate 30.0 MiB at ")
             .assert_says("this process holds 38.0 MiB in 4 buffers\n      30.0 MiB in 3 buffers: ")

@@ -242,3 +242,35 @@ fn a_finding_is_stored_once_there_is_a_descriptor_to_do_it_with() {
         "{stored}"
     );
 }
+
+/// The panic comes at each place in turn where the checker takes its lock: before the real call, after
+/// it, and between devsan's own steps.
+#[test]
+fn a_panic_in_devsan_changes_no_result() {
+    for stack in stacks(&["ze-1.33", "rocr-6", "hip-6", "cuda"]) {
+        let step = if stack.name == "cuda" {
+            1
+        } else {
+            rounds(7, 1)
+        };
+        let mut command = stack.portable("fixtures/stress/round-trip.c", &[]);
+        command.checked("quarantine_mb=1");
+        let mut panics = 0;
+        loop {
+            let outcome = command
+                .env("DEVSAN_PANIC_AT", (1 + panics * step).to_string())
+                .run();
+            assert_eq!(outcome.assert_exit(0).stdout, "right\n", "{outcome}");
+            if !outcome.stderr.contains("has been reached") {
+                break;
+            }
+            outcome.assert_says("a bug of its own");
+            panics += 1;
+        }
+        assert!(
+            panics * step > 50,
+            "{} had only {panics} panics",
+            stack.name
+        );
+    }
+}

@@ -249,11 +249,10 @@ impl Writer {
         self.current(old.entry)
     }
 
-    /// Sends every later check of `buffer` down the slow path.
-    pub fn close(&mut self, buffer: BufferRef) {
+    /// Says which part of its block a buffer may use. With none, every check of it takes the slow path.
+    pub fn set_open(&mut self, buffer: BufferRef, open: Option<Span>) {
         let entry = self.index.entries.at(buffer.entry);
-        self.index
-            .write(|| entry.front.store(Entry::CLOSED, Relaxed));
+        self.index.write(|| entry.set(entry.block(), open));
     }
 
     pub fn remove(&mut self, tier: Tier, BufferRef { entry, generation }: BufferRef) {

@@ -2,9 +2,7 @@
 
 use crate::buffer::Canary;
 use crate::index::Tier;
-use crate::{
-    Buffer, BufferRef, Finding, Id, Origin, Problem, Region, Role, Shadow, Span, State, Use,
-};
+use crate::{Buffer, BufferRef, Finding, Id, Origin, Problem, Region, Role, Shadow, Span, Use};
 
 impl Shadow {
     /// Whether a call may use `span`, and the buffer that it is in. The caller gives a finding its
@@ -20,8 +18,8 @@ impl Shadow {
             .find_map(|&tier| self.index.find(tier, span.start));
         let runs_into = || {
             let buffer = self.block_at(span.last())?;
-            let Buffer { origin, state, .. } = self[buffer];
-            ((origin, state) == (Origin::Allocated, State::Live)).then_some(buffer)
+            let record = &self[buffer];
+            (record.origin == Origin::Allocated && record.phase().is_live()).then_some(buffer)
         };
         let buffer = start.or_else(runs_into);
         buffer.map(|it| self.judge(it, span, role)).transpose()
@@ -72,7 +70,7 @@ impl Shadow {
         let buffer = self.innermost(span.start)?;
         let record = &self[buffer];
         let (_, back) = record.redzones().last()?;
-        let is_harmless = record.state == State::Live
+        let is_harmless = record.phase().is_live()
             && record.user.contains(span.start)
             && back.contains(span.last());
         if is_harmless && role != Role::Source {
@@ -84,7 +82,7 @@ impl Shadow {
     fn judge(&self, buffer: BufferRef, span: Span, role: Role) -> Result<BufferRef, Box<Finding>> {
         let record = &self[buffer];
         let mut described = record.describe();
-        let (problem, address) = if record.state != State::Live {
+        let (problem, address) = if !record.phase().is_live() {
             (
                 Problem::StaleUse {
                     role,
@@ -128,7 +126,7 @@ impl Shadow {
                 .find(Tier::of(origin), end)
                 .map(|next| &self[next])
             {
-                Some(next) if joins && (next.origin, next.state) == (origin, State::Live) => {
+                Some(next) if joins && next.origin == origin && next.phase().is_live() => {
                     record = next;
                 }
                 _ => return Some(end),

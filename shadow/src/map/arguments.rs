@@ -5,7 +5,7 @@
 //! A pointer further in makes the buffer a *suspect*: all of it is poisoned, and a write tells.
 
 use crate::index::Tier;
-use crate::{Finding, Origin, Problem, Role, Shadow, Span, State, Use};
+use crate::{Finding, Origin, Problem, Role, Shadow, Span, Use};
 
 impl Role {
     /// The role of an argument that is not the start of its buffer.
@@ -33,9 +33,9 @@ impl Shadow {
         let used = Use { buffer, role };
         let is_end_of_live = || {
             let before = self.innermost(address.wrapping_sub(1)).map(|it| &self[it]);
-            before.is_some_and(|it| it.state == State::Live && it.user.end() == address.into())
+            before.is_some_and(|it| it.phase().is_live() && it.user.end() == address.into())
         };
-        if record.state == State::Live {
+        if record.phase().is_live() {
             Ok(Some(used))
         } else if !record.user.contains(address) || is_end_of_live() {
             Ok(None)
@@ -69,22 +69,22 @@ impl Shadow {
         let reservation = self.block_at(span.start).map(|it| self[it].user);
         let mappings = reservation.map(|it| self.index.overlapping(Tier::Mapping, it));
         let mut mappings = mappings.into_iter().flatten().map(|it| &self[it]);
-        mappings.any(|it| it.state == State::Live && !span.covers(it.user))
+        mappings.any(|it| it.phase().is_live() && !span.covers(it.user))
     }
 
     /// Whether the buffer of this use is to be [poisoned whole](Self::poison_whole).
     pub fn is_suspect(&self, used: &Use) -> bool {
         matches!(used.role, Role::Within(_))
-            && self
-                .get(used.buffer)
-                .is_some_and(|it| (it.state, it.origin) == (State::Held, Origin::Allocated))
+            && self.get(used.buffer).is_some_and(|record| {
+                record.phase().is_held() && record.origin == Origin::Allocated
+            })
     }
 
     /// Notes that a use of the freed buffer at `address` has been reported, so that what the same
     /// work then writes there is not reported again.
     pub fn note_misuse(&mut self, address: u64) {
         if let Some(buffer) = self.block_at(address)
-            && self[buffer].state == State::Held
+            && self[buffer].phase().is_held()
         {
             self[buffer].misused = true;
         }

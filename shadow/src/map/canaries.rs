@@ -13,7 +13,7 @@
 use smallvec::SmallVec;
 
 use crate::buffer::Canary;
-use crate::{Block, Buffer, BufferRef, Placement, Shadow, Span, State, Zone};
+use crate::{Block, Buffer, BufferRef, Placement, Shadow, Span, Zone};
 
 /// How many buffers are claimed for one write.
 const BATCH: usize = 256;
@@ -27,7 +27,7 @@ pub enum Job {
     Write,
     /// Those that are armed.
     Read,
-    /// The same as a context or the process ends, when even live buffers that migrate are read.
+    /// Those that are armed, as a context or the process ends. Then even live buffers that migrate are read.
     LastRead,
 }
 
@@ -142,44 +142,44 @@ impl Shadow {
     /// write them before its call returns.
     #[must_use]
     pub fn arm(&mut self, buffer: BufferRef) -> bool {
-        let record = &mut self[buffer];
-        if record.placement == Placement::PLAIN || record.redzones == Canary::Armed {
+        let is_due =
+            |record: &&mut Buffer| record.placement != Placement::PLAIN && !record.is_armed();
+        let Some(record) = self.get_mut(buffer).filter(is_due) else {
             return false;
-        }
+        };
         record.redzones = Canary::Due;
         !self.put_off(buffer)
     }
 
-    /// For a record that was out of the map for a while.
-    pub(super) fn resume_arming(&mut self, buffer: BufferRef) {
-        if matches!(self[buffer].redzones, Canary::Due | Canary::Writing) {
-            self[buffer].redzones = Canary::Due;
+    /// For a buffer that is live again. A launch passes over the redzones of one that is being released.
+    pub(crate) fn resume_arming(&mut self, buffer: BufferRef) {
+        if self[buffer].redzones == Canary::Due {
             self.launches.due.push(buffer);
         }
     }
 
-    /// As [`arm`](Self::arm), for the poison of a freed buffer, which no work may still be using.
+    /// Makes the poison of a freed buffer due, which no work may still be using. Returns whether the
+    /// caller must write it before its call returns.
     #[must_use]
-    pub fn poison(&mut self, buffer: BufferRef) -> bool {
+    pub(crate) fn poison(&mut self, buffer: BufferRef) -> bool {
         self.make_poison_due(buffer) && !self.put_off(buffer)
     }
 
-    /// The same once a wait has covered the free. Other threads may have made that wait too, so no
-    /// launch may pass from this moment on.
-    pub(super) fn poison_before_any_launch(&mut self, buffer: BufferRef) {
+    /// Makes the poison of a buffer due once a wait has covered its free. Other threads may have made
+    /// that wait too, so no launch may pass from this moment on.
+    pub(crate) fn poison_before_any_launch(&mut self, buffer: BufferRef) {
         if self.make_poison_due(buffer) {
             self.launches.due.push(buffer);
         }
     }
 
     fn make_poison_due(&mut self, buffer: BufferRef) -> bool {
-        let fits = |it: &Buffer| self.poison_of(it).len > 0 && self.fits_quarantine(it);
-        let wanted = self.get(buffer).is_some_and(|it| {
-            it.is_allocated()
-                && it.redzones != Canary::Absent
-                && it.poison == Canary::Absent
-                && fits(it)
-        });
+        let record = &self[buffer];
+        let wanted = record.redzones != Canary::Absent
+            && record.poison == Canary::Absent
+            && record.busy_until().is_none()
+            && self.poison_of(record).len > 0
+            && self.may_quarantine(record);
         if wanted {
             self[buffer].poison = Canary::Due;
         }
@@ -191,7 +191,7 @@ impl Shadow {
         let can_wait = !self[buffer].exposed && self.is_quiet();
         if can_wait {
             let mut due = std::mem::take(&mut self.launches.due);
-            self.push_pruned(&mut due, buffer, Buffer::is_allocated);
+            self.push_pruned(&mut due, buffer, |record| record.phase().is_allocated());
             self.launches.due = due;
         }
         can_wait
@@ -199,10 +199,12 @@ impl Shadow {
 
     /// A stream of the program's is writing the redzones of a new buffer, in its own order.
     pub fn armed_in_order(&mut self, buffer: BufferRef) {
-        self[buffer].redzones = Canary::Armed;
+        if let Some(record) = self.get_mut(buffer) {
+            record.redzones = Canary::Armed;
+        }
     }
 
-    /// The same for the poison of a freed one.
+    /// A stream of the program's is writing the poison of a freed buffer, in its own order.
     pub fn poisoned_in_order(&mut self, buffer: BufferRef) {
         if let Some(record) = self.get_mut(buffer) {
             record.poison = Canary::Armed;
@@ -211,8 +213,9 @@ impl Shadow {
 
     /// Whether a freed buffer has poison that does not yet go on to its end.
     pub fn is_poisoned_in_part(&self, buffer: BufferRef) -> bool {
-        self.get(buffer)
-            .is_some_and(|it| it.state == State::Held && it.poison != Canary::Absent && !it.suspect)
+        self.get(buffer).is_some_and(|record| {
+            record.phase().is_held() && record.poison != Canary::Absent && !record.suspect
+        })
     }
 
     /// Extends such poison before the next launch. What was there must have been verified.
@@ -221,7 +224,10 @@ impl Shadow {
             let record = &mut self[buffer];
             (record.suspect, record.poison) = (true, Canary::Due);
             self.launches.due.push(buffer);
-            self.requarantine(buffer);
+            // It becomes the newest in quarantine, so that it is verified again, and late enough.
+            if self.dequeue(buffer) {
+                self.requeue(buffer);
+            }
         }
     }
 
@@ -284,9 +290,10 @@ impl Shadow {
         let epoch = self.launches.epoch;
         let record = self
             .get(buffer)
-            .filter(|it| it.is_allocated() && !it.claimed && !self.is_inherited(it))?;
+            .filter(|record| record.phase().is_allocated() && record.busy_until().is_none())
+            .filter(|record| !record.claimed && !self.is_inherited(record))?;
         let is_known = job != Job::Write && !record.exposed && record.intact_in == epoch;
-        if is_known || (job == Job::Read && record.migrates && record.state == State::Live) {
+        if is_known || (job == Job::Read && record.migrates && record.phase().is_live()) {
             return None;
         }
         let zones = Some(self.zones(record, job)).filter(|zones| !zones.is_empty())?;
@@ -341,20 +348,20 @@ impl Shadow {
     /// Notes that a kernel has been given a buffer that none had since it was last read.
     pub(super) fn note_launched(&mut self, buffer: BufferRef) {
         let mut launched = std::mem::take(&mut self.launches.launched);
-        self.push_pruned(&mut launched, buffer, |it| it.launched && it.is_allocated());
+        self.push_pruned(&mut launched, buffer, Buffer::is_launched);
         self.launches.launched = launched;
     }
 
     /// The buffers that a kernel has had since they were last read.
     pub fn launched(&mut self) -> Vec<BufferRef> {
         let mut launched = std::mem::take(&mut self.launches.launched);
-        self.prune(&mut launched, |it| it.launched && it.is_allocated());
+        self.prune(&mut launched, Buffer::is_launched);
         self.launches.launched.clone_from(&launched);
         launched
     }
 
     /// Before `list` has to grow, it loses what is no longer `wanted`.
-    fn push_pruned(
+    pub(crate) fn push_pruned(
         &self,
         list: &mut Vec<BufferRef>,
         buffer: BufferRef,
@@ -375,6 +382,10 @@ impl Shadow {
 }
 
 impl Buffer {
+    fn is_launched(&self) -> bool {
+        self.launched && self.phase().is_allocated()
+    }
+
     fn change_canaries(&mut self, from: Canary, to: Canary) {
         for canary in [&mut self.redzones, &mut self.poison] {
             if *canary == from {

@@ -93,7 +93,7 @@ impl Shadow {
             false => Span::new(block.start.saturating_sub(GAP), block.start.min(GAP)),
         };
         let nearby = self.index.overlapping(Tier::Block, window).into_iter();
-        let mut nearby = nearby.filter(|&buffer| self[buffer].is_allocated());
+        let mut nearby = nearby.filter(|&buffer| self[buffer].phase().is_allocated());
         if upwards {
             nearby.next()
         } else {
@@ -191,7 +191,7 @@ impl Shadow {
         let site = match certain {
             true => Some(kernels[0].site),
             // The record of a freed buffer names the free already.
-            false => seen_at.filter(|_| record.ended.is_none()),
+            false => seen_at.filter(|_| record.phase().is_live()),
         };
         let problem = Problem::Written {
             zone,
@@ -202,7 +202,7 @@ impl Shadow {
         };
         let scope = match record.launched {
             true => record.launch_scope,
-            false => record.ended.and(record.owner.scope()),
+            false => record.owner.scope().filter(|_| !record.phase().is_live()),
         };
         StrayWrite {
             finding: Finding {

@@ -1,10 +1,9 @@
-//! The end of a buffer: its free, and the release of its block.
+//! Whether a free is valid, and the ends of mappings.
 
 use crate::index::Tier;
-use crate::quarantine::Demand;
 use crate::{
-    BadFree, Buffer, BufferRef, Change, DeviceId, Family, Finding, Id, Memory, Owner, Problem,
-    ScopeId, Shadow, Site, Span, State,
+    Backing, BadFree, Buffer, BufferRef, DeviceId, Family, Finding, Id, Memory, Owner, Phase,
+    Problem, ScopeId, Shadow, Site, Span,
 };
 
 /// One free, as the program asked for it.
@@ -23,6 +22,7 @@ pub struct FreeCall<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
     pub span: Span,
+    pub backing: Backing,
     pub device: DeviceId,
     pub memory: Memory,
     pub family: Family,
@@ -32,6 +32,7 @@ impl Buffer {
     pub fn as_block(&self) -> Block {
         Block {
             span: self.block,
+            backing: self.backing,
             device: self.device,
             memory: self.memory,
             family: self.family,
@@ -40,9 +41,9 @@ impl Buffer {
 }
 
 impl Shadow {
-    /// Marks a buffer as freed, or says why it cannot be. It is then [`State::Held`] and the
-    /// caller's to [`admit`](Self::admit) or [`release`](Self::release); only an import that is
-    /// open more than once stays live. Also returns the record as it was before.
+    /// Begins the free of a buffer, or says why it cannot be freed. It is then [`Phase::Freeing`] and
+    /// the caller's to move on; only an import that is open more than once stays live. Also returns the
+    /// record as it was before.
     pub fn free(&mut self, call: FreeCall) -> Result<(BufferRef, Buffer), Box<Finding>> {
         self.free_in(Tier::Block, call)
     }
@@ -67,7 +68,7 @@ impl Shadow {
         let record = self[buffer].clone();
         if let Some(problem) = self.objection(&record, call) {
             // The program meant to free it. One mistake is one finding, so it is no leak as well.
-            if record.state == State::Live {
+            if record.phase() == Phase::Live {
                 self[buffer].owner = Owner::Nobody;
             }
             return refuse(problem, Some(record.describe()));
@@ -75,9 +76,7 @@ impl Shadow {
         if record.reopened > 0 {
             self[buffer].reopened -= 1;
         } else {
-            self.end(buffer, call.site);
-            self[buffer].owner = Owner::of(call.scope);
-            self.note(call.scope, buffer);
+            self.begin_free(buffer, call.site, call.scope);
         }
         Ok((buffer, record))
     }
@@ -89,7 +88,7 @@ impl Shadow {
             .and_then(|it| it.place.context);
         Some(Problem::BadFree(if call.address != record.user.start {
             BadFree::Interior
-        } else if record.state != State::Live {
+        } else if !record.phase().is_live() {
             return Some(Problem::StaleFree);
         } else if !call.accepts.contains(&record.family) {
             BadFree::WrongFamily {
@@ -106,47 +105,17 @@ impl Shadow {
         }))
     }
 
-    /// Ends the life of a buffer, and of whatever lay inside it.
-    pub(super) fn end(&mut self, buffer: BufferRef, site: Site) {
-        self.index.close(buffer);
-        let record = &mut self[buffer];
-        debug_assert_eq!(record.state, State::Live);
-        (record.state, record.ended) = (State::Held, Some(site));
-        let (origin, user) = (record.origin, record.user);
-        self.note_demand(buffer, Demand::shrink);
-        self.book(buffer, Change::Freed);
-        match Tier::of(origin) {
-            Tier::Chunk | Tier::Heap => return,
-            Tier::Mapping => self.clear(Tier::Chunk, user),
-            Tier::Block => self.clear(Tier::Mapping, user),
-        }
-        self.drop_pools_in(user);
-    }
-
-    /// Takes a free back, because the runtime refused it. `record` is the buffer as it was before.
-    pub fn revive(&mut self, record: Buffer) {
-        debug_assert_eq!(record.state, State::Live);
-        let (claimed, launched) = (false, false);
-        if let Some(buffer) = self.insert(Buffer {
-            claimed,
-            launched,
-            ..record
-        }) {
-            self.resume_arming(buffer);
-        }
-    }
-
     /// The live mappings that reach into `span`.
     pub fn mappings_in(&self, span: Span) -> Vec<BufferRef> {
         let mut mappings = self.index.overlapping(Tier::Mapping, span);
-        mappings.retain(|&mapping| self[mapping].state == State::Live);
+        mappings.retain(|&mapping| self[mapping].phase().is_live());
         mappings
     }
 
     /// Ends the part of a mapping that is in the unmapped `span`, unless the mapping has been
     /// replaced already. What lies on either side of it stays mapped.
     pub fn unmap(&mut self, mut mapping: BufferRef, span: Span, site: Site) {
-        let live = self.get(mapping).filter(|it| it.state == State::Live);
+        let live = self.get(mapping).filter(|record| record.phase().is_live());
         let Some((record, gone)) =
             live.and_then(|it| Some((it.clone(), it.user.intersection(span)?)))
         else {
@@ -171,19 +140,7 @@ impl Shadow {
             };
             mapping = part;
         }
-        self.end(mapping, site);
-        self.remember(mapping, State::Released);
-    }
-
-    /// Records that a held block goes back to the driver. This comes before the real free: after
-    /// it, another thread may be given the address at any moment. It must not be claimed.
-    pub fn release(&mut self, buffer: BufferRef) -> Option<Block> {
-        debug_assert!(!self.is_claimed(buffer));
-        let block = self
-            .get(buffer)
-            .filter(|record| record.state == State::Held)?
-            .as_block();
-        self.remember(buffer, State::Released);
-        Some(block)
+        self.begin_free(mapping, site, None);
+        self.release_at_once(mapping);
     }
 }

@@ -2,7 +2,7 @@
 //! name it. No check of an address finds that record: the heap's own records decide those.
 
 use crate::index::Tier;
-use crate::{Buffer, BufferRef, Described, DeviceId, Family, Origin, Shadow, Site, State};
+use crate::{Buffer, BufferRef, Described, DeviceId, Family, Origin, Shadow, Site};
 
 impl Shadow {
     /// The record of the live block that starts at `start`, if it has one.
@@ -25,8 +25,8 @@ impl Shadow {
 
     /// The block has been freed. A list that names it is told so when it runs again.
     pub fn free_heap_block(&mut self, buffer: BufferRef, site: Site) {
-        if let Some(record) = self.get_mut(buffer) {
-            (record.state, record.ended) = (State::Released, Some(site));
+        if self.get(buffer).is_some() {
+            self.begin_free(buffer, site, None);
             self.forget(buffer);
         }
     }

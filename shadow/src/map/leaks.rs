@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use hashbrown::HashMap;
 
 use crate::{
-    Buffer, BufferRef, Change, Described, DeviceId, Leak, Memory, Origin, Owner, Retired, ScopeId,
-    Shadow, Site, Span, State,
+    Block, Buffer, BufferRef, Described, DeviceId, Leak, Memory, Origin, Owner, Phase, Retired,
+    ScopeId, Shadow, Site, Span,
 };
 
 impl Shadow {
@@ -22,7 +22,7 @@ impl Shadow {
                 .filter(|it| it.owner == Owner::Scope(scope))
             {
                 record.owner = Owner::of(heir);
-                self.note(heir, buffer);
+                self.add_to_scope(heir, buffer);
             }
         }
         let objects = self.objects.values_mut();
@@ -31,25 +31,10 @@ impl Shadow {
         }
     }
 
-    /// The program has freed a buffer that has to stay live. It is no longer its to count or to leak.
-    pub fn set_aside(&mut self, buffer: BufferRef) {
-        self.book(buffer, Change::Freed);
-        (self[buffer].set_aside, self[buffer].owner) = (true, Owner::Nobody);
-    }
-
-    /// A live buffer stands for another allocation from now on.
-    pub fn rename(&mut self, buffer: BufferRef, site: Site, scope: Option<ScopeId>) {
-        self.book(buffer, Change::Freed);
-        let record = &mut self[buffer];
-        (record.allocated, record.owner, record.set_aside) = (site, Owner::of(scope), false);
-        self.book(buffer, Change::Allocated);
-        self.note(scope, buffer);
-    }
-
     /// The live buffers that the host can read, and that may so hold pointers.
     pub fn host_readable(&self) -> Vec<Span> {
         let is_readable = |it: &&Buffer| {
-            (it.state, it.origin) == (State::Live, Origin::Allocated) && it.memory != Memory::Device
+            it.phase().is_live() && it.origin == Origin::Allocated && it.memory != Memory::Device
         };
         let records = self.buffers.iter().flatten().filter(is_readable);
         records.map(|it| it.user).collect()
@@ -61,15 +46,14 @@ impl Shadow {
         let buffers = members.into_iter().filter_map(|buffer| self.get(buffer));
         buffers
             .chain(self.objects.values())
-            .filter(|it| it.owner == Owner::Scope(scope) && it.state == State::Live)
+            .filter(|it| it.owner == Owner::Scope(scope) && it.phase() == Phase::Live)
             .map(Buffer::describe)
             .collect()
     }
 
     /// The live buffer that `address` is in is meant to last. Returns whether there is one.
     pub fn ignore(&mut self, address: u64) -> bool {
-        let is_it =
-            |&it: &BufferRef| self[it].state == State::Live && self[it].user.contains(address);
+        let is_it = |&it: &BufferRef| self[it].phase().is_live() && self[it].user.contains(address);
         let buffer = self.innermost(address).filter(is_it);
         buffer.map(|it| self[it].owner = Owner::Nobody).is_some()
     }
@@ -98,30 +82,39 @@ impl Shadow {
         (members, leaks)
     }
 
-    /// The devices of a context end together. Their live buffers are the leaks returned, and
-    /// pointers to them are stale from now on.
-    pub fn end_devices(&mut self, devices: &[DeviceId], site: Site) -> Vec<Leak> {
-        let buffers: Vec<_> = devices.iter().flat_map(|&it| self.own(Some(it))).collect();
-        for &device in devices {
-            self.drain(Some(device));
-        }
+    /// The devices of a context end together. Their live buffers are the leaks returned, and pointers to
+    /// them are stale from now on. Also returns the blocks that only devsan can release: those that it
+    /// held, and every slot.
+    pub fn end_devices(&mut self, devices: &[DeviceId], site: Site) -> (Vec<Leak>, Vec<Block>) {
+        let buffers: Vec<_> = devices
+            .iter()
+            .flat_map(|&device| self.own(Some(device)))
+            .collect();
+        let is_devsans = |record: &&Buffer| {
+            record.phase().is_held() || (record.is_guarded() && record.phase().is_live())
+        };
+        let records = buffers.iter().map(|&buffer| &self[buffer]);
+        let blocks = records.filter(is_devsans).map(Buffer::as_block).collect();
         let mut leaks = self.leaks_among(buffers.clone());
         leaks.extend(grouped(
             self.leaked_objects(|it| devices.contains(&it.device)),
         ));
         self.drop_objects_of(devices);
         for buffer in buffers {
-            match self.get(buffer).map(|record| (record.state, record.origin)) {
+            let Some(record) = self.get_mut(buffer) else {
+                continue;
+            };
+            match record.origin {
                 // The first two stay the program's to use; the rest end with what they lie in.
-                Some((_, Origin::Registered | Origin::Global | Origin::Chunk | Origin::Mapped)) => {
-                    self.forget(buffer);
+                Origin::Registered | Origin::Global | Origin::Chunk | Origin::Mapped => {
+                    _ = self.forget(buffer)
                 }
-                Some((State::Live, _)) => {
-                    self.end(buffer, site);
-                    self.remember(buffer, State::Ended);
+                _ => {
+                    if record.phase().is_live() {
+                        record.ended = Some(site);
+                    }
+                    self.end_with_context(buffer);
                 }
-                Some((State::Held, _)) => self.remember(buffer, State::Released),
-                _ => {}
             }
         }
         for device in devices {
@@ -129,7 +122,7 @@ impl Shadow {
                 .idle(*device, self.pending.now(), &mut Retired::default());
             self.devices.remove(device);
         }
-        leaks
+        (leaks, blocks)
     }
 
     /// All the leaks that have not been reported yet.
@@ -153,7 +146,7 @@ impl Shadow {
     fn is_leak(&self, record: &Buffer) -> bool {
         // A pool cannot be freed while a chunk is out: that chunk is the leak.
         let is_busy_pool = || record.origin != Origin::Chunk && self.has_live_chunks(record.user);
-        record.state == State::Live
+        record.phase() == Phase::Live
             && record.owner != Owner::Nobody
             && !self.is_inherited(record)
             && !is_busy_pool()

@@ -5,7 +5,6 @@ mod arguments;
 mod canaries;
 mod damage;
 mod free;
-mod held;
 mod host;
 mod leaks;
 mod objects;
@@ -24,11 +23,11 @@ pub use self::damage::{Corruption, StrayWrite};
 pub use self::free::{Block, FreeCall};
 pub use self::work::Unfinished;
 use crate::index::{Tier, Writer};
+use crate::lifecycle::Lists;
 use crate::pending::Pending;
-use crate::quarantine::{Demand, Quarantine};
 use crate::{
-    Buffer, BufferRef, Change, Described, DeviceId, Heap, Id, Index, Origin, Place, ScopeId, Span,
-    State,
+    Buffer, BufferRef, Described, DeviceId, Footprint, Id, Index, Origin, Phase, Place, ScopeId,
+    Span,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -43,23 +42,21 @@ pub struct Limits {
     pub history: usize,
 }
 
-struct Device {
-    place: Place,
+pub(crate) struct Device {
+    pub place: Place,
+    pub footprint: Footprint,
     /// Of its buffers, so that the end of one context need not look at those of the others.
     entries: HashSet<u32>,
 }
 
 pub struct Shadow {
-    limits: Limits,
-    index: Writer,
+    pub(crate) limits: Limits,
+    pub(crate) index: Writer,
     /// By entry of the index.
-    buffers: Vec<Option<Buffer>>,
-    devices: HashMap<DeviceId, Device>,
+    pub(crate) buffers: Vec<Option<Buffer>>,
+    pub(crate) devices: HashMap<DeviceId, Device>,
     devices_made: u32,
-    /// By GPU, so that its contexts share one budget.
-    quarantines: HashMap<(Id, Heap), Quarantine>,
-    /// For those that are elastic.
-    demands: HashMap<(Id, Heap), Demand>,
+    pub(crate) lists: Lists,
     /// Records that only remain to explain stale pointers, oldest first.
     history: VecDeque<BufferRef>,
     history_full: bool,
@@ -71,7 +68,7 @@ pub struct Shadow {
     /// generation. With one item for each entry, even an endless scope stays bounded.
     scopes: HashMap<ScopeId, HashMap<u32, u32>>,
     launches: canaries::Launches,
-    pending: Pending,
+    pub(crate) pending: Pending,
     recordings: replay::Recordings,
     kernels: work::Names,
     /// The scope that submitted work last.
@@ -88,8 +85,7 @@ impl Shadow {
             buffers: Vec::new(),
             devices: HashMap::new(),
             devices_made: 0,
-            quarantines: HashMap::new(),
-            demands: HashMap::new(),
+            lists: Lists::default(),
             history: VecDeque::new(),
             history_full: false,
             objects: HashMap::new(),
@@ -109,10 +105,17 @@ impl Shadow {
         self.index.index.clone()
     }
 
-    pub fn attach(&mut self, place: Place) -> DeviceId {
+    pub fn attach(&mut self, place: Place, footprint: Footprint) -> DeviceId {
         self.devices_made += 1;
         let (device, entries) = (DeviceId(self.devices_made), HashSet::new());
-        self.devices.insert(device, Device { place, entries });
+        self.devices.insert(
+            device,
+            Device {
+                place,
+                footprint,
+                entries,
+            },
+        );
         device
     }
 
@@ -129,13 +132,14 @@ impl Shadow {
     /// Records a new buffer, unless it is empty or the map is full. The runtime has the last word
     /// on who owns an address, so records in its way are dropped.
     pub fn insert(&mut self, buffer: Buffer) -> Option<BufferRef> {
-        let is_forebear = |&old: &BufferRef| {
+        let is_same_block = |&old: &BufferRef| {
             let old = &self[old];
             (old.block, old.device, old.origin) == (buffer.block, buffer.device, Origin::Allocated)
-                && (old.state != State::Live && buffer.origin == Origin::Allocated)
+                && (!old.phase().is_live() && buffer.origin == Origin::Allocated)
         };
-        if let Some(old) = self.block_at(buffer.block.start).filter(is_forebear) {
-            return Some(self.succeed(old, buffer));
+        if let Some(old) = self.block_at(buffer.block.start).filter(is_same_block) {
+            self.clear(Tier::Mapping, buffer.block);
+            return Some(self.replace(old, buffer));
         }
         if buffer.user.len > 0 {
             self.clear(Tier::of(buffer.origin), buffer.block);
@@ -143,30 +147,28 @@ impl Shadow {
         self.insert_beside(buffer)
     }
 
-    /// The same for a block that has just had another buffer, which leaves the tree as it is.
-    fn succeed(&mut self, old: BufferRef, mut buffer: Buffer) -> BufferRef {
-        self.clear(Tier::Mapping, buffer.block);
+    /// Records a new buffer in the block of `old`, which is quick as it leaves the tree as it is.
+    pub(crate) fn replace(&mut self, old: BufferRef, mut buffer: Buffer) -> BufferRef {
+        self.prepare_to_forget(old);
         let new = self.index.renew(old, buffer.user);
-        self.note(buffer.owner.scope(), new);
+        self.add_to_scope(buffer.owner.scope(), new);
         buffer.forks = self.forks;
         if let Some(record) = self.buffers[new.entry as usize].replace(buffer) {
             self.recordings.outlive(old, &record);
         }
-        self.note_demand(new, Demand::grow);
-        self.book(new, Change::Allocated);
+        self.admit_record(new);
         new
     }
 
-    /// The same where nothing of its tier is in the way. What lies inside it stays.
+    /// Records a new buffer that nothing of its tier is in the way of. What lies inside it stays.
     fn insert_beside(&mut self, mut buffer: Buffer) -> Option<BufferRef> {
         if buffer.user.len == 0 || !self.has_room() {
             return None;
         }
         debug_assert!(buffer.block.covers(buffer.user) && !buffer.claimed);
         let tier = Tier::of(buffer.origin);
-        let open = (buffer.origin != Origin::Reserved).then_some(buffer.user);
-        let inserted = self.index.insert(tier, buffer.block, open);
-        self.note(buffer.owner.scope(), inserted);
+        let inserted = self.index.insert(tier, buffer.block, buffer.usable());
+        self.add_to_scope(buffer.owner.scope(), inserted);
         if let Some(device) = self.devices.get_mut(&buffer.device) {
             device.entries.insert(inserted.entry);
         }
@@ -179,8 +181,7 @@ impl Shadow {
         self.buffers
             .resize_with(self.buffers.len().max(entry + 1), || None);
         self.buffers[entry] = Some(buffer);
-        self.note_demand(inserted, Demand::grow);
-        self.book(inserted, Change::Allocated);
+        self.admit_record(inserted);
         Some(inserted)
     }
 
@@ -189,7 +190,7 @@ impl Shadow {
         let mut owners = self
             .index
             .overlapping(Tier::of(buffer.origin), buffer.block);
-        owners.retain(|&old| self[old].is_allocated());
+        owners.retain(|&old| self[old].phase().is_allocated());
         match (buffer.origin, &owners[..]) {
             (Origin::Reserved | Origin::Mapped, _) | (_, []) => drop(self.insert(buffer)),
             (origin, &[old]) if (self[old].origin, self[old].user) == (origin, buffer.user) => {
@@ -227,6 +228,10 @@ impl Shadow {
         self.buffers[buffer.entry as usize]
             .as_mut()
             .filter(|_| current)
+    }
+
+    pub fn phase_of(&self, buffer: BufferRef) -> Option<Phase> {
+        self.get(buffer).map(Buffer::phase)
     }
 
     fn is_current(&self, buffer: BufferRef) -> bool {
@@ -268,7 +273,7 @@ impl Shadow {
     /// quarantine are the parent's to check.
     pub fn forked(&mut self) {
         self.forks = self.forks.wrapping_add(1);
-        self.quarantines.clear();
+        self.clear_lists();
         self.books.iter_mut().for_each(|books| books.forked());
         self.launches = canaries::Launches::default();
         self.pending = Pending::default();
@@ -294,12 +299,12 @@ impl Shadow {
 
     /// Drops a record that is history, because its address has a new owner.
     pub fn forget_history(&mut self, buffer: BufferRef) {
-        if self.get(buffer).is_some_and(|it| !it.is_allocated()) {
+        if matches!(self.phase_of(buffer), Some(Phase::Released | Phase::Ended)) {
             self.forget(buffer);
         }
     }
 
-    /// The same for all the history that reaches into `span`.
+    /// Drops all the history that reaches into `span`, because that has a new owner.
     pub fn forget_history_in(&mut self, span: Span) {
         for buffer in self.index.overlapping(Tier::Block, span) {
             self.forget_history(buffer);
@@ -308,10 +313,8 @@ impl Shadow {
 
     /// Drops a record, if it is still there.
     fn forget(&mut self, buffer: BufferRef) -> Option<Buffer> {
-        if self.get(buffer)?.state == State::Live {
-            self.note_demand(buffer, Demand::shrink);
-            self.book(buffer, Change::Freed);
-        }
+        self.get(buffer)?;
+        self.prepare_to_forget(buffer);
         let record = self.buffers[buffer.entry as usize].take()?;
         self.index.remove(Tier::of(record.origin), buffer);
         if let Some(device) = self.devices.get_mut(&record.device) {
@@ -319,6 +322,25 @@ impl Shadow {
         }
         self.recordings.outlive(buffer, &record);
         Some(record)
+    }
+
+    fn prepare_to_forget(&mut self, buffer: BufferRef) {
+        // Its address has a new owner, so the free has succeeded, though its thread has yet to say so.
+        if self[buffer].phase() == Phase::Releasing {
+            self.forget_contents(buffer);
+        }
+        self.dismiss_record(buffer);
+    }
+
+    /// Drops the mappings, chunks and pools that lay inside a buffer whose free has taken effect.
+    pub(crate) fn forget_contents(&mut self, buffer: BufferRef) {
+        let Buffer { origin, user, .. } = self[buffer];
+        match Tier::of(origin) {
+            Tier::Chunk | Tier::Heap => return,
+            Tier::Mapping => self.clear(Tier::Chunk, user),
+            Tier::Block => self.clear(Tier::Mapping, user),
+        }
+        self.drop_pools_in(user);
     }
 
     /// Drops the records of `tier`, and of the tiers inside it, that reach into `span`.
@@ -330,9 +352,8 @@ impl Shadow {
         }
     }
 
-    /// Turns a record into history.
-    fn remember(&mut self, buffer: BufferRef, state: State) {
-        self[buffer].state = state;
+    /// This may drop the oldest record there.
+    pub(crate) fn add_to_history(&mut self, buffer: BufferRef) {
         self.history.push_back(buffer);
         if self.history.len() > self.limits.history
             && let Some(oldest) = self.history.pop_front()
@@ -342,7 +363,7 @@ impl Shadow {
         }
     }
 
-    fn note(&mut self, scope: Option<ScopeId>, buffer: BufferRef) {
+    pub(crate) fn add_to_scope(&mut self, scope: Option<ScopeId>, buffer: BufferRef) {
         if let Some(members) = scope.and_then(|scope| self.scopes.get_mut(&scope)) {
             members.insert(buffer.entry, buffer.generation);
         }

@@ -3,7 +3,6 @@
 use crate::index::Tier;
 use crate::{
     Buffer, DeviceId, Family, Finding, FreeCall, Leak, Origin, Owner, ScopeId, Shadow, Site, Span,
-    State,
 };
 
 const CHUNKS: Family = Family(&"devsan_pool_free");
@@ -22,7 +21,7 @@ impl Shadow {
             .index
             .find(Tier::Chunk, span.start)
             .map(|chunk| self[chunk].clone());
-        let chunk = chunk.filter(|chunk| chunk.state == State::Live && chunk.user.covers(span));
+        let chunk = chunk.filter(|chunk| chunk.phase().is_live() && chunk.user.covers(span));
         self.clear(Tier::Chunk, span);
         // A pool outlives the test that happened to make it grow.
         if let Some(buffer) = self.block_at(span.start)
@@ -81,7 +80,7 @@ impl Shadow {
             scope,
         };
         let (chunk, _) = self.free_in(Tier::Chunk, call)?;
-        self.release(chunk);
+        self.release_at_once(chunk);
         Ok(())
     }
 
@@ -95,7 +94,7 @@ impl Shadow {
         let chunks = self.index.overlapping(Tier::Chunk, span);
         chunks
             .into_iter()
-            .any(|chunk| self[chunk].state == State::Live)
+            .any(|chunk| self[chunk].phase().is_live())
     }
 
     pub(super) fn drop_pools_in(&mut self, span: Span) {

@@ -3,8 +3,7 @@
 use hashbrown::{HashMap, HashSet};
 
 use crate::{
-    Buffer, BufferRef, Described, Finding, Id, Origin, Problem, Shadow, Site, State, Step, Use,
-    Work,
+    Buffer, BufferRef, Described, Finding, Id, Origin, Problem, Shadow, Site, Step, Use, Work,
 };
 
 #[derive(Default)]
@@ -23,7 +22,7 @@ impl Recordings {
     /// a list to find it there, so only allocations count.
     pub fn outlive(&mut self, buffer: BufferRef, record: &Buffer) {
         let is_allocation = matches!(record.origin, Origin::Allocated | Origin::Heap);
-        if self.steps == 0 || !is_allocation || record.state == State::Live {
+        if self.steps == 0 || !is_allocation || record.phase().is_live() {
             return;
         }
         self.gone.insert(buffer, record.describe());
@@ -76,7 +75,7 @@ impl Shadow {
     /// The recorded commands of `list` whose buffers have ended since.
     pub fn check_replay(&self, list: Id, site: Site) -> Vec<Finding> {
         self.stale_commands(list, site, |buffer| match self.get(buffer) {
-            Some(record) => (record.state != State::Live).then(|| record.describe()),
+            Some(record) => (!record.phase().is_live()).then(|| record.describe()),
             None => self.recordings.gone.get(&buffer).copied(),
         })
     }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use hashbrown::HashSet;
+
+use crate::index::Tier;
 use crate::{
-    Account, Buffer, BufferRef, Change, DeviceId, Location, Memory, Origin, Shadow, State,
-    Statement,
+    Account, Buffer, BufferRef, Change, DeviceId, Location, Memory, Origin, Phase, SLAB, Shadow,
+    Span, Statement,
 };
 
 /// Tells the time, in any unit.
@@ -27,7 +30,7 @@ pub struct Usage {
 pub struct Inventory {
     /// Of the live buffers, with no history.
     pub live: Account,
-    /// What their blocks take beyond them.
+    /// What their blocks take beyond them, with the driver's rounding.
     pub padding: u64,
     /// Freed blocks that the driver has not got back.
     pub quarantine: u64,
@@ -53,7 +56,7 @@ impl Shadow {
 
     /// For a record that has just become live, or is about to stop being so.
     #[inline]
-    pub(super) fn book(&mut self, buffer: BufferRef, change: fn(u64) -> Change) {
+    pub(crate) fn book(&mut self, buffer: BufferRef, change: fn(u64) -> Change) {
         if self.books.is_some() {
             self.book_record(&self[buffer].clone(), change);
         }
@@ -61,7 +64,7 @@ impl Shadow {
 
     #[inline(never)]
     pub(super) fn book_record(&mut self, record: &Buffer, change: fn(u64) -> Change) {
-        let location = self.taken_by(record).filter(|_| !record.set_aside);
+        let location = self.taken_by(record);
         if let Some((location, books)) = location.zip(self.books.as_mut()) {
             let account = books.accounts.entry(location).or_default();
             account.book(record.allocated, change(record.user.len), (books.clock)());
@@ -103,19 +106,64 @@ impl Shadow {
         Some(Usage { time, statements })
     }
 
+    /// The freed blocks that are `wanted`, and that their drivers have yet to get back. This looks at
+    /// every record.
+    pub fn withheld(&self, wanted: impl Fn(&Buffer) -> bool) -> Vec<BufferRef> {
+        let is_withheld = |record: &Buffer| {
+            let is_out = record.phase().is_held() || record.phase() == Phase::Releasing;
+            is_out
+                && record.origin == Origin::Allocated
+                && !self.is_inherited(record)
+                && wanted(record)
+        };
+        let records = self.buffers.iter().zip(0..);
+        let found = records.filter(|(record, _)| record.as_ref().is_some_and(is_withheld));
+        found.map(|(_, entry)| self.index.current(entry)).collect()
+    }
+
+    /// The memory that the GPU of `device` would get back if nothing were withheld. Its driver keeps a
+    /// slab that a live buffer has a part of.
+    pub fn reclaimable(&self, device: DeviceId) -> u64 {
+        let location = self.location(device, Memory::Device);
+        let can_go = |record: &Buffer| {
+            !matches!(record.phase(), Phase::AwaitingWork | Phase::Releasing)
+                && record.memory == Memory::Device
+                && self.location(record.device, record.memory) == location
+        };
+        let (mut mapped, mut slabs) = (0, HashSet::new());
+        for record in self.withheld(can_go).into_iter().map(|block| &self[block]) {
+            match record.is_guarded() {
+                true => mapped += record.footprint().len,
+                false => slabs.extend(record.block.start / SLAB..=record.block.last() / SLAB),
+            }
+        }
+        let is_unused = |&slab: &u64| {
+            let blocks = self
+                .index
+                .overlapping(Tier::Block, Span::new(slab * SLAB, SLAB));
+            blocks.iter().all(|&block| !self[block].phase().is_live())
+        };
+        slabs.into_iter().filter(is_unused).count() as u64 * SLAB + mapped
+    }
+
     /// It needs no books, but looks at every record.
     pub fn inventory(&self) -> BTreeMap<Location, Inventory> {
         let mut all = BTreeMap::<_, Inventory>::new();
         let records = self.buffers.iter().flatten().chain(self.objects.values());
-        for record in records.filter(|it| it.is_allocated()) {
+        for record in records.filter(|record| record.phase().is_allocated()) {
             let Some(location) = self.taken_by(record) else {
                 continue;
             };
             let (inventory, footprint) = (all.entry(location).or_default(), record.footprint().len);
-            if record.state == State::Live {
+            if record.phase().is_live() {
                 let change = Change::Allocated(record.user.len);
                 inventory.live.book(record.allocated, change, 0);
-                inventory.padding += footprint - record.user.len;
+                inventory.padding += match self.devices.get(&record.device) {
+                    Some(device) if record.memory != Memory::Host && !record.is_guarded() => {
+                        (device.footprint)(footprint) - (device.footprint)(record.user.len)
+                    }
+                    _ => footprint - record.user.len,
+                };
             } else {
                 inventory.quarantine += footprint;
             }

@@ -100,7 +100,8 @@ impl Shadow {
     fn compact(&mut self) {
         let matters = |buffer: BufferRef| {
             let record = self.buffers[buffer.entry as usize].as_ref();
-            record.is_some_and(|it| it.is_allocated()) && self.index.current(buffer.entry) == buffer
+            record.is_some_and(|record| record.phase().is_allocated())
+                && self.index.current(buffer.entry) == buffer
         };
         self.pending.compact(matters);
     }
@@ -137,26 +138,18 @@ impl Shadow {
                     role: Role::Indirect,
                 }));
             }
-            self.note(scope, buffer);
+            self.add_to_scope(scope, buffer);
         }
     }
 
     /// The host has seen `marker` reached, by a call that began at `began`.
     pub fn reached(&mut self, marker: Marker, began: Time, retired: &mut Retired) {
         self.pending.reached(marker, began, retired);
-        self.poison_retired(retired);
     }
 
     /// The host has waited for all that a device was given up to `began`.
     pub fn idle(&mut self, device: DeviceId, began: Time, retired: &mut Retired) {
         self.pending.idle(device, began, retired);
-        self.poison_retired(retired);
-    }
-
-    fn poison_retired(&mut self, retired: &Retired) {
-        for &buffer in &retired.frees {
-            self.poison_before_any_launch(buffer);
-        }
     }
 
     /// `marker` is being reset, reused or destroyed.
@@ -216,10 +209,6 @@ impl Shadow {
         }
     }
 
-    pub fn is_pending(&self, lane: Lane) -> bool {
-        self.pending.is_pending(lane)
-    }
-
     /// Those with pending work.
     pub fn lanes(&self) -> Vec<Lane> {
         self.pending.lanes().collect()
@@ -239,15 +228,18 @@ impl Shadow {
         self.pending.users(buffer)
     }
 
-    /// Has a freed buffer [retired](Retired::frees) with the work that may use it. Returns the
-    /// lanes of that work, with `None` for one that cannot be asked about.
-    pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Option<Lane>> {
-        self.pending.await_uses(buffer)
-    }
-
-    /// Has a freed buffer retired with the step that was just submitted to `lane`.
-    pub fn await_lane(&mut self, buffer: BufferRef, lane: Lane) {
-        self.pending.await_lane(buffer, lane);
+    /// The lanes whose work a blocking release on `device` would wait for, and which either have steps
+    /// from before `began` or may stall. Each comes with whether it may, and is `None` if it is gone.
+    pub fn lanes_beside(&self, device: DeviceId, began: Time) -> Vec<(Option<Lane>, bool)> {
+        let place_of = |device| Some(self.devices.get(&device)?.place);
+        let is_beside = |other| {
+            place_of(device)
+                .zip(place_of(other))
+                .is_some_and(|(own, other)| {
+                    own.gpu == other.gpu && own.context.is_none_or(|_| own.context == other.context)
+                })
+        };
+        self.pending.unfinished_lanes(is_beside, began).collect()
     }
 
     /// The last work given to a device that nobody has seen finish, most recent first. If it has none,

@@ -100,6 +100,8 @@ pub struct Retired {
     pub incomplete: bool,
     /// Freed buffers that no work can use any more.
     pub frees: Vec<BufferRef>,
+    /// The lanes that have got further.
+    pub lanes: SmallVec<[Lane; 2]>,
 }
 
 #[derive(Default)]
@@ -241,6 +243,7 @@ impl Pending {
             let Some(log) = self.logs.get_mut(&id) else {
                 continue;
             };
+            retired.lanes.extend(log.lane);
             while let Some(entry) = log.entries.pop_front_if(|entry| entry.time <= end) {
                 let is_marked = |marker| {
                     self.marks
@@ -375,8 +378,8 @@ impl Pending {
         }
     }
 
-    /// Ends a log. Its kernels may still be running and its frees are not over, so both move to
-    /// where only a wait for the whole device retires them.
+    /// Ends a log. Its kernels may still be running, it may still be held, and its frees are not over.
+    /// So those move to where only a wait for the whole device retires them.
     fn abandon(&mut self, id: LogId) {
         let log = self.close(id);
         self.running -= usize::from(log.last_kernel != 0);
@@ -388,7 +391,7 @@ impl Pending {
             }
             kept.extend(entry.step.is_launch().then_some(entry.step));
         }
-        if log.last_kernel == 0 && log.frees.is_empty() {
+        if log.last_kernel == 0 && log.last_hold == 0 && log.frees.is_empty() {
             return;
         }
         let heir = LogId::abandoned(id.0);

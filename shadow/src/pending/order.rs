@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 
 use super::{LastWork, LogId, Pending, Time};
-use crate::{BufferRef, Lane, Step};
+use crate::{BufferRef, DeviceId, Lane, Step};
 
 impl Pending {
     /// The last work on `buffer` of each lane that the next step of `lane` surely does not wait for.
@@ -55,13 +55,24 @@ impl Pending {
         self.lanes.keys().copied()
     }
 
-    pub fn is_pending(&self, lane: Lane) -> bool {
-        self.lanes.contains_key(&lane)
+    /// The lanes of the `chosen` devices that have steps from before `began`, or that may stall because
+    /// they wait for the host. Each comes with whether it may.
+    pub fn unfinished_lanes(
+        &self,
+        chosen: impl Fn(DeviceId) -> bool,
+        began: Time,
+    ) -> impl Iterator<Item = (Option<Lane>, bool)> {
+        let logs = self.logs.iter().filter(move |(id, _)| chosen(id.0));
+        logs.filter_map(move |(_, log)| {
+            let first = log.entries.front()?.time;
+            let may_stall = log.last_hold != 0 || log.unprovable >= first;
+            (first <= began || may_stall).then_some((log.lane, may_stall))
+        })
     }
 
     /// Whether no other lane has pending work.
     pub fn is_alone(&self, lane: Lane) -> bool {
-        self.logs.len() == usize::from(self.is_pending(lane))
+        self.logs.len() == usize::from(self.lanes.contains_key(&lane))
     }
 
     /// Whether a lane has a step that can take long.

@@ -173,18 +173,12 @@ impl Pending {
     /// with `None` for one that cannot be asked about.
     pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Option<Lane>> {
         let ends = self.last_possible_uses(buffer).into_iter();
-        ends.map(|end| self.await_step(buffer, end)).collect()
-    }
-
-    /// Has a freed buffer retired with the last step of a lane, which must be pending.
-    pub fn await_lane(&mut self, buffer: BufferRef, lane: Lane) {
-        let id = self.lanes[&lane];
-        self.await_step(buffer, (id, self.logs[&id].last()));
-    }
-
-    fn await_step(&mut self, buffer: BufferRef, (id, time): Position) -> Option<Lane> {
-        let log = self.logs.get_mut(&id).expect("an open log");
-        *self.awaited.entry(buffer).or_default() += usize::from(log.frees.insert((time, buffer)));
-        log.lane
+        let await_step = |(id, time): Position| {
+            let log = self.logs.get_mut(&id).expect("an open log");
+            *self.awaited.entry(buffer).or_default() +=
+                usize::from(log.frees.insert((time, buffer)));
+            log.lane
+        };
+        ends.map(await_step).collect()
     }
 }

@@ -3,13 +3,13 @@
 use std::num::NonZeroU32;
 
 use devsan_shadow::{
-    BufferRef, DeviceId, Heap, Kind, Limits, Located, Origin, PAGE, Place, Role, Shadow, Span,
-    SpareKey, State,
+    BufferRef, CacheKey, DeviceId, Fit, Heap, Kind, Limits, Located, Origin, PAGE, Place, Role,
+    Shadow, Span,
 };
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use crate::{LIMITS, PLACE, buffer, free_call, shadow_with_device, site};
+use crate::{LIMITS, PLACE, buffer, free_call, release, shadow_with_device, site};
 
 const BUDGET: u64 = 16 * PAGE;
 
@@ -72,6 +72,34 @@ fn action() -> impl Strategy<Value = Action> {
             .prop_map(|(which, from_end, offset, len)| Action::Check { which, from_end, offset, len }),
         1 => Just(Action::Restart),
     ]
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Live,
+    Held,
+    Released,
+    Ended,
+}
+
+/// Puts a freed buffer in quarantine, and does what that makes due. Returns the blocks released.
+fn hold(shadow: &mut Shadow, freed: BufferRef) -> Vec<BufferRef> {
+    let mut actions = shadow.hold(freed);
+    actions
+        .release
+        .extend(shadow.evicted(&actions.evict, true).release);
+    actions
+        .release
+        .iter()
+        .for_each(|&buffer| release(shadow, buffer));
+    shadow.assert_consistent();
+    actions.release
+}
+
+/// What the quarantine and the cache take of their budget.
+fn withheld_bytes(shadow: &Shadow) -> u64 {
+    let blocks = shadow.withheld(|_| true).into_iter();
+    blocks.map(|block| shadow[block].block.len.max(PAGE)).sum()
 }
 
 struct Record {
@@ -152,15 +180,14 @@ impl Pair {
             return named.for_each(|it| it.is_excused = true);
         };
         self.set_state(freed, State::Held);
-        let fits = self.shadow.fits_quarantine(&self.shadow[freed]);
-        let leaving = self.shadow.admit(freed);
+        let fits = self.shadow.may_quarantine(&self.shadow[freed]);
+        let leaving = hold(&mut self.shadow, freed);
         assert!(if fits {
             !leaving.contains(&freed)
         } else {
             leaving == [freed]
         });
         for buffer in leaving {
-            assert!(self.shadow.release(buffer).is_some());
             self.set_state(buffer, State::Released);
         }
         let held = self
@@ -168,7 +195,7 @@ impl Pair {
             .iter()
             .filter(|record| record.state == State::Held);
         let held: u64 = held.map(|record| record.block.len.max(PAGE)).sum();
-        assert_eq!(self.shadow.held_bytes(self.device), held);
+        assert_eq!(withheld_bytes(&self.shadow), held);
         assert!(held <= BUDGET);
     }
 
@@ -222,7 +249,7 @@ impl Pair {
     }
 
     fn restart(&mut self) {
-        let leaks = self.shadow.end_devices(&[self.device], site(0));
+        let (leaks, _) = self.shadow.end_devices(&[self.device], site(0));
         let live = self
             .model
             .iter()
@@ -239,7 +266,7 @@ impl Pair {
             };
         }
         assert_eq!(self.shadow.leaks(), []);
-        self.device = self.shadow.attach(crate::PLACE);
+        self.device = self.shadow.attach(PLACE, |len| len);
     }
 }
 
@@ -278,7 +305,7 @@ fn history_is_bounded_and_says_so() {
         assert!(!shadow.history_full());
         shadow.insert(buffer(Span::new(start, 8), device, Origin::Allocated));
         let (freed, _) = shadow.free(free_call(start)).unwrap();
-        shadow.release(freed);
+        release(&mut shadow, freed);
     }
     assert!(shadow.history_full());
     assert_eq!(
@@ -292,7 +319,7 @@ fn history_is_bounded_and_says_so() {
 }
 
 #[test]
-fn spares_stay_within_the_budget_and_come_back_oldest_first() {
+fn cached_blocks_stay_within_the_budget_and_come_back_oldest_first() {
     let (mut shadow, device) = shadow_with_device(Limits {
         quarantine: BUDGET,
         ..LIMITS
@@ -303,25 +330,23 @@ fn spares_stay_within_the_budget_and_come_back_oldest_first() {
         new.class = Some(class);
         shadow.insert(new);
         let (freed, _) = shadow.free(free_call(page * PAGE)).unwrap();
-        for leaving in shadow.admit(freed) {
-            assert!(shadow.keep_spare(leaving, 0));
-        }
-        while let Some(excess) = shadow.excess_spare(device) {
-            shadow.release(excess);
-        }
-        assert!(shadow.held_bytes(device) <= BUDGET);
+        hold(&mut shadow, freed);
+        assert!(withheld_bytes(&shadow) <= BUDGET);
     }
-    let mut take = |size, stream| {
-        let key = SpareKey {
+    let find = |len, class| {
+        let key = CacheKey {
             device,
             class,
-            size,
-            stream,
+            is_guarded: false,
+            len,
+            stream: None,
         };
-        shadow.take_spare(key).map(|it| it.1.user.start)
+        shadow
+            .find_cached(key, len, Fit::SameSize)
+            .map(|block| shadow[block].user.start)
     };
     assert_eq!(
-        [take(9, 0), take(8, 1), take(8, 0)],
+        [find(9, class), find(8, NonZeroU32::MAX), find(8, class)],
         [None, None, Some(25 * PAGE)]
     );
 }
@@ -334,37 +359,37 @@ fn an_elastic_quarantine_recycles_a_loop_that_is_larger_than_its_budget() {
         is_elastic: true,
         ..LIMITS
     });
-    let device = shadow.attach(Place {
-        heap: Heap::Ordered,
-        ..PLACE
-    });
-    let key = SpareKey {
+    let device = shadow.attach(
+        Place {
+            heap: Heap::Ordered,
+            ..PLACE
+        },
+        |len| len,
+    );
+    let key = CacheKey {
         device,
         class: NonZeroU32::MIN,
-        size: PAGE,
-        stream: 1,
+        is_guarded: false,
+        len: PAGE,
+        stream: None,
     };
     let mut made = 0;
     for _ in 0..20 {
         let allocate = |_| {
-            let start = shadow.take_spare(key).map_or_else(
-                || {
-                    made += 1;
-                    made * PAGE
-                },
-                |it| it.1.user.start,
-            );
+            let cached = shadow.find_cached(key, PAGE, Fit::SameSize);
+            made += u64::from(cached.is_none());
+            let start = cached.map_or(made * PAGE, |block| shadow[block].user.start);
             let mut new = buffer(Span::new(start, PAGE), device, Origin::Allocated);
             new.class = Some(key.class);
-            shadow.insert(new);
+            match cached {
+                Some(old) => shadow.reuse(old, new),
+                None => shadow.insert(new).unwrap(),
+            };
             start
         };
         for start in (0..BUFFERS).map(allocate).collect::<Vec<_>>() {
             let (freed, _) = shadow.free(free_call(start)).unwrap();
-            for leaving in shadow.admit(freed) {
-                assert!(shadow.keep_spare(leaving, key.stream));
-            }
-            assert_eq!(shadow.excess_spare(device), None);
+            assert_eq!(hold(&mut shadow, freed), []);
         }
     }
     assert!(

@@ -10,8 +10,8 @@ mod pools;
 mod readers;
 
 use devsan_shadow::{
-    Buffer, DeviceId, Family, FreeCall, Heap, Id, Limits, Origin, Place, RuntimeId, Shadow, Site,
-    Span, StackId,
+    Buffer, BufferRef, DeviceId, Family, FreeCall, Heap, Id, Limits, Origin, Place, RuntimeId,
+    Shadow, Site, Span, StackId,
 };
 use proptest::test_runner::{Config, RngSeed};
 
@@ -57,12 +57,18 @@ fn site(stack: u32) -> Site {
 
 fn shadow_with_device(limits: Limits) -> (Shadow, DeviceId) {
     let mut shadow = Shadow::new(limits);
-    let device = shadow.attach(PLACE);
+    let device = shadow.attach(PLACE, |len| len);
     (shadow, device)
 }
 
 fn buffer(user: Span, device: DeviceId, origin: Origin) -> Buffer {
     Buffer::new(user, device, origin, FAMILY, site(0))
+}
+
+/// Gives a block straight back, as the checker does with one that it does not hold.
+fn release(shadow: &mut Shadow, buffer: BufferRef) {
+    assert!(shadow.begin_release(buffer).is_some());
+    shadow.released(buffer);
 }
 
 fn free_call(address: u64) -> FreeCall<'static> {

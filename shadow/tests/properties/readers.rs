@@ -30,7 +30,7 @@ fn a_reader_is_right_or_unsure_while_the_tree_is_rebuilt_around_it() {
             let neighbour = Span::new(steady.start ^ 1 << (4 + round % 60), 16);
             shadow.insert(buffer(neighbour, device, Origin::Allocated));
             let (freed, _) = shadow.free(free_call(neighbour.start)).unwrap();
-            shadow.release(freed);
+            crate::release(&mut shadow, freed);
         }
         done.store(true, Relaxed);
     });

@@ -79,6 +79,9 @@ options! {
     /// Put a redzone before each buffer. Without it a buffer keeps the driver's base address, which
     /// processes that import it unchecked need.
     front_redzone: bool = "1";
+    /// The most MiB that redzones may add on each GPU, with the driver's rounding, if not a sixteenth
+    /// of its memory. Buffers beyond that get only the redzone that costs nothing.
+    padding_mb: Option<u64> = "";
     /// End each device buffer at an unmapped page (back), or start it at one (front), so that a
     /// kernel that reads or writes there faults.
     guard_pages: GuardPages = "off";

@@ -127,6 +127,9 @@ pub struct Totals {
     /// The allocations that got guard pages.
     #[serde(default, skip_serializing_if = "is_none")]
     pub guarded: u64,
+    /// The allocations that got less padding, as `padding_mb` was used up.
+    #[serde(default, skip_serializing_if = "is_none")]
+    pub over_budget: u64,
 }
 
 fn is_none(count: &u64) -> bool {
@@ -145,6 +148,7 @@ impl Totals {
             copies: operation(self.copies, other.copies),
             other_calls: operation(self.other_calls, other.other_calls),
             guarded: operation(self.guarded, other.guarded),
+            over_budget: operation(self.over_budget, other.over_budget),
         }
     }
 }

@@ -3,18 +3,12 @@
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{
-    Buffer, DeviceId, Family, Id, Memory, Origin, PAGE, Pattern, Placement, Site, Span, SpareKey,
-};
+use devsan_shadow::{Buffer, DeviceId, Family, Id, Memory, Origin, PAGE, Pattern, Placement, Span};
 
+use super::backing::{Allocation, Placed};
 use super::device::{Attached, whereabouts};
-use super::ordered::Order;
 use super::{Call, Checker, Code, Counter, Stream};
 use crate::options::CheckAt;
-
-/// Drivers align a buffer of this size to a page of the GPU, and RDMA code rounds down to those.
-const LARGE: u64 = 1 << 20;
-const GPU_PAGE: u64 = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -95,104 +89,59 @@ impl Checker {
             }
             return real(size);
         };
-        let pool = state.pools.traits(request.pool);
-        request.pad &= !pool.is_exact;
-        let order = request.stream.map(|stream| Order {
-            stream,
-            serial: state.ordered.serial(stream.lane()),
-        });
-        if let Some(handle) = request.pool.filter(|_| order.is_some() && request.pad) {
-            request.class = Some(state.pools.class(handle));
-        }
-        let stream = order.map_or(0, |it| it.serial);
-        let key = (request.class).map(|class| SpareKey {
-            device,
-            class,
-            size,
-            stream,
-        });
-        let spare = key.and_then(|key| state.shadow.take_spare(key));
-        let behind = spare
-            .as_ref()
-            .filter(|_| order.is_some())
-            .and_then(|&(old, _)| {
-                state.pools.released(old);
-                state.ordered.fences.remove(old)
-            });
+        let pool = request.pool.map(|handle| state.pool(handle));
+        let stream = request
+            .stream
+            .map(|stream| state.timelines.identify(stream));
         drop(state);
 
-        let mut buffer = match spare {
-            Some((_, spare)) => spare.reuse(site),
-            None => match self.guard(&attached, &request, (site, stream)) {
-                Some(guarded) => guarded,
-                None => self
-                    .obtain(&request, site, real)
-                    .inspect_err(|&error| self.failed(error, Some((call, &request))))?,
-            },
-        };
-        self.count_if_guarded(&buffer);
+        let is_exact = pool.is_some_and(|(_, traits)| traits.is_exact);
+        request.pad &= !is_exact;
+        if let Some((pool, _)) = pool.filter(|_| stream.is_some() && request.pad) {
+            request.class = Some(pool.0);
+        }
         let is_announced = request.memory == Memory::Device
-            && attached.device.announces_launches()
+            && attached.capabilities.announces_launches
             && self.is_trusted(attached.place);
+        let mut template = Buffer::new(
+            Span::default(),
+            device,
+            Origin::Allocated,
+            request.family,
+            site,
+        )
+        .in_scope(call.scope());
+        (template.memory, template.migrates) = (request.memory, request.migrates);
+        (template.pool, template.holdable) = (pool.map(|(pool, _)| pool), !is_exact);
         // Whoever sets `check_at` is hunting a writer, which may be one that no hook sees.
-        buffer.exposed = !is_announced || self.check_at != CheckAt::Free;
-        buffer.migrates = request.migrates;
-        buffer.holdable &= !pool.is_exact;
-        let address = buffer.user.start;
-        let buffer = buffer.in_scope(call.scope());
-        match order {
-            Some(order) => self.adopt_in_order(call, &attached, (buffer, behind), &request, order),
-            None => self.adopt_at_once(&attached, buffer, request.pad),
+        template.exposed = !is_announced || self.check_at != CheckAt::Free;
+        let allocation = Allocation {
+            request,
+            attached: &attached,
+            stream: stream.map(|stream| stream.id),
+            template,
+        };
+        let placed = match self.place_in_slot(&allocation) {
+            Some(placed) => placed,
+            None => (self.place_in_block(&allocation, real))
+                .inspect_err(|&error| self.note_failure(error, Some((call, &request))))?,
+        };
+
+        let address = placed.1.user.start;
+        let fills_with_nans = request.pad
+            && self.nan_fill.load(Relaxed)
+            && self.has_canaries(&attached, request.memory);
+        match stream {
+            Some(stream) => {
+                self.initialize_in_order(call, &attached, placed, stream, fills_with_nans)
+            }
+            None => self.initialize(&attached, placed, fills_with_nans),
         }
         Ok(address)
     }
 
-    /// A new buffer and its block. This is where its placement is chosen: padded if at all possible.
-    fn obtain<E: Code>(
-        &self,
-        &Request {
-            device,
-            memory,
-            family,
-            size,
-            align,
-            granted,
-            pad,
-            class,
-            ..
-        }: &Request,
-        site: Site,
-        real: &mut dyn FnMut(u64) -> Result<u64, E>,
-    ) -> Result<Buffer, E> {
-        let wanted = pad && self.padding.back > 0 && (align == 0 || align.is_power_of_two());
-        let align = if size >= LARGE {
-            align.max(GPU_PAGE)
-        } else {
-            align
-        };
-        let len = self
-            .padding
-            .block_size(size, align, granted)
-            .filter(|_| wanted);
-        let padded = len.and_then(|len| Some(Span::new(self.retrying(|| real(len)).ok()?, len)));
-        let (block, (user, placement)) = match padded {
-            Some(block) => (block, self.padding.place(block, size, align)),
-            None => {
-                let block = Span::new(self.retrying(|| real(size))?, size);
-                if wanted {
-                    self.warn("a buffer did not fit with its redzones, so writes around it are not checked");
-                }
-                (block, (block, Placement::PLAIN))
-            }
-        };
-        let mut buffer = Buffer::new(user, device, Origin::Allocated, family, site);
-        (buffer.block, buffer.placement, buffer.memory, buffer.class) =
-            (block, placement, memory, class);
-        Ok(buffer)
-    }
-
-    fn adopt_at_once(&self, attached: &Attached, record: Buffer, may_fill: bool) {
-        let (memory, user) = (record.memory, record.user);
+    /// Writes the redzones of a new buffer, or leaves them for the next launch, and writes its NaNs.
+    fn initialize(&self, attached: &Attached, (buffer, record): Placed, fills_with_nans: bool) {
         let trial = || match record.migrates {
             true => attached.enter(|| attached.device.scratch())?,
             false => Some(record.redzones().last()?.1),
@@ -200,23 +149,17 @@ impl Checker {
         // SAFETY: the span is devsan's own, or in a block that the program has yet to be given.
         let keeps_canaries =
             || trial().is_some_and(|span| unsafe { self.passes_round_trip(attached, span) });
-        let can_arm =
-            self.can_arm(attached, &record) && (memory == Memory::Host || keeps_canaries());
-        if may_fill && self.nan_fill.load(Relaxed) && self.has_canaries(attached, memory) {
-            let memory = whereabouts(record.block, memory, record.migrates);
+        let arms = !record.is_armed()
+            && self.can_arm(attached, &record)
+            && (record.memory == Memory::Host || keeps_canaries());
+        if fills_with_nans && self.has_canaries(attached, record.memory) {
+            let memory = whereabouts(record.block, record.memory, record.migrates);
             // SAFETY: the block is allocated, and the program has yet to be given it.
-            attached.enter(|| unsafe { self.fill_on(attached, memory, &[user], Pattern::NAN) });
+            attached
+                .enter(|| unsafe { self.fill_on(attached, memory, &[record.user], Pattern::NAN) });
         }
-        let mut state = self.state();
-        // The context may have ended meanwhile, and the block with it.
-        if state.devices.contains_key(&attached.id)
-            && let Some(buffer) = state.shadow.insert(record)
-            && can_arm
-            && state.shadow.arm(buffer)
-        {
-            drop(state);
-            self.write_canaries(&[buffer]);
-        }
+        let is_due_now = |&buffer: &_| arms && self.state().shadow.arm(buffer);
+        self.write_canaries(buffer.filter(is_due_now).as_slice());
     }
 
     pub(super) fn can_arm(&self, attached: &Attached, record: &Buffer) -> bool {

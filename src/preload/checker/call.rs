@@ -78,6 +78,11 @@ pub trait Code: Copy + PartialEq {
         self == Self::OUT_OF_MEMORY
     }
 
+    /// Whether the driver or the context has ended, so that every call fails from now on.
+    fn is_fatal(self) -> bool {
+        false
+    }
+
     #[inline]
     fn is_ok(self) -> bool {
         self == Self::SUCCESS

@@ -81,16 +81,14 @@ impl<'a> Claims<'a> {
             let claims = checker.state().shadow.claim(buffers, job);
             match claims {
                 Some(claims) => return Self::new(checker, claims),
+                None if checker.has_panicked() => return Self::new(checker, Vec::new()),
                 None => backoff.pause(),
             }
         }
     }
 
     /// Hands those that can be touched now to `work`, in batches of one device and kind of memory.
-    fn each_batch(
-        &mut self,
-        mut work: impl FnMut(&Attached, Memory, &mut [&mut (Claim, Outcome)]),
-    ) {
+    fn each_batch(&mut self, mut work: impl FnMut(&Attached, Memory, &mut [(Claim, Outcome)])) {
         let checker = self.checker;
         let place =
             |(claim, _): &(Claim, _)| (claim.block.device, claim.block.memory == Memory::Host);
@@ -104,16 +102,12 @@ impl<'a> Claims<'a> {
                 continue;
             };
             attached.enter(|| {
-                let mut ready: Vec<_> = group
-                    .iter_mut()
-                    .filter(|it| checker.has_caught_up(&attached, it.0.buffer))
-                    .collect();
                 let mut bytes = 0;
-                let ends_batch = |claim: &&mut (Claim, _)| {
+                let ends_batch = |claim: &(Claim, _)| {
                     bytes += claim.0.zones.iter().map(|zone| zone.1.len).sum::<u64>();
                     bytes >= BATCH_BYTES && std::mem::take(&mut bytes) > 0
                 };
-                ready
+                group
                     .split_inclusive_mut(ends_batch)
                     .for_each(|batch| work(&attached, memory, batch));
             });
@@ -169,11 +163,7 @@ impl<'a> Claims<'a> {
     fn mend(&mut self, corruptions: &[Corruption]) {
         let checker = self.checker;
         self.each_batch(|attached, memory, batch| {
-            for (claim, outcome) in batch
-                .iter_mut()
-                .map(|it| &mut **it)
-                .filter(|it| it.1 == Outcome::Untouched)
-            {
+            for (claim, outcome) in batch.iter_mut().filter(|it| it.1 == Outcome::Untouched) {
                 let own = corruptions.iter().filter(|it| it.buffer == claim.buffer);
                 let spans: Vec<_> = own.map(|it| it.span).collect();
                 if !spans.is_empty() {
@@ -194,7 +184,9 @@ impl<'a> Claims<'a> {
 impl Checker {
     /// Writes what is due in these buffers.
     pub(super) fn write_canaries(&self, buffers: &[BufferRef]) {
-        Claims::take(self, buffers, Job::Write).write();
+        if !buffers.is_empty() {
+            Claims::take(self, buffers, Job::Write).write();
+        }
     }
 
     /// Returns once no canary is due, and none that was is still being written by another thread.
@@ -203,6 +195,7 @@ impl Checker {
         loop {
             match barrier {
                 LaunchBarrier::Go => return,
+                LaunchBarrier::Wait if self.has_panicked() => return,
                 LaunchBarrier::Write(claims) => Claims::new(self, claims).write(),
                 LaunchBarrier::Wait => backoff.pause(),
             }
@@ -212,9 +205,8 @@ impl Checker {
 
     /// Reads every canary now. Returns the number of findings.
     pub fn verify_all(&self, call: &Call) -> usize {
-        let settled = self.settle_all(None);
         let buffers = self.state().shadow.own(None);
-        settled + self.verify(&buffers, Reason::asked_by(call))
+        self.catch_up(&buffers) + self.verify(&buffers, Reason::asked_by(call))
     }
 
     /// Reads the canaries of these buffers. Returns the number of findings.

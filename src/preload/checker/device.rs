@@ -3,9 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use devsan_shadow::{Block, Damage, DeviceId, Gate, Lane, Marker, Memory, Pattern, Place, Span};
+use devsan_shadow::{
+    Block, Damage, DeviceId, Footprint, Gate, Lane, Marker, Memory, Pattern, Place, Span,
+};
 
-use super::{Checker, Stream, VirtualMemory};
+use super::{Checker, Streams, VirtualMemory};
 use crate::sys::lock::assert_none_held;
 use crate::sys::{is_readable, with_large_stack};
 
@@ -41,14 +43,42 @@ impl Progress {
     }
 }
 
-/// One GPU, as seen through one context.
+/// For which memory a driver has no way to take a block back but after every stream has finished.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReleaseWaits {
+    Never,
+    /// For pinned and managed memory.
+    UnlessOnDevice,
+    Always,
+}
+
+impl ReleaseWaits {
+    pub(super) fn for_memory(self, memory: Memory) -> bool {
+        self == Self::Always || (self == Self::UnlessOnDevice && memory != Memory::Device)
+    }
+}
+
+/// What holds for a [`Device`] all its life.
+#[derive(Clone, Copy)]
+pub struct Capabilities {
+    /// For messages.
+    pub runtime: &'static str,
+    /// Every kernel passes [`Checker::prepare`] before it starts.
+    pub announces_launches: bool,
+    pub release_waits: ReleaseWaits,
+    pub footprint: Footprint,
+    /// `trace_faults` has an effect.
+    pub traces_faults: bool,
+}
+
+/// One GPU, as seen through one context. Nothing here has a default, so that each runtime has to
+/// state what is true of it.
 ///
 /// Any thread may call these at any time until [`Checker::shut_down`], inside the re-entry guard
 /// and with no lock held. None may wait for work of the program's, which might be waiting for the
-/// host. Pinned host memory is never passed to `fill` or `read`.
+/// host, unless it is told that it may. Pinned host memory is never passed to `fill` or `read`.
 pub trait Device: Send + Sync {
-    /// For messages.
-    fn runtime(&self) -> &'static str;
+    fn capabilities(&self) -> Capabilities;
 
     /// Writes `pattern` to exactly these bytes, ahead of all that is submitted later.
     ///
@@ -63,67 +93,48 @@ pub trait Device: Send + Sync {
     /// The spans must lie in blocks of this device that stay allocated.
     unsafe fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError>;
 
-    /// Whether every span holds the canary, for a device that can tell without a `read`.
+    /// Whether every span holds the canary, if the device can tell without a `read`.
     ///
     /// # Safety
-    /// As for `read`.
-    unsafe fn surely_intact(&self, _spans: &[Span]) -> bool {
-        false
-    }
+    /// The spans must lie in blocks of this device that stay allocated.
+    unsafe fn surely_intact(&self, spans: &[Span]) -> bool;
 
-    /// Gives a block that was held in quarantine back to the driver.
-    fn release(&self, block: Block);
-
-    /// Whether `release` waits for the program's work after all, which at exit may never end.
-    fn release_waits(&self) -> bool {
-        false
-    }
+    /// Gives blocks that no work is using back to the driver. Unless it `may_wait`, they are only
+    /// those that [`Capabilities::release_waits`] allows.
+    fn release(&self, blocks: &[Block], may_wait: bool);
 
     /// The allocation that the driver itself sees at `address`, whoever made it.
     fn allocation_at(&self, address: u64) -> Option<Span>;
 
+    /// The bytes of memory that the GPU has.
+    fn total_memory(&self) -> Option<u64>;
+
+    /// How many of those bytes are free. Only a device whose releases may wait need know.
+    fn free_memory(&self) -> Option<u64>;
+
     fn progress(&self, marker: Marker) -> Progress;
 
     /// Whether a finding may rest on `marker` not having been reached.
-    fn is_surely_ahead(&self, marker: Marker) -> bool {
-        self.progress(marker) == Progress::Ahead
-    }
+    fn is_surely_ahead(&self, marker: Marker) -> bool;
 
     /// A few bytes of devsan's own that `fill` and `read` take. A device whose buffers migrate has them.
-    fn scratch(&self) -> Option<Span> {
-        None
-    }
+    fn scratch(&self) -> Option<Span>;
 
     /// For a lane whose `progress` is unknown, another way to ask whether it has done what it has
     /// now. Only the thread that has just submitted to it calls this.
-    fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
-        None
-    }
-
-    /// The stream of a lane with pending work, if this thread can add to it now.
-    fn stream(&self, _lane: Lane) -> Option<Box<dyn Stream>> {
-        None
-    }
+    fn probe(&self, lane: Lane) -> Option<Box<dyn Fn() -> Progress>>;
 
     /// What the runtime knows of the kernel behind the fault that it has just told of.
-    fn culprit(&self) -> Option<devsan_shadow::Culprit> {
-        None
-    }
+    fn culprit(&self) -> Option<devsan_shadow::Culprit>;
 
     /// `false` once its memory has gone, which a runtime may only tell after the fact.
-    fn is_alive(&self) -> bool {
-        true
-    }
+    fn is_alive(&self) -> bool;
+
+    /// `None` if the runtime has no stream-ordered memory.
+    fn streams(&self) -> Option<&dyn Streams>;
 
     /// `None` if its buffers cannot have guard pages.
-    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
-        None
-    }
-
-    /// Whether every kernel passes [`Checker::prepare`] before it starts.
-    fn announces_launches(&self) -> bool {
-        false
-    }
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory>;
 }
 
 pub(super) struct Attached {
@@ -132,24 +143,48 @@ pub(super) struct Attached {
     /// To be entered for every use of `device`.
     pub gate: Gate,
     pub device: Arc<dyn Device>,
+    pub capabilities: Capabilities,
     /// It is a forked child's copy, whose queues and threads stayed with the parent.
     pub inherited: bool,
     pub lost: AtomicBool,
     /// Whether a canary that was written to it read back.
     keeps_canaries: OnceLock<bool>,
+    total_memory: OnceLock<Option<u64>>,
 }
 
 impl Attached {
-    pub fn new(id: DeviceId, place: Place, device: Arc<dyn Device>, inherited: bool) -> Self {
+    fn new(
+        id: DeviceId,
+        place: Place,
+        device: Arc<dyn Device>,
+        capabilities: Capabilities,
+    ) -> Self {
         Self {
             id,
             place,
             gate: Gate::default(),
             device,
-            inherited,
+            capabilities,
+            inherited: false,
             lost: AtomicBool::new(false),
             keeps_canaries: OnceLock::new(),
+            total_memory: OnceLock::new(),
         }
+    }
+
+    /// The copy for a forked child. It has a new gate, as the threads inside the old one do not exist there.
+    pub fn for_child(&self) -> Self {
+        Self {
+            inherited: true,
+            total_memory: OnceLock::from(self.total_memory.get().copied().flatten()),
+            ..Self::new(self.id, self.place, self.device.clone(), self.capabilities)
+        }
+    }
+
+    pub fn total_memory(&self) -> Option<u64> {
+        *self
+            .total_memory
+            .get_or_init(|| self.enter(|| self.device.total_memory())?)
     }
 
     /// Runs `work`, unless the device has been shut down. It will not be until `work` returns.
@@ -169,14 +204,17 @@ impl Checker {
         }
         let device = make();
         self.sink.attached();
-        let runtime = device.runtime();
+        let capabilities = device.capabilities();
         let state = &mut *self.state();
-        state.usage.runtimes.insert(place.gpu.0, runtime);
+        state
+            .usage
+            .runtimes
+            .insert(place.gpu.0, capabilities.runtime);
         *state.places.entry(place).or_insert_with(|| {
-            let id = state.shadow.attach(place);
+            let id = state.shadow.attach(place, capabilities.footprint);
             state.devices.insert(
                 id,
-                Arc::new(Attached::new(id, place, device.clone(), false)),
+                Arc::new(Attached::new(id, place, device.clone(), capabilities)),
             );
             id
         })
@@ -193,7 +231,10 @@ impl Checker {
 
     /// Whether devsan may do work of its own on the device.
     pub(super) fn is_usable(&self, attached: &Attached) -> bool {
-        !attached.inherited && !attached.lost.load(Relaxed) && !self.is_exiting()
+        !attached.inherited
+            && !attached.lost.load(Relaxed)
+            && !self.is_exiting()
+            && !self.has_panicked()
     }
 
     /// Whether canaries can be written and read in this kind of memory now. Guard pages play no part.
@@ -202,11 +243,8 @@ impl Checker {
         works && self.is_usable(attached) && attached.device.is_alive()
     }
 
-    /// The allocation that any running driver sees at `address`. A slot is devsan's own, and none.
+    /// The allocation that any running driver sees at `address`.
     pub(super) fn allocation_at(&self, address: u64) -> Option<Span> {
-        if self.state().slots.holds(address) {
-            return None;
-        }
         let devices: Vec<_> = self.state().devices.values().cloned().collect();
         let mut own = devices.iter().filter(|it| !it.inherited);
         own.find_map(|it| it.enter(|| it.device.allocation_at(address))?)
@@ -248,7 +286,7 @@ impl Checker {
         };
         if !attached
             .enter(trip)
-            .is_some_and(|trip| self.succeeded(attached, trip))
+            .is_some_and(|trip| self.unless_failed(attached, trip).is_some())
         {
             return false;
         }
@@ -257,7 +295,7 @@ impl Checker {
             self.warn(format_args!(
                 "a canary written to a {} device did not read back, so writes to its redzones and \
                  freed buffers are not checked; all other checks go on",
-                device.runtime()
+                attached.capabilities.runtime
             ));
         }
         works
@@ -279,7 +317,7 @@ impl Checker {
                 _ => attached.device.fill(spans, pattern),
             }
         };
-        self.succeeded(attached, done)
+        self.unless_failed(attached, done).is_some()
     }
 
     /// # Safety
@@ -298,22 +336,26 @@ impl Checker {
                 _ => attached.device.read(spans, bytes),
             }
         };
-        self.succeeded(attached, done)
+        self.unless_failed(attached, done).is_some()
     }
 
     /// Says why devsan's own work on a device failed, if it did.
-    pub(super) fn succeeded(&self, attached: &Attached, work: Result<(), DeviceError>) -> bool {
+    pub(super) fn unless_failed<T>(
+        &self,
+        attached: &Attached,
+        work: Result<T, DeviceError>,
+    ) -> Option<T> {
         match &work {
-            Ok(()) | Err(DeviceError::Gone) => {}
+            Ok(_) | Err(DeviceError::Gone) => {}
             Err(DeviceError::Faulted(reason)) => self.device_fault(None, attached.id, None, reason),
             Err(DeviceError::Failed(why)) => {
-                let runtime = attached.device.runtime();
+                let runtime = attached.capabilities.runtime;
                 self.warn(format_args!(
                     "some redzones of {runtime} buffers are not checked: {why}"
                 ));
             }
         }
-        work.is_ok()
+        work.ok()
     }
 }
 
@@ -340,7 +382,7 @@ pub unsafe fn write_host(spans: &[Span], pattern: Pattern) -> Result<(), DeviceE
     Ok(())
 }
 
-/// [`Device::read`], likewise.
+/// [`Device::read`], for memory that the host can reach.
 ///
 /// # Safety
 /// The spans must be readable.

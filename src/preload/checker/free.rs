@@ -1,10 +1,12 @@
 //! Freeing: validate, verify, and then hold the block or give it back.
 
-use devsan_shadow::{Family, Finding, FreeCall, Id};
+use devsan_shadow::{Buffer, BufferRef, Family, Finding, FreeCall, Id};
 
 use super::canaries::Reason;
-use super::in_flight::is_allocation;
+use super::reclaim::Leeway;
+use super::work::in_flight::is_allocation;
 use super::{Call, Checker, Code, Counter, Stream};
+use crate::clients;
 
 /// How a free stands to work that still uses the buffer.
 #[derive(Clone, Copy)]
@@ -74,9 +76,9 @@ impl Checker {
             drop(state);
             return real(address);
         }
-        if !state.loans.is_empty() {
+        if state.captures.has_allocations() {
             drop(state);
-            if self.take_back(call, address, timing) {
+            if self.free_graph_allocation(call, address, timing) {
                 return E::SUCCESS;
             }
             state = self.state();
@@ -99,61 +101,112 @@ impl Checker {
                 return E::INVALID_ARGUMENT;
             }
         };
-        if state.shadow[buffer].ended.is_none() {
+        if state.shadow[buffer].phase().is_live() {
             drop(state);
             return real(record.block.start);
         }
-        state.pools.freed(buffer);
-        let is_usable = state
+        let attached = state
             .devices
             .get(&record.device)
-            .is_some_and(|it| self.is_usable(it));
-        let may_hold = hold && record.holdable && is_usable && !state.shadow.is_inherited(&record);
-        let may_quarantine =
-            may_hold && state.shadow.fits_quarantine(&record) && !state.traffic.is_short();
+            .filter(|attached| self.is_usable(attached))
+            .cloned();
+        let may_hold =
+            hold && record.holdable && attached.is_some() && !state.shadow.is_inherited(&record);
+        // No call of the program's can take a slot back.
+        let keeps = may_hold && (record.is_guarded() || state.shadow.may_quarantine(&record));
         let exports = state.exports.withdraw(address);
         drop(state);
-        drop(exports);
+        let exports = exports.unpublish();
 
-        let reason = Reason {
-            asker: scope,
-            ..Reason::default()
-        };
-        let held = match timing {
+        let is_kept = match timing {
             Timing::InOrder(stream) if self.report_if_unordered(call, buffer, &record, stream) => {
                 may_hold && self.defer(buffer)
             }
-            Timing::InOrder(stream) => {
-                self.free_in_order(call, buffer, &record, may_quarantine, stream)
-            }
+            Timing::InOrder(stream) => attached.is_some_and(|attached| {
+                self.free_in_order(call, &attached, (buffer, &record), stream, keeps)
+            }),
             Timing::Deferred if may_hold && self.defer(buffer) => true,
             _ => {
                 let in_flight = matches!(timing, Timing::Eager)
-                    && self.report_if_in_flight(call, buffer, &record, |it| !is_allocation(it));
-                self.verify(&[buffer], reason);
+                    && self.report_if_in_flight(call, buffer, &record, |work| !is_allocation(work));
+                record
+                    .busy_until()
+                    .inspect(|&arming| _ = self.poll_point(arming));
+                self.verify(
+                    &[buffer],
+                    Reason {
+                        asker: scope,
+                        ..Reason::default()
+                    },
+                );
                 // Work that is known to be running gets to finish in memory that nothing else has.
-                (in_flight && may_hold && self.defer(buffer))
-                    || (may_quarantine && self.hold(buffer))
+                let is_deferred = in_flight && may_hold && self.defer(buffer);
+                if keeps && !is_deferred {
+                    self.hold(buffer, &record, matches!(timing, Timing::Waited));
+                }
+                keeps || is_deferred
             }
         };
-        if held {
+        if is_kept {
             return E::SUCCESS;
         }
-        let behind = record
-            .is_guarded()
-            .then(|| self.state().ordered.fences.get(buffer).cloned());
-        self.relinquish(buffer);
-        if let Some(behind) = behind {
-            let is_unfenced = behind.is_none() && matches!(timing, Timing::InOrder(_));
-            self.free_slot(&record, !may_hold || is_unfenced, behind);
+        if record.is_guarded() {
+            self.state().shadow.await_unknown_work(buffer);
             return E::SUCCESS;
         }
-        let status = real(record.block.start);
-        // At exit a driver may be gone and say so. The program has done its part.
-        if !status.is_ok() && !self.is_exiting() {
-            self.state().shadow.revive(record);
+        let status = self.release_by_program(buffer, &record, real);
+        if !status.is_ok() {
+            self.republish(address, exports);
         }
         status
+    }
+
+    /// Puts a buffer in quarantine that no work is using. A free that `has_waited` for its device also
+    /// releases the blocks that other calls could not.
+    fn hold(&self, buffer: BufferRef, record: &Buffer, has_waited: bool) {
+        let idle = has_waited.then_some(record.device);
+        let mut state = self.state();
+        let backlog: Vec<_> = idle
+            .into_iter()
+            .flat_map(|device| state.shadow.awaiting_release(device))
+            .collect();
+        let mut actions = state.shadow.hold(buffer);
+        drop(state);
+        actions.release.extend(backlog);
+        self.reclaim(
+            actions,
+            Leeway {
+                idle,
+                ..Leeway::NONE
+            },
+        );
+    }
+
+    /// Keeps a freed buffer until the pending work that may use it is done. `false` if there is none.
+    fn defer(&self, buffer: BufferRef) -> bool {
+        self.poll_work_in_turn();
+        let shadow = &mut self.state().shadow;
+        // Work that no hook saw may use it too, so its block must not serve another buffer.
+        shadow
+            .get_mut(buffer)
+            .into_iter()
+            .for_each(|record| record.class = None);
+        shadow.await_work(buffer)
+    }
+
+    /// Whether the free at `address` would have ended in a client's pool, had that not been turned off.
+    /// Such a free neither waits nor fails, and programs count on both.
+    pub fn stands_in_for_pool(&self, call: &Call, address: u64) -> bool {
+        let buffer = self
+            .lookup(address)
+            .map(|known| (known.memory, known.user.len));
+        clients::would_have_pooled(call.site().stack, buffer)
+    }
+
+    /// Whether a free is to succeed although the context has died. A framework's cache would not have
+    /// told of that, and PyTorch aborts if the free of a tensor fails.
+    pub fn hides_failed_free(&self, call: &Call, address: u64) -> bool {
+        self.stands_in_for_pools && self.stands_in_for_pool(call, address)
     }
 
     /// Memory may come from a call that no hook saw, so the driver has the last word on an address

@@ -5,34 +5,24 @@
 //! [`VirtualMemory`] for a GPU, [`Caller`] and [`HostHeap`] for the program, and [`Sink`] for its
 //! findings. Its lock is never held while it calls a driver or the sink.
 
-mod access;
 mod allocate;
+mod backing;
 mod call;
 mod canaries;
-mod deferred;
 mod device;
 mod foreign;
 mod free;
-mod graph;
-mod guard;
-mod host;
-mod in_flight;
-mod inspection;
-pub mod ipc;
-mod launch;
-mod life;
-mod loans;
-mod ordered;
-mod ordered_pools;
-mod pools;
-mod quarantine;
+mod poll;
 mod query;
+mod reclaim;
 mod scope;
-mod slots;
+mod shortage;
+mod shutdown;
+mod streams;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod usage;
-mod wait;
 mod work;
 
 use std::collections::BTreeMap;
@@ -45,21 +35,25 @@ use devsan_shadow::{
 };
 use hashbrown::HashMap;
 
-pub use self::access::{Refused, Sides, unless_refused};
 pub use self::allocate::Request;
+pub use self::backing::pool::{PoolFigure, PoolTraits};
+pub use self::backing::slot::{Guarding, Paging, VirtualMemory};
 pub use self::call::{Call, Caller, Code, output};
-pub use self::device::{Device, DeviceError, Progress, read_host, split_for, write_host};
+pub use self::device::{
+    Capabilities, Device, DeviceError, Progress, ReleaseWaits, read_host, split_for, write_host,
+};
+pub use self::foreign::host::HostHeap;
+pub use self::foreign::ipc;
 pub use self::free::{Free, Timing};
-pub use self::graph::{Command, Node};
-pub use self::guard::{Guarding, Paging, VirtualMemory};
-pub use self::host::HostHeap;
-pub use self::inspection::{Reader, Room, by_copying};
-pub use self::launch::{Param, ParamKind, Signature};
-pub use self::loans::Capturing;
-pub use self::ordered::{Fence, Stream};
-pub use self::ordered_pools::{PoolFigure, PoolTraits};
 pub use self::query::{Known, NOWHERE, View};
+pub use self::streams::async_check::{Reader, ResultBuffer, check_by_copying};
+pub use self::streams::captures::Capturing;
+pub use self::streams::{Fence, Stream, Streams};
 pub use self::work::Steps;
+use self::work::WORK_TIMEOUT;
+pub use self::work::access::{Refused, Sides, unless_refused};
+pub use self::work::graph::{Command, Node};
+pub use self::work::launch::{Param, ParamKind, Signature};
 use crate::options::{CheckAt, Leaks, Options, Pools};
 use crate::report::sink::{Counter, Shortage};
 use crate::sys::Lock;
@@ -69,6 +63,8 @@ use crate::sys::lock::{Guard, assert_none_held};
 #[derive(Clone, Debug)]
 pub struct Config {
     pub padding: Padding,
+    /// The most bytes that it may add on each GPU.
+    pub padding_budget: Option<u64>,
     pub guarding: Guarding,
     pub limits: Limits,
     pub check_at: CheckAt,
@@ -82,15 +78,17 @@ pub struct Config {
 impl From<&Options> for Config {
     fn from(options: &Options) -> Self {
         let (back, pools_are_off) = (options.redzone, options.pools == Pools::Off);
+        let bytes = |mb: u64| mb.saturating_mul(1 << 20);
         Self {
             padding: Padding {
                 front: if options.front_redzone { back } else { 0 },
                 back,
             },
+            padding_budget: options.padding_mb.map(bytes),
             guarding: Guarding {
                 side: options.guard_pages,
                 align: options.guard_align,
-                budget: options.guard_mb.map(|mb| mb.saturating_mul(1 << 20)),
+                budget: options.guard_mb.map(bytes),
             },
             limits: Limits {
                 quarantine: options.quarantine_mb << 20,
@@ -140,22 +138,24 @@ pub trait Sink: Send + Sync {
 
 pub struct Checker {
     padding: Padding,
+    padding_budget: Option<u64>,
     guarding: Guarding,
     check_at: CheckAt,
     nan_fill: AtomicBool,
     require_wait: AtomicBool,
+    /// Stream-ordered memory is to behave as that of a framework's cache, which is off.
     stands_in_for_pools: bool,
     /// `quarantine_mb` in bytes. An elastic quarantine may hold more.
     quarantine: u64,
     sink: Box<dyn Sink>,
     /// The part of the map that needs no lock.
     index: Arc<Index>,
-    /// The map's time, likewise.
+    /// A copy of the map's time, which needs no lock.
     now: AtomicU64,
     /// A bit for each runtime that the program may be calling unseen.
     distrusted: AtomicU32,
-    life: life::Life,
-    host: host::Host,
+    shutdown: shutdown::Shutdown,
+    host: foreign::host::Host,
     state: Lock<State>,
 }
 
@@ -166,7 +166,7 @@ struct State {
     /// What drivers gave for allocations of no bytes. There is nothing to check in one, but its
     /// free must be no finding.
     empty_buffers: Tally,
-    /// The same for chunks. An allocator may give them any address, that of a real chunk too, and
+    /// The chunks of no bytes. An allocator may give them any address, that of a real chunk too, and
     /// need not take them back.
     empty_chunks: Tally,
     /// The variables that have been adopted, by module.
@@ -174,13 +174,12 @@ struct State {
     /// Where the host has registered memory, by the other address that devices know it by.
     aliases: HashMap<u64, u64>,
     exports: ipc::Exports,
-    traffic: quarantine::Traffic,
-    deferred: deferred::Frees,
-    slots: slots::Slots,
-    ordered: ordered::Blocks,
-    pools: ordered_pools::Pools,
-    loans: loans::Loans,
-    graphs: HashMap<Id, graph::Graph>,
+    timelines: timeline::Timelines,
+    result_buffers: streams::async_check::ResultBuffers,
+    captures: streams::captures::Captures,
+    slots: backing::slot::Slots,
+    pools: backing::pool::Pools,
+    graphs: HashMap<Id, work::graph::Graph>,
     usage: usage::Usage,
     /// Under `check_at`, the kernels that waits have retired and whose buffers are being read.
     retired_kernels: Vec<Arc<[Work]>>,
@@ -194,6 +193,7 @@ impl Checker {
         }
         Self {
             padding: config.padding,
+            padding_budget: config.padding_budget,
             guarding: config.guarding,
             check_at: config.check_at,
             nan_fill: config.nan_fill.into(),
@@ -204,8 +204,8 @@ impl Checker {
             index: shadow.index(),
             now: AtomicU64::new(0),
             distrusted: AtomicU32::new(0),
-            life: life::Life::default(),
-            host: host::Host::new(config.leaks),
+            shutdown: shutdown::Shutdown::default(),
+            host: foreign::host::Host::new(config.leaks),
             state: Lock::new(State {
                 shadow,
                 devices: HashMap::new(),
@@ -215,12 +215,11 @@ impl Checker {
                 globals: HashMap::new(),
                 aliases: HashMap::new(),
                 exports: ipc::Exports::default(),
-                traffic: quarantine::Traffic::default(),
-                deferred: deferred::Frees::default(),
-                slots: slots::Slots::default(),
-                ordered: ordered::Blocks::default(),
-                pools: ordered_pools::Pools::default(),
-                loans: loans::Loans::default(),
+                timelines: Default::default(),
+                result_buffers: Default::default(),
+                captures: Default::default(),
+                slots: Default::default(),
+                pools: Default::default(),
                 graphs: HashMap::new(),
                 retired_kernels: Vec::new(),
                 usage: usage::Usage::default(),
@@ -234,11 +233,6 @@ impl Checker {
         self.require_wait.store(config.require_wait, Relaxed);
     }
 
-    /// Whether stream-ordered memory is to behave as that of a framework's cache, which is off.
-    pub fn stands_in_for_pools(&self) -> bool {
-        self.stands_in_for_pools
-    }
-
     /// Has every fork wait for the checker's lock. The child must call [`forked`](Self::forked).
     pub fn survive_forks(&'static self) {
         self.state.enlist();
@@ -247,6 +241,7 @@ impl Checker {
     #[inline]
     #[track_caller]
     fn state(&self) -> Guard<'_, State> {
+        crate::sys::failpoint::pass();
         self.state.lock_as_it_is()
     }
 

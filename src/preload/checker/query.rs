@@ -1,11 +1,8 @@
 //! The driver knows blocks, and the program knows buffers. This translates between the two, so that
 //! to the program redzones and the quarantine are unallocated memory.
 
-use devsan_shadow::{
-    Buffer, BufferRef, DeviceId, Family, Located, Memory, Origin, Owner, Span, State,
-};
+use devsan_shadow::{Buffer, BufferRef, DeviceId, Family, Located, Memory, Origin, Owner, Span};
 
-use super::slots::Fate;
 use super::{Call, Checker, Code};
 use crate::clients;
 
@@ -74,7 +71,8 @@ impl Checker {
             return None;
         }
         let shadow = &self.state().shadow;
-        let record = Some(&shadow[shadow.block_at(address)?]).filter(|it| it.is_allocated())?;
+        let record = Some(&shadow[shadow.block_at(address)?])
+            .filter(|record| record.phase().is_allocated())?;
         let Buffer {
             user,
             block,
@@ -82,7 +80,6 @@ impl Checker {
             memory,
             origin,
             family,
-            state,
             ..
         } = *record;
         Some(Known {
@@ -92,7 +89,7 @@ impl Checker {
             memory,
             origin,
             family,
-            live: state == State::Live,
+            live: record.phase().is_live(),
             is_guarded: record.is_guarded(),
         })
     }
@@ -104,7 +101,6 @@ impl Checker {
     /// For a driver that takes buffers to be longer than they were asked for, by its own rule.
     pub fn view_rounded(&self, address: u64, len: impl FnOnce(&Known) -> u64) -> View {
         match self.lookup(address) {
-            None if self.is_guarding() && self.state().slots.holds(address) => View::Hidden,
             None => View::Untracked,
             Some(known) if !known.live => View::Hidden,
             Some(known) if !known.is_padded() => View::Buffer(known),
@@ -137,15 +133,12 @@ impl Checker {
     /// The program has changed the block in a way that a later buffer must not inherit.
     pub fn never_reuse(&self, address: u64) {
         self.change(address, |buffer| buffer.class = None);
-        if let Some(known) = self.is_guarding().then(|| self.lookup(address)).flatten() {
-            self.state().slots.destine(known.block, Fate::Unmapped);
-        }
     }
 
     /// The program has tried to free the buffer that starts here, if one does, so that is no leak.
     pub fn excuse(&self, address: u64) {
         self.change(address, |buffer| {
-            if (buffer.user.start, buffer.state) == (address, State::Live) {
+            if buffer.user.start == address && buffer.phase().is_live() {
                 buffer.owner = Owner::Nobody;
             }
         });

@@ -3,13 +3,13 @@
 use devsan_shadow::{Described, ScopeId};
 
 use super::canaries::Reason;
-use super::deferred::Evidence;
 use super::{Call, Checker};
 
 impl Checker {
     /// What earlier kernels did must be known before the new scope gives their buffers to its own.
     pub fn before_scope(&self) {
         let launched = self.state().shadow.launched();
+        self.poll_blocks(&launched, None);
         self.verify(&launched, Reason::default());
     }
 
@@ -48,8 +48,7 @@ impl Checker {
                 asker: Some(scope),
                 ..Reason::asked_by(call)
             };
-            self.settle(&buffers, Evidence::AskAll);
-            self.poll_inspections();
+            self.catch_up(&buffers);
             self.verify(&buffers, reason);
             self.report_leaks(leaks, reason.seen_at, Some(scope));
         }

@@ -60,7 +60,7 @@ impl Checker {
     /// A call has failed even with nothing held back. Programs run out of memory on purpose, to
     /// learn what fits, so that is no finding, and only the first time is told.
     #[cold]
-    pub(super) fn failed(&self, error: impl Code, allocation: Option<(&Call, &Request)>) {
+    pub(super) fn note_failure(&self, error: impl Code, allocation: Option<(&Call, &Request)>) {
         let mut state = self.state();
         if !error.is_out_of_memory() || std::mem::replace(&mut state.usage.has_run_short, true) {
             return;

@@ -5,11 +5,11 @@ mod pools;
 pub mod python;
 mod table;
 
-pub use self::pools::{bypasses_pool, pools_left_on, turn_pools_off};
+pub use self::pools::{pools_left_on, turn_pools_off, would_have_pooled};
 use self::table::CLIENTS;
 use crate::stack;
 use devsan_common::report::record::Frame;
-use devsan_shadow::StackId;
+use devsan_shadow::{Memory, StackId};
 
 struct Client {
     /// A frame is the client's if it has any of these. The first client that fits has the frame.
@@ -60,14 +60,16 @@ struct Pool {
     rivals: &'static [(&'static str, &'static str)],
     /// Another variable that is set with the switch.
     companion: Option<(&'static str, &'static str)>,
+    /// Which buffers it pools, by their kind and size, unless that is all.
+    takes: Option<fn(Memory, u64) -> bool>,
 }
 
 enum Switch {
     /// A variable, and the value of it that turns the pool off and changes nothing else.
     Harmless(&'static str, &'static str),
-    /// The same, at a cost in speed or features.
+    /// A variable and a value that turn it off at a cost in speed or features.
     Costly(&'static str, &'static str),
-    /// The same, with a better value where there is an NVIDIA GPU.
+    /// A costly switch that has a better value where there is an NVIDIA GPU.
     CostlyByGpu {
         name: &'static str,
         nvidia: &'static str,

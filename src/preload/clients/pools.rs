@@ -1,6 +1,6 @@
 //! The `pools` option. A pool hands out parts of its slabs, and devsan sees only the slabs.
 
-use devsan_shadow::StackId;
+use devsan_shadow::{Memory, StackId};
 use hashbrown::HashSet;
 
 use super::table::CLIENTS;
@@ -21,8 +21,8 @@ pub fn turn_pools_off() {
         };
         let (name, off) = pool.variable();
         let is_unset = |name| std::env::var_os(name).is_none();
-        if asked && is_unset(name) && pool.rivals.iter().all(|it| is_unset(it.0)) {
-            let companion = pool.companion.filter(|it| is_unset(it.0));
+        if asked && is_unset(name) && pool.rivals.iter().all(|&(name, _)| is_unset(name)) {
+            let companion = pool.companion.filter(|&(name, _)| is_unset(name));
             let own = (!matches!(pool.switch, Switch::InPython(_))).then_some((name, off));
             for (name, value) in own.into_iter().chain(companion) {
                 sys::set_variable(name, value);
@@ -40,23 +40,30 @@ pub fn pools_left_on() -> Vec<String> {
     let stacks = (1..).map_while(|number| stack::get(StackId(number)));
     let pools =
         pools_of(stacks.flat_map(|stack| stack.frames.iter().filter_map(|call| call.module)));
-    let mut sentences: Vec<_> = pools.filter(|it| it.is_on()).map(Pool::hides).collect();
+    let mut sentences: Vec<_> = pools.filter(|pool| pool.is_on()).map(Pool::hides).collect();
     sentences.sort();
     sentences.dedup();
     sentences
 }
 
-/// Whether a call from `stack` comes through a client whose pool is off.
-pub fn bypasses_pool(stack: StackId) -> bool {
-    static KNOWN: Lock<Map<StackId, bool>> = Lock::new(map());
+/// Whether a free from `stack` comes through a client whose pool is off, and would have taken the buffer.
+/// That is given by its kind and size, if it is known.
+pub fn would_have_pooled(stack: StackId, buffer: Option<(Memory, u64)>) -> bool {
+    static KNOWN: Lock<Map<StackId, Option<&Pool>>> = Lock::new(map());
     let known = KNOWN.lock().get(&stack).copied();
-    known.unwrap_or_else(|| {
-        let frames = stack::get(stack).into_iter().flat_map(|it| &it.frames);
-        let bypasses = pools_of(frames.filter_map(|call| call.module))
+    let bypassed = known.unwrap_or_else(|| {
+        let frames = stack::get(stack)
+            .into_iter()
+            .flat_map(|stack| &stack.frames);
+        let pool = pools_of(frames.filter_map(|call| call.module))
             .next()
-            .is_some_and(|it| !it.is_on());
-        KNOWN.lock().insert(stack, bypasses);
-        bypasses
+            .filter(|pool| !pool.is_on());
+        KNOWN.lock().insert(stack, pool);
+        pool
+    });
+    bypassed.is_some_and(|pool| {
+        pool.takes
+            .is_none_or(|takes| buffer.is_some_and(|(memory, size)| takes(memory, size)))
     })
 }
 
@@ -91,7 +98,7 @@ impl Pool {
     pub(super) fn is_on(&self) -> bool {
         let (name, off) = self.variable();
         let says_off =
-            |&(name, part): &(_, &str)| std::env::var(name).is_ok_and(|it| it.contains(part));
+            |&(name, part): &(_, &str)| std::env::var(name).is_ok_and(|value| value.contains(part));
         std::env::var_os(name).is_none_or(|value| value != off) && !self.rivals.iter().any(says_off)
     }
 

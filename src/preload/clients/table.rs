@@ -3,6 +3,8 @@
 //! Fingerprints pass over these frames, so a new mark changes some that users have stored. List it in
 //! `USERS_IN_V1` too.
 
+use devsan_shadow::Memory;
+
 use super::Mark::{Function, Header, Module, Package};
 use super::Switch::{Costly, CostlyByGpu, Harmless, InPython};
 use super::{Client, Mark, Owns, Pool, Switch, python};
@@ -14,18 +16,24 @@ const fn client(marks: &'static [Mark], owns: Owns) -> Client {
 
 impl Client {
     const fn with_pool(self, name: &'static str, switch: Switch) -> Self {
-        let (rivals, companion) = (&[], None);
+        let (rivals, companion, takes) = (&[], None, None);
         let pool = Some(Pool {
             name,
             switch,
             rivals,
             companion,
+            takes,
         });
         Self { pool, ..self }
     }
 
     const fn unless(mut self, rivals: &'static [(&'static str, &'static str)]) -> Self {
         self.pool.as_mut().expect("a pool").rivals = rivals;
+        self
+    }
+
+    const fn taking(mut self, takes: fn(Memory, u64) -> bool) -> Self {
+        self.pool.as_mut().expect("a pool").takes = Some(takes);
         self
     }
 
@@ -94,7 +102,8 @@ pub(super) static CLIENTS: &[Client] = &[
 
     // SYCL. With its pool off each free is a blocking one, which the hook for that makes up for.
     client(&[Module("libur_adapter_level_zero")], Owns::Slabs)
-        .with_pool("SYCL's pool", Harmless("UR_L0_DISABLE_USM_ALLOCATOR", "1")),
+        .with_pool("SYCL's pool", Harmless("UR_L0_DISABLE_USM_ALLOCATOR", "1"))
+        .taking(|memory, size| matches!((memory, size), (Memory::Device, ..=0x40_0000) | (Memory::Host, ..=0x20_0000))),
     client(&[
         Module("libur_"), Module("libumf"), Module("libsycl"), Module("libDPCTLSyclInterface"),
         Header("/include/sycl/"), Package("-packages/dpctl/"),

@@ -1,5 +1,6 @@
 //! Hooks: what stands in for a runtime's function, by whichever route the program reaches it.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
@@ -25,7 +26,15 @@ pub struct Hook {
 #[derive(Clone, Copy)]
 pub struct HookFlags {
     pub nested: bool,
-    pub waits: bool,
+    pub kind: HookKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum HookKind {
+    Plain,
+    Wait,
+    Allocating,
+    Freeing,
 }
 
 /// Makes a call, given the address of the function.
@@ -53,12 +62,35 @@ pub struct Serving<'a, R> {
     target: Address,
     /// The result of a wait, which has been made already.
     waited: Option<R>,
+    /// The result of the latest call that was passed on.
+    passed: Cell<Option<R>>,
 }
 
-impl<R: Copy> Serving<'_, R> {
+impl<R: Fallback + Copy> Serving<'_, R> {
     #[inline(never)]
     pub fn pass_on(&self, real_call: RealCall<R>) -> R {
-        reentry::in_runtime(|| real_call.call(&self.target))
+        let result = reentry::in_runtime(|| real_call.call(&self.target));
+        self.passed.set(Some(result));
+        result
+    }
+
+    /// The result for the program after a panic in the body.
+    #[cold]
+    fn recover(&self, kind: HookKind, unchanged: RealCall<R>, body: Body<R>) -> R {
+        let pass = || reentry::in_devsan(|| self.pass_on(unchanged));
+        match (kind, self.waited.or(self.passed.get())) {
+            // What was passed on asked for a padded block, whose address is of no use to the program.
+            (HookKind::Allocating, _) => pass(),
+            // The body may have an address to translate, and it now leaves most of its checks out.
+            (HookKind::Plain | HookKind::Wait, None) => {
+                contained(|| with_stack_for_a_hook(|| body.call(self)))
+                    .or(self.passed.get())
+                    .unwrap_or_else(pass)
+            }
+            // The runtime does not know the program's address, so the block stays allocated.
+            (HookKind::Freeing, None) => R::DONE,
+            (_, Some(result)) => result,
+        }
     }
 
     /// This has one type for all hooks, so that what takes it is compiled once.
@@ -84,7 +116,8 @@ impl Hook {
     #[inline(never)]
     pub fn serve<R: Fallback + Copy>(
         &'static self,
-        (entry, flags): (&Registers, HookFlags),
+        entry: &Registers,
+        flags: HookFlags,
         unchanged: RealCall<R>,
         body: Body<R>,
     ) -> R {
@@ -101,16 +134,16 @@ impl Hook {
             is_interrupting_a_wait: reentry::is_waiting(),
         };
         let call = Call::new(&self.symbol.name, &program, super::now());
-        let waited = flags
-            .waits
-            .then(|| reentry::waiting(|| unchanged.call(&target)));
+        let waited =
+            (flags.kind == HookKind::Wait).then(|| reentry::waiting(|| unchanged.call(&target)));
         let serving = Serving {
             call,
             target,
             waited,
+            passed: Cell::new(None),
         };
         let checked = contained(|| with_stack_for_a_hook(|| body.call(&serving)));
-        checked.or(waited).unwrap_or(R::FALLBACK)
+        checked.unwrap_or_else(|| serving.recover(flags.kind, unchanged, body))
     }
 
     pub fn name(&self) -> &'static CStr {
@@ -135,10 +168,11 @@ impl Hook {
         self.entry().as_ptr()
     }
 
-    /// The same for a function that the runtime's export may be unable to reach. All calls go to
+    /// [Adopts](Self::adopt) a function that the runtime's export may be unable to reach. All calls go to
     /// `original` from now on.
     pub fn take_over(&self, original: *mut c_void) -> *mut c_void {
-        if let Some(original) = NonNull::new(original).filter(|&it| it != self.entry()) {
+        if let Some(original) = NonNull::new(original).filter(|&original| original != self.entry())
+        {
             self.next.set(original);
         }
         self.adopt(original)
@@ -180,6 +214,9 @@ impl Hook {
 /// A `@Wait` is made before its body runs, where `pass` gives its result. Nothing of devsan's is in
 /// the way meanwhile, so the thread can be cancelled in it.
 ///
+/// If a body panics, the program still gets the runtime's result. A hook that is `@Allocating` or
+/// `@Freeing` says so, because it passes on other addresses and sizes than the program's.
+///
 /// Hooks that are not `exported` are only reached by `dlsym` and [`Hook::adopt`]. Those of
 /// a list with `nested = true` also run beneath other hooks, as one that counts references must.
 macro_rules! hooks {
@@ -200,8 +237,10 @@ macro_rules! hooks {
         $visibility static $list: &[&$crate::process::hook::Hook] = &[$($(&$name::HOOK,)+)*];
         $($crate::process::hook::hooks! { @group $library, $flags, [$($name)+] [$($name)+] $rest })*
     };
-    (@waits Wait) => { true };
-    (@waits $($other:ident)?) => { false };
+    (@kind Wait) => { $crate::process::hook::HookKind::Wait };
+    (@kind Allocating) => { $crate::process::hook::HookKind::Allocating };
+    (@kind Freeing) => { $crate::process::hook::HookKind::Freeing };
+    (@kind $($other:ident)?) => { $crate::process::hook::HookKind::Plain };
     // The names share one body, which is kept with the first.
     (@group $library:path, ($exported:tt $($nested:tt)?), [$first:ident $($others:ident)*] [$($name:ident)+] {
         [$($kind:ident)?] $arguments:tt -> $result:ty = |$call:pat_param, $pass:pat_param, $next:pat_param| $body:expr
@@ -210,7 +249,7 @@ macro_rules! hooks {
         $crate::process::hook::hooks! { @body $first $arguments -> $result, |$call, $pass, $next| $body,
             $crate::process::hook::HookFlags {
                 nested: false $(|| $nested)?,
-                waits: $crate::process::hook::hooks!(@waits $($kind)?),
+                kind: $crate::process::hook::hooks!(@kind $($kind)?),
             }
         }
     };
@@ -264,7 +303,7 @@ macro_rules! hooks {
                     };
                     $body
                 };
-                hook.serve((entry, $flags), unchanged, $crate::process::hook::Body::of(&body))
+                hook.serve(entry, $flags, unchanged, $crate::process::hook::Body::of(&body))
             }
         }
     };

@@ -66,7 +66,10 @@ pub fn contained<T>(body: impl FnOnce() -> T) -> Option<T> {
     #[cold]
     fn report_panic() {
         let _ = catch_unwind(|| {
-            sink::warn("a call failed by a bug in devsan itself; please report it")
+            started_checker().inspect(|checker| checker.note_panic());
+            sink::warn(
+                "devsan has hit a bug of its own, so it checks only copies and frees from here on; please report it",
+            )
         });
     }
     let caught = || {

@@ -1,7 +1,7 @@
 //! What a picture of a finding shows.
 
 use devsan_common::report::record::Layout;
-use devsan_shadow::{BadFree, Finding, Problem, Span, State};
+use devsan_shadow::{BadFree, Finding, Problem, Span};
 
 /// `None` if the finding is not about a place in or near a buffer.
 pub(super) fn of(finding: &Finding) -> Option<Layout> {
@@ -25,7 +25,7 @@ pub(super) fn of(finding: &Finding) -> Option<Layout> {
     // A stray write beside a buffer is often found as that is being freed.
     let is_beside =
         matches!(finding.problem, Problem::Written { .. }) && !buffer.span.contains(access.start);
-    let freed = buffer.state != State::Live && !is_beside;
+    let freed = !buffer.phase.is_live() && !is_beside;
     Some(between(buffer.span, access, freed))
 }
 

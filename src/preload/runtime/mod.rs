@@ -1,6 +1,6 @@
-//! One folder for each vendor's runtime. They decide nothing: a hook decodes its arguments, makes
-//! one call to the checker and translates the result. A file has the same name in each folder that
-//! needs it:
+//! One folder for each vendor's runtime, and `cuda_like` for what CUDA and HIP share. A hook decodes its
+//! arguments, makes one call to the checker and translates the result. A file has the same name in each
+//! folder that needs it:
 //!
 //! | file | job |
 //! |---|---|
@@ -19,15 +19,14 @@
 //! | `module`, `launch` | loaded code and its variables; kernels |
 //! | `stream`, `event`, `graph` | lanes, markers and recordings |
 
-mod arguments;
 mod census;
 mod code_object;
 mod cuda;
+mod cuda_like;
 #[cfg(test)]
 mod headers;
 mod hip;
 mod hsa;
-mod nodes;
 mod ze;
 
 use std::sync::Arc;
@@ -89,7 +88,7 @@ impl Api {
     ) -> DeviceId {
         static STARTED: [AtomicBool; 4] = [const { AtomicBool::new(false) }; _];
         let place = Place {
-            context: context.map(|it| self.id(it)),
+            context: context.map(|context| self.id(context)),
             gpu: self.id(gpu),
             heap,
         };
@@ -98,7 +97,7 @@ impl Api {
             if !STARTED[self as usize].swap(true, Relaxed) {
                 exit::before_driver_ends();
                 ALL[self as usize].note_imports();
-                sink::note(format_args!("checking {}", device.runtime()));
+                sink::note(format_args!("checking {}", device.capabilities().runtime));
             }
             device
         })

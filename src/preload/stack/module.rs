@@ -4,7 +4,7 @@
 //! kept a [`Module`] asks [`Module::is_loaded`] before trusting it again.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::fs::{self, File};
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -15,6 +15,7 @@ use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
 
 use super::python;
 use super::table::{Table, mix};
+use crate::sys::maps::Maps;
 use crate::sys::{elf_note, weak};
 use object::read::elf::FileHeader;
 
@@ -129,23 +130,9 @@ fn signature(page: &[u8]) -> Option<Range<usize>> {
     Some(start..start + bytes.len())
 }
 
-/// The kernel's name for the file that is mapped at `address`. `/proc/self` would list none
-/// once the first thread has ended.
+/// The kernel's name for the file that is mapped at `address`.
 fn mapped_file(address: usize) -> Option<PathBuf> {
-    let maps = fs::read("/proc/thread-self/maps").ok()?;
-    maps.split(|&byte| byte == b'\n').find_map(|line| {
-        let (range, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
-        let (start, end) = str::from_utf8(range)
-            .ok()?
-            .split(' ')
-            .next()?
-            .split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
-        range
-            .contains(&address)
-            .then(|| OsStr::from_bytes(path).into())
-    })
+    Some(PathBuf::from(Maps::read().at(address as u64)?.name)).filter(|path| path.is_absolute())
 }
 
 /// The loader's own record of a module, good for as long as the module is loaded.

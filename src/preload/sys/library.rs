@@ -53,9 +53,12 @@ pub fn next(name: &CStr) -> Option<Address> {
     unsafe { find(libc::RTLD_NEXT, name) }
 }
 
-/// What a function returns when it is absent from the runtime, or devsan failed inside it.
-pub trait Fallback {
+/// The results that devsan gives in a runtime's place.
+pub trait Fallback: Sized {
+    /// For a function that the runtime does not have.
     const FALLBACK: Self;
+    /// For a call that counts as made.
+    const DONE: Self = Self::FALLBACK;
 }
 
 macro_rules! fallbacks {

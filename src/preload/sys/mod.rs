@@ -2,6 +2,7 @@
 
 mod arg;
 mod callback;
+pub mod failpoint;
 mod heap;
 mod large_stack;
 pub mod library;
@@ -9,6 +10,7 @@ pub mod limits;
 pub mod linkage;
 pub mod lock;
 mod map;
+pub mod maps;
 mod memory;
 pub mod registers;
 pub mod sanitizers;

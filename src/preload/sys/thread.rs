@@ -56,6 +56,18 @@ impl Backoff {
         self.0.map_or(Duration::ZERO, |started| started.elapsed())
     }
 
+    /// Polls until `is_done`. Returns `false` if the time runs out first.
+    pub fn until(timeout: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+        let mut backoff = Self::default();
+        while !is_done() {
+            if backoff.elapsed() > timeout {
+                return false;
+            }
+            backoff.pause();
+        }
+        true
+    }
+
     pub fn pause(&mut self) {
         lock::assert_none_held();
         #[cfg(test)]

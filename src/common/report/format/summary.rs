@@ -115,6 +115,16 @@ pub(super) fn verdict(merged: &Merged) -> String {
         let share = totals.guarded.saturating_mul(100) / totals.allocations.max(totals.guarded);
         text += &format!("; {share}% of the allocations had guard pages");
     }
+    if totals.over_budget > 0 {
+        // Rounded up, so that a check which did not run never reads as 0%.
+        let share = totals
+            .over_budget
+            .saturating_mul(100)
+            .div_ceil(totals.allocations.max(totals.over_budget));
+        text += &format!(
+            "; {share}% of the allocations had short redzones or none, as padding_mb was used up"
+        );
+    }
     text += &simulation(merged);
     merged
         .pools

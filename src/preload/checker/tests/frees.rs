@@ -6,8 +6,8 @@ use super::streams::{Command, FakeStream};
 use super::*;
 
 fn with_a_stream(quarantine: u64) -> (Program, FakeStream) {
-    let program = Program::with(Gpu::new(1 << 20), Heap::Ordered, |it| {
-        it.limits.quarantine = quarantine
+    let program = Program::with(Gpu::new(1 << 20), Heap::Ordered, |config| {
+        config.limits.quarantine = quarantine
     });
     let stream = FakeStream::new(&program.gpu, program.lane(1));
     (program, stream)
@@ -35,7 +35,9 @@ fn a_deferred_free_is_verified_by_the_wait_that_covers_it() {
 
 #[test]
 fn work_that_is_freed_in_flight_finishes_in_memory_that_nothing_else_has() {
-    let program = Program::with(Gpu::new(1 << 20), Heap::Main, |it| it.limits.quarantine = 0);
+    let program = Program::with(Gpu::new(1 << 20), Heap::Main, |config| {
+        config.limits.quarantine = 0
+    });
     let buffer = program.allocate();
     program.gpu.busy.store(true, SeqCst);
     program.launch(1, "slow", buffer, |_| ());

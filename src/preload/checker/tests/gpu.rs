@@ -5,11 +5,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use devsan_shadow::{Block, Lane, Marker, PAGE, Pattern, Span};
+use devsan_shadow::{Block, Culprit, Heap, Lane, Marker, PAGE, Pattern, Span};
 
-use super::streams::{FakeStream, Streams};
+use super::streams::{FakeStream, Queues};
 use crate::checker::{
-    Code, Device, DeviceError, Paging, Progress, Stream, VirtualMemory, split_for,
+    Capabilities, Code, Device, DeviceError, Fence, Paging, Progress, ReleaseWaits, Stream,
+    Streams, VirtualMemory, split_for,
 };
 use crate::sys::lock::model;
 
@@ -55,14 +56,19 @@ type Paused = (Sender<()>, Receiver<()>);
 
 #[derive(Default)]
 pub struct Gpu {
-    capacity: u64,
+    pub capacity: u64,
     /// By start.
     blocks: Mutex<BTreeMap<u64, Vec<u8>>>,
     pauses: Mutex<HashMap<Operation, Paused>>,
     reserved: AtomicU64,
-    pub streams: Streams,
+    pub streams: Queues,
     /// No lane gets anywhere while this is set.
     pub busy: AtomicBool,
+    /// A free outside a stream waits for all streams, as `hipFree` does.
+    pub frees_wait: bool,
+    /// One query in so many of a fence that is ahead fails, unless this is 0.
+    pub failing_queries: u64,
+    queries: AtomicU64,
     /// How many fills and reads the checker has asked for.
     pub calls: AtomicUsize,
 }
@@ -157,15 +163,34 @@ fn used(blocks: &BTreeMap<u64, Vec<u8>>) -> u64 {
 }
 
 /// One heap of the GPU, as the checker sees it.
-pub struct FakeDevice(pub Arc<Gpu>);
+pub struct FakeDevice {
+    pub gpu: Arc<Gpu>,
+    pub heap: Heap,
+}
+
+impl FakeDevice {
+    fn release_waits(&self) -> bool {
+        self.gpu.frees_wait && self.heap == Heap::Main
+    }
+}
 
 impl Device for FakeDevice {
-    fn runtime(&self) -> &'static str {
-        "fake"
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            runtime: "fake",
+            announces_launches: true,
+            release_waits: if self.release_waits() {
+                ReleaseWaits::Always
+            } else {
+                ReleaseWaits::Never
+            },
+            footprint: |len| len.next_multiple_of(PAGE),
+            traces_faults: false,
+        }
     }
 
     unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
-        let Self(gpu) = self;
+        let gpu = &self.gpu;
         gpu.calls.fetch_add(1, SeqCst);
         gpu.begin(Operation::Fill);
         for &span in spans {
@@ -176,7 +201,7 @@ impl Device for FakeDevice {
     }
 
     unsafe fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), DeviceError> {
-        let Self(gpu) = self;
+        let gpu = &self.gpu;
         gpu.calls.fetch_add(1, SeqCst);
         gpu.begin(Operation::Read);
         for (span, into) in split_for(spans.iter().copied(), bytes) {
@@ -186,33 +211,84 @@ impl Device for FakeDevice {
         Ok(())
     }
 
-    fn release(&self, block: Block) {
-        self.0.begin(Operation::Release);
-        self.0.free(block.span.start);
+    unsafe fn surely_intact(&self, _spans: &[Span]) -> bool {
+        false
+    }
+
+    fn release(&self, blocks: &[Block], may_wait: bool) {
+        let would_wait = self.release_waits() && !(may_wait && self.gpu.streams.are_idle());
+        assert!(!would_wait, "devsan waits for the program's work");
+        self.gpu.begin(Operation::Release);
+        blocks
+            .iter()
+            .for_each(|block| _ = self.gpu.free(block.span.start));
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
-        self.0.block_at(address)
+        self.gpu.block_at(address)
+    }
+
+    fn total_memory(&self) -> Option<u64> {
+        Some(self.gpu.capacity)
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        None
     }
 
     fn progress(&self, marker: Marker) -> Progress {
         let is_idle = match marker {
-            Marker::Idle(lane) => self.0.streams.is_idle(lane.handle),
+            Marker::Idle(lane) => self.gpu.streams.is_idle(lane.handle),
             _ => true,
         };
-        Progress::of(Some(is_idle && !self.0.busy.load(SeqCst)))
+        Progress::of(Some(is_idle && !self.gpu.busy.load(SeqCst)))
     }
 
-    fn stream(&self, lane: Lane) -> Option<Box<dyn Stream>> {
-        Some(Box::new(FakeStream::new(&self.0, lane)))
+    fn is_surely_ahead(&self, marker: Marker) -> bool {
+        Device::progress(self, marker) == Progress::Ahead
+    }
+
+    fn scratch(&self) -> Option<Span> {
+        None
+    }
+
+    fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    fn culprit(&self) -> Option<Culprit> {
+        None
+    }
+
+    fn is_alive(&self) -> bool {
+        true
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
-        Some(&*self.0)
+        Some(&*self.gpu)
+    }
+}
+
+impl Streams for FakeDevice {
+    fn borrow(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+        Some(Box::new(FakeStream::new(&self.gpu, lane)))
     }
 
-    fn announces_launches(&self) -> bool {
-        true
+    fn progress(&self, _lane: Lane, fence: Fence) -> Progress {
+        let Gpu {
+            streams,
+            queries,
+            failing_queries,
+            ..
+        } = &*self.gpu;
+        let is_reached = streams.has_reached(streams.position_of(fence));
+        let fails =
+            !is_reached && (queries.fetch_add(1, SeqCst) + 1).is_multiple_of(*failing_queries);
+        Progress::of((!fails).then_some(is_reached))
     }
 }
 
@@ -223,6 +299,14 @@ impl VirtualMemory for Gpu {
             align: 256,
             total: self.capacity,
         })
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn is_stalled(&self) -> bool {
+        false
     }
 
     fn reserve(&self, len: u64) -> Option<u64> {

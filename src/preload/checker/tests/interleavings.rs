@@ -25,7 +25,7 @@ fn no_launch_passes_a_canary_that_is_being_written() {
         let [first, second] = [(); 2].map(|()| program.allocate());
         race(
             &program,
-            move |it| it.fill(1, first, SIZE + 1),
+            move |thread| thread.fill(1, first, SIZE + 1),
             || program.fill(2, second, SIZE + 1),
         );
         program.free(first);
@@ -41,7 +41,7 @@ fn a_buffer_that_is_allocated_during_a_launch_has_its_canaries_for_the_next() {
         let other = program.allocate();
         race(
             &program,
-            move |it| it.fill(1, other, SIZE),
+            move |thread| thread.fill(1, other, SIZE),
             || {
                 let buffer = program.allocate();
                 program.fill(2, buffer, SIZE + 1);
@@ -59,7 +59,7 @@ fn no_launch_passes_poison_that_is_being_written() {
         let [freed, other] = [(); 2].map(|()| program.allocate());
         race(
             &program,
-            move |it| it.fill(1, other, SIZE),
+            move |thread| thread.fill(1, other, SIZE),
             || {
                 program.free(freed);
                 program.launch(2, "late", 0, |gpu| gpu.write(freed, 1));
@@ -78,7 +78,7 @@ fn a_free_returns_after_its_report_whichever_thread_makes_that() {
         program.fill(1, buffer, SIZE + 1);
         race(
             &program,
-            |it| _ = it.checker.verify_all(&it.call()),
+            |thread| _ = thread.checker.verify_all(&thread.call()),
             || {
                 program.free(buffer);
                 assert_eq!(program.kinds(), [Kind::BufferOverflow]);
@@ -94,7 +94,7 @@ fn allocations_that_fit_without_the_quarantine_succeed() {
         // Room for one padded block for each thread.
         let program = Program::with(Gpu::new(2 * 3 * 4096), Heap::Main, |_| ());
         program.free(program.allocate());
-        let churn = |it: Program| (0..2).for_each(|_| it.free(it.allocate()));
+        let churn = |thread: Program| (0..2).for_each(|_| thread.free(thread.allocate()));
         race(&program, churn, || churn(program.clone()));
     });
 }
@@ -122,7 +122,7 @@ fn an_allocation_waits_for_a_block_that_is_on_its_way_back_to_the_driver() {
     program.free(program.allocate());
     let pause = program.gpu.pause_next(Operation::Release);
     scope(|threads| {
-        threads.spawn(|| program.checker.drain(None));
+        threads.spawn(|| program.checker.with_memory(|| Status::Full));
         pause.wait_for_the_call();
         threads.spawn(|| program.allocate());
         sleep(A_WHILE);

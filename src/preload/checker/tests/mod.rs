@@ -84,6 +84,8 @@ impl Program {
 
     fn with(gpu: Gpu, heap: Heap, change: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config::from(&Options::default());
+        // The default is a share of the GPU, and these are tiny.
+        config.padding_budget = Some(u64::MAX);
         change(&mut config);
         let (gpu, said) = (Arc::new(gpu), Arc::<Mutex<Said>>::default());
         let checker = Arc::new(Checker::new(config, Box::new(said.clone())));
@@ -92,7 +94,12 @@ impl Program {
             gpu: CONTEXT,
             heap,
         };
-        let device = checker.attach(place, || Arc::new(FakeDevice(gpu.clone())));
+        let device = checker.attach(place, || {
+            Arc::new(FakeDevice {
+                gpu: gpu.clone(),
+                heap,
+            })
+        });
         Self {
             checker,
             gpu,
@@ -173,6 +180,9 @@ impl Program {
     }
 
     fn kinds(&self) -> Vec<Kind> {
-        self.findings().iter().map(|it| it.0.kind()).collect()
+        self.findings()
+            .iter()
+            .map(|(finding, _)| finding.kind())
+            .collect()
     }
 }

@@ -1,10 +1,12 @@
 //! A correct program that does random work, with an overflow now and then, on blocks of every kind.
 //!
-//! The fake GPU fails the test if a block is released twice, or touched before its stream is done
-//! with it. The program checks that its buffers never overlap, that each overflow is reported once
-//! and nothing else is, and that in the end every block has gone back. `SEED` picks other programs.
+//! The fake GPU fails the test if a block is released twice, is touched before its stream is done
+//! with it, or is released with a wait. After each step, every block must be on the one list of its
+//! phase. The program checks that its buffers never overlap, that an allocation fails only when nothing
+//! is withheld, that each overflow is reported once and nothing else is, and that in the end every
+//! block has gone back. `SEED` picks other programs.
 
-use devsan_shadow::Span;
+use devsan_shadow::{Buffer, Phase, Span};
 use fastrand::Rng;
 
 use super::streams::{Command, FakeStream};
@@ -46,7 +48,11 @@ struct Model {
 impl Model {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let program = Program::with(Gpu::new(64 << 20), Heap::Main, |config| {
+        let mut gpu = Gpu::new(random.choice([600 << 10, 64 << 20]).unwrap());
+        (gpu.frees_wait, gpu.failing_queries) = (random.bool(), random.u64(..4));
+        let program = Program::with(gpu, Heap::Main, |config| {
+            config.stands_in_for_pools = true;
+            config.padding_budget = random.choice([Some(100 << 10), Some(u64::MAX)]).unwrap();
             config.limits.quarantine = random.choice([0, 100 << 10, 1 << 20]).unwrap();
             config.limits.is_elastic = random.bool();
             config.guarding.side = random.choice([GuardPages::Off, GuardPages::Back]).unwrap();
@@ -57,7 +63,12 @@ impl Model {
             gpu: CONTEXT,
             heap: Heap::Ordered,
         };
-        let make = || Arc::new(FakeDevice(program.gpu.clone())) as _;
+        let make = || {
+            Arc::new(FakeDevice {
+                gpu: program.gpu.clone(),
+                heap: place.heap,
+            }) as _
+        };
         Self {
             pool_device: program.checker.attach(place, make),
             program,
@@ -83,15 +94,32 @@ impl Model {
             0..10 => self.allocate(Source::Driver, stream),
             10..30 => self.allocate(Source::Pool, stream),
             30..50 => self.launch(),
-            50..80 => self.free(),
+            50..78 => self.free(),
+            78..80 => self.fail_to_free(),
             80..88 => (0..self.random.u32(..20)).for_each(|_| _ = self.stream(stream).step()),
             88..92 => self.wait(stream),
             92..94 => self.capture(stream),
             94..96 => self.launch_graph(),
             96..98 => self.destroy_graph(),
-            98 => self.program.checker.drain_pool(POOL, None),
+            98 => self.program.checker.flush_pool(POOL),
             _ => _ = self.program.checker.verify_all(&self.program.call()),
         }
+        self.program.checker.state().shadow.assert_consistent();
+    }
+
+    /// The driver's own allocation. When that fails the streams finish, with no word to the host.
+    fn driver_allocate(&self, len: u64) -> Result<u64, Status> {
+        let finish = |_: &_| (1..=3).for_each(|stream| self.stream(stream).finish());
+        self.program.gpu.allocate(len).inspect_err(finish)
+    }
+
+    fn assert_nothing_is_withheld(&self) {
+        let is_avoidable =
+            |record: &Buffer| !(record.is_guarded() && record.phase() == Phase::AwaitingWork);
+        assert_eq!(
+            self.program.checker.state().shadow.withheld(is_avoidable),
+            []
+        );
     }
 
     fn request(&mut self, device: DeviceId) -> Request<'static> {
@@ -115,15 +143,20 @@ impl Model {
                 ..self.request(self.program.device)
             },
         };
-        let Program { checker, gpu, .. } = &self.program;
-        let address = checker.allocate(&self.program.call(), request, |len| {
-            let start = gpu.allocate(len)?;
-            if source == Source::Pool {
-                stream.push(Command::Allocate(Span::new(start, len)));
-            }
-            Ok::<_, Status>(start)
-        });
-        self.add(Span::new(address.unwrap(), request.size), source, handle);
+        let address = self
+            .program
+            .checker
+            .allocate(&self.program.call(), request, |len| {
+                let start = self.driver_allocate(len)?;
+                if source == Source::Pool {
+                    stream.push(Command::Allocate(Span::new(start, len)));
+                }
+                Ok::<_, Status>(start)
+            });
+        match address {
+            Ok(address) => self.add(Span::new(address, request.size), source, handle),
+            Err(_) => self.assert_nothing_is_withheld(),
+        }
     }
 
     fn add(&mut self, span: Span, source: Source, stream: u64) {
@@ -150,7 +183,9 @@ impl Model {
         };
         let buffer = &mut self.live[index];
         let known = self.program.checker.lookup(buffer.span.start).unwrap();
-        let overflows = known.is_padded() && !buffer.has_overflowed && self.random.u8(..8) == 0;
+        let overflows = known.block.last() > known.user.last()
+            && !buffer.has_overflowed
+            && self.random.u8(..8) == 0;
         buffer.has_overflowed |= overflows;
         self.overflows += usize::from(overflows);
         let Allocation { span, stream, .. } = *buffer;
@@ -180,6 +215,32 @@ impl Model {
             }
             _ => self.free_in_order(address, buffer.stream),
         }
+    }
+
+    /// A free that goes straight to the driver, which refuses it.
+    fn fail_to_free(&mut self) {
+        let is_ordinary = |buffer: &&Allocation| {
+            buffer.source == Source::Driver
+                && !self
+                    .program
+                    .checker
+                    .lookup(buffer.span.start)
+                    .unwrap()
+                    .is_guarded
+        };
+        let Some(&Allocation { span, stream, .. }) = self.live.iter().find(is_ordinary) else {
+            return;
+        };
+        self.wait(stream);
+        let request = Free {
+            hold: false,
+            ..Free::new(span.start, &[FAMILY])
+        };
+        let status = self
+            .program
+            .checker
+            .free(&self.program.call(), request, |_| Status::Invalid);
+        assert_eq!(status, Status::Invalid);
     }
 
     fn free_in_order(&self, address: u64, handle: u64) {
@@ -216,10 +277,14 @@ impl Model {
         program.checker.capture_began(capture);
         for _ in 0..self.random.u8(..10) {
             let request = self.request(program.device);
-            let allocate = |len| program.gpu.allocate(len);
-            let address = (program.checker)
-                .lend_to_graph(&program.call(), (request, capturing), allocate)
-                .unwrap();
+            let allocate = |len| self.driver_allocate(len);
+            let Ok(address) = program
+                .checker
+                .allocate_in_capture(&program.call(), request, capturing, allocate)
+                .unwrap()
+            else {
+                break;
+            };
             spans.push(Span::new(address, request.size));
             self.add(Span::new(address, request.size), Source::Capture, stream);
             if self.random.u8(..4) > 0 {
@@ -254,7 +319,7 @@ impl Model {
         }
         self.wait_for_device();
         let program = &self.program;
-        program.checker.drain_pool(POOL, None);
+        program.checker.flush_pool(POOL);
         self.wait_for_device();
         program.checker.shut_down(&program.call(), CONTEXT);
         self.wait_for_device();

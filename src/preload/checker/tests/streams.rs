@@ -8,7 +8,7 @@ use devsan_shadow::{Block, Lane, Pattern, Piece, Span};
 
 use super::SIZE;
 use super::gpu::Gpu;
-use crate::checker::{DeviceError, Fence, Stream};
+use crate::checker::{DeviceError, Fence, Reader, ResultBuffer, Stream, check_by_copying};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Command {
@@ -49,12 +49,26 @@ struct Queue {
 }
 
 #[derive(Default)]
-pub struct Streams {
+pub struct Queues {
+    /// What each fence was last recorded at.
+    fences: Mutex<Vec<Position>>,
     queues: Mutex<BTreeMap<u64, Queue>>,
     pinned: Mutex<Vec<Vec<u8>>>,
 }
 
-impl Streams {
+impl Queues {
+    pub fn position_of(&self, fence: Fence) -> Position {
+        self.fences.lock().unwrap()[fence.0 as usize]
+    }
+
+    pub fn are_idle(&self) -> bool {
+        self.queues
+            .lock()
+            .unwrap()
+            .values()
+            .all(|queue| queue.commands.is_empty())
+    }
+
     pub fn end_of(&self, stream: u64) -> Position {
         let mut queues = self.queues.lock().unwrap();
         let queue = queues.entry(stream).or_default();
@@ -152,25 +166,17 @@ impl FakeStream {
     }
 }
 
-struct Event(FakeStream, Position);
-
-impl Fence for Event {
-    fn is_reached(&self) -> bool {
-        self.0.gpu.streams.has_reached(self.1)
-    }
-
-    fn hold_back(&self, lane: Lane) {
-        FakeStream::new(&self.0.gpu, lane).push(Command::Wait(self.1));
-    }
-
-    fn release_after(&self, block: Block) {
-        self.0.release(block);
-    }
-}
-
 impl Stream for FakeStream {
     fn lane(&self) -> Lane {
         self.lane
+    }
+
+    fn common_lane(&self) -> Option<Lane> {
+        None
+    }
+
+    fn reaches(&self, _address: u64) -> Result<(), DeviceError> {
+        Ok(())
     }
 
     unsafe fn fill(&self, piece: Piece, pattern: Pattern) -> Result<(), DeviceError> {
@@ -183,18 +189,31 @@ impl Stream for FakeStream {
         Ok(())
     }
 
+    unsafe fn check(&self, zones: &[Span], result: ResultBuffer) -> Result<Reader, DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { check_by_copying(self, zones, result) }
+    }
+
     fn pin(&self, len: u64) -> Result<u64, DeviceError> {
         let mut pinned = self.gpu.streams.pinned.lock().unwrap();
         Ok(pinned.push_mut(vec![0; len as usize]).as_mut_ptr() as u64)
     }
 
-    fn fence(&self) -> Result<Arc<dyn Fence>, DeviceError> {
+    fn record_fence(&self, spare: Option<Fence>) -> Result<Fence, DeviceError> {
         let end = self.gpu.streams.end_of(self.lane.handle);
-        Ok(Arc::new(Event(self.clone(), end)))
+        let mut fences = self.gpu.streams.fences.lock().unwrap();
+        match spare {
+            Some(Fence(index)) => fences[index as usize] = end,
+            None => fences.push(end),
+        }
+        Ok(spare.unwrap_or(Fence(fences.len() as u64 - 1)))
     }
 
-    fn release(&self, block: Block) -> bool {
+    fn wait_for_fence(&self, _lane: Lane, fence: Fence) {
+        self.push(Command::Wait(self.gpu.streams.position_of(fence)));
+    }
+
+    fn release(&self, block: Block) {
         self.free(block.span.start);
-        true
     }
 }

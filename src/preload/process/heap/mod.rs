@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::heap::{Blocks, HeapBlock, InHeap, LostTrack, Maker, Trace};
-use devsan_shadow::{Described, Memory, Origin, PAGE, Span, State};
+use devsan_shadow::{Described, Memory, Origin, PAGE, Phase, Span};
 
 pub use self::trace::{Function, Return};
 use super::{call, checker, contained, started_checker};
@@ -260,7 +260,7 @@ impl HostHeap for ProgramHeap {
             span: block.span,
             memory: Memory::Host,
             origin: Origin::Heap,
-            state: block.freed.map_or(State::Live, |_| State::Released),
+            phase: block.freed.map_or(Phase::Live, |_| Phase::Released),
             allocated: trace::site(block.allocated),
             ended: block.freed.map(trace::site),
             is_guarded: false,

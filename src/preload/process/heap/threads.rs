@@ -9,6 +9,7 @@ use devsan_shadow::Span;
 
 use super::pause::{PAUSE_TIMEOUT, Pause, SIGNAL, Stopped};
 use crate::stack::module_at;
+use crate::sys::maps::Maps;
 use crate::sys::{self, Backoff, library, registers, sanitizers};
 
 /// A function that calls no other may use this much below its stack pointer.
@@ -24,11 +25,14 @@ pub(super) struct Roots {
 
 impl Roots {
     /// `top` is where the thread's stack has got to, if that is known.
-    fn of(thread: u32, registers: &[u64], top: Option<u64>, maps: &str) -> Self {
+    fn of(thread: u32, registers: &[u64], top: Option<u64>, maps: &Maps) -> Self {
         let descriptor = descriptor_of(thread);
         let home = match thread == std::process::id() {
-            true => mappings(maps).find_map(|(it, line)| line.ends_with(" [stack]").then_some(it)),
-            false => descriptor.and_then(|end| Some(between(mapping_at(maps, end)?.start, end))),
+            true => maps
+                .iter()
+                .find(|mapping| mapping.name == "[stack]")
+                .map(|mapping| mapping.span),
+            false => descriptor.and_then(|end| Some(between(maps.at(end)?.span.start, end))),
         };
         let from_top = |stack: Span| {
             let top = top.filter(|&it| stack.contains(it))?;
@@ -40,7 +44,7 @@ impl Roots {
             // It is in a coroutine or a signal handler, and may have left its own stack anywhere.
             None => {
                 spans.extend(home);
-                spans.extend(top.and_then(|it| from_top(mapping_at(maps, it)?)));
+                spans.extend(top.and_then(|top| from_top(maps.at(top)?.span)));
             }
         }
         Self {
@@ -77,7 +81,12 @@ pub(super) fn own() -> Roots {
         module_at(address).is_none_or(|it| !it.is_devsan() && it.file_name() != "libc.so.6")
     };
     let (top, values) = registers::of_innermost(is_programs).unzip();
-    let roots = Roots::of(sys::thread_id(), &values.unwrap_or_default(), top, &maps());
+    let roots = Roots::of(
+        sys::thread_id(),
+        &values.unwrap_or_default(),
+        top,
+        &Maps::read(),
+    );
     Roots {
         routine: None,
         ..roots.with_frames_in(sanitizers::fake_stack())
@@ -93,7 +102,7 @@ pub(super) fn others() -> Vec<u32> {
 
 /// Visits those that are in a system call, without disturbing them. Some of their registers are missing.
 pub(super) fn each_asleep(threads: &[u32], visit: impl FnMut(Roots)) {
-    let maps = maps();
+    let maps = Maps::read();
     (threads.iter().filter_map(|&it| in_system_call(it, &maps))).for_each(visit);
 }
 
@@ -103,7 +112,7 @@ pub(super) fn each_stopped(
     pause: Option<&Pause>,
     mut visit: impl FnMut(Roots),
 ) -> bool {
-    let (maps, mut backoff, mut has_all) = (maps(), Backoff::default(), true);
+    let (maps, mut backoff, mut has_all) = (Maps::read(), Backoff::default(), true);
     for &thread in threads {
         let mut untried = pause;
         while let Some(is_listening) = is_listening(thread) {
@@ -137,7 +146,7 @@ fn is_listening(thread: u32) -> Option<bool> {
     (!field("State:")?.starts_with(['Z', 'X'])).then_some(blocked >> (SIGNAL - 1) & 1 == 0)
 }
 
-fn ask(pause: &Pause, thread: u32, maps: &str) -> Option<Roots> {
+fn ask(pause: &Pause, thread: u32, maps: &Maps) -> Option<Roots> {
     let Stopped {
         registers,
         stack_pointer,
@@ -148,7 +157,7 @@ fn ask(pause: &Pause, thread: u32, maps: &str) -> Option<Roots> {
 }
 
 /// The kernel lists the number of the call, its six arguments, the stack pointer and the address.
-fn in_system_call(thread: u32, maps: &str) -> Option<Roots> {
+fn in_system_call(thread: u32, maps: &Maps) -> Option<Roots> {
     let line = fs::read_to_string(format!("/proc/self/task/{thread}/syscall")).ok()?;
     let words: Option<Vec<_>> = line.split_whitespace().skip(1).map(hex).collect();
     let [registers @ .., stack_pointer, _] = &words?[..] else {
@@ -209,22 +218,6 @@ fn routine_of(thread_pointer: u64) -> Option<u64> {
         field.cast::<[u32; 3]>().read()
     };
     sys::peek_word(thread_pointer + u64::from(offset))
-}
-
-/// `/proc/self` has none once the first thread has ended.
-fn maps() -> String {
-    String::from_utf8_lossy(&fs::read("/proc/thread-self/maps").unwrap_or_default()).into()
-}
-
-fn mappings(maps: &str) -> impl Iterator<Item = (Span, &str)> {
-    maps.lines().filter_map(|line| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        Some((between(hex(start)?, hex(end)?), line))
-    })
-}
-
-fn mapping_at(maps: &str, address: u64) -> Option<Span> {
-    mappings(maps).find_map(|(it, _)| it.contains(address).then_some(it))
 }
 
 fn between(start: u64, end: u64) -> Span {

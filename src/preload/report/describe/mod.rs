@@ -3,8 +3,8 @@
 mod phrases;
 
 use devsan_shadow::{
-    BadFree, Culprit, Damage, Described, Finding, Leak, Memory, Operation, Origin, Problem, Reach,
-    Role, Site, StackId, State, Threads, Zone,
+    BadFree, Culprit, Damage, Described, Finding, Leak, Memory, Operation, Origin, Phase, Problem,
+    Reach, Role, Site, StackId, Threads, Zone,
 };
 
 use devsan_common::report::text::counted;
@@ -310,7 +310,7 @@ fn history(buffer: &Described) -> Vec<Passage> {
         Origin::Registered => ("registered", "unregistered"),
         Origin::Global => ("looked up", "unloaded"),
     };
-    let death = if buffer.state == State::Ended {
+    let death = if buffer.phase == Phase::Ended {
         "shut down"
     } else {
         death
@@ -320,7 +320,7 @@ fn history(buffer: &Described) -> Vec<Passage> {
         format!("buffer {} {birth}{}", range(buffer.span), by(&site)),
         site.stack,
     );
-    let died = buffer.ended.filter(|_| buffer.state != State::Live);
+    let died = buffer.ended.filter(|_| !buffer.phase.is_live());
     [born]
         .into_iter()
         .chain(died.map(|site| (format!("{death}{}", by(&site)), site.stack)))

@@ -1,7 +1,7 @@
 //! The parts of sentences that many findings share.
 
 use devsan_common::report::text::counted;
-use devsan_shadow::{Described, Memory, Origin, Role, Site, Span, State};
+use devsan_shadow::{Described, Memory, Origin, Phase, Role, Site, Span};
 
 use crate::report::kernels;
 
@@ -102,10 +102,10 @@ pub fn subject(buffer: &Described) -> String {
 }
 
 pub fn fate(buffer: &Described) -> &'static str {
-    match buffer.state {
-        State::Live => "",
-        State::Held | State::Released => " that was already freed",
-        State::Ended => " whose context or runtime has ended",
+    match buffer.phase {
+        phase if phase.is_live() => "",
+        Phase::Ended => " whose context or runtime has ended",
+        _ => " that was already freed",
     }
 }
 

@@ -14,16 +14,18 @@ pub enum Counter {
     OtherCalls,
     /// Allocations that got guard pages.
     Guarded,
+    /// Allocations that got less padding, as `padding_mb` was used up.
+    OverBudget,
 }
 
 #[repr(align(128))]
-struct Slot([AtomicU64; 4]);
+struct Slot([AtomicU64; 5]);
 
 /// This many threads get a slot to themselves, and need no atomic addition. Later ones share the rest.
 const OWNED: usize = 192;
 const SHARED: usize = 64;
 
-static SLOTS: [Slot; OWNED + SHARED] = [const { Slot([const { AtomicU64::new(0) }; 4]) }; _];
+static SLOTS: [Slot; OWNED + SHARED] = [const { Slot([const { AtomicU64::new(0) }; 5]) }; _];
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
@@ -55,7 +57,7 @@ fn assign_slot() -> usize {
     slot
 }
 
-fn in_use() -> impl Iterator<Item = &'static [AtomicU64; 4]> {
+fn in_use() -> impl Iterator<Item = &'static [AtomicU64; 5]> {
     SLOTS.iter().take(THREADS.load(Relaxed)).map(|slot| &slot.0)
 }
 
@@ -70,6 +72,7 @@ pub(super) fn totals() -> Totals {
         copies: sum(Counter::Copies),
         other_calls: sum(Counter::OtherCalls),
         guarded: sum(Counter::Guarded),
+        over_budget: sum(Counter::OverBudget),
     }
 }
 

@@ -93,8 +93,14 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
             && clients::runtime_owns(&symbolize::names(stack), LeakOwner::Process);
         (!is_on_purpose).then(|| resolve::finding(&finding))
     });
-    let is_cudas = matches!(&finding.problem, shadow::Problem::DeviceFault { reason, .. } if reason.starts_with("CUDA_"));
-    if counted && is_cudas && !options::get().trace_faults {
+    let is_traceable = matches!(
+        finding.problem,
+        shadow::Problem::DeviceFault {
+            is_traceable: true,
+            ..
+        }
+    );
+    if counted && is_traceable && !options::get().trace_faults {
         with_ledger(|ledger| ledger.hint(TRACING));
     }
     halt_if_asked(usize::from(counted))
@@ -202,7 +208,7 @@ pub fn count(counter: Counter) {
         match counter {
             Counter::Allocations => attached(),
             Counter::Copies | Counter::OtherCalls => return,
-            Counter::Guarded => {}
+            Counter::Guarded | Counter::OverBudget => {}
         }
     }
     if counters::add(counter).is_power_of_two() {

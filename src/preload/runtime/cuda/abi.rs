@@ -2,14 +2,12 @@
 
 use std::ffi::c_void;
 
+pub use crate::runtime::cuda_like::abi::*;
+
 /// `CUresult`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status(pub i32);
-/// `CUdeviceptr`, and any other pointer that is only compared or passed on.
-pub type Pointer = u64;
-/// A context, stream, event, module, function or graph.
-pub type Handle = usize;
 
 pub const SUCCESS: Status = Status(0);
 pub const ERROR_INVALID_VALUE: Status = Status(1);
@@ -37,19 +35,11 @@ pub const COREDUMP_SKIP_LOCAL_MEMORY: u32 = 8;
 pub const COREDUMP_SKIP_ABORT: u32 = 0x10;
 pub const COREDUMP_SKIP_CONSTBANK_MEMORY: u32 = 0x20;
 
-pub const STREAM_LEGACY: Handle = 1;
-pub const STREAM_PER_THREAD: Handle = 2;
-pub const STREAM_NON_BLOCKING: u32 = 1;
-pub const STREAM_CAPTURE_STATUS_NONE: u32 = 0;
 pub const STREAM_CAPTURE_STATUS_ACTIVE: u32 = 1;
 pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: u32 = 1;
 pub const GRAPH_USER_OBJECT_MOVE: u32 = 1;
-pub const STREAM_CAPTURE_MODE_RELAXED: u32 = 2;
-pub const EVENT_DISABLE_TIMING: u32 = 2;
 pub const MEMHOSTALLOC_DEVICEMAP: u32 = 2;
 pub const MEM_ATTACH_GLOBAL: u32 = 1;
-pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
-pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
 
 pub const MEMORYTYPE_HOST: u32 = 1;
 pub const MEMORYTYPE_DEVICE: u32 = 2;
@@ -58,31 +48,13 @@ pub const MEMCPY_OPERAND_TYPE_POINTER: u32 = 1;
 
 pub const POINTER_ATTRIBUTE_CONTEXT: u32 = 1;
 pub const POINTER_ATTRIBUTE_MEMORY_TYPE: u32 = 2;
-pub const POINTER_ATTRIBUTE_BUFFER_ID: u32 = 7;
 pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: u32 = 9;
-pub const POINTER_ATTRIBUTE_RANGE_START_ADDR: u32 = 11;
-pub const POINTER_ATTRIBUTE_RANGE_SIZE: u32 = 12;
 
-pub const GRAPH_NODE_TYPE_KERNEL: u32 = 0;
 pub const GRAPH_NODE_TYPE_MEMCPY: u32 = 1;
-pub const GRAPH_NODE_TYPE_MEMSET: u32 = 2;
-pub const GRAPH_NODE_TYPE_GRAPH: u32 = 4;
-pub const GRAPH_NODE_TYPE_EMPTY: u32 = 5;
-pub const GRAPH_NODE_TYPE_EVENT_RECORD: u32 = 7;
 pub const GRAPH_NODE_TYPE_MEM_ALLOC: u32 = 10;
 pub const LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE: u32 = 13;
 pub const DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: u32 = 89;
-
-pub const MEM_ALLOCATION_TYPE_PINNED: u32 = 1;
-pub const MEM_ALLOC_GRANULARITY_MINIMUM: u32 = 0;
-pub const MEM_ACCESS_FLAGS_PROT_READWRITE: u32 = 3;
-pub const MEM_LOCATION_TYPE_DEVICE: u32 = 1;
-pub const MEM_LOCATION_TYPE_HOST: u32 = 2;
-pub const MEM_LOCATION_TYPE_HOST_NUMA_CURRENT: u32 = 4;
-pub const MEMPOOL_ATTR_RESERVED_MEM_CURRENT: u32 = 5;
-pub const MEMPOOL_ATTR_RESERVED_MEM_HIGH: u32 = 6;
-pub const MEMPOOL_ATTR_USED_MEM_CURRENT: u32 = 7;
-pub const MEMPOOL_ATTR_USED_MEM_HIGH: u32 = 8;
+pub const DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: u32 = 115;
 
 pub const RESOURCE_TYPE_LINEAR: u32 = 2;
 pub const RESOURCE_TYPE_PITCH2D: u32 = 3;
@@ -95,49 +67,6 @@ pub const STREAM_MEM_OP_WRITE_VALUE_64: u32 = 5;
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct IpcHandle(pub [u8; 64]);
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct AllocationProperties {
-    pub kind: u32,
-    pub handle_types: u32,
-    pub location_type: u32,
-    pub location: i32,
-    pub security: Pointer,
-    pub flags: u64,
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub struct Access {
-    pub location_type: u32,
-    pub location: i32,
-    pub flags: u32,
-}
-
-/// The start of `CUmemPoolProps`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct PoolProperties {
-    pub allocation_type: u32,
-    /// The ways in which the pool can be exported.
-    pub handle_types: u32,
-    pub location_type: u32,
-    pub location: i32,
-    pub security: Pointer,
-    /// Zero for no limit.
-    pub max_size: u64,
-}
-
-/// `CUDA_MEM_ALLOC_NODE_PARAMS`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct AllocationNode {
-    pub pool_and_access: [u64; 13],
-    pub size: u64,
-    pub address: Pointer,
-}
 
 /// The start of `CUgraphNodeParams`. What follows depends on `kind`.
 #[repr(C)]

@@ -10,7 +10,7 @@ use super::{API, DRIVER};
 use crate::checker::{Call, Capturing, Code, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::Out;
+use crate::sys::{Backoff, Out};
 
 /// Never cleared: a capture can end in more ways than there are hooks.
 static MAY_BE_CAPTURING: AtomicBool = AtomicBool::new(false);
@@ -47,20 +47,18 @@ fn capture_of(stream: Stream) -> Option<(u64, Handle)> {
     (status == Ok(STREAM_CAPTURE_STATUS_ACTIVE)).then_some((id, graph))
 }
 
-/// The capture of a stream, if devsan lends memory to it.
-pub fn lending(stream: Stream) -> Option<Capturing> {
-    let (id, _) = checker()
-        .stands_in_for_pools()
-        .then(|| capture_of(stream))??;
+/// The capture of a stream, if devsan serves its allocations.
+pub fn followed(stream: Stream) -> Option<Capturing> {
+    let (id, _) = checker().follows_captures().then(|| capture_of(stream))??;
     Some(Capturing {
         capture: API.id(id),
-        stream: stream.handle() as u64,
+        stream: stream.handle(),
     })
 }
 
 /// Has the driver tell when the graph of a new capture has ended, with its clones, the executable
-/// graphs that were made of them, and their launches. If it cannot, what is lent stays so until exit.
-fn follow((id, graph): (u64, Handle)) {
+/// graphs that were made of them, and their launches. If it cannot, its buffers are kept until exit.
+fn follow(id: u64, graph: Handle) {
     extern "C" fn ended(id: u64) {
         checker().graph_ended(API.id(id));
     }
@@ -78,16 +76,18 @@ fn follow((id, graph): (u64, Handle)) {
 
 fn begin_capture(call: &Call, stream: Handle, real: impl FnOnce() -> Status) -> Status {
     if !MAY_BE_CAPTURING.swap(true, SeqCst) {
-        // Not for ever: a spoiler may wait for this thread, and is harmless once it is waiting.
-        for _ in (0..100).take_while(|_| SPOILERS.load(SeqCst) > 0) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        // A concurrent `cuCtxSynchronize` would invalidate the capture, so it gets a moment to finish.
+        // Waiting longer could deadlock, and it is harmless once it has begun to wait.
+        Backoff::until(Duration::from_millis(100), || SPOILERS.load(SeqCst) == 0);
     }
     real().on_success(|| {
         let capture = checker()
-            .stands_in_for_pools()
+            .follows_captures()
             .then(|| capture_of(Stream::named(call, stream)));
-        capture.flatten().into_iter().for_each(follow);
+        capture
+            .flatten()
+            .into_iter()
+            .for_each(|(id, graph)| follow(id, graph));
     })
 }
 

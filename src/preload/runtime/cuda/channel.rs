@@ -5,7 +5,7 @@
 //! memory, where they can still be erased.
 
 use std::ffi::CStr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use devsan_shadow::{Pattern, Piece, Span};
 use parking_lot::{Mutex, MutexGuard};
@@ -17,7 +17,8 @@ use super::memory::cuMemHostAlloc;
 use super::module::cuModuleLoadData;
 use super::stream::{cuStreamCreateWithPriority, cuStreamQuery};
 use crate::checker::{Code, DeviceError, Progress, output};
-use crate::sys::{In, Out, Text};
+use crate::runtime::cuda_like::Dialect;
+use crate::sys::{Backoff, In, Out, Text};
 
 const KERNEL: &CStr =
     match CStr::from_bytes_with_nul(concat!(include_str!("sweep.ptx"), "\0").as_bytes()) {
@@ -30,8 +31,6 @@ const JOB_BYTES: u64 = 8 << 10;
 const JOBS: usize = 2048;
 const STAGING_BYTES: usize = 128 << 10;
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(2);
-/// An idle GPU answers well within this, and a sleep would take longer.
-const SPIN: Duration = Duration::from_micros(200);
 
 #[repr(u8)]
 #[derive(Clone, Copy)]
@@ -174,15 +173,12 @@ impl Channel {
 
     /// Returns false if the time runs out.
     fn wait(&self, limit: Duration) -> Result<bool, Status> {
-        let started = Instant::now();
-        while !self.is_idle()? {
-            match started.elapsed() {
-                waited if waited > limit => return Ok(false),
-                waited if waited > SPIN => std::thread::sleep(waited / 8),
-                _ => std::hint::spin_loop(),
-            }
-        }
-        Ok(true)
+        let mut is_idle = Ok(false);
+        Backoff::until(limit, || {
+            is_idle = self.is_idle();
+            is_idle != Ok(false)
+        });
+        is_idle
     }
 }
 

@@ -15,6 +15,8 @@ use super::{API, DRIVER, core_dump, launch, memory};
 use crate::checker::{Call, Code, DeviceError, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::cuda_like::Dialect;
+use crate::runtime::cuda_like::stream::ReleaseStream;
 use crate::sys::{Lock, Map, Out, map, with_large_stack};
 
 pub struct Context {
@@ -36,8 +38,7 @@ pub struct Shared {
     channel: Result<Channel, DeviceError>,
     /// The host may not touch managed memory here while any kernel runs, and the program has some.
     bars_kernels: AtomicBool,
-    /// Events of devsan's that nothing has now.
-    pub idle_events: Mutex<Vec<Handle>>,
+    pub release_stream: ReleaseStream,
 }
 
 static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
@@ -50,7 +51,9 @@ impl Shared {
             .try_read()
             .filter(|alive| **alive)
             .ok_or(DeviceError::Gone)?;
-        Ok(with_current(self.handle, || apart_from_captures(work))?)
+        Ok(with_current(self.handle, || {
+            Status::apart_from_captures(work)
+        })?)
     }
 
     pub fn channel(&self) -> Result<&Channel, DeviceError> {
@@ -105,7 +108,7 @@ impl Context {
 
     /// The context that the memory of `device` ends with.
     pub fn owning(device: DeviceId) -> Option<Arc<Self>> {
-        Self::known(checker().place_of(device)?.context?.1 as Handle)
+        Self::known(checker().place_of(device)?.context?.1)
     }
 
     pub fn is_the_only_one() -> bool {
@@ -136,15 +139,16 @@ impl Context {
 
     /// Loading devsan's kernel waits for the whole context, so it is done now, while that is idle.
     fn started(handle: Handle, ordinal: i32, is_primary: bool) -> Arc<Self> {
-        let channel =
-            with_large_stack(|| with_current(handle, || apart_from_captures(Channel::open)));
+        let channel = with_large_stack(|| {
+            with_current(handle, || Status::apart_from_captures(Channel::open))
+        });
         let channel = channel.unwrap_or_else(|status| Err(status.into()));
         let shared = Arc::new(Shared {
             handle,
             is_alive: RwLock::new(true),
             channel,
             bars_kernels: AtomicBool::new(false),
-            idle_events: Mutex::default(),
+            release_stream: ReleaseStream::default(),
         });
         let device = Gpu::attach_context(&shared, ordinal);
         let references = AtomicU32::new((!is_primary).into());
@@ -171,7 +175,9 @@ impl Context {
         if !checker().is_exiting() {
             self.watch(
                 call,
-                apart_from_captures(|| memory::wait_as_a_free_would(call, self, memory::DEVICE)),
+                Status::apart_from_captures(|| {
+                    memory::wait_as_a_free_would(call, self, memory::DEVICE)
+                }),
             );
             checker().verify_device(call, self.device);
             // Stream-ordered memory lives on, but this may be the last context that can read it.
@@ -184,7 +190,7 @@ impl Context {
             drop(is_alive);
             CONTEXTS.lock().remove(&self.handle);
             launch::forget_kernels();
-            checker().shut_down(call, API.id(self.handle as u64));
+            checker().shut_down(call, API.id(self.handle));
         }
         status
     }
@@ -197,17 +203,10 @@ impl Context {
     }
 
     pub fn allow_for_managed_memory(&self) {
-        // SAFETY: it only fills in an integer.
-        let is_concurrent = output(|out| unsafe {
-            cuDeviceGetAttribute(
-                out,
-                DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
-                self.ordinal,
-            )
-        });
+        let is_concurrent = attribute(self.ordinal, DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS);
         self.shared
             .bars_kernels
-            .store(is_concurrent == Ok(0), Relaxed);
+            .store(is_concurrent == Some(0), Relaxed);
     }
 
     /// Reports the fault that `status` may tell of.
@@ -237,7 +236,7 @@ pub fn watched(call: &Call, status: Status) -> Status {
 /// again before another has recorded its end.
 fn one_at_a_time(work: impl FnOnce() -> Status) -> Status {
     static PRIMARIES: Mutex<()> = Mutex::new(());
-    // Not for ever: in a forked child, its holder may not exist.
+    // The wait has a limit, because the thread that holds the lock does not exist in a forked child.
     let _alone = PRIMARIES.try_lock_for(Duration::from_secs(30));
     work()
 }
@@ -274,7 +273,7 @@ fn retain_primary(real: impl Fn() -> Status, out: Out<Handle>, ordinal: i32) -> 
 }
 
 fn release_primary(call: &Call, real: impl FnOnce() -> Status, ordinal: i32) -> Status {
-    match Context::primary(ordinal).filter(|it| it.release()) {
+    match Context::primary(ordinal).filter(|context| context.release()) {
         Some(context) => context.end(call, real, || is_inactive(ordinal)),
         None => real(),
     }
@@ -315,8 +314,8 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         }
     });
     fn cuCtxDetach(handle: Handle) -> Status = |call, pass, _| one_at_a_time(|| {
-        match Context::known(handle).filter(|it| it.release()) {
-            Some(it) => it.end(call, pass, || !it.is_primary || is_inactive(it.ordinal)),
+        match Context::known(handle).filter(|context| context.release()) {
+            Some(context) => context.end(call, pass, || !context.is_primary || is_inactive(context.ordinal)),
             None => pass(),
         }
     });

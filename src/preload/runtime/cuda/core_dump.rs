@@ -14,22 +14,22 @@ use std::sync::atomic::{
     AtomicBool,
     Ordering::{Relaxed, SeqCst},
 };
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use devsan_shadow::{Culprit, DeviceId};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::abi::*;
 use super::context::Context;
-use super::driver::apart_from_captures;
 use super::stream::cuStreamQuery;
 use super::{DRIVER, dump_tables};
 use crate::checker::Code;
 use crate::options;
 use crate::process::hook::hooks;
 use crate::report::sink;
+use crate::runtime::cuda_like::Dialect;
 use crate::sys::library::imports;
-use crate::sys::with_large_stack;
+use crate::sys::{Backoff, with_large_stack};
 
 /// No memory of any kind, and no abort. With the constant banks, driver 580 leaves no readable dump.
 const FLAGS: u32 = COREDUMP_SKIP_NONRELOCATED_ELF_IMAGES
@@ -186,7 +186,6 @@ impl Dumps {
 
 /// Waits for a context that is not known to be dead to say that it is.
 fn await_death(known: &[DeviceId]) -> Option<DeviceId> {
-    let started = Instant::now();
     let is_dead = |context: &Context| {
         // SAFETY: every context has this stream.
         let status = context
@@ -194,15 +193,17 @@ fn await_death(known: &[DeviceId]) -> Option<DeviceId> {
             .enter(|| unsafe { cuStreamQuery(STREAM_LEGACY) });
         status.is_ok_and(Status::is_fatal)
     };
-    loop {
+    let mut dead = None;
+    Backoff::until(DUMP_TIMEOUT, || {
         let mut others = Context::all();
-        others.retain(|it| !known.contains(&it.device));
-        let dead = others.iter().find(|it| is_dead(it));
-        if dead.is_some() || others.is_empty() || started.elapsed() > DUMP_TIMEOUT {
-            return dead.map(|it| it.device);
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
+        others.retain(|context| !known.contains(&context.device));
+        dead = others
+            .iter()
+            .find(|context| is_dead(context))
+            .map(|context| context.device);
+        dead.is_some() || others.is_empty()
+    });
+    dead
 }
 
 /// What a wait or a query would have returned with no dump. `ask_again` is a query of the same thing.
@@ -214,7 +215,7 @@ pub fn awaited(status: Status, ask_again: impl FnOnce() -> Status) -> Status {
         return status;
     };
     drop(dumps.latest());
-    Some(apart_from_captures(ask_again))
+    Some(Status::apart_from_captures(ask_again))
         .filter(|it| it.is_fatal())
         .unwrap_or(status)
 }

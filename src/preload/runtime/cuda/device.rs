@@ -2,38 +2,46 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{Block, Culprit, DeviceId, Heap, Lane, Marker, Pattern, Span};
+use devsan_shadow::{
+    Block, Culprit, DeviceId, Footprint, Heap, Lane, Marker, Pattern, Span, footprint_in_slabs,
+};
 
 use super::abi::*;
 use super::channel::Channel;
 use super::context::{Context, Shared};
 use super::guard::Mapper;
-use super::{API, core_dump, event, memory, ordered, query, stream};
-use crate::checker::{Device, DeviceError, Progress, Stream, VirtualMemory, split_for};
+use super::memory::ALIGNMENT;
+use super::{API, core_dump, driver, event, memory, ordered, query, stream};
+use crate::checker::{
+    Capabilities, Device, DeviceError, Fence, Progress, ReleaseWaits, Stream, Streams,
+    VirtualMemory, output, split_for,
+};
+use crate::runtime::cuda_like::guard;
+use crate::sys::Out;
 
 pub enum Gpu {
     /// The memory of one context.
     InContext(Arc<Shared>, Mapper),
-    /// Stream-ordered and virtual memory, which belongs to the GPU with this ordinal. It outlives
-    /// every context, and any of them can reach it.
-    Itself(i32, Mapper),
+    /// Stream-ordered and virtual memory, which belongs to the GPU. It outlives every context, and
+    /// any of them can reach it.
+    Itself(Mapper),
 }
 
 impl Gpu {
     pub fn attach_context(context: &Arc<Shared>, ordinal: i32) -> DeviceId {
         let make = || Arc::new(Self::InContext(context.clone(), Mapper::new(ordinal))) as _;
-        API.attach(
-            Some(context.handle as u64),
-            ordinal as u64,
-            Heap::Main,
-            make,
-        )
+        API.attach(Some(context.handle), ordinal as u64, Heap::Main, make)
     }
 
     pub fn attach_itself(ordinal: i32) -> DeviceId {
         API.attach(None, ordinal as u64, Heap::Ordered, || {
-            Arc::new(Self::Itself(ordinal, Mapper::new(ordinal)))
+            Arc::new(Self::Itself(Mapper::new(ordinal)))
         })
+    }
+
+    fn mapper(&self) -> &Mapper {
+        let (Self::InContext(_, mapper) | Self::Itself(mapper)) = self;
+        mapper
     }
 
     /// Runs `work` in a context that can reach this memory.
@@ -41,8 +49,8 @@ impl Gpu {
         let enter = |context: &Shared| context.enter(|| work(context));
         match *self {
             Self::InContext(ref context, _) => enter(context),
-            Self::Itself(ordinal, _) => enter(
-                &Context::find(|it| it.ordinal == ordinal)
+            Self::Itself(Mapper { ordinal, .. }) => enter(
+                &Context::find(|context| context.ordinal == ordinal)
                     .ok_or(DeviceError::Gone)?
                     .shared,
             ),
@@ -58,8 +66,31 @@ impl Gpu {
 }
 
 impl Device for Gpu {
-    fn runtime(&self) -> &'static str {
-        "CUDA"
+    fn capabilities(&self) -> Capabilities {
+        let has_pools = driver::attribute(
+            self.mapper().ordinal,
+            DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+        ) == Some(1);
+        let (release_waits, footprint): (_, Footprint) = match self {
+            Self::Itself(_) => (ReleaseWaits::Never, |len| {
+                len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len)
+            }),
+            Self::InContext(..) => (
+                if has_pools {
+                    ReleaseWaits::UnlessOnDevice
+                } else {
+                    ReleaseWaits::Always
+                },
+                |len| footprint_in_slabs(len, ALIGNMENT),
+            ),
+        };
+        Capabilities {
+            runtime: "CUDA",
+            announces_launches: true,
+            release_waits,
+            footprint,
+            traces_faults: true,
+        }
     }
 
     unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
@@ -76,9 +107,26 @@ impl Device for Gpu {
             .unwrap_or(false)
     }
 
-    fn release(&self, block: Block) {
-        // If there is no context to do it in, the block has most likely ended with its own.
-        let _ = self.enter(|_| memory::release(block.family, block.span.start));
+    fn release(&self, blocks: &[Block], may_wait: bool) {
+        // If there is no context to do it in, the blocks have most likely ended with their own.
+        let _ = self.enter(|context| match self {
+            Self::InContext(..) if !may_wait => context.release_stream.release::<Status>(blocks),
+            // A pool takes its memory back with no wait.
+            _ => blocks
+                .iter()
+                .for_each(|block| _ = memory::release(block.family, block.span.start)),
+        });
+    }
+
+    fn total_memory(&self) -> Option<u64> {
+        guard::total_memory::<Status>(self.mapper().ordinal)
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        // SAFETY: it only fills in two integers.
+        self.enter(|_| output(|free| unsafe { query::cuMemGetInfo_v2(free, Out::to(&mut 0)) }))
+            .ok()?
+            .ok()
     }
 
     fn allocation_at(&self, address: Pointer) -> Option<Span> {
@@ -87,15 +135,27 @@ impl Device for Gpu {
 
     fn progress(&self, marker: Marker) -> Progress {
         let progress = self.enter(|_| match marker {
-            Marker::Event(event) => event::progress(event.1 as Handle),
+            Marker::Event(event) => event::progress(event.1),
             Marker::Idle(lane) => stream::progress(lane),
             Marker::Fence(_) => Progress::Unknown,
         });
         progress.unwrap_or(Progress::Unknown)
     }
 
-    fn stream(&self, lane: Lane) -> Option<Box<dyn Stream>> {
-        ordered::stream_of(lane)
+    fn is_surely_ahead(&self, marker: Marker) -> bool {
+        Device::progress(self, marker) == Progress::Ahead
+    }
+
+    fn scratch(&self) -> Option<Span> {
+        None
+    }
+
+    fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
     }
 
     fn culprit(&self) -> Option<Culprit> {
@@ -110,11 +170,17 @@ impl Device for Gpu {
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
-        let (Self::InContext(_, mapper) | Self::Itself(_, mapper)) = self;
-        Some(mapper)
+        Some(self.mapper())
+    }
+}
+
+impl Streams for Gpu {
+    fn borrow(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+        ordered::stream_of(lane)
     }
 
-    fn announces_launches(&self) -> bool {
-        true
+    fn progress(&self, _lane: Lane, fence: Fence) -> Progress {
+        self.enter(|_| event::progress(fence.0))
+            .unwrap_or(Progress::Unknown)
     }
 }

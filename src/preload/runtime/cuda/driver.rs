@@ -1,7 +1,11 @@
-//! The functions that devsan calls but does not hook.
+//! The functions that devsan calls but does not hook, and CUDA as a [`Dialect`].
 
-use super::DRIVER;
 use super::abi::*;
+use super::{DRIVER, copy, event, graph, memory, ordered, pool, stream, virtual_memory};
+use crate::checker::{Command, output};
+use crate::process::checker;
+use crate::runtime::Api;
+use crate::runtime::cuda_like::{Calls, Dialect};
 use crate::sys::library::imports;
 use crate::sys::{Out, Text};
 
@@ -42,16 +46,65 @@ imports! { in DRIVER;
     fn cuGraphChildGraphNodeGetGraph(node: Handle, graph: Out<Handle>) -> Status;
 }
 
-/// While any stream is being captured, the driver takes a call that allocates, frees or waits for
-/// a mistake, and spoils the capture. In `work` it does not.
-pub fn apart_from_captures<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: it only swaps a setting of this thread.
-    let exchange = |mode: &mut u32| unsafe { cuThreadExchangeStreamCaptureMode(mode) };
-    let mut mode = STREAM_CAPTURE_MODE_RELAXED;
-    let exchanged = exchange(&mut mode) == SUCCESS;
-    let result = work();
-    if exchanged {
-        exchange(&mut mode);
+impl Dialect for Status {
+    const API: Api = super::API;
+    const NOT_READY: Self = ERROR_NOT_READY;
+    const CALLS: Calls<Self> = Calls {
+        exchange_capture_mode: cuThreadExchangeStreamCaptureMode,
+        device_count: cuDeviceGetCount,
+        device_total_memory: cuDeviceTotalMem_v2,
+        can_access_peer: cuDeviceCanAccessPeer,
+        device_pool: cuDeviceGetMemPool,
+        pool_attribute: pool::cuMemPoolGetAttribute,
+        free_async: ordered::cuMemFreeAsync,
+        granularity: cuMemGetAllocationGranularity,
+        create_memory: memory::cuMemCreate,
+        release_memory: cuMemRelease,
+        map: virtual_memory::cuMemMap,
+        unmap: virtual_memory::cuMemUnmap,
+        set_access: cuMemSetAccess,
+        // SAFETY: the caller's promise.
+        create_stream: |out, flags, priority| unsafe {
+            stream::cuStreamCreateWithPriority(out, flags, priority)
+        },
+        query_stream: stream::cuStreamQuery,
+        synchronize_stream: stream::cuStreamSynchronize,
+        wait_for_event: event::cuStreamWaitEvent,
+        create_event: cuEventCreate,
+        record_event: event::cuEventRecord,
+        // SAFETY: the caller's promise.
+        set_bytes: |to, value, count, stream| unsafe {
+            copy::cuMemsetD8Async(to, value, count, stream)
+        },
+        set_words: copy::cuMemsetD32Async,
+        copy_to_host: copy::cuMemcpyDtoHAsync_v2,
+        graph_nodes: cuGraphGetNodes,
+        node_type: cuGraphNodeGetType,
+        child_graph: cuGraphChildGraphNodeGetGraph,
+        recorded_event: cuGraphEventRecordNodeGetEvent,
+    };
+
+    #[inline(always)]
+    fn quietly<T>(calls: impl FnOnce() -> T) -> T {
+        calls()
     }
-    result
+
+    fn refusal() -> Self {
+        ERROR_INVALID_VALUE
+    }
+
+    fn with_memory(real: impl Fn() -> Self) -> Self {
+        checker().with_memory(real)
+    }
+
+    unsafe fn command_of(_graph: Handle, node: Handle, kind: u32) -> Result<Command, Self> {
+        // SAFETY: the caller's promise.
+        unsafe { graph::command_of(node, kind) }
+    }
+}
+
+/// An attribute of a GPU, or `None` if the driver does not know it.
+pub fn attribute(ordinal: Ordinal, name: u32) -> Option<i32> {
+    // SAFETY: it only fills in an integer.
+    output(|out| unsafe { cuDeviceGetAttribute(out, name, ordinal) }).ok()
 }

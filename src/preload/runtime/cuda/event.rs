@@ -9,6 +9,7 @@ use super::{API, DRIVER, core_dump};
 use crate::checker::{Call, Code, Progress};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::cuda_like::Dialect;
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle) -> Status =
@@ -35,7 +36,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 }
 
 pub fn marker(event: Handle) -> Marker {
-    Marker::Event(API.id(event as u64))
+    Marker::Event(API.id(event))
 }
 
 fn record(call: &Call, event: Handle, stream: Handle, real: impl FnOnce() -> Status) -> Status {

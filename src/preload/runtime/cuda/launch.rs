@@ -14,7 +14,8 @@ use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::report::sink;
-use crate::runtime::arguments::{self, Each, Extra};
+use crate::runtime::cuda_like::Dialect;
+use crate::runtime::cuda_like::arguments::{self, Each, Extra};
 use crate::sys::{In, Lock, Map, Out, Text, map};
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
@@ -106,7 +107,7 @@ fn unseen_arguments(call: &Call, function: Handle) -> Step {
 pub fn signature(function: Handle) -> Arc<Signature> {
     let known = KERNELS.lock().get(&function).cloned();
     known.unwrap_or_else(|| {
-        let signature = Arc::new(apart_from_captures(|| describe(function)));
+        let signature = Arc::new(Status::apart_from_captures(|| describe(function)));
         KERNELS.lock().insert(function, signature.clone());
         signature
     })

@@ -23,7 +23,8 @@ const LARGE_PAGE: u64 = 2 << 20;
 /// Allocates in the current context. `real` takes the place for the address, and a size.
 pub fn allocate<'a>(
     call: &Call,
-    (out, size): (Out<Pointer>, u64),
+    out: Out<Pointer>,
+    size: u64,
     request: impl FnOnce(&Context) -> Request<'a>,
     real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
@@ -115,19 +116,13 @@ pub fn free(call: &Call, request: Free, real: impl Fn(Pointer) -> Status) -> Sta
             return watched(call, status);
         }
     }
-    let mut status = SUCCESS;
-    let verdict = checker().free(call, request, |block| {
-        status = real(block);
-        // The buffer has ended with its context, and the program has done its part.
-        if status.is_fatal() { SUCCESS } else { status }
-    });
-    watched(call, if verdict.is_ok() { status } else { verdict })
+    watched(call, checker().free(call, request, real))
 }
 
 fn wait_and_free(call: &Call, mut request: Free, real: impl Fn(Pointer) -> Status) -> Status {
     let buffer = checker()
         .lookup(request.address)
-        .filter(|it| it.live && request.accepts.contains(&it.family));
+        .filter(|buffer| buffer.live && request.accepts.contains(&buffer.family));
     if let Some(buffer) = buffer
         && let Some(owner) = Context::owning(buffer.device)
     {
@@ -156,11 +151,11 @@ fn wait_and_free(call: &Call, mut request: Free, real: impl Fn(Pointer) -> Statu
 }
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
-    fn cuMemAlloc_v2(out: Out<Pointer>, size: u64) -> Status =
-        |call, _, next| allocate(call, (out, size), device(size), next);
+    @Allocating fn cuMemAlloc_v2(out: Out<Pointer>, size: u64) -> Status =
+        |call, _, next| allocate(call, out, size, device(size), next);
 
     /// The driver's own call cannot pad, and does no more than round up the width.
-    fn cuMemAllocPitch_v2(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64, element: u32) -> Status =
+    @Allocating fn cuMemAllocPitch_v2(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64, element: u32) -> Status =
     |call, pass, _| {
         let row = width.checked_next_multiple_of(ALIGNMENT).unwrap_or(0);
         let size = row.checked_mul(height).unwrap_or(0);
@@ -169,33 +164,33 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         }
         pitch.set(row);
         // SAFETY: a context is current.
-        allocate(call, (out, size), device(size), |out, size| unsafe { cuMemAlloc_v2(out, size) })
+        allocate(call, out, size, device(size), |out, size| unsafe { cuMemAlloc_v2(out, size) })
     };
 
     /// Its blocks are never reused: they keep the program's advice and the place of their pages.
-    fn cuMemAllocManaged(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
+    @Allocating fn cuMemAllocManaged(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
         let managed = |context: &Context| {
             context.allow_for_managed_memory();
             // Until it is attached to a stream, not every device may touch other managed memory.
             Request { pad: flags == MEM_ATTACH_GLOBAL, ..Request::new(context.device, Memory::Shared, DEVICE, size) }
         };
-        allocate(call, (out, size), managed, |out, size| next(out, size, flags))
+        allocate(call, out, size, managed, |out, size| next(out, size, flags))
     };
 
-    fn cuMemAllocHost_v2(out: Out<Pointer>, size: u64) -> Status =
-        |call, _, next| allocate(call, (out, size), pinned(size, 0), next);
+    @Allocating fn cuMemAllocHost_v2(out: Out<Pointer>, size: u64) -> Status =
+        |call, _, next| allocate(call, out, size, pinned(size, 0), next);
 
-    fn cuMemHostAlloc(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
-        allocate(call, (out, size), pinned(size, flags), |out, size| next(out, size, flags))
+    @Allocating fn cuMemHostAlloc(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
+        allocate(call, out, size, pinned(size, flags), |out, size| next(out, size, flags))
     };
 
-    fn cuMemFree_v2(address: Pointer) -> Status =
+    @Freeing fn cuMemFree_v2(address: Pointer) -> Status =
         |call, _, next| wait_and_free(call, Free::new(address, &[DEVICE, ordered::FAMILY]), next);
 
-    fn cuMemFreeHost(address: Pointer) -> Status =
+    @Freeing fn cuMemFreeHost(address: Pointer) -> Status =
         |call, _, next| wait_and_free(call, Free::new(address, &[PINNED]), next);
 
-    fn cuMemCreate(out: Pointer, size: u64, properties: Pointer, flags: u64) -> Status =
+    fn cuMemCreate(out: Out<Handle>, size: u64, properties: Pointer, flags: u64) -> Status =
         |_, pass, _| checker().with_memory(pass);
     fn cuArrayCreate_v2 | cuArray3DCreate_v2(out: Pointer, descriptor: Pointer) -> Status =
         |_, pass, _| checker().with_memory(pass);

@@ -4,6 +4,7 @@
 //! by the programs in `fixtures/{pass,fail}/cuda`, which run there too.
 
 pub(super) mod abi;
+mod async_check;
 mod capture;
 mod channel;
 mod context;
@@ -17,7 +18,6 @@ mod event;
 mod graph;
 mod guard;
 mod hint;
-mod inspection;
 mod late;
 mod launch;
 mod memory;

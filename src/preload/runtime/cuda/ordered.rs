@@ -1,51 +1,48 @@
-//! Stream-ordered memory: a stream and an event, as the checker uses them for that.
+//! Stream-ordered memory, and a stream as the checker uses it for that.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use devsan_shadow::{Block, Family, Lane, Memory, Pattern, Piece, Span};
 
 use super::abi::*;
-use super::context::{Context, Shared, watched, with_current};
-use super::copy::{cuMemcpyDtoHAsync_v2, cuMemsetD8Async, cuMemsetD32Async};
+use super::context::{Context, watched, with_current};
 use super::device::Gpu;
-use super::driver::*;
 use super::stream::{self, Stream};
-use super::{DRIVER, capture, event, inspection, memory, pool, query, signal};
+use super::{API, DRIVER, async_check, capture, memory, query, signal};
 use crate::checker::{
-    self, Call, Code, DeviceError, Fence, Free, Progress, Reader, Request, Room, Timing,
-    by_copying, output, write_host,
+    self, Call, Code, DeviceError, Fence, Free, Reader, Request, ResultBuffer, Timing,
+    check_by_copying, output, write_host,
 };
-use crate::clients;
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::cuda_like::stream::{RawStream, new_fence};
+use crate::runtime::cuda_like::{Dialect, pool};
 use crate::sys::Out;
 
 pub const FAMILY: Family = Family(&"cuMemFreeAsync");
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
-    fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: Out<Pointer>, size: u64, stream: Handle) -> Status =
-        |call, _, next| allocate(call, (out, size), (None, stream), |out, size| next(out, size, stream));
+    @Allocating fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: Out<Pointer>, size: u64, stream: Handle) -> Status =
+        |call, _, next| allocate(call, out, size, None, stream, |out, size| next(out, size, stream));
 
-    fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(
+    @Allocating fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(
         out: Out<Pointer>, size: u64, pool: Handle, stream: Handle,
     ) -> Status =
-        |call, _, next| allocate(call, (out, size), (Some(pool), stream), |out, size| next(out, size, pool, stream));
+        |call, _, next| allocate(call, out, size, Some(pool), stream, |out, size| next(out, size, pool, stream));
 
-    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Pointer, stream: Handle) -> Status =
+    @Freeing fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Pointer, stream: Handle) -> Status =
     |call, _, next| match free(call, address, stream, |block| next(block, stream)) {
-        // A framework's cache would not have told, and PyTorch aborts if the free of a tensor fails.
-        status if status.is_fatal() && checker().stands_in_for_pools() && clients::bypasses_pool(call.site().stack) => SUCCESS,
+        status if status.is_fatal() && checker().hides_failed_free(call, address) => SUCCESS,
         status => status,
     };
 }
 
 fn free(call: &Call, address: Pointer, stream: Handle, real: impl Fn(Pointer) -> Status) -> Status {
     let Some(mut running) = Running::of(call, stream) else {
-        let capturing = capture::lending(Stream::named(call, stream));
-        let is_lent = capturing.is_some_and(|it| checker().free_in_capture(call, address, it));
-        return if is_lent {
+        let capturing = capture::followed(Stream::named(call, stream));
+        let is_kept =
+            capturing.is_some_and(|stream| checker().free_in_capture(call, address, stream));
+        return if is_kept {
             SUCCESS
         } else {
             watched(call, real(address))
@@ -53,7 +50,7 @@ fn free(call: &Call, address: Pointer, stream: Handle, real: impl Fn(Pointer) ->
     };
     running.is_for_host = checker()
         .lookup(address)
-        .is_some_and(|it| it.memory == Memory::Host);
+        .is_some_and(|known| known.memory == Memory::Host);
     let request = Free {
         timing: Timing::InOrder(&running),
         ..Free::new(address, &[FAMILY, memory::DEVICE])
@@ -63,8 +60,10 @@ fn free(call: &Call, address: Pointer, stream: Handle, real: impl Fn(Pointer) ->
 
 fn allocate(
     call: &Call,
-    (out, size): (Out<Pointer>, u64),
-    (pool, handle): (Option<Handle>, Handle),
+    out: Out<Pointer>,
+    size: u64,
+    pool: Option<Handle>,
+    handle: Handle,
     real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
     let untracked =
@@ -73,10 +72,14 @@ fn allocate(
     let Some(context) = stream.context().filter(|_| !out.is_null()) else {
         return untracked();
     };
-    // SAFETY: it only fills in a handle.
-    let current = output(|out| unsafe { cuDeviceGetMemPool(out, context.ordinal) }).ok();
-    let id = pool.or(current).map(pool::id);
-    let traits = checker().pool_traits(id);
+    let (pool, current) = (
+        pool.map(|pool| API.id(pool)),
+        pool::current::<Status>(context.ordinal),
+    );
+    let id = pool.or(current);
+    let traits = id
+        .map(|pool| checker().pool_traits(pool))
+        .unwrap_or_default();
     let is_here = pool.is_none() || pool == current || traits.gpu == Some(context.ordinal as u64);
     let memory = if traits.is_on_host {
         Memory::Host
@@ -91,17 +94,18 @@ fn allocate(
     };
 
     let address = if stream.is_capturing() {
-        let request = request(context.device);
-        let is_plain = request.guardable && !traits.is_exact && size > 0;
-        let Some(capturing) = capture::lending(stream).filter(|_| is_plain) else {
-            return untracked();
-        };
         // SAFETY: the context is current.
         let ordinary = |size| output(|block| unsafe { memory::cuMemAlloc_v2(block, size) });
-        let lend = || {
-            apart_from_captures(|| checker().lend_to_graph(call, (request, capturing), ordinary))
+        let serve = |stream| {
+            let allocate =
+                || checker().allocate_in_capture(call, request(context.device), stream, ordinary);
+            with_current(context.handle, || Status::apart_from_captures(allocate))
+                .unwrap_or_else(|status| Some(Err(status)))
         };
-        with_current(context.handle, lend).flatten()
+        let Some(address) = capture::followed(stream).and_then(serve) else {
+            return untracked();
+        };
+        address
     } else {
         let request = request(Gpu::attach_itself(context.ordinal));
         let is_for_host = traits.is_on_host;
@@ -121,7 +125,9 @@ fn allocate(
 
 pub fn stream_of(lane: Lane) -> Option<Box<dyn checker::Stream>> {
     let stream = Stream::of(lane)?;
-    let context = stream.context().filter(|it| it.device == lane.device)?;
+    let context = stream
+        .context()
+        .filter(|context| context.device == lane.device)?;
     Some(Box::new(Running {
         stream,
         context,
@@ -146,6 +152,11 @@ impl Running {
             context: stream.running_context()?,
             is_for_host: false,
         })
+    }
+
+    fn raw(&self) -> RawStream<Status> {
+        // SAFETY: the program has just named the stream, or the checker has not seen it destroyed.
+        unsafe { RawStream::new(self.stream.handle()) }
     }
 
     fn enter<T>(&self, work: impl FnOnce() -> Result<T, Status>) -> Result<T, DeviceError> {
@@ -189,17 +200,8 @@ impl checker::Stream for Running {
             // SAFETY: the caller's promise.
             return self.on_host(move || _ = unsafe { write_host(&[piece.span()], pattern) });
         }
-        let stream = self.stream.handle();
         // SAFETY: the caller's promise.
-        let status = unsafe {
-            match piece {
-                Piece::Byte { address, value } => cuMemsetD8Async(address, value, 1, stream),
-                Piece::Words { address, count } => {
-                    cuMemsetD32Async(address, pattern.0, count, stream)
-                }
-            }
-        };
-        Ok(status.result()?)
+        unsafe { self.raw().fill(piece, pattern) }
     }
 
     unsafe fn save(&self, from: Span, to: Pointer) -> Result<(), DeviceError> {
@@ -210,21 +212,18 @@ impl checker::Stream for Running {
             });
         }
         // SAFETY: the caller's promise.
-        Ok(
-            unsafe { cuMemcpyDtoHAsync_v2(to, from.start, from.len, self.stream.handle()) }
-                .result()?,
-        )
+        unsafe { self.raw().save(from, to) }
     }
 
-    unsafe fn inspect(&self, zones: &[Span], room: Room) -> Result<Reader, DeviceError> {
+    unsafe fn check(&self, zones: &[Span], result: ResultBuffer) -> Result<Reader, DeviceError> {
         let (context, stream) = (&self.context.shared, self.stream.handle());
         // SAFETY: the caller's promise.
         unsafe {
             match context.channel().ok().filter(|_| !self.is_for_host) {
                 Some(channel) => {
-                    context.enter(|| inspection::launch(channel, stream, zones, room))?
+                    context.enter(|| async_check::launch(channel, stream, zones, result))?
                 }
-                None => by_copying(self, zones, room),
+                None => check_by_copying(self, zones, result),
             }
         }
     }
@@ -234,62 +233,17 @@ impl checker::Stream for Running {
         self.enter(|| output(|out| unsafe { memory::cuMemAllocHost_v2(out, len) }))
     }
 
-    fn fence(&self) -> Result<Arc<dyn Fence>, DeviceError> {
-        let context = self.context.shared.clone();
-        let idle = context.idle_events.lock().pop();
-        // SAFETY: the context is current.
-        let create =
-            || self.enter(|| output(|out| unsafe { cuEventCreate(out, EVENT_DISABLE_TIMING) }));
-        let event = Event {
-            handle: idle.map_or_else(create, Ok)?,
-            context,
-            was_reached: AtomicBool::new(false),
-        };
-        // SAFETY: nothing else has the event, and the stream is the call's.
-        unsafe { event::cuEventRecord(event.handle, self.stream.handle()) }.result()?;
-        Ok(Arc::new(event))
+    fn record_fence(&self, spare: Option<Fence>) -> Result<Fence, DeviceError> {
+        self.raw()
+            .record(spare.map_or_else(|| self.enter(new_fence), Ok)?)
     }
 
-    fn release(&self, block: Block) -> bool {
-        // SAFETY: the block is devsan's to free.
-        unsafe { cuMemFreeAsync(block.span.start, self.stream.handle()) }.is_ok()
-    }
-}
-
-/// devsan's own. It lives as long as its context.
-struct Event {
-    handle: Handle,
-    context: Arc<Shared>,
-    was_reached: AtomicBool,
-}
-
-impl Fence for Event {
-    fn is_reached(&self) -> bool {
-        let progress = || self.context.enter(|| event::progress(self.handle));
-        let is_reached =
-            self.was_reached.load(Acquire) || !matches!(progress(), Ok(Progress::Ahead));
-        self.was_reached.fetch_or(is_reached, Release);
-        is_reached
+    fn wait_for_fence(&self, _lane: Lane, fence: Fence) {
+        self.raw().wait_for(fence);
     }
 
-    fn hold_back(&self, lane: Lane) {
-        // SAFETY: the event lives as long as `self`, and the stream is the call's.
-        unsafe { event::cuStreamWaitEvent(lane.handle as Handle, self.handle, 0) };
-    }
-
-    fn release_after(&self, block: Block) {
-        // SAFETY: the block is devsan's to free, and a stream that is destroyed finishes its work.
-        let _ = self.context.enter(|| unsafe {
-            let stream = output(|out| stream::cuStreamCreate(out, STREAM_NON_BLOCKING))?;
-            event::cuStreamWaitEvent(stream, self.handle, 0)
-                .on_success(|| _ = cuMemFreeAsync(block.span.start, stream));
-            stream::cuStreamDestroy_v2(stream).result()
-        });
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        self.context.idle_events.lock().push(self.handle);
+    fn release(&self, block: Block) {
+        // Another stream's capture would be spoiled by the free of a block from before it.
+        Status::apart_from_captures(|| self.raw().release(block));
     }
 }

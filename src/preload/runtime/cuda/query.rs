@@ -5,7 +5,6 @@ use devsan_shadow::Span;
 use super::DRIVER;
 use super::abi::*;
 use super::context::Context;
-use super::device::Gpu;
 use crate::checker::{Code, NOWHERE, View, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -59,22 +58,23 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(
         stream: Handle, start: Pointer, size: u64, flags: u32,
     ) -> Status = |_, pass, next| match checker().view(start) {
-        View::Buffer(it) if it.is_padded() && it.user.start == start && [0, it.user.len].contains(&size) => {
-            next(stream, it.block.start, 0, flags)
+        View::Buffer(known) if known.is_padded() && known.user.start == start && [0, known.user.len].contains(&size) => {
+            next(stream, known.block.start, 0, flags)
         }
         _ => pass(),
     };
 
     fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Status = |_, pass, _| pass().on_success(|| {
         if let Some(context) = Context::current() {
-            let devices = [context.device, Gpu::attach_itself(context.ordinal)];
-            free.set(checker().free_memory(&devices, free.value(), total.get()));
+            free.set(checker().free_memory(context.device, free.value(), total.get()));
         }
     });
 }
 
 fn is_guarded(address: Pointer) -> bool {
-    checker().lookup(address).is_some_and(|it| it.is_guarded)
+    checker()
+        .lookup(address)
+        .is_some_and(|known| known.is_guarded)
 }
 
 /// Other attributes than these may take less than the 8 bytes of `out`.
@@ -84,9 +84,11 @@ fn correct(attribute: u32, out: Out<u64>, buffer: Span) {
         POINTER_ATTRIBUTE_RANGE_SIZE => out.set(buffer.len),
         // Mapped memory belongs to no context.
         POINTER_ATTRIBUTE_CONTEXT => {
-            let guarded = checker().lookup(buffer.start).filter(|it| it.is_guarded);
-            if let Some(context) = guarded.and_then(|it| Context::owning(it.device)) {
-                out.set(context.handle as u64);
+            let guarded = checker()
+                .lookup(buffer.start)
+                .filter(|known| known.is_guarded);
+            if let Some(context) = guarded.and_then(|known| Context::owning(known.device)) {
+                out.set(context.handle);
             }
         }
         // No later buffer may have it.

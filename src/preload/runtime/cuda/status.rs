@@ -1,22 +1,11 @@
 //! What the driver's status codes mean to devsan.
 
 use super::abi::*;
-use crate::checker::{Code, DeviceError, Progress};
+use crate::checker::{Code, DeviceError};
 use crate::process::checker;
 use crate::sys::library::Fallback;
 
 impl Status {
-    /// What a query of a stream or an event says.
-    pub fn progress(self) -> Progress {
-        Progress::of(matches!(self, SUCCESS | ERROR_NOT_READY).then_some(self == SUCCESS))
-    }
-
-    /// Whether the driver or the context has ended, so that every call fails from now on.
-    pub fn is_fatal(self) -> bool {
-        // Not initialized, as after a fork; deinitialized; a launch that failed in any way.
-        matches!(self.0, 3 | 4 | 700 | 702 | 709 | 710 | 714..=719)
-    }
-
     /// Whether a kernel has failed in a way that may be on purpose, as by an assertion or a trap.
     #[inline]
     pub fn is_stop(self) -> bool {
@@ -54,10 +43,16 @@ impl From<Status> for DeviceError {
 
 impl Fallback for Status {
     const FALLBACK: Self = ERROR_NOT_SUPPORTED;
+    const DONE: Self = SUCCESS;
 }
 
 impl Code for Status {
     const SUCCESS: Self = SUCCESS;
     const INVALID_ARGUMENT: Self = ERROR_INVALID_VALUE;
     const OUT_OF_MEMORY: Self = ERROR_OUT_OF_MEMORY;
+
+    fn is_fatal(self) -> bool {
+        // Not initialized, as after a fork; deinitialized; a launch that failed in any way.
+        matches!(self.0, 3 | 4 | 700 | 702 | 709 | 710 | 714..=719)
+    }
 }

@@ -13,6 +13,7 @@ use super::{DRIVER, capture, core_dump};
 use crate::checker::{Call, Code, Progress, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::cuda_like::Dialect;
 use crate::sys::{Out, thread_id};
 
 /// Whether the legacy stream may be busy only because it waits for another.
@@ -34,10 +35,12 @@ impl Stream {
         })
     }
 
-    /// `None` if it is another thread's own, or is being captured.
+    /// `None` if it is another thread's own, or if a call on it could spoil a capture. That goes for the
+    /// legacy stream too, while a blocking stream is being captured.
     pub fn of(lane: Lane) -> Option<Self> {
-        Some(Self(lane.handle as Handle))
-            .filter(|it| [0, thread_id()].contains(&lane.thread) && !it.is_capturing())
+        let is_ours = [0, thread_id()].contains(&lane.thread);
+        Some(Self(lane.handle))
+            .filter(|stream| is_ours && stream.capture_status() == Ok(STREAM_CAPTURE_STATUS_NONE))
     }
 
     pub fn handle(self) -> Handle {
@@ -47,10 +50,17 @@ impl Stream {
     /// Then nothing that is put on it runs, and it may be neither queried nor waited for.
     #[inline]
     pub fn is_capturing(self) -> bool {
+        self.capture_status()
+            .is_ok_and(|status| status != STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    #[inline]
+    fn capture_status(self) -> Result<u32, Status> {
+        if !capture::may_be_capturing() {
+            return Ok(STREAM_CAPTURE_STATUS_NONE);
+        }
         // SAFETY: the program passes this stream to the driver too.
-        let status = || output(|status| unsafe { cuStreamIsCapturing(self.0, status) });
-        capture::may_be_capturing()
-            && status().is_ok_and(|status| status != STREAM_CAPTURE_STATUS_NONE)
+        output(|status| unsafe { cuStreamIsCapturing(self.0, status) })
     }
 
     #[inline]
@@ -74,7 +84,7 @@ impl Stream {
 
     #[inline]
     pub fn lane_in(self, context: &Context) -> Lane {
-        let mut lane = Lane::new(context.device, self.0 as u64);
+        let mut lane = Lane::new(context.device, self.0);
         if self.0 == STREAM_PER_THREAD {
             allow_for_blocking_stream(0);
             lane.thread = thread_id();
@@ -147,8 +157,9 @@ fn synchronized(call: &Call, status: Status, handle: Handle) -> Status {
         }
     };
     // SAFETY: every context has this stream.
-    let ask =
-        |it: Arc<Context>| with_current(it.handle, || unsafe { cuStreamQuery(STREAM_LEGACY) }).ok();
+    let ask = |context: Arc<Context>| {
+        with_current(context.handle, || unsafe { cuStreamQuery(STREAM_LEGACY) }).ok()
+    };
     let status = core_dump::awaited(status, || context().and_then(ask).unwrap_or(status));
     if let Some(context) = status.is_ok().then(context).flatten() {
         checker().waited_for_device(call, context.device);

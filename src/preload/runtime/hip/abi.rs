@@ -1,16 +1,11 @@
 //! The part of HIP's ABI that devsan uses. A test compares it with the installed headers.
 
+pub use crate::runtime::cuda_like::abi::*;
+
 /// `hipError_t`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status(pub u32);
-
-/// A pointer that is only compared or passed on.
-pub type Pointer = u64;
-/// A stream, event, module, function, array, pool or graph.
-pub type Handle = u64;
-/// A device's number.
-pub type Ordinal = i32;
 
 pub const SUCCESS: Status = Status(0);
 pub const INVALID_VALUE: Status = Status(1);
@@ -19,34 +14,9 @@ pub const INVALID_DEVICE: Status = Status(101);
 pub const NOT_READY: Status = Status(600);
 pub const NOT_SUPPORTED: Status = Status(801);
 
-/// From HIP 6.2.
-pub const STREAM_LEGACY: Handle = 1;
-pub const STREAM_PER_THREAD: Handle = 2;
-pub const CAPTURE_STATUS_NONE: u32 = 0;
-pub const CAPTURE_MODE_RELAXED: u32 = 2;
-pub const EVENT_DISABLE_TIMING: u32 = 2;
 pub const MALLOC_SIGNAL_MEMORY: u32 = 2;
-pub const ATTRIBUTE_RANGE_START: u32 = 11;
-pub const ATTRIBUTE_RANGE_SIZE: u32 = 12;
-pub const MEMCPY_DEVICE_TO_HOST: u32 = 2;
 pub const RESOURCE_LINEAR: u32 = 2;
 pub const RESOURCE_PITCH_2D: u32 = 3;
-pub const STREAM_NON_BLOCKING: u32 = 1;
-pub const ALLOCATION_PINNED: u32 = 1;
-pub const LOCATION_DEVICE: u32 = 1;
-pub const GRANULARITY_MINIMUM: u32 = 0;
-pub const ACCESS_READ_WRITE: u32 = 3;
-pub const POOL_RESERVED: u32 = 5;
-pub const POOL_USED: u32 = 7;
-pub const POOL_MOST_USED: u32 = 8;
-/// In HIP 5 each of these five is one more.
-pub const NODE_KERNEL: u32 = 0;
-pub const NODE_MEMSET: u32 = 2;
-pub const NODE_GRAPH: u32 = 4;
-pub const NODE_EMPTY: u32 = 5;
-pub const NODE_EVENT_RECORD: u32 = 7;
-pub const LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
-pub const LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
 
 /// The values of `hipMemoryType` that say which field of a copy's side counts.
 pub struct MemoryTypes {
@@ -56,26 +26,6 @@ pub struct MemoryTypes {
 
 pub const MEMORY_TYPES_5: MemoryTypes = MemoryTypes { host: 0, array: 2 };
 pub const MEMORY_TYPES_6: MemoryTypes = MemoryTypes { host: 1, array: 10 };
-
-/// `hipMemAllocationProp`, from HIP 6 on.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct AllocationProperties {
-    pub kind: u32,
-    pub handle_type: u32,
-    pub location_type: u32,
-    pub location: Ordinal,
-    pub security: Pointer,
-    pub flags: u64,
-}
-
-/// `hipMemAccessDesc`.
-#[repr(C)]
-pub struct Access {
-    pub location_type: u32,
-    pub location: Ordinal,
-    pub flags: u32,
-}
 
 /// `hipIpcMemHandle_t`.
 #[repr(C)]
@@ -174,18 +124,6 @@ pub struct Copy3d<N> {
     pub extent: [N; 3],
 }
 
-/// The start of `hipMemPoolProps`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct PoolProperties {
-    pub allocation_type: u32,
-    pub handle_types: u32,
-    pub location: [u32; 2],
-    pub security: Pointer,
-    /// Zero for no limit, and in versions that have none.
-    pub max_size: u64,
-}
-
 /// `hipKernelNodeParams`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -197,15 +135,6 @@ pub struct KernelNode {
     pub grid: [u32; 3],
     pub arguments: Pointer,
     pub shared_bytes: u32,
-}
-
-/// `hipMemAllocNodeParams`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct AllocationNode {
-    pub pool_and_access: [u64; 13],
-    pub size: u64,
-    pub address: Pointer,
 }
 
 /// `hipMemsetParams`.
@@ -252,7 +181,6 @@ pub struct FunctionLaunch {
 pub mod recent {
     use super::{Handle, Ordinal, PitchedSide, Pointer, Triple};
 
-    pub const LOCATION_DEVICE: u32 = 1;
     pub const OPERAND_POINTER: u32 = 1;
     /// The flags of a copy that swaps its sides, or that reads its addresses from them.
     pub const COPY_NOT_PLAIN: u32 = 0xe00;

@@ -5,17 +5,20 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
+use devsan_shadow::{Block, Culprit, DeviceId, Heap, Lane, Marker, Pattern, Span};
 
 use super::abi::*;
 use super::guard::Mapper;
-use super::status::{hipGetDeviceCount, quietly};
+use super::status::hipGetDeviceCount;
 use super::{API, context, memory, query, stream};
 use crate::checker::{
-    Device, DeviceError, Progress, Stream, VirtualMemory, output, read_host, split_for, write_host,
+    Capabilities, Device, DeviceError, Fence, Progress, ReleaseWaits, Stream, Streams,
+    VirtualMemory, output, read_host, split_for, write_host,
 };
+use crate::runtime::cuda_like::stream::ReleaseStream;
+use crate::runtime::cuda_like::{Dialect, guard};
 use crate::runtime::hsa;
-use crate::sys;
+use crate::sys::{self, Out};
 
 /// The kinds of memory that end, or are given back, in different ways. For each GPU, each is a
 /// device to the checker.
@@ -44,6 +47,7 @@ pub fn attach(ordinal: Ordinal, kind: Kind) -> DeviceId {
             ordinal,
             kind,
             mapper: Mapper::new(ordinal),
+            release_stream: ReleaseStream::default(),
         })
     })
 }
@@ -56,6 +60,7 @@ struct Gpu {
     ordinal: Ordinal,
     kind: Kind,
     mapper: Mapper,
+    release_stream: ReleaseStream,
 }
 
 impl Gpu {
@@ -74,15 +79,30 @@ impl Gpu {
         })
     }
 
-    /// Managed memory may be.
+    /// Makes calls of devsan's own with this GPU current.
+    fn enter<T>(&self, calls: impl FnOnce() -> T) -> Option<T> {
+        Status::apart_from_captures(|| context::on(self.ordinal, || Ok(calls()))).ok()
+    }
+
+    /// Whether the CPU can read all these spans now, as it can when managed memory is on the host.
     fn is_on_host(&self, spans: &[Span]) -> bool {
         self.kind == Kind::Host && spans.iter().all(|span| sys::is_readable(span.start))
     }
 }
 
 impl Device for Gpu {
-    fn runtime(&self) -> &'static str {
-        "HIP"
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            runtime: "HIP",
+            announces_launches: false,
+            release_waits: if self.kind == Kind::Ordered {
+                ReleaseWaits::Never
+            } else {
+                ReleaseWaits::Always
+            },
+            footprint: hsa::footprint,
+            traces_faults: false,
+        }
     }
 
     unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
@@ -112,23 +132,36 @@ impl Device for Gpu {
         }
     }
 
-    fn release(&self, block: Block) {
-        memory::release(block);
+    unsafe fn surely_intact(&self, _spans: &[Span]) -> bool {
+        false
     }
 
-    fn stream(&self, lane: Lane) -> Option<Box<dyn Stream>> {
-        let ordinal = self.ordinal;
-        let is_ours =
-            context::current() == Ok(ordinal) && [0, sys::thread_id()].contains(&lane.thread);
-        (is_ours && !stream::any_capture()).then(|| Box::new(stream::Stream { ordinal, lane }) as _)
+    fn release(&self, blocks: &[Block], _may_wait: bool) {
+        self.enter(|| match self.kind {
+            Kind::Ordered => self.release_stream.release::<Status>(blocks),
+            // SAFETY: the blocks are devsan's to free.
+            _ => blocks
+                .iter()
+                .for_each(|block| _ = unsafe { memory::hipFree(block.span.start) }),
+        });
+    }
+
+    fn total_memory(&self) -> Option<u64> {
+        guard::total_memory::<Status>(self.ordinal)
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        // SAFETY: it only fills in two integers.
+        self.enter(|| output(|free| unsafe { query::hipMemGetInfo(free, Out::to(&mut 0)) }))?
+            .ok()
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         (self.kind == Kind::Device).then_some(&self.mapper)
-    }
-
-    fn release_waits(&self) -> bool {
-        true
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
@@ -141,7 +174,41 @@ impl Device for Gpu {
         let Marker::Idle(lane) = marker else {
             return Progress::Unknown;
         };
-        quietly(|| context::on(self.ordinal, || Ok(stream::progress(lane))))
+        self.enter(|| stream::progress(lane))
+            .unwrap_or(Progress::Unknown)
+    }
+
+    fn is_surely_ahead(&self, marker: Marker) -> bool {
+        Device::progress(self, marker) == Progress::Ahead
+    }
+
+    fn scratch(&self) -> Option<Span> {
+        None
+    }
+
+    fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    fn culprit(&self) -> Option<Culprit> {
+        None
+    }
+
+    fn is_alive(&self) -> bool {
+        true
+    }
+}
+
+impl Streams for Gpu {
+    fn borrow(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+        let ordinal = self.ordinal;
+        let is_usable =
+            Status::quietly(context::current) == Ok(ordinal) && stream::is_accessible(lane);
+        is_usable.then(|| Box::new(stream::Stream { ordinal, lane }) as _)
+    }
+
+    fn progress(&self, lane: Lane, fence: Fence) -> Progress {
+        self.enter(|| stream::fence_progress(lane, fence))
             .unwrap_or(Progress::Unknown)
     }
 }

@@ -1,30 +1,27 @@
-//! Graphs. What one does is read from its nodes when it is instantiated, however they were made.
+//! Graphs: the hooks, and the parameters of HIP's nodes.
 //!
 //! HIP cannot tell what a linear copy node does. So every copy is noted as it becomes a node, and one
 //! that was not, as in a clone or a child, is unknown.
 
-use devsan_shadow::{Id, Region, Span};
+use devsan_shadow::Region;
 use hashbrown::HashMap;
 
 use super::abi::*;
 use super::shape::{AnyCopy3d, sides_3d};
-use super::status::{answer, quietly, unless_refused};
-use super::stream::Stream;
-use super::{API, HIP, context, event, launch, memory};
+use super::status::quietly;
+use super::stream::enqueue_steps;
+use super::{API, HIP, launch, memory};
 use crate::checker::{Call, Code, Command, Node, Sides, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::runtime::{arguments, nodes};
+use crate::runtime::cuda_like::arguments;
+use crate::runtime::cuda_like::graph::{self, ExecNode, admit};
 use crate::sys::library::imports;
 use crate::sys::{In, Lock, Map, Out, map};
 
 imports! { in HIP;
-    fn hipGraphGetNodes(graph: Handle, nodes: Out<Handle>, count: Out<usize>) -> Status;
-    fn hipGraphNodeGetType(node: Handle, kind: Out<u32>) -> Status;
     fn hipGraphKernelNodeGetParams(node: Handle, parameters: Out<KernelNode>) -> Status;
     fn hipGraphMemsetNodeGetParams(node: Handle, parameters: Out<MemsetNode>) -> Status;
-    fn hipGraphChildGraphNodeGetGraph(node: Handle, graph: Out<Handle>) -> Status;
-    fn hipGraphEventRecordNodeGetEvent(node: Handle, event: Out<Handle>) -> Status;
     fn hipStreamGetCaptureInfo_v2(
         stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, last: Out<Pointer>, count: Out<usize>
     ) -> Status;
@@ -32,45 +29,39 @@ imports! { in HIP;
 
 hooks! { pub static HOOKS in HIP, exported = true;
     fn hipGraphInstantiate(out: Out<Handle>, graph: Handle, failed: Pointer, log: Pointer, log_size: usize) -> Status =
-        |call, pass, _| memory::with_memory(pass).on_success(|| instantiated(call, out.value(), graph));
+        |call, pass, _| graph::instantiate(call, out, graph, pass);
     fn hipGraphInstantiateWithFlags | hipGraphInstantiateWithParams(out: Out<Handle>, graph: Handle, how: u64) -> Status =
-        |call, pass, _| memory::with_memory(pass).on_success(|| instantiated(call, out.value(), graph));
+        |call, pass, _| graph::instantiate(call, out, graph, pass);
     fn hipGraphExecUpdate(executable: Handle, graph: Handle, failed: Pointer, outcome: Pointer) -> Status =
     |call, pass, _| {
         let status = pass();
-        // One that fails may have updated some of the nodes.
-        let nodes = if status.is_ok() { quietly(|| nodes_of(graph)) } else { vec![Node::unknown()] };
-        checker().define_graph(call, id(executable), nodes);
+        match status {
+            SUCCESS => graph::define::<Status>(call, executable, graph),
+            // One that fails may have updated some of the nodes.
+            _ => checker().define_graph(call, API.id(executable), vec![Node::unknown()]),
+        }
         status
     };
-    fn hipGraphExecDestroy(executable: Handle) -> Status = |_, pass, _| {
-        checker().forget_graph(id(executable));
-        pass()
-    };
+    fn hipGraphExecDestroy(executable: Handle) -> Status = |_, pass, _| graph::destroy(executable, pass);
     fn hipGraphDestroy(graph: Handle) -> Status = |_, pass, _| {
         COPIES.lock().remove(&graph);
         pass()
     };
 
     fn hipGraphLaunch | hipGraphLaunch_spt(executable: Handle, stream: Handle) -> Status = |call, pass, _| {
-        match checker().launch_graph(call, id(executable)) {
-            Ok(steps) => checker().submit(call, Stream::running(call, stream).map(|it| it.lane), steps, || memory::with_memory(pass)),
-            Err(_) => answer(INVALID_VALUE),
-        }
+        graph::launch(call, executable, |steps| enqueue_steps(call, stream, steps, || memory::with_memory(pass)))
     };
 
     fn hipGraphAddMemcpyNode(out: Out<Handle>, graph: Handle, after: Pointer, count: usize, copy: In<PitchedCopy>) -> Status =
-        |call, pass, _| add_copy(call, (out, graph), copy.get().map(PitchedCopy::sides), pass);
+        |call, pass, _| add_copy(call, out, graph, copy.get().map(PitchedCopy::sides), pass);
     fn hipDrvGraphAddMemcpyNode(
         out: Out<Handle>, graph: Handle, after: Pointer, count: usize, copy: In<AnyCopy3d>, context: Handle,
-    ) -> Status = |call, pass, _| add_copy(call, (out, graph), sides_3d(copy), pass);
+    ) -> Status = |call, pass, _| add_copy(call, out, graph, sides_3d(copy), pass);
     fn hipGraphAddMemcpyNode1D(
         out: Out<Handle>, graph: Handle, after: Pointer, count: usize, dst: Pointer, src: Pointer, size: u64, kind: u32,
-    ) -> Status = |call, pass, _| add_copy(call, (out, graph), Some(Sides::linear(dst, src, size)), pass);
+    ) -> Status = |call, pass, _| add_copy(call, out, graph, Some(Sides::linear(dst, src, size)), pass);
     fn hipGraphAddMemAllocNode(out: Pointer, graph: Handle, after: Pointer, count: usize, node: In<AllocationNode>) -> Status =
-    |_, pass, _| pass().on_success(|| if let Some(it) = node.get() {
-        checker().note_untracked(Span::new(it.address, it.size));
-    });
+        |_, pass, _| pass().on_success(|| graph::note_allocation(node.get()));
     fn hipGraphAddMemsetNode(out: Pointer, graph: Handle, after: Pointer, count: usize, memset: In<MemsetNode>) -> Status =
         |call, pass, _| admit(call, memset.get().map(MemsetNode::sides), pass);
 
@@ -89,53 +80,40 @@ hooks! { pub static HOOKS in HIP, exported = true;
         |call, pass, _| admit(call, memset.get().map(MemsetNode::sides), pass);
 
     fn hipGraphExecMemcpyNodeSetParams(executable: Handle, node: Handle, copy: In<PitchedCopy>) -> Status =
-        |call, pass, _| edit_transfer(call, (executable, node), copy.get().map(PitchedCopy::sides), pass);
+        |call, pass, _| ExecNode { executable, node }.set_transfer(call, copy.get().map(PitchedCopy::sides), pass);
     fn hipDrvGraphExecMemcpyNodeSetParams(executable: Handle, node: Handle, copy: In<AnyCopy3d>, context: Handle) -> Status =
-        |call, pass, _| edit_transfer(call, (executable, node), sides_3d(copy), pass);
+        |call, pass, _| ExecNode { executable, node }.set_transfer(call, sides_3d(copy), pass);
     fn hipGraphExecMemcpyNodeSetParams1D(
         executable: Handle, node: Handle, dst: Pointer, src: Pointer, size: u64, kind: u32,
-    ) -> Status = |call, pass, _| edit_transfer(call, (executable, node), Some(Sides::linear(dst, src, size)), pass);
+    ) -> Status = |call, pass, _| ExecNode { executable, node }.set_transfer(call, Some(Sides::linear(dst, src, size)), pass);
     fn hipGraphExecMemsetNodeSetParams(executable: Handle, node: Handle, memset: In<MemsetNode>) -> Status =
-        |call, pass, _| edit_transfer(call, (executable, node), memset.get().map(MemsetNode::sides), pass);
+        |call, pass, _| ExecNode { executable, node }.set_transfer(call, memset.get().map(MemsetNode::sides), pass);
     fn hipGraphExecMemcpyNodeSetParamsToSymbol | hipGraphExecMemcpyNodeSetParamsFromSymbol(
         executable: Handle, node: Handle, dst: Pointer, src: Pointer, size: u64, offset: u64, kind: u32,
-    ) -> Status = |call, pass, _| edit_transfer(call, (executable, node), None, pass);
+    ) -> Status = |call, pass, _| ExecNode { executable, node }.set_transfer(call, None, pass);
     fn hipDrvGraphExecMemsetNodeSetParams(executable: Handle, node: Handle, memset: Pointer, context: Handle) -> Status =
-        |call, pass, _| edit_transfer(call, (executable, node), None, pass);
+        |call, pass, _| ExecNode { executable, node }.set_transfer(call, None, pass);
     fn hipGraphExecNodeSetParams(executable: Handle, node: Handle, parameters: Pointer) -> Status =
-        |call, pass, _| edit_transfer(call, (executable, node), None, pass);
+        |call, pass, _| ExecNode { executable, node }.set_transfer(call, None, pass);
     fn hipGraphExecKernelNodeSetParams(executable: Handle, node: Handle, kernel: In<KernelNode>) -> Status = |call, pass, _| {
         // SAFETY: HIP has accepted these parameters.
-        edit(call, (executable, node), pass, || vec![kernel.get().map_or(Command::Unknown, |it| unsafe { it.command() })])
+        ExecNode { executable, node }.edit(call, pass, || vec![kernel.get().map_or(Command::Unknown, |kernel| unsafe { kernel.command() })])
     };
     fn hipGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, child: Handle) -> Status =
-        |call, pass, _| edit(call, (executable, node), pass, || nodes::as_one(nodes_of(child)));
+        |call, pass, _| ExecNode { executable, node }.edit(call, pass, || graph::child::<Status>(child));
     fn hipGraphExecEventRecordNodeSetEvent(executable: Handle, node: Handle, event: Handle) -> Status =
-        |call, pass, _| edit(call, (executable, node), pass, || vec![Command::Record(event::marker(event))]);
+        |call, pass, _| ExecNode { executable, node }.edit(call, pass, || vec![graph::record::<Status>(event)]);
     fn hipGraphNodeSetEnabled(executable: Handle, node: Handle, enabled: u32) -> Status =
-        |call, pass, _| pass().on_success(|| checker().enable_node(call, id(executable), node, enabled != 0));
+        |call, pass, _| ExecNode { executable, node }.set_enabled(call, enabled != 0, pass);
 }
 
 /// What the copy nodes of each graph do.
 static COPIES: Lock<Map<Handle, HashMap<Handle, Sides>>> = Lock::new(map());
 
-fn id(executable: Handle) -> Id {
-    API.id(executable)
-}
-
-fn instantiated(call: &Call, executable: Handle, graph: Handle) {
-    checker().forget_graph(id(executable));
-    checker().define_graph(call, id(executable), quietly(|| nodes_of(graph)));
-}
-
-/// Makes a call that gives a node this transfer, unless HIP alone would have refused it.
-fn admit(call: &Call, sides: Option<Sides>, real: impl FnOnce() -> Status) -> Status {
-    unless_refused(checker().admit_node(call, sides.unwrap_or_default()), real)
-}
-
 fn add_copy(
     call: &Call,
-    (out, graph): (Out<Handle>, Handle),
+    out: Out<Handle>,
+    graph: Handle,
     sides: Option<Sides>,
     real: impl FnOnce() -> Status,
 ) -> Status {
@@ -144,7 +122,7 @@ fn add_copy(
             .lock()
             .entry(graph)
             .or_default()
-            .extend(sides.map(|it| (out.value(), it)))
+            .extend(sides.map(|sides| (out.value(), sides)))
     })
 }
 
@@ -157,7 +135,7 @@ fn set_copy(
     admit(call, sides, real).on_success(|| {
         for copies in COPIES.lock().values_mut() {
             let was_known = copies.remove(&node).is_some();
-            copies.extend(sides.filter(|_| was_known).map(|it| (node, it)));
+            copies.extend(sides.filter(|_| was_known).map(|sides| (node, sides)));
         }
     })
 }
@@ -182,41 +160,14 @@ pub fn captured_copy(stream: Handle, sides: Sides) {
             .filter(|_| count == Ok(1))
     });
     // A copy of no bytes may make no node, and must not be taken for the one before it.
-    if let Some(node) = last.filter(|_| sides.to.or(sides.from).is_some_and(|it| it.hull().len > 0))
-    {
+    if let Some(node) = last.filter(|_| {
+        sides
+            .to
+            .or(sides.from)
+            .is_some_and(|side| side.hull().len > 0)
+    }) {
         COPIES.lock().entry(graph).or_default().insert(node, sides);
     }
-}
-
-fn edit_transfer(
-    call: &Call,
-    node: (Handle, Handle),
-    sides: Option<Sides>,
-    real: impl FnOnce() -> Status,
-) -> Status {
-    admit(call, sides, || {
-        edit(call, node, real, || {
-            vec![sides.map_or(Command::Unknown, Command::Transfer)]
-        })
-    })
-}
-
-fn edit(
-    call: &Call,
-    (executable, handle): (Handle, Handle),
-    real: impl FnOnce() -> Status,
-    commands: impl FnOnce() -> Vec<Command>,
-) -> Status {
-    real().on_success(|| {
-        checker().edit_node(
-            call,
-            id(executable),
-            Node {
-                handle,
-                commands: quietly(commands),
-            },
-        )
-    })
 }
 
 impl MemsetNode {
@@ -241,41 +192,24 @@ impl KernelNode {
     }
 }
 
-fn nodes_of(graph: Handle) -> Vec<Node> {
-    nodes::read(
-        // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
-        |out, count| unsafe { hipGraphGetNodes(graph, out, count) },
-        |node| commands_of(graph, node),
-    )
-}
-
-fn commands_of(graph: Handle, node: Handle) -> Result<Vec<Command>, Status> {
-    // SAFETY: the node exists, and each query is the one for its type.
-    let command = unsafe {
-        match output(|kind| hipGraphNodeGetType(node, kind))?
-            .wrapping_sub((context::major_version() == 5).into())
-        {
-            NODE_EMPTY => return Ok(Vec::new()),
-            NODE_GRAPH => {
-                return output(|it| hipGraphChildGraphNodeGetGraph(node, it))
-                    .map(nodes_of)
-                    .map(nodes::as_one);
+/// # Safety
+/// The node must exist, and be of this `kind`.
+pub unsafe fn command_of(graph: Handle, node: Handle, kind: u32) -> Result<Command, Status> {
+    // SAFETY: the caller's promise, and each query is the one for its type.
+    Ok(unsafe {
+        match kind {
+            GRAPH_NODE_TYPE_MEMSET => {
+                Command::Transfer(output(|out| hipGraphMemsetNodeGetParams(node, out))?.sides())
             }
-            NODE_MEMSET => {
-                Command::Transfer(output(|it| hipGraphMemsetNodeGetParams(node, it))?.sides())
+            GRAPH_NODE_TYPE_KERNEL => {
+                output(|out| hipGraphKernelNodeGetParams(node, out))?.command()
             }
-            NODE_KERNEL => output(|it| hipGraphKernelNodeGetParams(node, it))?.command(),
-            NODE_EVENT_RECORD => Command::Record(event::marker(output(|it| {
-                hipGraphEventRecordNodeGetEvent(node, it)
-            })?)),
-            _ => {
-                let noted = COPIES
+            _ => graph::transfer(
+                COPIES
                     .lock()
                     .get(&graph)
-                    .and_then(|it| it.get(&node).copied());
-                noted.map_or(Command::Unknown, Command::Transfer)
-            }
+                    .and_then(|copies| copies.get(&node).copied()),
+            ),
         }
-    };
-    Ok(vec![command])
+    })
 }

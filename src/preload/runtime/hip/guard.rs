@@ -2,31 +2,21 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use devsan_shadow::Span;
 
 use super::abi::*;
 use super::event::{hipEventDestroy, hipEventQuery, hipEventRecord};
-use super::memory::{apart_from_captures, hipMalloc};
-use super::status::hipGetDeviceCount;
-use super::virtual_memory::*;
-use super::{HIP, context, stream};
-use crate::checker::{Code, Device, Paging, VirtualMemory, output};
+use super::memory::hipMalloc;
+use super::virtual_memory::{hipMemAddressFree, hipMemAddressReserve};
+use super::{context, stream};
+use crate::checker::{Code, Device, Fence, Paging, VirtualMemory, output};
+use crate::runtime::cuda_like::stream::new_fence;
+use crate::runtime::cuda_like::{Dialect, guard};
 use crate::runtime::hsa::{self, gaps};
-use crate::sys::Out;
-use crate::sys::library::imports;
+use crate::sys::Backoff;
 
-imports! { in HIP;
-    fn hipEventCreate(event: Out<Handle>) -> Status;
-    fn hipDeviceTotalMem(bytes: Out<u64>, ordinal: Ordinal) -> Status;
-    fn hipDeviceCanAccessPeer(can: Out<i32>, ordinal: Ordinal, peer: Ordinal) -> Status;
-    fn hipMemGetAllocationGranularity(granule: Out<u64>, properties: &AllocationProperties, which: u32) -> Status;
-    fn hipMemSetAccess(start: Pointer, size: u64, access: &Access, count: usize) -> Status;
-}
-
-/// That of `cudaMalloc`, which programs for both count on.
-const PROMISED_ALIGNMENT: u64 = 256;
 /// How long the default stream may take before it counts as blocked.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long it is given after that, until it moves again.
@@ -64,82 +54,20 @@ impl Mapper {
     }
 
     fn calls<T>(&self, calls: impl FnOnce() -> Result<T, Status>) -> Option<T> {
-        apart_from_captures(|| context::on(self.ordinal, calls)).ok()
-    }
-
-    fn properties(&self) -> AllocationProperties {
-        AllocationProperties {
-            kind: ALLOCATION_PINNED,
-            location_type: LOCATION_DEVICE,
-            location: self.ordinal,
-            ..AllocationProperties::default()
-        }
+        Status::apart_from_captures(|| context::on(self.ordinal, calls)).ok()
     }
 
     fn survey(&self) -> Result<Ready, Status> {
-        if context::major_version() < 6 {
-            return Err(NOT_SUPPORTED);
-        }
-        // SAFETY: they only fill in integers. The sample is kept, as a free waits for every stream.
-        let (granule, total, sample) = unsafe {
-            (
-                output(|out| {
-                    hipMemGetAllocationGranularity(out, &self.properties(), GRANULARITY_MINIMUM)
-                })?,
-                output(|out| hipDeviceTotalMem(out, self.ordinal))?,
-                output(|out| hipMalloc(out, 1))?,
-            )
-        };
-        let gpu = hsa::device_at(sample).filter(|_| granule.is_power_of_two());
-        let paging = Paging {
-            granule,
-            align: PROMISED_ALIGNMENT,
-            total,
-        };
+        let paging = (context::major_version() >= 6).then(|| guard::paging::<Status>(self.ordinal));
+        let paging = paging.flatten().ok_or(NOT_SUPPORTED)?;
+        // SAFETY: it only allocates. The sample is kept, as a free waits for every stream.
+        let sample = output(|out| unsafe { hipMalloc(out, 1) })?;
+        let beneath = hsa::device_at(sample).ok_or(NOT_SUPPORTED)?;
         Ok(Ready {
             paging,
             sample,
-            beneath: gpu.ok_or(NOT_SUPPORTED)?,
+            beneath,
         })
-    }
-
-    /// Opens a mapping to all who could use an ordinary buffer: this GPU, its peers and perhaps the host.
-    fn open(&self, span: Span) -> Result<(), Status> {
-        self.ready()
-            .and_then(|it| hsa::open_to_host(span, it.sample))
-            .ok_or(NOT_SUPPORTED)?;
-        // SAFETY: it only fills in an integer.
-        let count = output(|out| unsafe { hipGetDeviceCount(out) })?;
-        // SAFETY: likewise.
-        let is_peer =
-            |it| output(|out| unsafe { hipDeviceCanAccessPeer(out, it, self.ordinal) }) == Ok(1);
-        let mut gpus = (0..count).filter(|&it| it == self.ordinal || is_peer(it));
-        gpus.try_for_each(|location| {
-            let access = Access {
-                location_type: LOCATION_DEVICE,
-                location,
-                flags: ACCESS_READ_WRITE,
-            };
-            // SAFETY: the span is a mapping of devsan's, and there is one description.
-            unsafe { hipMemSetAccess(span.start, span.len, &access, 1) }.result()
-        })
-    }
-
-    fn back(&self, span: Span) -> Result<Handle, Status> {
-        let properties = self.properties();
-        // SAFETY: the properties outlive the call, and the span is a reservation of devsan's.
-        unsafe {
-            let handle =
-                output(|out| hipMemCreate(out, span.len, &raw const properties as Pointer, 0))?;
-            let opened = hipMemMap(span.start, span.len, 0, handle, 0)
-                .result()
-                .and_then(|()| {
-                    self.open(span)
-                        .inspect_err(|_| _ = hipMemUnmap(span.start, span.len))
-                });
-            opened.inspect_err(|_| _ = hipMemRelease(handle))?;
-            Ok(handle)
-        }
     }
 
     fn free_addresses(&self, span: Span) {
@@ -150,16 +78,11 @@ impl Mapper {
 
 /// Whether the default stream gets to its end in time.
 fn default_stream_drains(timeout: Duration) -> Result<bool, Status> {
-    let started = Instant::now();
+    let Fence(event) = new_fence::<Status>()?;
     // SAFETY: the event is made and destroyed here.
     unsafe {
-        let event = output(|out| hipEventCreate(out))?;
         hipEventRecord(event, 0);
-        let is_busy = || hipEventQuery(event) == NOT_READY;
-        while is_busy() && started.elapsed() < timeout {
-            std::thread::sleep(started.elapsed() / 8);
-        }
-        let has_drained = !is_busy();
+        let has_drained = Backoff::until(timeout, || hipEventQuery(event) != NOT_READY);
         hipEventDestroy(event);
         Ok(has_drained)
     }
@@ -179,9 +102,9 @@ impl VirtualMemory for Mapper {
         } else {
             DRAIN_TIMEOUT
         };
-        // An event in the default stream would spoil a capture.
-        let is_blocked =
-            !stream::any_capture() && self.calls(|| default_stream_drains(timeout)) == Some(false);
+        let is_blocked = self
+            .calls(|| Ok(stream::is_default_accessible() && !default_stream_drains(timeout)?))
+            == Some(true);
         self.was_blocked.store(is_blocked, Relaxed);
         is_blocked.then_some("HIP maps memory in the default stream, which stayed busy")
     }
@@ -202,15 +125,25 @@ impl VirtualMemory for Mapper {
             })
         };
         gaps::hand_over(span, take, |other| self.free_addresses(other))?;
-        self.calls(|| self.back(span).inspect_err(|_| self.free_addresses(span)))
+        let open_to_host = || {
+            self.ready()
+                .and_then(|ready| hsa::open_to_host(span, ready.sample))
+                .ok_or(NOT_SUPPORTED)
+        };
+        // SAFETY: HIP has just reserved the span.
+        self.calls(|| {
+            unsafe { guard::map(self.ordinal, span, open_to_host) }
+                .inspect_err(|_| self.free_addresses(span))
+        })
     }
 
     fn unmap(&self, span: Span, handle: u64) {
         // SAFETY: both are from `map`, and nothing uses them.
-        self.calls(|| unsafe {
-            hipMemUnmap(span.start, span.len);
-            hipMemRelease(handle).result()
-        });
-        self.free_addresses(span);
+        self.calls(|| Ok(unsafe { guard::unmap::<Status>(span, handle) }));
+        gaps::take_back(span, |span| self.free_addresses(span));
+    }
+
+    fn is_stalled(&self) -> bool {
+        false
     }
 }

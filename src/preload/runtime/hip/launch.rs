@@ -14,7 +14,7 @@ use crate::checker::{Call, Code, Signature, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::report::sink;
-use crate::runtime::arguments::{self, Each, Extra};
+use crate::runtime::cuda_like::arguments::{self, Each, Extra};
 use crate::sys::library::imports;
 use crate::sys::{In, Text};
 

@@ -1,8 +1,9 @@
 //! Allocating and freeing, but for [`ordered`] memory.
 
+use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use devsan_shadow::{Block, Family, Heap, Memory, Origin};
+use devsan_shadow::{Family, Heap, Memory, Origin};
 
 use super::abi::*;
 use super::device::{self, Kind};
@@ -12,46 +13,41 @@ use crate::checker::{Call, Code, Free, Request, Timing, output};
 use crate::process::hook::hooks;
 use crate::process::{checker, reentry};
 use crate::sys::Out;
-use crate::sys::library::imports;
 
 pub const DEVICE: Family = Family(&"hipFree");
 const HOST: Family = Family(&"hipHostFree");
 
-imports! { in HIP;
-    fn hipThreadExchangeStreamCaptureMode(mode: &mut u32) -> Status;
-}
-
 hooks! { pub static HOOKS in HIP, exported = true;
-    fn hipMalloc(out: Out<Pointer>, size: u64) -> Status = |call, pass, next| {
+    @Allocating fn hipMalloc(out: Out<Pointer>, size: u64) -> Status = |call, pass, next| {
         let Ok(device) = device::attach_current(Kind::Device) else { return pass() };
-        serve(call, Request { guardable: true, ..Request::new(device, Memory::Device, DEVICE, size) }, out, next)
+        serve(call, Request { class: Some(NonZeroU32::MIN), guardable: true, ..Request::new(device, Memory::Device, DEVICE, size) }, out, next)
     };
-    fn hipExtMallocWithFlags(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, pass, next| {
+    @Allocating fn hipExtMallocWithFlags(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, pass, next| {
         // That is a signal's value, not memory.
         if flags == MALLOC_SIGNAL_MEMORY {
             return pass();
         }
-        allocate(call, ON_DEVICE, (out, size), |out, size| next(out, size, flags))
+        allocate(call, ON_DEVICE, out, size, |out, size| next(out, size, flags))
     };
-    fn hipMallocManaged(out: Out<Pointer>, size: u64, flags: u32) -> Status =
-        |call, _, next| allocate(call, MANAGED, (out, size), |out, size| next(out, size, flags));
-    fn hipHostMalloc(out: Out<Pointer>, size: u64, flags: u32) -> Status =
-        |call, _, next| allocate(call, PINNED, (out, size), |out, size| next(out, size, flags));
-    fn hipMallocHost | hipMemAllocHost(out: Out<Pointer>, size: u64) -> Status =
-        |call, _, next| allocate(call, PINNED, (out, size), next);
-    fn hipHostAlloc(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
+    @Allocating fn hipMallocManaged(out: Out<Pointer>, size: u64, flags: u32) -> Status =
+        |call, _, next| allocate(call, MANAGED, out, size, |out, size| next(out, size, flags));
+    @Allocating fn hipHostMalloc(out: Out<Pointer>, size: u64, flags: u32) -> Status =
+        |call, _, next| allocate(call, PINNED, out, size, |out, size| next(out, size, flags));
+    @Allocating fn hipMallocHost | hipMemAllocHost(out: Out<Pointer>, size: u64) -> Status =
+        |call, _, next| allocate(call, PINNED, out, size, next);
+    @Allocating fn hipHostAlloc(out: Out<Pointer>, size: u64, flags: u32) -> Status = |call, _, next| {
         // Some versions give device memory here, so the host must not count on reaching it.
-        allocate(call, Sort(Kind::Host, Memory::Shared, HOST), (out, size), |out, size| next(out, size, flags))
+        allocate(call, Sort(Kind::Host, Memory::Shared, HOST), out, size, |out, size| next(out, size, flags))
     };
 
-    fn hipMallocPitch(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64) -> Status =
+    @Allocating fn hipMallocPitch(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64) -> Status =
         |call, pass, _| allocate_pitched(call, out, pitch, [width, height, 1], pass);
-    fn hipMemAllocPitch(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64, element: u32)
+    @Allocating fn hipMemAllocPitch(out: Out<Pointer>, pitch: Out<u64>, width: u64, height: u64, element: u32)
         -> Status = |call, pass, _| match element {
             4 | 8 | 16 => allocate_pitched(call, out, pitch, [width, height, 1], pass),
             _ => pass(),
         };
-    fn hipMalloc3D(out: Out<Pitched>, extent: Triple) -> Status = |call, pass, _| {
+    @Allocating fn hipMalloc3D(out: Out<Pitched>, extent: Triple) -> Status = |call, pass, _| {
         let (mut address, mut pitch, [width, height, _]) = (0, 0, extent.0);
         if out.is_null() {
             return pass();
@@ -63,9 +59,9 @@ hooks! { pub static HOOKS in HIP, exported = true;
         status
     };
 
-    fn hipFree(address: Pointer) -> Status =
+    @Freeing fn hipFree(address: Pointer) -> Status =
         |call, _, next| free(call, address, &[DEVICE, ordered::FAMILY], next);
-    fn hipHostFree | hipFreeHost(address: Pointer) -> Status =
+    @Freeing fn hipHostFree | hipFreeHost(address: Pointer) -> Status =
         |call, _, next| free(call, address, &[HOST], next);
 
     // These need memory that the quarantine may hold.
@@ -97,7 +93,8 @@ const PINNED: Sort = Sort(Kind::Host, Memory::Host, HOST);
 fn allocate(
     call: &Call,
     Sort(kind, memory, family): Sort,
-    (out, size): (Out<Pointer>, u64),
+    out: Out<Pointer>,
+    size: u64,
     real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
     match device::attach_current(kind) {
@@ -166,7 +163,7 @@ fn allocate_pitched(
         let block = output(|block| unsafe { hipMalloc3D(block, extent) });
         Status::of(block.map(|block| out.set(block.address)))
     };
-    allocate(call, ON_DEVICE, (out, size), shaped).on_success(|| pitch_out.set(pitch))
+    allocate(call, ON_DEVICE, out, size, shaped).on_success(|| pitch_out.set(pitch))
 }
 
 /// A shape that has at least `size` bytes. It gets more rows, unless they are few and so long that
@@ -190,8 +187,8 @@ pub fn free(
 ) -> Status {
     let buffer = checker()
         .lookup(address)
-        .filter(|it| it.live && it.origin == Origin::Allocated);
-    let waited = match buffer.and_then(|it| checker().place_of(it.device)) {
+        .filter(|known| known.live && known.origin == Origin::Allocated);
+    let waited = match buffer.and_then(|known| checker().place_of(known.device)) {
         Some(_) if checker().is_exiting() => false,
         // Since HIP 7, a pool takes its memory back with no wait.
         Some(place) if place.heap == Heap::Ordered && context::major_version() >= 7 => false,
@@ -244,29 +241,4 @@ pub fn wait_as_a_free_would(call: &Call, ordinal: Ordinal) -> Result<(), Status>
 fn free_decoy() -> Result<(), Status> {
     // SAFETY: what is freed was allocated here.
     unsafe { hipFree(output(|out| hipMalloc(out, 1))?) }.result()
-}
-
-/// Frees a block of any kind that devsan holds. It waits for every stream.
-pub fn release(block: Block) {
-    apart_from_captures(|| {
-        // SAFETY: the block is devsan's to free.
-        unsafe { hipFree(block.span.start) };
-        // A pool lets go of its memory at the next wait.
-        if block.family == ordered::FAMILY {
-            let _ = free_decoy();
-        }
-    });
-}
-
-/// For calls of devsan's own that would spoil another stream's capture, or change the last error.
-pub fn apart_from_captures<T>(calls: impl FnOnce() -> T) -> T {
-    let mut mode = CAPTURE_MODE_RELAXED;
-    // SAFETY: it only swaps a setting of this thread.
-    let mut exchange = || unsafe { hipThreadExchangeStreamCaptureMode(&mut mode) };
-    quietly(|| {
-        exchange();
-        let result = calls();
-        exchange();
-        result
-    })
 }

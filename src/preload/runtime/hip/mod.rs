@@ -8,6 +8,7 @@ mod configured;
 mod context;
 mod copy;
 mod device;
+mod driver;
 mod event;
 mod graph;
 mod guard;

@@ -41,13 +41,16 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipPointerGetAttributes | hipHostGetFlags(out: Pointer, address: Pointer) -> Status =
         |_, _, next| checker().query(address, |at| next(out, at), drop);
     fn hipPointerSetAttribute(value: Pointer, attribute: u32, address: Pointer) -> Status =
-        |_, _, next| checker().query(address, |at| next(value, attribute, at), drop);
+    |_, _, next| {
+        checker().never_reuse(address);
+        checker().query(address, |at| next(value, attribute, at), drop)
+    };
     fn hipHostGetDevicePointer(out: Pointer, address: Pointer, flags: u32) -> Status =
         |_, _, next| checker().query(address, |at| next(out, at, flags), drop);
 
     fn hipMemGetInfo(free: Out<u64>, total: Out<u64>) -> Status = |_, pass, _| {
-        let devices: Vec<_> = [Kind::Device, Kind::Ordered].into_iter().flat_map(device::attach_current).collect();
-        pass().on_success(|| free.set(checker().free_memory(&devices, free.value(), total.get())))
+        let Ok(device) = device::attach_current(Kind::Device) else { return pass() };
+        pass().on_success(|| free.set(checker().free_memory(device, free.value(), total.get())))
     };
 }
 
@@ -57,8 +60,10 @@ unsafe fn correct(attribute: u32, value: Out<()>, buffer: Span) {
     // SAFETY: the caller's promise. HIP writes only 32 bits of the size.
     unsafe {
         match attribute {
-            ATTRIBUTE_RANGE_START => value.cast().set(buffer.start),
-            ATTRIBUTE_RANGE_SIZE => value.cast().set(buffer.len as u32),
+            POINTER_ATTRIBUTE_RANGE_START_ADDR => value.cast().set(buffer.start),
+            POINTER_ATTRIBUTE_RANGE_SIZE => value.cast().set(buffer.len as u32),
+            // No later buffer may have it.
+            POINTER_ATTRIBUTE_BUFFER_ID => checker().never_reuse(buffer.start),
             _ => {}
         }
     }

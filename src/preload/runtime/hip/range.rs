@@ -4,7 +4,7 @@
 use devsan_shadow::Span;
 use smallvec::smallvec;
 
-use super::abi::recent::{LOCATION_DEVICE, Location};
+use super::abi::recent::Location;
 use super::abi::*;
 use super::status::{quietly, unless_refused};
 use super::stream::Stream;
@@ -19,7 +19,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
         |call, pass, _| checked(call, address, size, || prefetch(call, target, stream, pass));
     fn hipMemPrefetchAsync_v2(address: Pointer, size: u64, target: Location, flags: u32, stream: Handle) -> Status =
         |call, pass, _| {
-            let target = if target.kind == LOCATION_DEVICE { target.id } else { -1 };
+            let target = if target.kind == MEM_LOCATION_TYPE_DEVICE { target.id } else { -1 };
             checked(call, address, size, || prefetch(call, target, stream, pass))
         };
     fn hipMemAdvise(address: Pointer, size: u64, advice: u32, target: Ordinal) -> Status =

@@ -51,6 +51,7 @@ fn take(status: Status) -> Status {
 
 impl Fallback for Status {
     const FALLBACK: Self = NOT_SUPPORTED;
+    const DONE: Self = SUCCESS;
 }
 
 impl Code for Status {

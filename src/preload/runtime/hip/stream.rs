@@ -9,10 +9,11 @@ use smallvec::smallvec;
 use super::abi::*;
 use super::device::{self, Kind};
 use super::status::quietly;
-use super::{HIP, context, range};
-use crate::checker::{Call, Code, Progress, Steps, output};
+use super::{HIP, context, event, range};
+use crate::checker::{Call, Code, Fence, Progress, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::cuda_like::Dialect;
 use crate::sys::library::imports;
 use crate::sys::{Out, thread_id};
 
@@ -52,7 +53,10 @@ hooks! { pub static HOOKS in HIP, exported = true;
         if let Some(stream) = Stream::named(call, stream) {
             checker().forget(Marker::Idle(stream.lane));
         }
-        pass()
+        DESTROYING.fetch_add(1, SeqCst);
+        let status = pass();
+        DESTROYING.fetch_sub(1, SeqCst);
+        status
     };
 
     fn hipStreamWaitValue32(stream: Handle, word: Pointer, value: u32, test: u32, mask: u32) -> Status =
@@ -72,9 +76,13 @@ hooks! { pub static HOOKS in HIP, exported = true;
     ) -> Status = |call, pass, _| enqueue(call, stream, Step::Notify, pass);
 }
 
+/// Spares most programs a question about each stream. It is never too low, but stays too high once a
+/// capture has been abandoned, so nothing but speed may depend on it.
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
+/// How many threads are in `hipStreamDestroy`, which forgets a stream before it waits for it.
+static DESTROYING: AtomicUsize = AtomicUsize::new(0);
 
-pub fn any_capture() -> bool {
+fn may_be_capturing() -> bool {
     CAPTURES.load(SeqCst) > 0
 }
 
@@ -87,15 +95,61 @@ fn begin_capture(real: impl FnOnce() -> Status) -> Status {
     status
 }
 
-fn is_capturing(handle: Handle) -> bool {
+/// The default stream gives an error while a blocking stream is being captured.
+fn capture_status(handle: Handle) -> Result<u32, Status> {
+    if !may_be_capturing() {
+        return Ok(STREAM_CAPTURE_STATUS_NONE);
+    }
     // SAFETY: HIP checks the stream.
-    let ask = || output(|status| unsafe { hipStreamIsCapturing(handle, status) });
-    handle != 0 && any_capture() && quietly(ask).is_ok_and(|it| it != CAPTURE_STATUS_NONE)
+    quietly(|| output(|status| unsafe { hipStreamIsCapturing(handle, status) }))
+}
+
+fn is_capturing(handle: Handle) -> bool {
+    handle != 0 && capture_status(handle).is_ok_and(|status| status != STREAM_CAPTURE_STATUS_NONE)
+}
+
+/// Whether this thread can query the stream of a lane, or give it work, and spoil no capture.
+pub fn is_accessible(lane: Lane) -> bool {
+    is_ours(lane) && capture_status(lane.handle) == Ok(STREAM_CAPTURE_STATUS_NONE)
+}
+
+/// Whether an event in the default stream would spoil no capture.
+pub fn is_default_accessible() -> bool {
+    capture_status(0).is_ok()
+}
+
+fn is_ours(lane: Lane) -> bool {
+    [0, thread_id()].contains(&lane.thread)
+}
+
+/// Whether HIP would take the use of an event in this lane for a part of a capture, and spoil that.
+pub fn may_hold_captured_events(lane: Lane) -> bool {
+    if is_ours(lane) {
+        is_capturing(lane.handle)
+    } else {
+        may_be_capturing()
+    }
+}
+
+/// The lane's GPU must be current.
+pub fn fence_progress(lane: Lane, fence: Fence) -> Progress {
+    // SAFETY: HIP checks the stream.
+    let is_destroyed =
+        lane.handle > STREAM_PER_THREAD && unsafe { hipGetStreamDeviceId(lane.handle) } == u32::MAX;
+    // HIP would read the freed stream to answer.
+    if is_destroyed {
+        return Progress::of((DESTROYING.load(SeqCst) == 0).then_some(true));
+    }
+    if may_hold_captured_events(lane) {
+        return Progress::Unknown;
+    }
+    // SAFETY: a fence lasts as long as its device.
+    unsafe { event::hipEventQuery(fence.0) }.progress()
 }
 
 /// The stream that a call names, if it is being captured.
 pub fn captured(call: &Call, handle: Handle) -> Option<Handle> {
-    Some(resolve(call, handle)).filter(|&it| is_capturing(it))
+    Some(resolve(call, handle)).filter(|&handle| is_capturing(handle))
 }
 
 /// The handle that means the same in any call. In the `_spt` forms, the default is per thread.
@@ -137,7 +191,7 @@ impl Stream {
 
     /// `None` unless it also runs what it is given.
     pub fn running(call: &Call, handle: Handle) -> Option<Self> {
-        Self::named(call, handle).filter(|it| !is_capturing(it.lane.handle))
+        Self::named(call, handle).filter(|stream| !is_capturing(stream.lane.handle))
     }
 }
 
@@ -165,13 +219,11 @@ pub fn waited(call: &Call, handle: Handle) {
 
 /// The lane's GPU must be current.
 pub fn progress(lane: Lane) -> Progress {
-    if any_capture() || ![0, thread_id()].contains(&lane.thread) {
-        return Progress::Unknown;
-    }
     // SAFETY: a stream is forgotten before it is destroyed.
-    match unsafe { hipStreamQuery(lane.handle) } {
-        SUCCESS => Progress::Reached,
-        NOT_READY => Progress::Ahead,
-        _ => Progress::Unknown,
+    let query = || unsafe { hipStreamQuery(lane.handle) }.progress();
+    if is_accessible(lane) {
+        query()
+    } else {
+        Progress::Unknown
     }
 }

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use devsan_shadow::{Block, Marker, Pattern, Span};
+use devsan_shadow::{Block, Culprit, Lane, Marker, PAGE, Pattern, Span, footprint_in_slabs};
 
 use super::abi::Handle;
 use super::guard::Mapper;
 use super::transfer::Transfers;
 use super::{driver, event, launch, memory};
-use crate::checker::{Device, DeviceError, Progress, VirtualMemory};
+use crate::checker::{
+    Capabilities, Device, DeviceError, Progress, ReleaseWaits, Streams, VirtualMemory,
+};
 
 pub struct Agent {
     pub handle: Handle,
@@ -17,9 +19,20 @@ pub struct Agent {
     pub mapper: Option<Arc<Mapper>>,
 }
 
+/// ROCr hands out whole pages of 2 MiB slabs.
+pub fn footprint(len: u64) -> u64 {
+    footprint_in_slabs(len, PAGE)
+}
+
 impl Device for Agent {
-    fn runtime(&self) -> &'static str {
-        "HSA"
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            runtime: "HSA",
+            announces_launches: false,
+            release_waits: ReleaseWaits::Never,
+            footprint,
+            traces_faults: false,
+        }
     }
 
     unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
@@ -30,8 +43,26 @@ impl Device for Agent {
         self.transfers.read(self.handle, spans, bytes)
     }
 
-    fn release(&self, block: Block) {
-        memory::release(block.span.start);
+    unsafe fn surely_intact(&self, _spans: &[Span]) -> bool {
+        false
+    }
+
+    fn release(&self, blocks: &[Block], _may_wait: bool) {
+        blocks
+            .iter()
+            .for_each(|block| _ = memory::release(block.span.start));
+    }
+
+    fn total_memory(&self) -> Option<u64> {
+        self.mapper.as_ref()?.total_memory()
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        None
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        None
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
@@ -49,5 +80,25 @@ impl Device for Agent {
             Marker::Fence(_) => None,
         };
         Progress::of(signal.and_then(event::has_moved))
+    }
+
+    fn is_surely_ahead(&self, marker: Marker) -> bool {
+        self.progress(marker) == Progress::Ahead
+    }
+
+    fn scratch(&self) -> Option<Span> {
+        None
+    }
+
+    fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    fn culprit(&self) -> Option<Culprit> {
+        None
+    }
+
+    fn is_alive(&self) -> bool {
+        true
     }
 }

@@ -5,6 +5,7 @@
 //! of the host's, and the runtime is asked to reserve only a hole in the middle.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{PAGE, Span};
 
@@ -16,21 +17,26 @@ const LARGE_PAGE: u64 = 2 << 20;
 /// The length of each hole, by its start.
 static HOLES: Lock<BTreeMap<u64, u64>> = Lock::new(BTreeMap::new());
 
-pub fn reserve(len: u64) -> Option<u64> {
-    let room = len.checked_add(LARGE_PAGE - PAGE)?;
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    // SAFETY: the kernel picks the addresses.
+/// Makes an inaccessible mapping, and returns its start.
+fn occupy(span: Span, placement: i32) -> Option<u64> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | placement;
+    // SAFETY: it replaces no mapping.
     let base = unsafe {
         libc::mmap(
-            std::ptr::null_mut(),
-            room as usize,
+            span.start as _,
+            span.len as usize,
             libc::PROT_NONE,
             flags,
             -1,
             0,
         )
     };
-    let room = Span::new((base != libc::MAP_FAILED).then_some(base as u64)?, room);
+    (base != libc::MAP_FAILED).then_some(base as u64)
+}
+
+pub fn reserve(len: u64) -> Option<u64> {
+    let room = len.checked_add(LARGE_PAGE - PAGE)?;
+    let room = Span::new(occupy(Span::new(0, room), 0)?, room);
     let start = room.start.next_multiple_of(LARGE_PAGE);
     release_around(room, Span::new(start, len));
     Some(start)
@@ -50,6 +56,18 @@ pub fn hand_over(
         give_back(taken);
     }
     (taken == span).then_some(())
+}
+
+/// Has `give_back` end the runtime's reservation of a span that it has just unmapped. ROCr may have
+/// called `munmap` on the span then, and calls it again now. So if another thread has mapped something
+/// there in between, the reservation stays.
+pub fn take_back(span: Span, give_back: impl FnOnce(Span)) {
+    /// Otherwise the span is still ROCr's, which is why it cannot be occupied.
+    static LEAVES_HOLES: AtomicBool = AtomicBool::new(false);
+    let is_covered = occupy(span, libc::MAP_FIXED_NOREPLACE).is_some();
+    if !LEAVES_HOLES.fetch_or(is_covered, Relaxed) || is_covered {
+        give_back(span);
+    }
 }
 
 /// By now the hole may be anybody's, so it is left alone.

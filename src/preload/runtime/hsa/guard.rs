@@ -58,7 +58,7 @@ impl Heap {
                     out,
                 )
             });
-            access.is_ok_and(|it| it != AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED)
+            access.is_ok_and(|access| access != AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED)
         };
         let users = |wanted| {
             driver::agents().filter_map(move |(agent, kind)| {
@@ -69,7 +69,7 @@ impl Heap {
             pool,
             paging: Paging {
                 granule: number(pool, AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_GRANULE)
-                    .filter(|it| it.is_power_of_two())?,
+                    .filter(|granule| granule.is_power_of_two())?,
                 align: number(pool, AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALIGNMENT)?,
                 total: number(pool, AMD_MEMORY_POOL_INFO_SIZE)?,
             },
@@ -110,15 +110,19 @@ impl Mapper {
         self.heap.get_or_init(|| Heap::survey(self.gpu)).as_ref()
     }
 
+    pub fn total_memory(&self) -> Option<u64> {
+        Some(self.heap()?.paging.total)
+    }
+
     /// Whether mappings are made of this pool's memory.
     pub fn serves(&self, pool: Handle) -> bool {
-        self.heap().is_some_and(|it| it.pool == pool)
+        self.heap().is_some_and(|heap| heap.pool == pool)
     }
 
     /// Lets the host use a mapping of this GPU's memory, if it can use an ordinary buffer.
     pub fn open_to_host(&self, span: Span) -> Result<(), Status> {
         self.heap()
-            .and_then(|it| it.cpu)
+            .and_then(|heap| heap.cpu)
             .map_or(Ok(()), |cpu| open(span, cpu))
     }
 
@@ -167,6 +171,10 @@ impl VirtualMemory for Mapper {
         Some(self.heap().filter(|_| driver::can_map())?.paging)
     }
 
+    fn obstacle(&self) -> Option<&'static str> {
+        None
+    }
+
     fn reserve(&self, len: u64) -> Option<u64> {
         gaps::reserve(len)
     }
@@ -192,6 +200,10 @@ impl VirtualMemory for Mapper {
             hsa_amd_vmem_unmap(span.start, span.len);
             hsa_amd_vmem_handle_release(handle);
         }
-        free_addresses(span);
+        gaps::take_back(span, free_addresses);
+    }
+
+    fn is_stalled(&self) -> bool {
+        false
     }
 }

@@ -14,16 +14,16 @@ use crate::sys::Out;
 pub const ALLOCATED: Family = Family(&"hsa_amd_memory_pool_free");
 
 hooks! { pub static HOOKS in ROCR, exported = true;
-    fn hsa_amd_memory_pool_allocate(pool: Handle, size: u64, flags: u32, out: Out<Pointer>) -> Status =
+    @Allocating fn hsa_amd_memory_pool_allocate(pool: Handle, size: u64, flags: u32, out: Out<Pointer>) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
             allocate(call, (pool, Some(flags)), size, out, |size, out| next(pool, size, flags, out))
         });
     /// Unlike a pool's, this memory is open to all agents. So neither can serve for the other.
-    fn hsa_memory_allocate(region: Handle, size: u64, out: Out<Pointer>) -> Status =
+    @Allocating fn hsa_memory_allocate(region: Handle, size: u64, out: Out<Pointer>) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
             allocate(call, (region, None), size, out, |size, out| next(region, size, out))
         });
-    fn hsa_amd_memory_pool_free | hsa_memory_free(address: Pointer) -> Status =
+    @Freeing fn hsa_amd_memory_pool_free | hsa_memory_free(address: Pointer) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
             if let Some(buffer) = Guarded::starting_at(address) {
                 buffer.end();

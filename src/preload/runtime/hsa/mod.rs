@@ -28,6 +28,7 @@ use std::sync::Arc;
 use devsan_shadow::Span;
 
 use self::abi::*;
+pub use self::device::footprint;
 use super::{Api, Runtime};
 use crate::checker::Device;
 use crate::stack;

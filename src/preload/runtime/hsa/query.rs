@@ -42,8 +42,9 @@ hooks! { pub static HOOKS in ROCR, exported = true;
         AMD_AGENT_INFO_MEMORY_AVAIL => unless_from_hip(pass, || pass().on_success(|| {
             // SAFETY: this attribute is a count of bytes.
             let free = unsafe { value.cast::<u64>() };
-            let device = session::current().map(|session| session.device(agent));
-            free.set(checker().free_memory(device.as_slice(), free.value(), None));
+            if let Some(session) = session::current() {
+                free.set(checker().free_memory(session.device(agent), free.value(), None));
+            }
         })),
         _ => pass(),
     };

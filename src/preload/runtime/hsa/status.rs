@@ -6,6 +6,7 @@ use crate::sys::library::Fallback;
 
 impl Fallback for Status {
     const FALLBACK: Self = STATUS_ERROR;
+    const DONE: Self = Self::SUCCESS;
 }
 
 impl Code for Status {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use devsan_shadow::{Block, DeviceId, Heap, Lane, Marker, Pattern, Span};
+use devsan_shadow::{Block, Culprit, DeviceId, Heap, Lane, Marker, PAGE, Pattern, SLAB, Span};
 use parking_lot::Mutex;
 
-use super::abi::{Group, Handle, Status, Tagged};
+use super::abi::{Group, Handle, MemoryProperties, Status, Tagged};
 use super::calls::calls;
 use super::channel::Channel;
 use super::event::Probe;
@@ -15,11 +15,15 @@ use super::guard::Mapper;
 use super::memory::{DEFERRED, zeMemFree, zeMemFreeExt};
 use super::objects::{self, Kind};
 use super::{API, query, tracer, unchecked};
-use crate::checker::{Code, Device, DeviceError, Progress, VirtualMemory};
+use crate::checker::{
+    Capabilities, Code, Device, DeviceError, Progress, ReleaseWaits, Streams, VirtualMemory,
+};
 use crate::sys::{In, Lock, Map, Out, map};
 
 calls! { pub static CALLS, exported = true;
-    /// A hook only so that devsan can call it, by whichever route the program has.
+    // These are hooks only so that devsan can call them, by whichever route the program has.
+    After fn zeDeviceGetMemoryProperties(gpu: Handle, count: Out<u32>, out: Out<Tagged<MemoryProperties>>) =
+        |_, pass, _| pass();
     After fn zeDeviceGetCommandQueueGroupProperties(gpu: Handle, count: Out<u32>, groups: Out<Tagged<Group>>) =
         |_, pass, _| pass();
 }
@@ -81,7 +85,10 @@ pub fn attach(context: Handle, gpu: Handle) -> DeviceId {
 /// After the checker has let go of a context, and before the driver does.
 pub fn close_all(context: Handle) {
     let closing = change_gpus(|gpus| gpus.remove(&context)).unwrap_or_default();
-    for gpu in closing.iter().filter(|it| it.process == std::process::id()) {
+    for gpu in closing
+        .iter()
+        .filter(|gpu| gpu.process == std::process::id())
+    {
         if let Some(channel) = gpu.channel.lock().take() {
             channel.close();
         }
@@ -93,7 +100,7 @@ fn stalled_in(context: Handle) -> Vec<Arc<Gpu>> {
         return Vec::new();
     }
     let mut gpus = GPUS.lock().get(&context).cloned().unwrap_or_default();
-    gpus.retain(|it| it.process == std::process::id() && it.stalled.load(Relaxed));
+    gpus.retain(|gpu| gpu.process == std::process::id() && gpu.stalled.load(Relaxed));
     gpus
 }
 
@@ -133,9 +140,27 @@ impl Gpu {
     }
 }
 
+/// Intel's driver pools small blocks, and gives larger ones pages of 64 KiB, or of 2 MiB.
+fn footprint(len: u64) -> u64 {
+    const GPU_PAGE: u64 = 64 << 10;
+    let unit = match len {
+        ..=GPU_PAGE => PAGE,
+        ..SLAB => GPU_PAGE,
+        _ => SLAB,
+    };
+    len.checked_next_multiple_of(unit).unwrap_or(len)
+}
+
 impl Device for Gpu {
-    fn runtime(&self) -> &'static str {
-        "Level Zero"
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            runtime: "Level Zero",
+            // The tracing layer tells of a launch only after it.
+            announces_launches: !tracer::is_chosen(),
+            release_waits: ReleaseWaits::Never,
+            footprint,
+            traces_faults: false,
+        }
     }
 
     unsafe fn fill(&self, spans: &[Span], pattern: Pattern) -> Result<(), DeviceError> {
@@ -146,19 +171,30 @@ impl Device for Gpu {
         self.transfer(|channel| channel.read(spans, bytes))
     }
 
-    fn release(&self, block: Block) {
-        let (context, base) = (self.context, block.span.start);
-        if free_later(context, base) {
-            return;
-        }
-        // SAFETY: the checker hands over a block of this context, which is still running.
-        unsafe {
-            if !RELEASE_DEFERRED.load(Relaxed)
-                || !zeMemFreeExt(context, In::to(&DEFERRED), base).is_ok()
-            {
-                zeMemFree(context, base);
+    unsafe fn surely_intact(&self, _spans: &[Span]) -> bool {
+        false
+    }
+
+    fn release(&self, blocks: &[Block], _may_wait: bool) {
+        let (context, bases) = (self.context, blocks.iter().map(|block| block.span.start));
+        for base in bases.filter(|&base| !free_later(context, base)) {
+            // SAFETY: the checker hands over a block of this context, which is still running.
+            unsafe {
+                if !RELEASE_DEFERRED.load(Relaxed)
+                    || !zeMemFreeExt(context, In::to(&DEFERRED), base).is_ok()
+                {
+                    zeMemFree(context, base);
+                }
             }
         }
+    }
+
+    fn total_memory(&self) -> Option<u64> {
+        (self.gpu != HOST).then(|| self.mapper.total_memory())?
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        None
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
@@ -191,7 +227,7 @@ impl Device for Gpu {
 
     /// Older runtimes cannot be asked whether an immediate list is idle.
     fn probe(&self, lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
-        let list = objects::list(lane.handle).filter(|it| it.kind == Kind::Immediate)?;
+        let list = objects::list(lane.handle).filter(|list| list.kind == Kind::Immediate)?;
         let probe = Probe::append(lane.handle, list)?;
         Some(Box::new(move || probe.query().progress()))
     }
@@ -201,8 +237,15 @@ impl Device for Gpu {
         (!tracer::is_chosen()).then_some(&self.mapper)
     }
 
-    /// The tracing layer tells of a launch only after it.
-    fn announces_launches(&self) -> bool {
-        !tracer::is_chosen()
+    fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
+
+    fn culprit(&self) -> Option<Culprit> {
+        None
+    }
+
+    fn is_alive(&self) -> bool {
+        true
     }
 }

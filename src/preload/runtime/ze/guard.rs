@@ -14,7 +14,6 @@ use crate::sys::{In, Out};
 
 imports! { in LOADER;
     fn zeVirtualMemQueryPageSize(context: Handle, gpu: Handle, size: u64, out: Out<u64>) -> Status;
-    fn zeDeviceGetMemoryProperties(gpu: Handle, count: &mut u32, out: Out<Tagged<MemoryProperties>>) -> Status;
     fn zeDeviceGetProperties(gpu: Handle, out: Out<Tagged<Properties>>) -> Status;
 }
 
@@ -42,7 +41,7 @@ impl Mapper {
         }
     }
 
-    fn total_memory(&self) -> Option<u64> {
+    pub fn total_memory(&self) -> Option<u64> {
         let empty = MemoryProperties {
             flags: 0,
             clock: 0,
@@ -52,11 +51,12 @@ impl Mapper {
         };
         let mut all = [Tagged::new(abi::MEMORY_PROPERTIES, empty); 8];
         // SAFETY: the handle is a GPU's, and there is room for so many.
-        let status =
-            unsafe { zeDeviceGetMemoryProperties(self.gpu, &mut 8, Out::to_all(&mut all)) };
+        let status = unsafe {
+            device::zeDeviceGetMemoryProperties(self.gpu, Out::to(&mut 8), Out::to_all(&mut all))
+        };
         status
             .is_ok()
-            .then(|| all.iter().map(|it| it.fields.size).sum())
+            .then(|| all.iter().map(|memory| memory.fields.size).sum())
     }
 
     fn warn_if_nothing_faults(&self) {
@@ -95,6 +95,10 @@ impl VirtualMemory for Mapper {
             align: PROMISED_ALIGNMENT,
             total,
         })
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        None
     }
 
     fn reserve(&self, len: u64) -> Option<u64> {

@@ -9,8 +9,7 @@ use super::abi::{self, Desc, DeviceDesc, FreeDesc, Handle, HostDesc, Status, Tag
 use super::calls::calls;
 use super::device::{self, HOST};
 use super::{API, sharing};
-use crate::checker::{Call, Code, Free, Known, Request, Timing};
-use crate::clients;
+use crate::checker::{Call, Code, Free, Request, Timing};
 use crate::process::checker;
 use crate::sys::{In, Out};
 
@@ -48,7 +47,7 @@ calls! { pub static CALLS, exported = true;
         |call, _, next| free(call, context, Free::new(address, &[FAMILY]), |base| next(context, base));
     Freeing fn zeMemFreeExt(context: Handle, desc: Desc<FreeDesc>, address: u64) = |call, pass, next| {
         let Some(FreeDesc { policy }) = desc.fields() else { return pass().into() };
-        let (desc, policy) = match policy & abi::BLOCKING_FREE != 0 && would_be_pooled(call, address) {
+        let (desc, policy) = match policy & abi::BLOCKING_FREE != 0 && checker().stands_in_for_pool(call, address) {
             true => (In::to(&DEFERRED), abi::DEFER_FREE),
             false => (desc, policy),
         };
@@ -170,23 +169,16 @@ impl Allocation<'_> {
     }
 }
 
-/// Whether the buffer would have gone back to SYCL's pool, were that on. Such a free waits for
-/// nothing, and a program may count on that: its kernel may be waiting for the host.
-fn would_be_pooled(call: &Call, address: u64) -> bool {
-    let is_small = |it: Known| match it.memory {
-        Memory::Device => it.user.len <= 4 << 20,
-        Memory::Host => it.user.len <= 2 << 20,
-        Memory::Shared => false,
-    };
-    clients::bypasses_pool(call.site().stack) && checker().lookup(address).is_some_and(is_small)
-}
-
 /// How a free under `policy` stands to pending work, and whether its block may be held back.
 fn timing_of(call: &Call, policy: u32, address: u64) -> (Timing<'static>, bool) {
     if policy & abi::BLOCKING_FREE != 0 {
         let has_waited = checker().wait_for_users(call, address);
         // Otherwise the real free would wait.
-        if !has_waited && checker().lookup(address).is_some_and(|it| it.is_guarded) {
+        if !has_waited
+            && checker()
+                .lookup(address)
+                .is_some_and(|known| known.is_guarded)
+        {
             crate::report::sink::warn(
                 "a blocking free of a buffer with guard pages returned before its work was seen to end; \
                  if the program counts on that wait, use a newer Level Zero loader or guard_pages=off",

@@ -16,6 +16,7 @@ impl Status {
 
 impl Fallback for Status {
     const FALLBACK: Self = Self(abi::UNSUPPORTED_FEATURE);
+    const DONE: Self = Self::SUCCESS;
 }
 
 impl Code for Status {

@@ -38,7 +38,7 @@ tables! {
         5: extensions::zeDriverGetExtensionFunctionAddress, 8: context::zeDriverGetDefaultContext,
     }
     zeGetDeviceProcAddrTable {
-        0: context::zeDeviceGet, 5: device::zeDeviceGetCommandQueueGroupProperties,
+        0: context::zeDeviceGet, 5: device::zeDeviceGetCommandQueueGroupProperties, 6: device::zeDeviceGetMemoryProperties,
         13: context::zeDeviceGetStatus, 16: query::zeDeviceSetCacheAdviceExt, 22: context::zeDeviceSynchronize,
     }
     zeGetContextProcAddrTable {
