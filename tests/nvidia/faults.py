@@ -12,6 +12,12 @@ CASES = [
     *((how, "stream") for how in ["wild", "misaligned", "assert", "trap", "none"]),
     ("assert", "copy"),
 ]
+SEGFAULT = 128 + signal.SIGSEGV
+ASKS_FOR_DUMP = [
+    "CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1",
+    "CUDA_COREDUMP_GENERATION_FLAGS=skip_nonrelocated_elf_images,skip_global_memory,"
+    "skip_shared_memory,skip_local_memory,skip_constbank_memory,skip_abort",
+]
 
 
 def place(comment: str) -> str:
@@ -21,6 +27,11 @@ def place(comment: str) -> str:
 
 def run(bench: Bench) -> None:
     binary = bench.nvcc(SOURCE, "-lineinfo")
+
+    def crashes_by_itself(case: tuple[str, str]) -> bool:
+        """Whether the driver crashes in a dump that the user asks for. It does not every time."""
+        runs = (bench.run(["env", *ASKS_FOR_DUMP, binary, *case]) for _ in range(10))
+        return any(outcome.code == SEGFAULT for outcome in runs)
 
     def judge(case: tuple[str, str]) -> list[str]:
         how, wait = case
@@ -37,7 +48,8 @@ def run(bench: Bench) -> None:
             is_right &= all(text in outcome.stderr for text in wanted)
         else:
             is_right &= not outcome.kinds
-        if how == "trap" and outcome.code == 128 + signal.SIGSEGV and "coredump" in outcome.stderr:
+        if how == "trap" and outcome.code == SEGFAULT:
+            bench.expect(crashes_by_itself(case), "fault trap: only devsan makes the driver crash")
             return [how, wait, plain.stdout.strip(), "", "the driver crashed: see guard-pages.md"]
         errors = [plain.stdout.strip(), outcome.stdout.strip()]
         bench.expect(is_right, f"fault {how} {wait}: errors {errors}, {outcome}")

@@ -10,11 +10,9 @@ from pathlib import Path
 import benchmarks
 import faults
 import frameworks
-import programs
 from bench import REPO, Bench
 
 PARTS = {
-    "programs": programs.run,
     "faults": faults.run,
     "frameworks": frameworks.run,
     "operators": frameworks.run_operators,

@@ -1,7 +1,8 @@
-//! Runs every program of `fixtures/pass` and `fixtures/fail` on every stack that suits it, linked
+//! Runs every program of `fixtures/{pass,fail,missed}` on every stack that suits it, linked
 //! and by dlsym, the failing ones after a warm-up too, and the correct ones with guard pages.
 //! `docs/testing.md` says how to write one.
 
+mod peer;
 mod program;
 mod snapshot;
 #[path = "../support/mod.rs"]
@@ -24,8 +25,16 @@ fn main() -> ExitCode {
         arguments.test_threads = Some(1);
     }
     let programs: Vec<_> = Program::all().into_iter().map(Arc::new).collect();
+    for program in &programs {
+        let has_stack = stacks().iter().any(|stack| program.runs_on(stack));
+        assert!(has_stack, "{} suits no stack", program.name);
+    }
     let mut trials = Vec::new();
-    for stack in stacks() {
+    let only = std::env::var("STACK").ok();
+    for stack in stacks()
+        .iter()
+        .filter(|stack| only.as_ref().is_none_or(|name| *name == stack.name))
+    {
         let missing = if arguments.list {
             None
         } else {
@@ -35,16 +44,12 @@ fn main() -> ExitCode {
         let optional = !flag("CI") || stack.is_hardware();
         let skipped = missing.is_some() && optional && support::stack(&stack.name).is_none();
         for program in programs.iter().filter(|program| program.runs_on(stack)) {
-            let cold = program.bindings_on(stack).map(|it| (it, Mode::Cold));
-            let warm = program.warm_binding_on(stack).map(|it| (it, Mode::Warm));
-            let guarded = program
-                .guarded_binding_on(stack)
-                .map(|it| (it, Mode::Guarded));
-            for (binding, mode) in cold.chain(warm).chain(guarded) {
+            for (binding, mode) in program.modes_on(stack) {
                 let suffix = match mode {
                     Mode::Cold => binding.name(),
                     Mode::Warm => "warm",
                     Mode::Guarded => "guarded",
+                    Mode::Peer => "peer",
                 };
                 let name = format!("{}::{}::{suffix}", program.name, stack.name);
                 let case = Case {

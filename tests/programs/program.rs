@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::support::{Binding, Stack, flag, repo, stacks};
+use crate::verdict::Mode;
 
 /// How a program gets the library that is built from its own source.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,6 +33,10 @@ pub struct Program {
     pub vram_mb: Option<String>,
     warm: bool,
     is_unguardable: bool,
+    /// It has no buffer that could have guard pages.
+    pub has_nothing_to_guard: bool,
+    /// The stacks on which a documented limit makes it fail with guard pages.
+    pub fails_guarded_on: Vec<String>,
     binding: Option<Binding>,
     stacks: Vec<String>,
     needs: Vec<String>,
@@ -40,7 +45,7 @@ pub struct Program {
 impl Program {
     pub fn all() -> Vec<Self> {
         let mut sources = Vec::new();
-        for folder in ["fixtures/fail", "fixtures/pass"] {
+        for folder in ["fixtures/fail", "fixtures/missed", "fixtures/pass"] {
             collect_sources(&repo(folder), &mut sources);
         }
         sources.sort();
@@ -75,8 +80,22 @@ impl Program {
         }
         let Self { name, guilty, .. } = &program;
         assert!(
-            guilty.is_empty() != program.fails(),
-            "{name}: `//~` belongs in all of fail/ only"
+            guilty.is_empty() == program.is_correct(),
+            "{name}: `//~` belongs in every program with a bug, and in no other"
+        );
+        let is_known = |name: &String| {
+            stacks()
+                .iter()
+                .any(|stack| [&stack.name, &stack.api].contains(&name))
+        };
+        let mut named = program
+            .stacks
+            .iter()
+            .chain(&program.exit_on)
+            .chain(&program.fails_guarded_on);
+        assert!(
+            named.all(is_known),
+            "{name} names a stack that does not exist"
         );
         program
     }
@@ -99,6 +118,8 @@ impl Program {
             ("binding", "dlsym") => self.binding = Some(Binding::Dlsym),
             ("warm", "") => self.warm = true,
             ("unguarded", reason) if !reason.is_empty() => self.is_unguardable = true,
+            ("nothing-to-guard", "") => self.has_nothing_to_guard = true,
+            ("fails-guarded-on", _) => self.fails_guarded_on.extend(words(value)),
             ("library", "") => self.library = Some(Library::Opened),
             ("library", "linked") => self.library = Some(Library::Linked),
             ("vram-mb", _) => {
@@ -112,6 +133,15 @@ impl Program {
 
     pub fn fails(&self) -> bool {
         self.name.starts_with("fail/")
+    }
+
+    fn is_correct(&self) -> bool {
+        self.name.starts_with("pass/")
+    }
+
+    /// On a real GPU, every other process changes how much memory is free.
+    pub fn needs_whole_gpu(&self) -> bool {
+        self.needs.iter().any(|feature| feature == "memory_info")
     }
 
     pub fn exit(&self, stack: &Stack) -> Option<i32> {
@@ -130,7 +160,7 @@ impl Program {
     }
 
     /// A stack that is slow to start may name the one binding that portable programs use on it.
-    pub fn bindings_on(&self, stack: &Stack) -> impl Iterator<Item = Binding> {
+    fn bindings_on(&self, stack: &Stack) -> impl Iterator<Item = Binding> {
         let only = stack.variable("GPU_BINDINGS");
         let everywhere = only.is_empty() || self.api.is_some() || flag("LONG");
         [Binding::Linked, Binding::Dlsym]
@@ -141,25 +171,45 @@ impl Program {
             })
     }
 
-    /// How the program runs after a warm-up, if it does on this stack. That takes seconds, and most
-    /// of a minute with no execution, so unless the run is long the other stacks share the programs out.
-    pub fn warm_binding_on(&self, stack: &Stack) -> Option<Binding> {
-        let suits = |it: &&Stack| !it.is_hardware() && it.has("execution") && self.runs_on(it);
-        let mut turns = stacks().iter().filter(suits).cycle();
-        let has_turn = turns
-            .nth(self.name.len())
-            .is_some_and(|it| it.name == stack.name);
-        let wanted = self.fails() && (has_turn && (self.warm || flag("WARM")) || flag("LONG"));
-        self.bindings_on(stack).next().filter(|_| wanted)
+    /// Each way in which the program runs on this stack.
+    pub fn modes_on(&self, stack: &Stack) -> Vec<(Binding, Mode)> {
+        let others = [
+            (Mode::Warm, self.runs_warm_on(stack)),
+            (Mode::Guarded, self.runs_guarded_on(stack)),
+            (
+                Mode::Peer,
+                flag("PEER") && stack.is_hardware() && !self.is_correct(),
+            ),
+        ];
+        let others = others.into_iter().filter(|&(_, is_wanted)| is_wanted);
+        let others = others.filter_map(|(mode, _)| Some((self.bindings_on(stack).next()?, mode)));
+        self.bindings_on(stack)
+            .map(|binding| (binding, Mode::Cold))
+            .chain(others)
+            .collect()
     }
 
-    /// How a correct program runs with guard pages, if it does on this stack: the newest of each API.
-    pub fn guarded_binding_on(&self, stack: &Stack) -> Option<Binding> {
+    /// A warm-up takes seconds on a simulator, and most of a minute with no execution. So unless the run
+    /// is long, the other simulators share the programs out.
+    fn runs_warm_on(&self, stack: &Stack) -> bool {
+        let suits =
+            |other: &&Stack| !other.is_hardware() && other.has("execution") && self.runs_on(other);
+        let turn = stacks().iter().filter(suits).cycle().nth(self.name.len());
+        let has_turn = turn.is_some_and(|turn| turn.name == stack.name);
+        self.fails()
+            && (has_turn && (self.warm || flag("WARM")) || stack.is_hardware() || flag("LONG"))
+    }
+
+    /// A correct program has guard pages on the newest stack of each API.
+    fn runs_guarded_on(&self, stack: &Stack) -> bool {
         const STACKS: [&str; 5] = ["cuda", "nvidia", "ze-1.33", "rocr-6", "hip-6"];
-        let has_own = self.options.iter().any(|it| it.contains("guard_pages"));
-        let wanted =
-            !self.fails() && !self.is_unguardable && !has_own && STACKS.contains(&&*stack.name);
-        self.bindings_on(stack).next().filter(|_| wanted)
+        let has_own = self
+            .options
+            .iter()
+            .any(|options| options.contains("guard_pages"));
+        let is_chosen =
+            STACKS.contains(&&*stack.name) || self.fails_guarded_on.contains(&stack.name);
+        self.is_correct() && !self.is_unguardable && !has_own && is_chosen
     }
 
     /// The API whose reports the program's shared snapshot holds.

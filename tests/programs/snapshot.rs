@@ -22,6 +22,7 @@ static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"(?m)^ +\d+ \| .*\n", ""),
         (r", block \(.*\)", ", block B, thread T"),
         (r"0x[0-9a-f]{7,}", "ADDRESS"),
+        (r"allocate [\d.]+ GiB", "allocate THE WHOLE GPU"),
         (r"\+0x[0-9a-f]+\)", "+OFFSET)"),
         (r"\b(thread|process) \d+", "$1 N"),
         (r"[^\s(]*/([^\s/]+)", "$1"),

@@ -3,14 +3,17 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use crate::program::{Library, Program};
-use crate::snapshot;
 use crate::support::{Binding, Outcome, Run, Stack, flag, number};
+use crate::{peer, snapshot};
 
 /// Starts each of devsan's warnings.
 pub const WARNING: &str = "WARNING: DevSanitizer: ";
+
+/// The exit code of `CHECK` in `gpu.h`.
+const CHECK_FAILED: i32 = 99;
 
 /// How many allocations, copies and launches come before a warm program.
 const WARM_UP: u64 = 2000;
@@ -20,6 +23,8 @@ pub enum Mode {
     Cold,
     Warm,
     Guarded,
+    /// Under Compute Sanitizer, which is described and not judged.
+    Peer,
 }
 
 pub struct Case {
@@ -31,19 +36,39 @@ pub struct Case {
 
 impl Case {
     pub fn judge(&self) -> Result<(), String> {
-        if self.mode == Mode::Warm {
-            self.repeat(&[], |case, outcome| {
+        static GPU: RwLock<()> = RwLock::new(());
+        let is_alone = self.stack.is_hardware() && self.program.needs_whole_gpu();
+        let _turn = if is_alone {
+            (None, Some(GPU.write()))
+        } else {
+            (Some(GPU.read()), None)
+        };
+        match self.mode {
+            Mode::Cold if self.program.fails() => {
+                self.repeat(&[], Self::expect_findings)?;
+                self.repeat(&["-DTWIN"], Self::expect_none)
+                    .map_err(|why| format!("the twin: {why}"))
+            }
+            Mode::Cold => self.repeat(&[], Self::expect_none),
+            Mode::Warm => self.repeat(&[], |case, outcome| {
                 ensure(outcome.stderr.contains("warmed up"), || {
                     "no gpu_init".into()
                 })?;
                 case.expect_findings(outcome)
-            })
-        } else if self.program.fails() {
-            self.repeat(&[], Self::expect_findings)?;
-            self.repeat(&["-DTWIN"], Self::expect_none)
-                .map_err(|why| format!("the twin: {why}"))
-        } else {
-            self.repeat(&[], Self::expect_none)
+            }),
+            Mode::Guarded if self.program.fails_guarded_on.contains(&self.stack.name) => {
+                let outcome = self.command(&[]).run();
+                let is_explained =
+                    outcome.code == CHECK_FAILED && outcome.stderr.contains("guard_pages=off");
+                ensure(is_explained, || {
+                    format!("expected a failure that a warning explains\n{outcome}")
+                })
+            }
+            Mode::Guarded => self.repeat(&[], Self::expect_guard_pages),
+            Mode::Peer => {
+                println!("{}", peer::row(self));
+                Ok(())
+            }
         }
     }
 
@@ -80,12 +105,13 @@ impl Case {
         }
     }
 
-    fn command(&self, flags: &[&str]) -> Command {
+    /// The program without devsan, after the words of a `wrapper`.
+    pub fn unchecked(&self, wrapper: &[&str], flags: &[&str]) -> Command {
         let Self {
             program,
             stack,
             binding,
-            mode,
+            ..
         } = self;
         let library_flags = [flags, &["-DLIBRARY", "-shared", "-fPIC"]].concat();
         let library = program.library.map(|_| self.compile(&library_flags));
@@ -94,26 +120,13 @@ impl Case {
             .filter(|_| program.library == Some(Library::Linked));
         let binary = self.compile(&[flags, linked.and_then(|it| it.to_str()).as_slice()].concat());
 
-        let valgrind = flag("VALGRIND");
-        let first = if valgrind {
-            "valgrind".into()
-        } else {
-            binary.clone()
-        };
+        let mut words = wrapper.iter().map(PathBuf::from).chain([binary]);
+        let first = words.next().unwrap();
         let mut command = match program.api {
             Some(_) => stack.command(first),
             None => stack.with_libgpu(first, *binding),
         };
-        if valgrind {
-            command
-                .args([
-                    "--quiet",
-                    "--leak-check=no",
-                    "--fair-sched=yes",
-                    "--error-exitcode=98",
-                ])
-                .arg(binary);
-        }
+        command.args(words);
         command
             .envs(library.map(|path| ("LIBRARY", path)))
             .envs(program.env.clone());
@@ -123,13 +136,26 @@ impl Case {
                 .iter()
                 .map(|mb| (stack.variable("GPU_VRAM_VARIABLE"), mb)),
         );
+        command
+    }
+
+    fn command(&self, flags: &[&str]) -> Command {
+        const VALGRIND: [&str; 5] = [
+            "valgrind",
+            "--quiet",
+            "--leak-check=no",
+            "--fair-sched=yes",
+            "--error-exitcode=98",
+        ];
+        let Self { program, mode, .. } = self;
+        let mut command = self.unchecked(if flag("VALGRIND") { &VALGRIND } else { &[] }, flags);
         // A clean run proves nothing if devsan saw none of it.
         command
             .checked("require_device=1")
             .checked(&std::env::var("OPTIONS").unwrap_or_default())
             .checked(&program.options.join(" "));
         if *mode == Mode::Guarded {
-            command.checked("guard_pages=back");
+            command.checked("guard_pages=back verbosity=1");
         }
         if *mode == Mode::Warm {
             command.env("GPU_WARM_UP", WARM_UP.to_string());
@@ -156,6 +182,14 @@ impl Case {
         ensure(outcome.kinds().is_empty(), || "a false alarm".into())?;
         ensure(outcome.code == code, || {
             format!("expected exit code {code}")
+        })
+    }
+
+    fn expect_guard_pages(&self, outcome: &Outcome) -> Result<(), String> {
+        self.expect_none(outcome)?;
+        let has_any = outcome.stderr.contains("the first buffer has guard pages");
+        ensure(has_any != self.program.has_nothing_to_guard, || {
+            "a program has no guard page if it is marked `nothing-to-guard`, and only then".into()
         })
     }
 

@@ -171,3 +171,21 @@ fn a_process_needs_no_launcher_to_be_asked() {
     (shell.run("$devsan memory $$; exit $?").assert_exit(2)).assert_says("devsan run --memory");
     (shell.run("$devsan memory 0").assert_exit(2)).assert_says("there is no process 0");
 }
+
+#[test]
+fn the_closing_line_gives_the_share_of_buffers_beyond_the_padding_budget() {
+    let Some(stack) = support::stack("rocr-6") else {
+        return;
+    };
+    let program = stack.compile("fixtures/pass/padding-budget.c", &[]);
+    let mut devsan = stack.devsan();
+    devsan.env(stack.variable("GPU_VRAM_VARIABLE"), "256");
+    let outcome = devsan
+        .args(["run", "--padding-mb=56", "--"])
+        .arg(program)
+        .run();
+    // Each buffer's redzones take 2 MiB, so 28 of the 112 have them.
+    outcome
+        .assert_exit(0)
+        .assert_says("75% of the allocations had short redzones or none");
+}

@@ -92,7 +92,7 @@ fn build(source: &Path, libgpu: Option<&Stack>, flags: &[&str]) -> PathBuf {
         headers_in(folder).for_each(|header| fs::read(header).unwrap().hash(&mut key));
     }
 
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cc/{:016x}", key.finish()));
+    let folder = super::scratch().join(format!("cc/{:016x}", key.finish()));
     let mut binary = folder.join(source.file_stem().unwrap());
     if flags.contains(&"-shared") {
         binary.set_extension("so");

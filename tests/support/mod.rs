@@ -16,17 +16,27 @@ pub use stack::{Stack, stack, stacks};
 
 /// A path in the checkout.
 pub fn repo(path: impl AsRef<Path>) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+    relocated("TEST_CHECKOUT", env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A path that Cargo gave, unless `variable` has another. That lets a built test run on a machine that
+/// has a GPU and no Cargo.
+fn relocated(variable: &str, built_in: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or(built_in.into()).into()
+}
+
+fn scratch() -> PathBuf {
+    relocated("TEST_SCRATCH", env!("CARGO_TARGET_TMPDIR"))
 }
 
 /// The `devsan` command.
 pub fn devsan() -> Command {
-    command(env!("CARGO_BIN_EXE_devsan"))
+    command(relocated("TEST_DEVSAN", env!("CARGO_BIN_EXE_devsan")))
 }
 
 /// A command that neither takes the user's options nor fills the user's cache.
 fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
+    let cache = scratch().join("cache");
     let mut command = Command::new(program);
     command
         .env_remove("DEVSAN_OPTIONS")

@@ -96,7 +96,9 @@ impl Stack {
 
     /// A file that the stack needs and this machine lacks.
     pub fn missing(&self) -> Option<&str> {
-        build_simulators();
+        if !self.is_hardware() {
+            build_simulators();
+        }
         self.variable("GPU_NEEDS")
             .split_whitespace()
             .find(|path| !Path::new(path).exists())

@@ -12,34 +12,9 @@ use super::record::{Finding, Frame};
 /// test was started rarely matter.
 const FRAMES: usize = 8;
 
-/// Parts of the paths of the vendors' files that version 1 takes for the user's, as the first
-/// release did.
-const USERS_IN_V1: [&str; 16] = [
-    "-packages/cuda/bindings/",
-    "-packages/cuda/core/",
-    "-packages/numba/cuda/",
-    "-packages/numba_cuda/",
-    "/__triton_launcher",
-    "/libamdocl64",
-    "/libccl.",
-    "/libdnnl",
-    "/libfabric",
-    "/libmkl_",
-    "/libmpi.",
-    "/libmpi_",
-    "/libmpich",
-    "/libopen-pal",
-    "/libucp.",
-    "/libuct",
-];
-
 /// Version 1. Hashes the kind with the functions and file names of the user's innermost frames.
 pub fn of(finding: &Finding) -> String {
-    let is_users = |frame: &&Frame| {
-        let path = frame.module.as_deref().or(frame.file.as_deref());
-        let is_listed = |path: &str| USERS_IN_V1.iter().any(|it| format!("/{path}").contains(it));
-        !frame.vendor || path.is_some_and(is_listed)
-    };
+    let is_users = |frame: &&Frame| !(frame.vendor && super::v1_vendors::contains(frame));
     let frames = finding.blamed_among(is_users).into_iter().take(FRAMES);
     let names = frames.flat_map(|frame| [function(frame), container(frame)]);
     hash([finding.kind.as_str()].into_iter().chain(names))

@@ -16,3 +16,4 @@ pub mod suppressions;
 #[cfg(all(test, feature = "formats"))]
 mod tests;
 pub mod text;
+mod v1_vendors;

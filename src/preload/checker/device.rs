@@ -284,9 +284,10 @@ impl Checker {
                 .fill(&spans, Pattern::CANARY)
                 .and_then(|()| device.read(&spans, &mut bytes))
         };
-        if !attached
+        if attached
             .enter(trip)
-            .is_some_and(|trip| self.unless_failed(attached, trip).is_some())
+            .and_then(|trip| self.unless_failed(attached, trip))
+            .is_none()
         {
             return false;
         }

@@ -1,7 +1,6 @@
 //! What is known of each client. `docs/support.md` has the same in words.
 //!
-//! Fingerprints pass over these frames, so a new mark changes some that users have stored. List it in
-//! `USERS_IN_V1` too.
+//! Version 2 fingerprints pass over these frames, so a new mark changes some that users have stored.
 
 use devsan_shadow::Memory;
 

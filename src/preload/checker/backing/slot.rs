@@ -74,6 +74,7 @@ pub(in crate::checker) struct Slots {
     /// The addresses that they take.
     reserved: u64,
     most: Option<usize>,
+    has_had_any: bool,
 }
 
 impl Checker {
@@ -204,9 +205,14 @@ impl Checker {
             memory.unreserve(block);
             return Err("the device had no room for their pages");
         };
-        let slots = &mut self.state().slots;
-        slots.handles.insert(start, handle);
-        slots.reserved += block.len;
+        let mut state = self.state();
+        state.slots.handles.insert(start, handle);
+        state.slots.reserved += block.len;
+        let is_first = !std::mem::replace(&mut state.slots.has_had_any, true);
+        drop(state);
+        if is_first {
+            self.sink.note("the first buffer has guard pages");
+        }
         let gap_log2 = gap.ilog2() as u8;
         Ok((block, Backing::Slot { gap_log2 }))
     }

@@ -154,9 +154,9 @@ impl Checker {
             return false;
         }
         let poisons = may_quarantine && is_checked && poison.len > 0;
-        // SAFETY: the block will be held, and is devsan's once the stream gets to the free.
         let enqueue = || {
             if poisons {
+                // SAFETY: the block will be held, and is devsan's once the stream gets to the free.
                 unsafe { fill(stream, poison, Pattern::CANARY) }
             } else {
                 Ok(())

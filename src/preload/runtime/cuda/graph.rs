@@ -79,8 +79,8 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 type Any<'call> = In<'call, AnyNode<()>>;
 
 fn add(call: &Call, any: Any, real: impl FnOnce() -> Status) -> Status {
-    // SAFETY: that is what such a node has.
     admit(call, transferring(any), real).on_success(|| {
+        // SAFETY: that is what such a node has.
         graph::note_allocation(unsafe { parameters(any, GRAPH_NODE_TYPE_MEM_ALLOC) })
     })
 }

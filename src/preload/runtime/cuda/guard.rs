@@ -35,8 +35,8 @@ impl VirtualMemory for Mapper {
     }
 
     fn reserve(&self, len: u64) -> Option<u64> {
-        // SAFETY: the driver picks the addresses.
         Status::apart_from_captures(|| {
+            // SAFETY: the driver picks the addresses.
             output(|out| unsafe { cuMemAddressReserve(out, len, 0, 0, 0) })
         })
         .ok()

@@ -156,8 +156,8 @@ fn synchronized(call: &Call, status: Status, handle: Handle) -> Status {
             Context::named(handle)
         }
     };
-    // SAFETY: every context has this stream.
     let ask = |context: Arc<Context>| {
+        // SAFETY: every context has this stream.
         with_current(context.handle, || unsafe { cuStreamQuery(STREAM_LEGACY) }).ok()
     };
     let status = core_dump::awaited(status, || context().and_then(ask).unwrap_or(status));

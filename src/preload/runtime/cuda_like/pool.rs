@@ -61,8 +61,8 @@ pub fn get_attribute<S: Dialect>(
     let Some(figure) = figure_of(attribute) else {
         return real();
     };
-    // SAFETY: the program passes this pool to the runtime too.
     let threshold = || {
+        // SAFETY: the program passes this pool to the runtime too.
         output(|out| unsafe {
             (S::CALLS.pool_attribute)(pool, MEMPOOL_ATTR_RELEASE_THRESHOLD, out)
         })

@@ -83,8 +83,8 @@ impl ReleaseStream {
     /// [apart from captures](Dialect::apart_from_captures).
     pub fn release<S: Dialect>(&self, blocks: &[Block]) {
         // The runtime clamps the priority to its highest, whose queues ordinary streams do not share.
-        // SAFETY: it only makes a stream.
         let create = || {
+            // SAFETY: it only makes a stream.
             output(|out| unsafe { (S::CALLS.create_stream)(out, STREAM_NON_BLOCKING, -100) }).ok()
         };
         let Some(handle) = *self.0.get_or_init(create) else {

@@ -139,9 +139,9 @@ impl Device for Gpu {
     fn release(&self, blocks: &[Block], _may_wait: bool) {
         self.enter(|| match self.kind {
             Kind::Ordered => self.release_stream.release::<Status>(blocks),
-            // SAFETY: the blocks are devsan's to free.
             _ => blocks
                 .iter()
+                // SAFETY: the blocks are devsan's to free.
                 .for_each(|block| _ = unsafe { memory::hipFree(block.span.start) }),
         });
     }

@@ -130,16 +130,19 @@ impl VirtualMemory for Mapper {
                 .and_then(|ready| hsa::open_to_host(span, ready.sample))
                 .ok_or(NOT_SUPPORTED)
         };
-        // SAFETY: HIP has just reserved the span.
         self.calls(|| {
+            // SAFETY: HIP has just reserved the span.
             unsafe { guard::map(self.ordinal, span, open_to_host) }
                 .inspect_err(|_| self.free_addresses(span))
         })
     }
 
     fn unmap(&self, span: Span, handle: u64) {
-        // SAFETY: both are from `map`, and nothing uses them.
-        self.calls(|| Ok(unsafe { guard::unmap::<Status>(span, handle) }));
+        self.calls(|| {
+            // SAFETY: both are from `map`, and nothing uses them.
+            unsafe { guard::unmap::<Status>(span, handle) };
+            Ok(())
+        });
         gaps::take_back(span, |span| self.free_addresses(span));
     }
 

@@ -50,7 +50,7 @@ impl Device for Agent {
     fn release(&self, blocks: &[Block], _may_wait: bool) {
         blocks
             .iter()
-            .for_each(|block| _ = memory::release(block.span.start));
+            .for_each(|block| memory::release(block.span.start));
     }
 
     fn total_memory(&self) -> Option<u64> {

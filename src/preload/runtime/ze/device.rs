@@ -144,9 +144,9 @@ impl Gpu {
 fn footprint(len: u64) -> u64 {
     const GPU_PAGE: u64 = 64 << 10;
     let unit = match len {
-        ..=GPU_PAGE => PAGE,
-        ..SLAB => GPU_PAGE,
-        _ => SLAB,
+        ..GPU_PAGE => PAGE,
+        GPU_PAGE..SLAB => GPU_PAGE,
+        SLAB.. => SLAB,
     };
     len.checked_next_multiple_of(unit).unwrap_or(len)
 }
