@@ -181,11 +181,11 @@ fn the_closing_line_gives_the_share_of_buffers_beyond_the_padding_budget() {
     let mut devsan = stack.devsan();
     devsan.env(stack.variable("GPU_VRAM_VARIABLE"), "256");
     let outcome = devsan
-        .args(["run", "--padding-mb=56", "--"])
+        .args(["run", "--padding-mb=28", "--"])
         .arg(program)
         .run();
-    // Each buffer's redzones take 2 MiB, so 28 of the 112 have them.
+    // Each buffer's redzones take 2 MiB, so 14 of the 112 have them.
     outcome
         .assert_exit(0)
-        .assert_says("75% of the allocations had short redzones or none");
+        .assert_says("88% of the allocations had short redzones or none");
 }

@@ -1,5 +1,6 @@
 //! When the device is full: giving up what is withheld, so that the program gets all that it would have.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use devsan_shadow::{Buffer, BufferRef, DeviceId, Marker, Memory, Phase, Time};
@@ -154,43 +155,24 @@ impl Checker {
         }
     }
 
-    /// Drops the blocks that have gone, or that no wait would free. Releases the others if their devices
-    /// are idle, and else returns what is in the way.
+    /// Releases the blocks of idle devices, and drops those that have gone or that no wait would free.
+    /// Returns what is in the way of the others.
     fn release_where_idle(&self, blocks: &mut Vec<BufferRef>, began: Time) -> Vec<Obstacle> {
-        let (mut obstacles, mut devices) = (Vec::new(), Vec::new());
+        let mut by_device = BTreeMap::<_, Vec<_>>::new();
         let state = self.state();
-        blocks.retain(|&block| {
-            match state
-                .shadow
-                .get(block)
-                .map(|record| (record.phase(), record.device))
-            {
-                Some((Phase::Freeing | Phase::Evicting | Phase::Releasing, _)) => {
-                    obstacles.push(Obstacle::Thread)
-                }
-                Some((Phase::Quarantined | Phase::Cached | Phase::AwaitingRelease, device)) => {
-                    devices.push(device)
-                }
-                _ => return false,
-            }
-            true
-        });
+        for (block, record) in blocks
+            .iter()
+            .filter_map(|&block| Some((block, state.shadow.get(block)?)))
+        {
+            by_device.entry(record.device).or_default().push(block);
+        }
         drop(state);
-        devices.sort_unstable();
-        devices.dedup();
-        for device in devices {
+        let mut obstacles = Vec::new();
+        blocks.clear();
+        for (device, batch) in by_device {
             let busy = self.unfinished_work_on(device, began);
             if busy.is_none() {
-                let mut state = self.state();
-                let of_device = |block: &BufferRef| {
-                    state
-                        .shadow
-                        .get(*block)
-                        .is_some_and(|record| record.device == device)
-                };
-                let batch: Vec<_> = blocks.iter().copied().filter(of_device).collect();
-                let actions = state.shadow.flush(&batch);
-                drop(state);
+                let actions = self.state().shadow.flush(&batch);
                 self.reclaim(
                     actions,
                     Leeway {
@@ -200,13 +182,15 @@ impl Checker {
                 );
             }
             let state = self.state();
-            let is_left = |record: &Buffer| record.device == device && record.phase().is_held();
-            if blocks
-                .iter()
-                .filter_map(|&block| state.shadow.get(block))
-                .any(is_left)
-            {
-                obstacles.push(busy.unwrap_or(Obstacle::StalledWork));
+            for block in batch {
+                obstacles.push(match state.shadow.phase_of(block) {
+                    Some(Phase::Freeing | Phase::Evicting | Phase::Releasing) => Obstacle::Thread,
+                    Some(Phase::Quarantined | Phase::Cached | Phase::AwaitingRelease) => {
+                        busy.unwrap_or(Obstacle::StalledWork)
+                    }
+                    _ => continue,
+                });
+                blocks.push(block);
             }
         }
         obstacles

@@ -118,6 +118,7 @@ impl VirtualMemory for Mapper {
     }
 
     fn map(&self, span: Span) -> Option<u64> {
+        let _exclusive = gaps::exclusive();
         let take = || {
             self.calls(|| {
                 // SAFETY: HIP takes the addresses only if they are free.
@@ -138,6 +139,7 @@ impl VirtualMemory for Mapper {
     }
 
     fn unmap(&self, span: Span, handle: u64) {
+        let _exclusive = gaps::exclusive();
         self.calls(|| {
             // SAFETY: both are from `map`, and nothing uses them.
             unsafe { guard::unmap::<Status>(span, handle) };

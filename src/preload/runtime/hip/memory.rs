@@ -227,7 +227,7 @@ pub fn end_foreign(
 /// Frees a decoy, since a buffer that goes into quarantine is not really freed. Unlike
 /// `hipDeviceSynchronize`, this spoils a stream capture only where the program's free would have.
 pub fn wait_as_a_free_would(call: &Call, ordinal: Ordinal) -> Result<(), Status> {
-    let wait = || context::on(ordinal, || reentry::waiting(free_decoy));
+    let wait = || context::on(ordinal, free_decoy);
     // Before HIP 7, the program's free would have cleared the last error too.
     if context::major_version() >= 7 {
         quietly(wait)
@@ -239,6 +239,8 @@ pub fn wait_as_a_free_would(call: &Call, ordinal: Ordinal) -> Result<(), Status>
 }
 
 fn free_decoy() -> Result<(), Status> {
-    // SAFETY: what is freed was allocated here.
-    unsafe { hipFree(output(|out| hipMalloc(out, 1))?) }.result()
+    // SAFETY: it only allocates.
+    let decoy = checker().retrying(|| output(|out| unsafe { hipMalloc(out, 1) }))?;
+    // SAFETY: the decoy is devsan's own.
+    reentry::waiting(|| unsafe { hipFree(decoy) }).result()
 }

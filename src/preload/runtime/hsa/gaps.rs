@@ -6,16 +6,33 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use devsan_shadow::{PAGE, Span};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::sys::Lock;
 
 /// A GPU can use large pages only for a mapping that starts on one.
 const LARGE_PAGE: u64 = 2 << 20;
 
-/// The length of each hole, by its start.
-static HOLES: Lock<BTreeMap<u64, u64>> = Lock::new(BTreeMap::new());
+enum Hole {
+    /// The runtime was offered so many bytes.
+    Offered(u64),
+    /// The runtime still counts it as reserved. Its gaps stay, or a new block could get the same address.
+    Abandoned,
+}
+
+/// By start.
+static HOLES: Lock<BTreeMap<u64, Hole>> = Lock::new(BTreeMap::new());
+
+/// To be held while a hole is mapped or unmapped. One thread's work would land in another's hole, and
+/// HIP 6 corrupts its tables if an address is reserved while its last reservation is being freed.
+pub fn exclusive() -> Option<MutexGuard<'static, ()>> {
+    static MAPPING: Mutex<()> = Mutex::new(());
+    // The wait has a limit, because the thread that holds the lock does not exist in a forked child.
+    MAPPING.try_lock_for(Duration::from_secs(10))
+}
 
 /// Makes an inaccessible mapping, and returns its start.
 fn occupy(span: Span, placement: i32) -> Option<u64> {
@@ -49,7 +66,7 @@ pub fn hand_over(
     take: impl FnOnce() -> Option<u64>,
     give_back: impl FnOnce(Span),
 ) -> Option<()> {
-    HOLES.lock().insert(span.start, span.len);
+    HOLES.lock().insert(span.start, Hole::Offered(span.len));
     release(span);
     let taken = Span::new(take()?, span.len);
     if taken != span {
@@ -67,6 +84,8 @@ pub fn take_back(span: Span, give_back: impl FnOnce(Span)) {
     let is_covered = occupy(span, libc::MAP_FIXED_NOREPLACE).is_some();
     if !LEAVES_HOLES.fetch_or(is_covered, Relaxed) || is_covered {
         give_back(span);
+    } else {
+        HOLES.lock().insert(span.start, Hole::Abandoned);
     }
 }
 
@@ -75,7 +94,8 @@ pub fn unreserve(reservation: Span) {
     let within = reservation.start..=reservation.last();
     let hole = HOLES.lock().extract_if(within, |_, _| true).next();
     match hole {
-        Some((start, len)) => release_around(reservation, Span::new(start, len)),
+        Some((start, Hole::Offered(len))) => release_around(reservation, Span::new(start, len)),
+        Some((_, Hole::Abandoned)) => {}
         None => release(reservation),
     }
 }

@@ -186,6 +186,7 @@ impl VirtualMemory for Mapper {
     fn map(&self, span: Span) -> Option<u64> {
         // The program may fill the device before it first asks about a buffer.
         self.sample().ok()?;
+        let _exclusive = gaps::exclusive();
         let take = || {
             // SAFETY: ROCr takes the addresses only if they are free.
             output(|out| unsafe { hsa_amd_vmem_address_reserve(out, span.len, span.start, 0) }).ok()
@@ -195,6 +196,7 @@ impl VirtualMemory for Mapper {
     }
 
     fn unmap(&self, span: Span, handle: u64) {
+        let _exclusive = gaps::exclusive();
         // SAFETY: both are from `map`, and nothing uses them.
         unsafe {
             hsa_amd_vmem_unmap(span.start, span.len);
