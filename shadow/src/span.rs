@@ -43,7 +43,7 @@ impl Span {
         (len > 0).then_some(Self::new(start, len as u64))
     }
 
-    /// The same bytes, in spans of at most `most`.
+    /// Splits it into spans of at most `most`.
     pub fn pieces(self, most: u64) -> impl Iterator<Item = Self> {
         let piece = move |at| Self::new(self.start + at, most.min(self.len - at));
         (0..self.len).step_by(most as usize).map(piece)
@@ -87,7 +87,7 @@ impl Region {
         }
     }
 
-    /// The same shape, `x` bytes, `y` rows and `z` slices further on. It wraps as a GPU would.
+    /// The region of this shape that lies `x` bytes, `y` rows and `z` slices further on. It wraps as a GPU would.
     pub const fn at(self, x: u64, y: u64, z: u64) -> Self {
         let rows = y.wrapping_mul(self.row_pitch);
         let slices = z.wrapping_mul(self.slice_pitch);

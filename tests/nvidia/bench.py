@@ -50,6 +50,8 @@ class Bench:
     log: TextIO
     only: str
     has_peer: bool
+    earlier: Path | None
+    """Another build of devsan, which the benchmarks time too."""
     failures: list[str] = field(default_factory=list)
 
     def wants(self, name: str) -> bool:
@@ -60,12 +62,12 @@ class Bench:
             self.failures.append(failure)
         return holds
 
-    def checked(self, options: str = "") -> list[str]:
+    def checked(self, options: str = "", devsan: Path | None = None) -> list[str]:
         """What goes before a command to run it under devsan."""
         return [
             "env",
             f"DEVSAN_OPTIONS=require_device=1 {options}",
-            str(self.devsan),
+            str(devsan or self.devsan),
             "run",
             "--",
         ]

@@ -53,10 +53,11 @@ def compare(
     works = [work for work in works if bench.wants(f"{work} {plain[-1]}")]
     if not works:
         return
-    tools = {
-        "plain": plain,
-        **{f"devsan {it}".strip(): [*bench.checked(it), *plain] for it in modes},
-    }
+    tools = {"plain": plain}
+    builds = {"devsan": bench.devsan, **({"earlier": bench.earlier} if bench.earlier else {})}
+    for mode in modes:
+        for name, build in builds.items():
+            tools[f"{name} {mode}".strip()] = [*bench.checked(mode, build), *plain]
     peer = {PEER[0]: [*PEER, *plain]} if bench.has_peer else {}
     turns = [*tools.items()] * processes + [*peer.items()]
     rows = []

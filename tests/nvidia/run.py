@@ -24,6 +24,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; default all")
     parser.add_argument("--devsan", type=Path, default=REPO / "target/release/devsan")
+    parser.add_argument("--earlier", type=Path, help="another devsan for the benchmarks to time")
     parser.add_argument("--log", type=Path, default=Path("nvidia.log"), help="gets all output")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases that match")
     parser.add_argument("--no-peer", action="store_true", help="leave Compute Sanitizer out")
@@ -37,8 +38,9 @@ def main() -> int:
             parser.error(f"no {tool} on the PATH; this needs an NVIDIA GPU and a CUDA 13 toolkit")
 
     with tempfile.TemporaryDirectory() as scratch, arguments.log.open("w") as log:
-        devsan = arguments.devsan.resolve()
-        bench = Bench(devsan, Path(scratch), log, arguments.only, not arguments.no_peer)
+        devsan, has_peer = arguments.devsan.resolve(), not arguments.no_peer
+        earlier = arguments.earlier and arguments.earlier.resolve()
+        bench = Bench(devsan, Path(scratch), log, arguments.only, has_peer, earlier)
         gpu = bench.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"])
         print(gpu.stdout, end="")
         for part in arguments.parts or PARTS:

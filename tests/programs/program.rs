@@ -148,7 +148,7 @@ impl Program {
         let is_named = self
             .exit_on
             .iter()
-            .any(|it| [&stack.name, &stack.api].contains(&it));
+            .any(|name| [&stack.name, &stack.api].contains(&name));
         self.exit.filter(|_| self.exit_on.is_empty() || is_named)
     }
 
@@ -237,7 +237,10 @@ fn collect_sources(folder: &Path, sources: &mut Vec<PathBuf>) {
     {
         if path.is_dir() {
             collect_sources(&path, sources);
-        } else if path.extension().is_some_and(|it| it == "c" || it == "cpp") {
+        } else if path
+            .extension()
+            .is_some_and(|extension| extension == "c" || extension == "cpp")
+        {
             sources.push(path);
         }
     }

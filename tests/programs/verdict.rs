@@ -118,7 +118,8 @@ impl Case {
         let linked = library
             .as_ref()
             .filter(|_| program.library == Some(Library::Linked));
-        let binary = self.compile(&[flags, linked.and_then(|it| it.to_str()).as_slice()].concat());
+        let binary =
+            self.compile(&[flags, linked.and_then(|path| path.to_str()).as_slice()].concat());
 
         let mut words = wrapper.iter().map(PathBuf::from).chain([binary]);
         let first = words.next().unwrap();
@@ -162,7 +163,7 @@ impl Case {
             for nth in program
                 .options
                 .iter()
-                .filter_map(|it| it.strip_prefix("fail_alloc="))
+                .filter_map(|option| option.strip_prefix("fail_alloc="))
             {
                 command.checked(&format!(
                     "fail_alloc={}",

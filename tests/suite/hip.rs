@@ -18,7 +18,7 @@ fn scratch(name: &str) -> PathBuf {
 /// Fails unless the compiler agrees with each of `facts`, given HIP's headers.
 fn assert_in_c(stack: &Stack, name: &str, facts: impl IntoIterator<Item = String>) {
     let mut source = String::from("#include <hip/hip_runtime_api.h>\nint main(void) {}\n");
-    source.extend((facts.into_iter()).map(|it| format!("_Static_assert({it}, \"{it}\");\n")));
+    source.extend((facts.into_iter()).map(|fact| format!("_Static_assert({fact}, \"{fact}\");\n")));
     fs::write(scratch(name), source).unwrap();
     assert!(stack.compile(scratch(name), &[]).exists());
 }

@@ -33,7 +33,7 @@ fn makers(profile: &Value, figure: &str) -> Value {
         let name = names.find(|name| name.starts_with("make_")).unwrap();
         (name.to_owned(), site[figure]["bytes"].clone())
     };
-    Value::Object(sites.map(maker).filter(|it| it.1 != 0).collect())
+    Value::Object(sites.map(maker).filter(|entry| entry.1 != 0).collect())
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn the_figures_match_a_program_whose_peak_is_known() {
         assert_eq!(makers(&profile, "held"), json!({}));
         let timeline = profile["devices"][0]["timeline"].as_array().unwrap();
         assert_eq!(
-            timeline.iter().map(|it| it[1].as_u64()).max(),
+            timeline.iter().map(|point| point[1].as_u64()).max(),
             Some(Some(PEAK))
         );
         assert_eq!(timeline.last().unwrap()[2], 0);

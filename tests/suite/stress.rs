@@ -29,7 +29,7 @@ fn judge_random_calls(stack: &Stack, seed: u64, options: &str, mode: &[&str]) {
     let reports = tempfile::tempdir().unwrap();
     let mut command = stack.portable("fixtures/stress/random.c", &[]);
     command
-        .args([seed, 64, rounds(60, 1000)].map(|it| it.to_string()))
+        .args([seed, 64, rounds(60, 1000)].map(|number| number.to_string()))
         .args(mode);
     command
         .checked(options)

@@ -101,7 +101,9 @@ fn build(source: &Path, libgpu: Option<&Stack>, flags: &[&str]) -> PathBuf {
     let lock = File::create(folder.join("lock")).unwrap();
     lock.lock().unwrap();
     if !binary.exists() {
-        let is_cpp = source.extension().is_some_and(|it| it == "cpp");
+        let is_cpp = source
+            .extension()
+            .is_some_and(|extension| extension == "cpp");
         let mut cc = Command::new(if is_cpp { "g++" } else { "gcc" });
         cc.args(["-g", "-Wall", "-pipe", "-pthread", "-D_GNU_SOURCE", "-I"])
             .arg(include);
@@ -118,10 +120,10 @@ fn build(source: &Path, libgpu: Option<&Stack>, flags: &[&str]) -> PathBuf {
 fn headers_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
     let mut files: Vec<_> = fs::read_dir(folder)
         .unwrap()
-        .map(|it| it.unwrap().path())
+        .map(|entry| entry.unwrap().path())
         .collect();
     files.sort();
     files
         .into_iter()
-        .filter(|file| file.extension().is_some_and(|it| it == "h"))
+        .filter(|file| file.extension().is_some_and(|extension| extension == "h"))
 }

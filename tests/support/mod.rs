@@ -73,7 +73,7 @@ pub fn tool(name: &str) -> Option<PathBuf> {
     let folders = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&folders)
         .map(|dir| dir.join(name))
-        .find(|it| it.is_file());
+        .find(|path| path.is_file());
     found.or_else(|| skip(&format!("no {name}")))
 }
 

@@ -22,7 +22,7 @@ pub fn stacks() -> &'static [Stack] {
     static STACKS: LazyLock<Vec<Stack>> = LazyLock::new(|| {
         let files = fs::read_dir(repo("fixtures/stacks"))
             .unwrap()
-            .map(|it| it.unwrap().path());
+            .map(|entry| entry.unwrap().path());
         let mut stacks: Vec<_> = files
             .map(|file| Stack::load(file.file_stem().unwrap().to_str().unwrap()))
             .collect();

@@ -18,7 +18,7 @@ impl Targets {
         if address < self.0.first()?.0.start || address > self.0.last()?.0.last() {
             return None;
         }
-        let at = self.0.partition_point(|it| it.0.start <= address) - 1;
+        let at = self.0.partition_point(|target| target.0.start <= address) - 1;
         self.0[at].0.contains(address).then_some(at)
     }
 
@@ -44,7 +44,7 @@ impl Marking {
     /// Looks for `buffers`. A runtime's blocks are left out, as it keeps records of every buffer, lost
     /// or not.
     pub fn new(mut blocks: Vec<(Span, Maker)>, buffers: &[Span], readable: &[Span]) -> Self {
-        blocks.sort_unstable_by_key(|it| it.0.start);
+        blocks.sort_unstable_by_key(|block| block.0.start);
         // A block that is older than the records may have been free, and have been allocated over.
         blocks.dedup_by(|next, kept| {
             let overlaps = kept.0.contains(next.0.start);
@@ -53,21 +53,21 @@ impl Marking {
             }
             overlaps
         });
-        blocks.retain(|it| it.1 != Maker::Runtime);
+        blocks.retain(|block| block.1 != Maker::Runtime);
 
         let mut buffers = buffers.to_vec();
-        buffers.sort_unstable_by_key(|it| it.start);
+        buffers.sort_unstable_by_key(|buffer| buffer.start);
         // The handle of an image stands for its address, and its size for no addresses at all.
         for at in 1..buffers.len() {
             let (next, span) = (buffers[at].start, &mut buffers[at - 1]);
             span.len = span.len.min(next - span.start);
         }
-        buffers.retain(|it| it.len > 0);
+        buffers.retain(|buffer| buffer.len > 0);
         let mut readable = readable.to_vec();
-        readable.sort_unstable_by_key(|it| (it.start, Reverse(it.len)));
+        readable.sort_unstable_by_key(|span| (span.start, Reverse(span.len)));
         readable.dedup_by(|next, kept| kept.contains(next.start));
         Self {
-            blocks: Targets::of(blocks.into_iter().map(|it| it.0)),
+            blocks: Targets::of(blocks.into_iter().map(|block| block.0)),
             missing: buffers.len(),
             buffers: Targets::of(buffers),
             readable: Targets::of(readable),
@@ -87,7 +87,7 @@ impl Marking {
     pub fn unread(&mut self) -> Vec<Span> {
         let mut unread = std::mem::take(&mut self.unread);
         unread.retain(|_| self.missing > 0);
-        unread.sort_unstable_by_key(|it| it.start);
+        unread.sort_unstable_by_key(|span| span.start);
         unread
     }
 

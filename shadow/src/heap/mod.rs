@@ -156,7 +156,10 @@ impl Level {
         if span.len < LEVELS[0].limit {
             return Some(Self::small(span.start));
         }
-        LEVELS[2..].iter().copied().find(|it| span.len < it.limit)
+        LEVELS[2..]
+            .iter()
+            .copied()
+            .find(|level| span.len < level.limit)
     }
 
     #[inline(always)]
@@ -239,7 +242,9 @@ impl<S: Store> Blocks<S> {
         let run = self.0.make_run(number).ok_or(LostTrack::NoRoom)?;
         let cell = &run[at..at + level.words()];
         let is_missed = cell[1].load(Relaxed) & (LIVE | BY_UNKNOWN) == LIVE
-            && level.read(granule, cell).is_some_and(|it| it.span != span);
+            && level
+                .read(granule, cell)
+                .is_some_and(|other| other.span != span);
         if let [_, _, start, len] = cell {
             start.store(span.start, Relaxed);
             len.store(span.len, Relaxed);
@@ -264,7 +269,7 @@ impl<S: Store> Blocks<S> {
         let small = self.entry_in(Level::small(start), start);
         small.filter(Self::is_seen).or_else(|| {
             let mut large = LEVELS[2..].iter();
-            large.find_map(|&it| self.entry_in(it, start).filter(Self::is_seen))
+            large.find_map(|&level| self.entry_in(level, start).filter(Self::is_seen))
         })
     }
 
@@ -275,9 +280,11 @@ impl<S: Store> Blocks<S> {
 
     /// Drops the record of a block from before the records began, if one starts here.
     pub fn erase_unseen(&self, start: u64) {
-        let entries = LEVELS.iter().filter_map(|&it| self.entry_in(it, start));
+        let entries = LEVELS
+            .iter()
+            .filter_map(|&level| self.entry_in(level, start));
         entries
-            .filter(|it| !Self::is_seen(it))
+            .filter(|entry| !Self::is_seen(entry))
             .for_each(Entry::erase);
     }
 
@@ -293,25 +300,26 @@ impl<S: Store> Blocks<S> {
 
     /// Judges an access that is not empty. It is never accused if any live block holds all of it.
     pub fn locate(&self, span: Span) -> InHeap {
-        if let Some(entry) = (self.entry(span.start)).filter(|it| it.block.span.covers(span)) {
+        if let Some(entry) = (self.entry(span.start)).filter(|entry| entry.block.span.covers(span))
+        {
             return InHeap::Inside(entry.block);
         }
         let mut around = self.reaching(Span::new(span.start, 1));
         // A block from before the records has been freed if another has been seen in its place.
-        let older = around.extract_if(.., |it| it.maker == Maker::Unknown);
+        let older = around.extract_if(.., |other| other.maker == Maker::Unknown);
         if older.count() > 0 && around.is_empty() {
             return InHeap::Unknown;
         }
         // The one that starts nearest is the likeliest to be the newest.
-        around.sort_by_key(|it| std::cmp::Reverse(it.span.start));
+        around.sort_by_key(|other| std::cmp::Reverse(other.span.start));
         let (freed, live): (Vec<&HeapBlock>, Vec<_>) =
-            around.iter().partition(|it| it.freed.is_some());
-        let holds_all = |it: &&&HeapBlock| it.span.covers(span);
+            around.iter().partition(|other| other.freed.is_some());
+        let holds_all = |other: &&&HeapBlock| other.span.covers(span);
 
         if let Some(&&block) = live.iter().find(holds_all) {
             return InHeap::Inside(block);
         }
-        let own = |it: &&&HeapBlock| it.maker == Maker::Program;
+        let own = |other: &&&HeapBlock| other.maker == Maker::Program;
         let fitting = freed.iter().filter(own).find(holds_all);
         match (live.first(), fitting) {
             // The runtime has reused some of the block while it prepared the copy.
@@ -327,8 +335,10 @@ impl<S: Store> Blocks<S> {
     /// For an access that starts in no block.
     fn entered_by(&self, span: Span) -> InHeap {
         let mut blocks = self.reaching(Span::new(span.last(), 1)).into_iter();
-        let is_entered = |it: &HeapBlock| {
-            it.freed.is_none() && it.maker != Maker::Unknown && it.span.contains(span.last())
+        let is_entered = |other: &HeapBlock| {
+            other.freed.is_none()
+                && other.maker != Maker::Unknown
+                && other.span.contains(span.last())
         };
         blocks
             .find(is_entered)
@@ -338,7 +348,7 @@ impl<S: Store> Blocks<S> {
     /// Whether a block that was seen to be allocated, and is live, reaches into a short `span`.
     pub fn has_live_block_in(&self, span: Span) -> bool {
         let mut blocks = self.reaching(span).into_iter();
-        blocks.any(|it| it.freed.is_none() && it.maker != Maker::Unknown)
+        blocks.any(|other| other.freed.is_none() && other.maker != Maker::Unknown)
     }
 
     /// The records, live or not, whose extent reaches into a short `span`.

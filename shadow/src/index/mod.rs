@@ -204,7 +204,13 @@ impl Writer {
         found
     }
 
+    #[inline]
+    pub fn is_empty(&self, tier: Tier) -> bool {
+        self.index.roots[tier as usize].is_empty()
+    }
+
     /// The buffer that is in `entry` now.
+    #[inline]
     pub fn current(&self, entry: u32) -> BufferRef {
         BufferRef {
             entry,

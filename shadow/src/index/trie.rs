@@ -71,6 +71,11 @@ pub struct Link(AtomicU32);
 
 impl Link {
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.get() == Cell::EMPTY
+    }
+
+    #[inline]
     fn get(&self) -> Cell {
         Cell(self.0.load(Relaxed))
     }

@@ -1,11 +1,12 @@
 //! The one cache of blocks that can serve another allocation: a driver's, a pool's, slots, and those
 //! that a capture has freed.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::num::NonZeroU32;
 
 use hashbrown::HashMap;
 
+use super::lists::{Arena, ArenaId};
 use crate::{Buffer, BufferRef, DeviceId, PAGE, Phase, Shadow, StreamId};
 
 /// What must match for a block to serve.
@@ -60,6 +61,19 @@ type Turn = u64;
 /// Whether a block is a slot, and the logarithm of its size. Blocks age among their like.
 type Shelf = (bool, u32);
 
+/// Blocks in the order of their arrival. Most leave from the front, and the others are found by their turns.
+#[derive(Default)]
+struct Fifo(VecDeque<(Turn, BufferRef)>);
+
+impl Fifo {
+    fn remove(&mut self, turn: Turn) {
+        if self.0.pop_front_if(|oldest| oldest.0 == turn).is_none() {
+            self.0
+                .remove(self.0.partition_point(|other| other.0 < turn));
+        }
+    }
+}
+
 struct Entry {
     key: Option<CacheKey>,
     size: u64,
@@ -70,10 +84,10 @@ struct Entry {
 #[derive(Default)]
 pub(super) struct BlockCache {
     entries: HashMap<BufferRef, Entry>,
-    /// By the size of the last buffer, and then oldest first. No bucket is empty.
-    by_key: HashMap<CacheKey, BTreeMap<(u64, Turn), BufferRef>>,
+    /// And then by the size of the last buffer. Nothing in here is empty.
+    by_key: HashMap<CacheKey, HashMap<u64, Fifo>>,
     /// The blocks that are given up when the cache is too full.
-    by_age: BTreeMap<(Shelf, Turn), BufferRef>,
+    by_age: HashMap<Shelf, Fifo>,
     turns: Turn,
 }
 
@@ -97,10 +111,18 @@ impl BlockCache {
             self.by_key
                 .entry(key)
                 .or_default()
-                .insert((size, turn), buffer);
+                .entry(size)
+                .or_default()
+                .0
+                .push_back((turn, buffer));
         }
-        self.by_age
-            .extend(shelf.map(|shelf| ((shelf, turn), buffer)));
+        if let Some(shelf) = shelf {
+            self.by_age
+                .entry(shelf)
+                .or_default()
+                .0
+                .push_back((turn, buffer));
+        }
         self.entries.insert(
             buffer,
             Entry {
@@ -122,15 +144,20 @@ impl BlockCache {
         else {
             return;
         };
-        if let Some(key) = key
-            && let Some(bucket) = self.by_key.get_mut(&key)
-        {
-            bucket.remove(&(size, turn));
-            if bucket.is_empty() {
+        if let Some(key) = key {
+            let sizes = self.by_key.get_mut(&key).expect("it was inserted");
+            let blocks = sizes.get_mut(&size).expect("it was inserted");
+            blocks.remove(turn);
+            if blocks.0.is_empty() && sizes.remove(&size).is_some() && sizes.is_empty() {
                 self.by_key.remove(&key);
             }
         }
-        shelf.map(|shelf| self.by_age.remove(&(shelf, turn)));
+        if let Some(shelf) = shelf {
+            self.by_age
+                .get_mut(&shelf)
+                .expect("it was inserted")
+                .remove(turn);
+        }
     }
 
     fn find(
@@ -140,10 +167,6 @@ impl BlockCache {
         fit: Fit,
         is_free: impl Fn(BufferRef) -> bool,
     ) -> Option<BufferRef> {
-        let sizes = match fit {
-            Fit::SameSize => (size, 0)..=(size, Turn::MAX),
-            Fit::SameLength | Fit::LongEnough => (0, 0)..=(u64::MAX, Turn::MAX),
-        };
         let is_longer = |other: &&CacheKey| {
             other.len >= key.len
                 && CacheKey {
@@ -151,35 +174,38 @@ impl BlockCache {
                     ..**other
                 } == key
         };
-        let key = match fit {
-            Fit::LongEnough => self
-                .by_key
-                .keys()
-                .filter(is_longer)
-                .min_by_key(|key| key.len)?,
-            _ => &key,
+        let sizes = match fit {
+            Fit::LongEnough => {
+                &self.by_key[self
+                    .by_key
+                    .keys()
+                    .filter(is_longer)
+                    .min_by_key(|key| key.len)?]
+            }
+            Fit::SameSize | Fit::SameLength => self.by_key.get(&key)?,
         };
-        let mut blocks = self.by_key.get(key)?.range(sizes).map(|(_, &block)| block);
-        blocks.find(|&block| is_free(block))
+        let oldest = |blocks: &Fifo| {
+            blocks
+                .0
+                .iter()
+                .map(|&(_, block)| block)
+                .find(|&block| is_free(block))
+        };
+        match fit {
+            Fit::SameSize => oldest(sizes.get(&size)?),
+            Fit::SameLength | Fit::LongEnough => sizes.values().find_map(oldest),
+        }
     }
 
     /// The slot or other block that has taken most room for longest. Were it simply the oldest, a loop
     /// that needs a little more than the cache holds would never find a block.
     fn most_wasteful(&self, is_slot: bool) -> Option<BufferRef> {
-        let oldest_from = |magnitude| {
-            let mut shelves = self
-                .by_age
-                .range(((is_slot, magnitude), 0)..((is_slot, u32::MAX), 0));
-            shelves
-                .next()
-                .map(|(&((_, magnitude), turn), &block)| (magnitude, turn, block))
+        let waste = |(&(_, magnitude), blocks): (&Shelf, &Fifo)| {
+            let &(turn, block) = blocks.0.front()?;
+            Some((u128::from(self.turns + 1 - turn) << magnitude, block))
         };
-        let oldest = std::iter::successors(oldest_from(0), |&(magnitude, ..)| {
-            oldest_from(magnitude + 1)
-        });
-        let waste =
-            |&(magnitude, turn, _): &(u32, Turn, _)| u128::from(self.turns + 1 - turn) << magnitude;
-        oldest.max_by_key(waste).map(|(.., block)| block)
+        let shelves = self.by_age.iter().filter(|(shelf, _)| shelf.0 == is_slot);
+        shelves.filter_map(waste).max().map(|(_, block)| block)
     }
 }
 
@@ -187,7 +213,7 @@ impl Shadow {
     /// A block for a buffer of `size` bytes, to [`reuse`](Self::reuse). One that no stream is using
     /// comes first, as it has been freed for longer.
     pub fn find_cached(&self, key: CacheKey, size: u64, fit: Fit) -> Option<BufferRef> {
-        let cache = &self.arena(key.device)?.cache;
+        let cache = &self.arena(self.arena_id(key.device)?).cache;
         // A block loses its class if it is found damaged while it is in the cache.
         let is_free = |block| !self[block].claimed && self[block].class.is_some();
         let find = |stream| cache.find(CacheKey { stream, ..key }, size, fit, is_free);
@@ -197,7 +223,7 @@ impl Shadow {
     /// The oldest buffer of `size` bytes that was [kept](Self::keep_for_graph) for `reuser`.
     pub fn find_kept(&self, device: DeviceId, reuser: StreamId, size: u64) -> Option<BufferRef> {
         let key = CacheKey::in_graph(device, reuser);
-        self.arena(device)?
+        self.arena(self.arena_id(device)?)
             .cache
             .find(key, size, Fit::SameSize, |_| true)
     }
@@ -209,15 +235,16 @@ impl Shadow {
     }
 
     /// A block that the cache has to give up, to stay within `quarantine_mb` or `guard_mb`.
-    pub(super) fn excess_block(&self, device: DeviceId) -> Option<BufferRef> {
-        let arena = self.arena(device)?;
-        let is_full = arena.totals.quarantined + arena.totals.cached > self.room(device);
+    pub(super) fn excess_block(&self, id: ArenaId) -> Option<BufferRef> {
+        let arena = self.arena(id);
+        let is_full = arena.totals.quarantined + arena.totals.cached > self.room(id);
         let block = is_full.then(|| arena.cache.most_wasteful(false)).flatten();
-        block.or_else(|| self.excess_slot(device, arena.guard_budget))
+        block.or_else(|| arena.excess_slot(arena.guard_budget))
     }
+}
 
-    pub(super) fn excess_slot(&self, device: DeviceId, most: u64) -> Option<BufferRef> {
-        let arena = self.arena(device)?;
-        (arena.totals.guard_overhead > most).then(|| arena.cache.most_wasteful(true))?
+impl Arena {
+    pub(super) fn excess_slot(&self, most: u64) -> Option<BufferRef> {
+        (self.totals.guard_overhead > most).then(|| self.cache.most_wasteful(true))?
     }
 }

@@ -1,24 +1,23 @@
 //! The lists and totals that follow from each block's phase. They change here and nowhere else: a
 //! record is [unlisted](Shadow::unlist) before its phase changes, and [listed](Shadow::list) after.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use hashbrown::HashMap;
 
 use super::cache::{BlockCache, CacheKey};
 use super::quarantine::{self, Demand};
-use super::queue::Queue;
 use crate::{
     Backing, Buffer, BufferRef, Change, DeviceId, Footprint, Heap, Id, Lane, Memory, Origin, Phase,
-    PoolId, Shadow, StreamId, StreamPoint,
+    Place, PoolId, Shadow, StreamId, StreamPoint,
 };
 
 #[derive(Default)]
 pub(crate) struct Lists {
-    /// By GPU, so that its contexts share each budget.
-    pub(super) arenas: HashMap<(Id, Heap), Arena>,
+    pub(super) arenas: Vec<Arena>,
     /// With the lanes of that work. `None` is one that cannot be asked about.
-    pub(super) awaiting_work: Queue<Vec<Option<Lane>>>,
+    pub(super) awaiting_work: BTreeMap<BufferRef, Vec<Option<Lane>>>,
+    pub(super) last_polled: Option<BufferRef>,
     awaiting_release: BTreeSet<(DeviceId, BufferRef)>,
     /// The blocks of any phase that a stream has yet to finish with.
     busy: BTreeSet<(StreamPoint, BufferRef)>,
@@ -29,10 +28,16 @@ pub(crate) struct Lists {
     pub(super) shortages: usize,
 }
 
-/// What is held of one heap of one GPU.
-#[derive(Default)]
+/// An index into the arenas.
+pub(crate) type ArenaId = u16;
+
+/// What is held of one heap of one GPU, whose contexts share each budget.
 pub(super) struct Arena {
-    pub quarantine: Queue<()>,
+    gpu: Id,
+    heap: Heap,
+    footprint: Footprint,
+    /// Oldest first. It may still name blocks that have left from the middle.
+    pub quarantine: VecDeque<BufferRef>,
     pub cache: BlockCache,
     pub totals: Totals,
     /// Set if the quarantine is elastic.
@@ -68,24 +73,38 @@ pub struct PoolUsage {
     pub most_needed: u64,
 }
 
-type Adjust = fn(u64, u64) -> u64;
+/// Whether a record is being added to the totals, or taken off.
+#[derive(Clone, Copy, PartialEq)]
+enum Sign {
+    Plus,
+    Minus,
+}
+
+impl Sign {
+    fn apply(self, total: &mut u64, bytes: u64) {
+        *total = match self {
+            Self::Plus => total.wrapping_add(bytes),
+            Self::Minus => total.wrapping_sub(bytes),
+        };
+    }
+}
 
 impl Totals {
-    fn adjust(&mut self, record: &Buffer, footprint: Footprint, adjust: Adjust) {
+    #[inline]
+    fn adjust(&mut self, record: &Buffer, footprint: Footprint, sign: Sign) {
         let (phase, len, size) = (record.phase(), record.footprint().len, record.user.len);
-        let count = |total: &mut u64, bytes| *total = adjust(*total, bytes);
         match phase {
-            Phase::Live => count(&mut self.live, len),
-            Phase::Quarantined => count(&mut self.quarantined, quarantine::cost(record)),
+            Phase::Live => sign.apply(&mut self.live, len),
+            Phase::Quarantined => sign.apply(&mut self.quarantined, quarantine::cost(record)),
             _ => {}
         }
         match (phase, record.is_guarded()) {
-            (Phase::Cached, true) => count(&mut self.guard_overhead, len),
-            (Phase::Cached, false) => count(&mut self.cached, quarantine::cost(record)),
+            (Phase::Cached, true) => sign.apply(&mut self.guard_overhead, len),
+            (Phase::Cached, false) => sign.apply(&mut self.cached, quarantine::cost(record)),
             (Phase::AwaitingRelease, _) => {}
-            (_, true) => count(&mut self.guard_overhead, len - size),
+            (_, true) => sign.apply(&mut self.guard_overhead, len - size),
             (_, false) if phase.is_live() && record.memory != Memory::Host => {
-                count(&mut self.padding, footprint(len) - footprint(size))
+                sign.apply(&mut self.padding, footprint(len) - footprint(size))
             }
             (_, false) => {}
         }
@@ -93,19 +112,34 @@ impl Totals {
 }
 
 impl PoolUsage {
-    fn adjust(&mut self, record: &Buffer, adjust: Adjust) {
+    fn adjust(&mut self, record: &Buffer, sign: Sign) {
         let total = if record.phase() == Phase::Live {
             &mut self.used
         } else {
             &mut self.held
         };
-        *total = adjust(*total, record.user.len);
+        sign.apply(total, record.user.len);
         if record.backing == Backing::Pool {
-            self.taken = adjust(self.taken, record.block.len);
+            sign.apply(&mut self.taken, record.block.len);
         }
         self.most_used = self.most_used.max(self.used);
         self.most_needed = self.most_needed.max(self.used);
         self.most_taken = self.most_taken.max(self.taken);
+    }
+}
+
+impl Arena {
+    fn new(gpu: Id, heap: Heap, footprint: Footprint, is_elastic: bool) -> Self {
+        Self {
+            gpu,
+            heap,
+            footprint,
+            quarantine: VecDeque::new(),
+            cache: BlockCache::default(),
+            totals: Totals::default(),
+            demand: is_elastic.then(Demand::default),
+            guard_budget: 0,
+        }
     }
 }
 
@@ -117,7 +151,7 @@ impl Lists {
         to: Option<StreamPoint>,
     ) {
         from.map(|point| self.busy.remove(&(point, buffer)));
-        self.busy.extend(to.map(|point| (point, buffer)));
+        to.map(|point| self.busy.insert((point, buffer)));
     }
 
     /// A block that is busy until `point`, or until an earlier point of that stream.
@@ -132,28 +166,43 @@ impl Lists {
 }
 
 impl Shadow {
-    pub(super) fn arena(&self, device: DeviceId) -> Option<&Arena> {
-        let place = self.devices.get(&device)?.place;
-        self.lists.arenas.get(&(place.gpu, place.heap))
+    /// The arena of a new device.
+    pub(crate) fn arena_for(
+        &mut self,
+        Place { gpu, heap, .. }: Place,
+        footprint: Footprint,
+    ) -> ArenaId {
+        let arenas = &mut self.lists.arenas;
+        let known = arenas
+            .iter()
+            .position(|arena| (arena.gpu, arena.heap) == (gpu, heap));
+        let index = known.unwrap_or_else(|| {
+            arenas.push(Arena::new(
+                gpu,
+                heap,
+                footprint,
+                self.limits.is_elastic && heap == Heap::Ordered,
+            ));
+            arenas.len() - 1
+        });
+        index.try_into().expect("there are few GPUs")
     }
 
-    pub(super) fn arena_mut(&mut self, device: DeviceId) -> Option<&mut Arena> {
-        let place = self.devices.get(&device)?.place;
-        Some(
-            self.lists
-                .arenas
-                .entry((place.gpu, place.heap))
-                .or_default(),
-        )
+    #[inline]
+    pub(super) fn arena(&self, id: ArenaId) -> &Arena {
+        &self.lists.arenas[usize::from(id)]
+    }
+
+    pub(super) fn arena_id(&self, device: DeviceId) -> Option<ArenaId> {
+        Some(self.devices.get(&device)?.arena)
     }
 
     /// Whether a block is one that this process has allocated, and still has.
-    pub(super) fn is_own_allocation(&self, buffer: BufferRef) -> bool {
-        self.get(buffer).is_some_and(|record| {
-            record.origin == Origin::Allocated
-                && record.phase().is_allocated()
-                && !self.is_inherited(record)
-        })
+    #[inline]
+    pub(super) fn is_own_allocation(&self, record: &Buffer) -> bool {
+        record.origin == Origin::Allocated
+            && record.phase().is_allocated()
+            && !self.is_inherited(record)
     }
 
     /// For a record that has just been put in the map.
@@ -171,91 +220,79 @@ impl Shadow {
     }
 
     pub(super) fn list(&mut self, buffer: BufferRef) {
-        let Some((record, arena)) = self.count(buffer, u64::wrapping_add, Change::Allocated) else {
+        self.update_lists(buffer, Sign::Plus);
+    }
+
+    pub(super) fn unlist(&mut self, buffer: BufferRef) {
+        self.update_lists(buffer, Sign::Minus);
+    }
+
+    /// Puts a record on the lists of its phase and adds it to every total, or does the reverse.
+    #[inline(always)]
+    fn update_lists(&mut self, buffer: BufferRef, sign: Sign) {
+        if self.books.is_some() && self[buffer].phase() == Phase::Live {
+            let change = if sign == Sign::Plus {
+                Change::Allocated
+            } else {
+                Change::Freed
+            };
+            self.book_record(&self[buffer].clone(), change);
+        }
+        let record = self.buffers[buffer.entry as usize].as_ref();
+        let Some(record) = record.filter(|record| self.is_own_allocation(record)) else {
             return;
         };
-        let (device, phase) = (record.device, record.phase());
-        match phase {
-            Phase::Quarantined => arena.quarantine.set(buffer, ()),
+        let (lists, phase) = (&mut self.lists, record.phase());
+        if let Some(pool) = record.pool.and_then(|pool| lists.pools.get_mut(&pool)) {
+            pool.adjust(record, sign);
+        }
+        let arena = &mut lists.arenas[usize::from(record.arena())];
+        arena.totals.adjust(record, arena.footprint, sign);
+        match (phase, sign) {
+            (Phase::Live, _) => arena
+                .demand
+                .iter_mut()
+                .for_each(|demand| demand.set_live(arena.totals.live)),
+            (Phase::Quarantined, Sign::Plus) => arena.quarantine.push_back(buffer),
+            (Phase::Quarantined, Sign::Minus) => {
+                _ = arena.quarantine.pop_front_if(|oldest| *oldest == buffer)
+            }
             // A block that is waiting for its release can still serve, which saves that release.
-            Phase::Cached | Phase::AwaitingRelease => {
+            (Phase::Cached | Phase::AwaitingRelease, Sign::Plus) => {
                 arena.cache.insert(buffer, record, CacheKey::of(record))
+            }
+            (Phase::Cached | Phase::AwaitingRelease | Phase::KeptForGraph, Sign::Minus) => {
+                arena.cache.remove(buffer)
             }
             _ => {}
         }
-        match phase {
-            Phase::AwaitingWork => self.lists.awaiting_work.set(buffer, Vec::new()),
-            Phase::AwaitingRelease => _ = self.lists.awaiting_release.insert((device, buffer)),
+        match (phase, sign) {
+            (Phase::AwaitingWork, Sign::Plus) => _ = lists.awaiting_work.insert(buffer, Vec::new()),
+            (Phase::AwaitingWork, Sign::Minus) => _ = lists.awaiting_work.remove(&buffer),
+            (Phase::AwaitingRelease, Sign::Plus) => {
+                _ = lists.awaiting_release.insert((record.device, buffer))
+            }
+            (Phase::AwaitingRelease, Sign::Minus) => {
+                _ = lists.awaiting_release.remove(&(record.device, buffer))
+            }
             _ => {}
         }
     }
 
     pub(super) fn list_for_graph(&mut self, buffer: BufferRef, reuser: StreamId) {
         let record = self[buffer].clone();
-        if let Some(arena) = self.arena_mut(record.device) {
-            arena.cache.insert(
-                buffer,
-                &record,
-                Some(CacheKey::in_graph(record.device, reuser)),
-            );
-        }
-    }
-
-    pub(super) fn unlist(&mut self, buffer: BufferRef) {
-        let Some((record, arena)) = self.count(buffer, u64::wrapping_sub, Change::Freed) else {
-            return;
-        };
-        let (device, phase) = (record.device, record.phase());
-        match phase {
-            Phase::Quarantined => _ = arena.quarantine.remove(buffer),
-            Phase::KeptForGraph | Phase::Cached | Phase::AwaitingRelease => {
-                arena.cache.remove(buffer)
-            }
-            _ => {}
-        }
-        match phase {
-            Phase::AwaitingWork => _ = self.lists.awaiting_work.remove(buffer),
-            Phase::AwaitingRelease => _ = self.lists.awaiting_release.remove(&(device, buffer)),
-            _ => {}
-        }
-    }
-
-    /// Adds a record to every total, or takes it off. Returns it with its arena, if it has one.
-    fn count(
-        &mut self,
-        buffer: BufferRef,
-        adjust: Adjust,
-        change: fn(u64) -> Change,
-    ) -> Option<(&Buffer, &mut Arena)> {
-        if self[buffer].phase() == Phase::Live {
-            self.book(buffer, change);
-        }
-        self.is_own_allocation(buffer).then_some(())?;
-        let record = self.buffers[buffer.entry as usize].as_ref()?;
-        let is_live = record.phase() == Phase::Live;
-        if let Some(pool) = record.pool.and_then(|pool| self.lists.pools.get_mut(&pool)) {
-            pool.adjust(record, adjust);
-        }
-        let device = self.devices.get(&record.device)?;
-        let (gpu, heap) = (device.place.gpu, device.place.heap);
-        let arena = self.lists.arenas.entry((gpu, heap)).or_default();
-        arena.totals.adjust(record, device.footprint, adjust);
-        if is_live && self.limits.is_elastic && heap == Heap::Ordered {
-            arena
-                .demand
-                .get_or_insert_default()
-                .set_live(arena.totals.live);
-        }
-        Some((record, arena))
+        let key = CacheKey::in_graph(record.device, reuser);
+        self.lists.arenas[usize::from(record.arena())]
+            .cache
+            .insert(buffer, &record, Some(key));
     }
 
     /// In a new child, whose parent keeps all that is held.
     pub(crate) fn clear_lists(&mut self) {
-        let pools = std::mem::take(&mut self.lists.pools);
-        self.lists = Lists {
-            pools,
-            ..Lists::default()
-        };
+        let Lists { arenas, pools, .. } = std::mem::take(&mut self.lists);
+        let emptied =
+            |old: Arena| Arena::new(old.gpu, old.heap, old.footprint, old.demand.is_some());
+        (self.lists.arenas, self.lists.pools) = (arenas.into_iter().map(emptied).collect(), pools);
     }
 
     pub(super) fn note_unverified(&mut self, buffer: BufferRef) {
@@ -284,19 +321,15 @@ impl Shadow {
 
     /// The bytes that redzones add to the live buffers of a GPU, with the driver's rounding.
     pub fn padding_on(&self, gpu: Id) -> u64 {
-        let arenas =
-            [Heap::Main, Heap::Ordered, Heap::Host].map(|heap| self.lists.arenas.get(&(gpu, heap)));
-        arenas
-            .iter()
-            .flatten()
-            .map(|arena| arena.totals.padding)
-            .sum()
+        let arenas = self.lists.arenas.iter().filter(|arena| arena.gpu == gpu);
+        arenas.map(|arena| arena.totals.padding).sum()
     }
 
     /// The bytes that guard pages add to the heap of `device`. From now on, its cache keeps that
     /// within `budget` as far as it can.
     pub fn guard_overhead(&mut self, device: DeviceId, budget: u64) -> u64 {
-        self.arena_mut(device).map_or(0, |arena| {
+        self.arena_id(device).map_or(0, |id| {
+            let arena = &mut self.lists.arenas[usize::from(id)];
             arena.guard_budget = budget;
             arena.totals.guard_overhead
         })
@@ -317,33 +350,30 @@ impl Shadow {
     /// For tests: panics unless each block is on exactly the lists of its phase, and every total is the
     /// sum of its blocks.
     pub fn assert_consistent(&self) {
-        let Lists {
-            arenas,
-            awaiting_work,
-            awaiting_release,
-            busy,
-            ..
-        } = &self.lists;
-        let (mut totals, mut listings) = (HashMap::<_, Totals>::new(), 0);
+        let lists = &self.lists;
+        let (mut totals, mut listings) = (vec![Totals::default(); lists.arenas.len()], 0);
+        let in_quarantine: BTreeSet<_> = lists
+            .arenas
+            .iter()
+            .flat_map(|arena| &arena.quarantine)
+            .collect();
         for buffer in self
             .own(None)
             .into_iter()
-            .filter(|&buffer| self.is_own_allocation(buffer))
+            .filter(|&buffer| self.is_own_allocation(&self[buffer]))
         {
-            let (record, device) = (&self[buffer], &self.devices[&self[buffer].device]);
-            let (phase, heap) = (record.phase(), (device.place.gpu, device.place.heap));
-            let is_cached = arenas[&heap].cache.contains(buffer);
+            let (record, phase) = (&self[buffer], self[buffer].phase());
+            let arena = self.arena(record.arena());
+            let is_cached = arena.cache.contains(buffer);
             let found = [
-                arenas[&heap].quarantine.get(buffer).is_some(),
                 is_cached,
-                awaiting_work.get(buffer).is_some(),
-                awaiting_release.contains(&(record.device, buffer)),
+                lists.awaiting_work.contains_key(&buffer),
+                lists.awaiting_release.contains(&(record.device, buffer)),
                 record
                     .busy_until()
-                    .is_some_and(|point| busy.contains(&(point, buffer))),
+                    .is_some_and(|point| lists.busy.contains(&(point, buffer))),
             ];
             let expected = [
-                phase == Phase::Quarantined,
                 matches!(phase, Phase::Cached | Phase::AwaitingRelease)
                     || (phase == Phase::KeptForGraph && is_cached),
                 phase == Phase::AwaitingWork,
@@ -351,22 +381,18 @@ impl Shadow {
                 record.busy_until().is_some(),
             ];
             assert_eq!(found, expected, "{record:x?}");
+            assert!(
+                phase != Phase::Quarantined || in_quarantine.contains(&buffer),
+                "{record:x?}"
+            );
             listings += found.into_iter().filter(|&is_listed| is_listed).count();
-            totals
-                .entry(heap)
-                .or_default()
-                .adjust(record, device.footprint, u64::wrapping_add);
+            totals[usize::from(record.arena())].adjust(record, arena.footprint, Sign::Plus);
         }
-        let in_arenas: usize = arenas
-            .values()
-            .map(|arena| arena.quarantine.len() + arena.cache.len())
-            .sum();
+        let cached: usize = lists.arenas.iter().map(|arena| arena.cache.len()).sum();
         assert_eq!(
             listings,
-            in_arenas + awaiting_work.len() + awaiting_release.len() + busy.len()
+            cached + lists.awaiting_work.len() + lists.awaiting_release.len() + lists.busy.len()
         );
-        for (heap, arena) in arenas {
-            assert_eq!(arena.totals, totals.get(heap).copied().unwrap_or_default());
-        }
+        assert!(lists.arenas.iter().map(|arena| arena.totals).eq(totals));
     }
 }

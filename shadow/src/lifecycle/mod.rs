@@ -22,11 +22,10 @@ mod cache;
 mod lists;
 mod phase;
 mod quarantine;
-mod queue;
 
 pub use self::cache::{CacheKey, Fit};
-pub(crate) use self::lists::Lists;
 pub use self::lists::PoolUsage;
+pub(crate) use self::lists::{ArenaId, Lists};
 pub(crate) use self::phase::Life;
 pub use self::phase::Phase;
 use crate::buffer::Canary;
@@ -49,6 +48,13 @@ pub struct Actions {
 }
 
 impl Actions {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        [&self.finish_free, &self.poison, &self.evict, &self.release]
+            .iter()
+            .all(|blocks| blocks.is_empty())
+    }
+
     pub fn merge(&mut self, other: Self) {
         self.finish_free.extend(other.finish_free);
         self.poison.extend(other.poison);
@@ -135,7 +141,7 @@ impl Shadow {
         let is_used = !lanes.is_empty();
         if is_used {
             self.set_phase(buffer, Phase::AwaitingWork);
-            self.lists.awaiting_work.set(buffer, lanes);
+            self.lists.awaiting_work.insert(buffer, lanes);
         }
         is_used
     }
@@ -149,7 +155,7 @@ impl Shadow {
 
     /// The lanes that a buffer is waiting for, if a runtime can be asked about them all.
     pub fn awaited_lanes(&self, buffer: BufferRef) -> Option<Vec<Lane>> {
-        let lanes = self.lists.awaiting_work.get(buffer)?;
+        let lanes = self.lists.awaiting_work.get(&buffer)?;
         lanes
             .iter()
             .copied()
@@ -159,7 +165,20 @@ impl Shadow {
 
     /// Each buffer that is waiting for work, in turn.
     pub fn next_awaiting_work(&mut self) -> Option<BufferRef> {
-        self.lists.awaiting_work.rotate()
+        let Lists {
+            awaiting_work,
+            last_polled,
+            ..
+        } = &mut self.lists;
+        let later = last_polled.and_then(|last| {
+            awaiting_work
+                .range(last..)
+                .find(|(other, _)| **other > last)
+        });
+        *last_polled = later
+            .or(awaiting_work.first_key_value())
+            .map(|(&buffer, _)| buffer);
+        *last_polled
     }
 
     /// No work uses these buffers any more. Those that have stopped waiting already are passed over.
@@ -188,11 +207,11 @@ impl Shadow {
         }
         actions.poison.extend(self.poison(buffer).then_some(buffer));
         self.set_phase(buffer, Phase::Quarantined);
-        let (device, budget) = (self[buffer].device, self.budget(&self[buffer]));
-        while let Some(oldest) = self.next_to_evict(device, budget, actions.evict.len()) {
+        let (arena, budget) = (self[buffer].arena(), self.budget(&self[buffer]));
+        while let Some(oldest) = self.next_to_evict(arena, buffer, budget, actions.evict.len()) {
             self.evict(oldest, &mut actions);
         }
-        self.trim_cache(device, &mut actions);
+        self.trim_cache(arena, &mut actions);
         actions
     }
 
@@ -227,10 +246,10 @@ impl Shadow {
             if !self.is_still(buffer, Phase::Evicting) {
                 continue;
             }
-            let (device, is_cacheable) = (self[buffer].device, self.may_cache(&self[buffer]));
+            let (arena, is_cacheable) = (self[buffer].arena(), self.may_cache(&self[buffer]));
             if may_cache && is_cacheable {
                 self.set_phase(buffer, Phase::Cached);
-                self.trim_cache(device, &mut actions);
+                self.trim_cache(arena, &mut actions);
             } else {
                 self.give_up(buffer, &mut actions);
             }
@@ -257,20 +276,24 @@ impl Shadow {
                 _ => {}
             }
         }
+        self.prune_quarantines();
         actions
     }
 
     /// Gives up cached slots until guard pages add no more than `most` bytes to the heap of `device`.
     pub fn trim_slots(&mut self, device: DeviceId, most: u64) -> Actions {
         let mut actions = Actions::default();
-        while let Some(slot) = self.excess_slot(device, most) {
+        while let Some(slot) = self
+            .arena_id(device)
+            .and_then(|arena| self.arena(arena).excess_slot(most))
+        {
             self.give_up(slot, &mut actions);
         }
         actions
     }
 
-    fn trim_cache(&mut self, device: DeviceId, actions: &mut Actions) {
-        while let Some(block) = self.excess_block(device) {
+    fn trim_cache(&mut self, arena: ArenaId, actions: &mut Actions) {
+        while let Some(block) = self.excess_block(arena) {
             self.give_up(block, actions);
         }
     }
@@ -306,7 +329,10 @@ impl Shadow {
 
     /// A stream has been given work on a block, which it has finished at `point`.
     pub fn used_until(&mut self, buffer: BufferRef, point: StreamPoint) {
-        if self.is_own_allocation(buffer) {
+        if self
+            .get(buffer)
+            .is_some_and(|record| self.is_own_allocation(record))
+        {
             self.set_busy_until(buffer, Some(point));
         }
     }

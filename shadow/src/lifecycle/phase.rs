@@ -1,5 +1,6 @@
 //! The phases of a block, and the only code that changes one.
 
+use super::ArenaId;
 use crate::{Buffer, BufferRef, Shadow, StreamPoint};
 
 /// Where a block is in its life. The [module](super) has a picture.
@@ -68,12 +69,15 @@ impl Phase {
 pub(crate) struct Life {
     phase: Phase,
     busy_until: Option<StreamPoint>,
+    /// That of the buffer's device, once the record is in the map.
+    arena: ArenaId,
 }
 
 impl Life {
     pub const NEW: Self = Self {
         phase: Phase::Live,
         busy_until: None,
+        arena: 0,
     };
 
     /// The life of the next buffer in the same block.
@@ -86,6 +90,14 @@ impl Life {
 impl Buffer {
     pub fn phase(&self) -> Phase {
         self.life.phase
+    }
+
+    pub(crate) fn arena(&self) -> ArenaId {
+        self.life.arena
+    }
+
+    pub(crate) fn set_arena(&mut self, arena: ArenaId) {
+        self.life.arena = arena;
     }
 
     /// Until a stream has reached this point, nothing but that stream may touch the block.
@@ -145,7 +157,9 @@ impl Shadow {
     }
 
     pub(super) fn set_busy_until(&mut self, buffer: BufferRef, point: Option<StreamPoint>) {
-        let Life { phase, busy_until } = self[buffer].life;
+        let Life {
+            phase, busy_until, ..
+        } = self[buffer].life;
         if busy_until == point {
             return;
         }

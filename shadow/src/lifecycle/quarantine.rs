@@ -2,7 +2,8 @@
 //!
 //! The quarantine and the cache behind it share one budget.
 
-use crate::{Buffer, BufferRef, DeviceId, PAGE, Shadow};
+use super::lists::{Arena, ArenaId};
+use crate::{Buffer, BufferRef, PAGE, Phase, Shadow};
 
 /// Blocks leave in batches of up to this many, so that one read-back serves them all.
 const BATCH: usize = 64;
@@ -85,28 +86,22 @@ impl Shadow {
     /// The budget of the quarantine that a block goes into.
     pub(super) fn budget(&self, record: &Buffer) -> Budget {
         let total = self.limits.quarantine;
-        match self.demand(record.device) {
+        match &self.arena(record.arena()).demand {
             Some(demand) => demand.budget(total),
             None if record.is_guarded() => Budget::of_slots(total),
             None => Budget::fixed(total, record.class.is_some()),
         }
     }
 
-    /// [`Budget::total`] of the heap of `device`.
-    pub(super) fn room(&self, device: DeviceId) -> u64 {
-        let least = self.limits.quarantine;
-        self.demand(device)
-            .map_or(least, |demand| demand.budget(least).total)
-    }
-
-    fn demand(&self, device: DeviceId) -> Option<&Demand> {
-        let arena = self.limits.is_elastic.then(|| self.arena(device));
-        arena.flatten()?.demand.as_ref()
+    /// [`Budget::total`] of an arena.
+    pub(super) fn room(&self, arena: ArenaId) -> u64 {
+        let (least, demand) = (self.limits.quarantine, self.arena(arena).demand.as_ref());
+        demand.map_or(least, |demand| demand.budget(least).total)
     }
 
     /// Whether a freed block would go into quarantine now.
     pub fn may_quarantine(&self, record: &Buffer) -> bool {
-        self.lists.shortages == 0 && cost(record) <= self.room(record.device)
+        self.lists.shortages == 0 && cost(record) <= self.room(record.arena())
     }
 
     /// Whether freed buffers are held at all. If not, their addresses come back at once.
@@ -114,20 +109,37 @@ impl Shadow {
         self.limits.quarantine > 0
     }
 
-    /// The block that must leave after `evicted` others, if any must. The newest always stays.
+    /// The block that must leave after `evicted` others, if any must. The `newest` always stays.
     pub(super) fn next_to_evict(
         &mut self,
-        device: DeviceId,
+        arena: ArenaId,
+        newest: BufferRef,
         budget: Budget,
         evicted: usize,
     ) -> Option<BufferRef> {
-        let arena = self.arena_mut(device)?;
         let level = match evicted {
             1..BATCH => budget.low_water,
             _ => budget.high_water,
         };
-        let is_full = arena.totals.quarantined > level && arena.quarantine.len() > 1;
-        is_full.then(|| arena.quarantine.oldest())?
+        loop {
+            let Arena {
+                quarantine, totals, ..
+            } = self.arena(arena);
+            let oldest = *quarantine.front()?;
+            if self.phase_of(oldest) == Some(Phase::Quarantined) {
+                return (totals.quarantined > level && oldest != newest).then_some(oldest);
+            }
+            self.lists.arenas[usize::from(arena)].quarantine.pop_front();
+        }
+    }
+
+    /// Drops the names of blocks that have left from the middle, which would otherwise pile up.
+    pub(super) fn prune_quarantines(&mut self) {
+        for index in 0..self.lists.arenas.len() {
+            let mut queue = std::mem::take(&mut self.lists.arenas[index].quarantine);
+            queue.retain(|&buffer| self.phase_of(buffer) == Some(Phase::Quarantined));
+            self.lists.arenas[index].quarantine = queue;
+        }
     }
 
     /// An allocation has failed and is about to try again, so nothing more is held until
@@ -140,7 +152,7 @@ impl Shadow {
     pub fn end_shortage(&mut self, were_to_blame: bool) {
         // In a child that a signal handler forked meanwhile, the count began anew.
         self.lists.shortages = self.lists.shortages.saturating_sub(1);
-        for arena in self.lists.arenas.values_mut().filter(|_| were_to_blame) {
+        for arena in self.lists.arenas.iter_mut().filter(|_| were_to_blame) {
             arena
                 .demand
                 .iter_mut()

@@ -22,10 +22,12 @@ impl Shadow {
             (record.origin == Origin::Allocated && record.phase().is_live()).then_some(buffer)
         };
         let buffer = start.or_else(runs_into);
-        buffer.map(|it| self.judge(it, span, role)).transpose()
+        buffer
+            .map(|found| self.judge(found, span, role))
+            .transpose()
     }
 
-    /// The same for rows. In a reservation, what lies between them need not be mapped.
+    /// Checks a copy of rows. In a reservation, what lies between them need not be mapped.
     pub fn check_region(
         &self,
         region: Region,
@@ -33,9 +35,10 @@ impl Shadow {
     ) -> Result<Option<BufferRef>, Box<Finding>> {
         let hull = region.hull();
         self.check(hull, role).or_else(|finding| {
-            let around = self.block_at(hull.start).map(|it| &self[it]);
-            let is_sparse =
-                around.is_some_and(|it| it.origin == Origin::Reserved && it.user.covers(hull));
+            let around = self.block_at(hull.start).map(|found| &self[found]);
+            let is_sparse = around.is_some_and(|around| {
+                around.origin == Origin::Reserved && around.user.covers(hull)
+            });
             let mut rows = region.each_row().map(|row| self.check(row, role));
             match rows.next() {
                 Some(Ok(first)) if is_sparse && rows.all(|row| row.is_ok()) => Ok(first),
@@ -44,12 +47,12 @@ impl Shadow {
         })
     }
 
-    /// The same for a call that only names `span`. It may go on to the end of the buffer's last
+    /// Checks a call that only names `span`. That may go on to the end of the buffer's last
     /// `granule`. Only padding and the quarantine can hide a bad range from the runtime, so other
     /// memory is left to that.
     pub fn check_range(&self, mut span: Span, granule: u64) -> Result<(), Box<Finding>> {
         let may_hide =
-            |&it: &BufferRef| matches!(self[it].origin, Origin::Allocated | Origin::Imported);
+            |&found: &BufferRef| matches!(self[found].origin, Origin::Allocated | Origin::Imported);
         let Some(buffer) = self
             .block_at(span.start)
             .filter(may_hide)

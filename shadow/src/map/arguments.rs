@@ -32,8 +32,12 @@ impl Shadow {
         };
         let used = Use { buffer, role };
         let is_end_of_live = || {
-            let before = self.innermost(address.wrapping_sub(1)).map(|it| &self[it]);
-            before.is_some_and(|it| it.phase().is_live() && it.user.end() == address.into())
+            let before = self
+                .innermost(address.wrapping_sub(1))
+                .map(|found| &self[found]);
+            before.is_some_and(|before| {
+                before.phase().is_live() && before.user.end() == address.into()
+            })
         };
         if record.phase().is_live() {
             Ok(Some(used))
@@ -58,18 +62,19 @@ impl Shadow {
     /// Whether this use is a bug if its buffer has ended.
     pub(super) fn is_certain(&self, &Use { buffer, role }: &Use) -> bool {
         let may_be_base = || {
-            self.get(buffer)
-                .is_some_and(|it| it.origin == Origin::Mapped && self.has_mappings_beside(it.user))
+            self.get(buffer).is_some_and(|record| {
+                record.origin == Origin::Mapped && self.has_mappings_beside(record.user)
+            })
         };
         role.is_certain() && !(matches!(role, Role::Argument(_)) && may_be_base())
     }
 
     /// Whether the reservation around `span` has a live mapping outside it.
     pub fn has_mappings_beside(&self, span: Span) -> bool {
-        let reservation = self.block_at(span.start).map(|it| self[it].user);
-        let mappings = reservation.map(|it| self.index.overlapping(Tier::Mapping, it));
-        let mut mappings = mappings.into_iter().flatten().map(|it| &self[it]);
-        mappings.any(|it| it.phase().is_live() && !span.covers(it.user))
+        let reservation = self.block_at(span.start).map(|found| self[found].user);
+        let mappings = reservation.map(|range| self.index.overlapping(Tier::Mapping, range));
+        let mut mappings = mappings.into_iter().flatten().map(|found| &self[found]);
+        mappings.any(|mapping| mapping.phase().is_live() && !span.covers(mapping.user))
     }
 
     /// Whether the buffer of this use is to be [poisoned whole](Self::poison_whole).

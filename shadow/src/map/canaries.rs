@@ -255,10 +255,10 @@ impl Shadow {
             Job::Write => Canary::Due,
             Job::Read | Job::LastRead => Canary::Armed,
         };
-        let mut zones: Zones = record
-            .redzones()
-            .filter(|_| record.redzones == wanted)
-            .collect();
+        let mut zones = Zones::new();
+        if record.redzones == wanted {
+            zones.extend(record.redzones());
+        }
         if record.poison == wanted && (job == Job::Write || !record.misused) {
             let after_front = zones.iter().filter(|zone| zone.0 == Zone::Front).count();
             zones.insert(after_front, (Zone::Freed, self.poison_of(record)));
@@ -269,7 +269,7 @@ impl Shadow {
     /// Whether a thread is at work on the block, so that it may not be released yet.
     pub fn is_claimed(&self, buffer: BufferRef) -> bool {
         self.get(buffer)
-            .is_some_and(|it| it.claimed && !self.is_inherited(it))
+            .is_some_and(|record| record.claimed && !self.is_inherited(record))
     }
 
     /// Claims those of the buffers on which there is something to do. `None`, and no claim at all,
@@ -376,7 +376,8 @@ impl Shadow {
 
     fn prune(&self, list: &mut Vec<BufferRef>, wanted: fn(&Buffer) -> bool) {
         list.retain(|&buffer| self.get(buffer).is_some_and(wanted));
-        list.sort_unstable();
+        // The list is made of long runs, which only the stable sort takes advantage of.
+        list.sort();
         list.dedup();
     }
 }

@@ -167,7 +167,7 @@ impl Shadow {
                 };
                 let entered = next
                     .iter()
-                    .any(|it| it.zone != near_side || it.fills(near_side));
+                    .any(|corruption| corruption.zone != near_side || corruption.fills(near_side));
                 Reach::Neighbour {
                     buffer: next[0].record.describe(),
                     entered,
@@ -258,10 +258,10 @@ fn split(run: &[Corruption]) -> (Vec<&Corruption>, &[Corruption]) {
     let (first, last) = (&run[0], &run[run.len() - 1]);
     let overflow = run
         .iter()
-        .position(|it| it.fills(Zone::Back) && it.buffer != last.buffer);
+        .position(|corruption| corruption.fills(Zone::Back) && corruption.buffer != last.buffer);
     let underflow = run
         .iter()
-        .rposition(|it| it.fills(Zone::Front) && it.buffer != first.buffer);
+        .rposition(|corruption| corruption.fills(Zone::Front) && corruption.buffer != first.buffer);
     // A write that covers the whole gap between two buffers could have gone either way.
     let goes_down = |up: usize, down: usize| {
         let ends_below = first.zone == Zone::Back && !first.reaches_start();

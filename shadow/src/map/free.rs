@@ -85,7 +85,7 @@ impl Shadow {
         let context = self
             .devices
             .get(&record.device)
-            .and_then(|it| it.place.context);
+            .and_then(|record| record.place.context);
         Some(Problem::BadFree(if call.address != record.user.start {
             BadFree::Interior
         } else if !record.phase().is_live() {
@@ -117,7 +117,7 @@ impl Shadow {
     pub fn unmap(&mut self, mut mapping: BufferRef, span: Span, site: Site) {
         let live = self.get(mapping).filter(|record| record.phase().is_live());
         let Some((record, gone)) =
-            live.and_then(|it| Some((it.clone(), it.user.intersection(span)?)))
+            live.and_then(|record| Some((record.clone(), record.user.intersection(span)?)))
         else {
             return;
         };

@@ -19,25 +19,27 @@ impl Shadow {
         for buffer in self.members(scope) {
             if let Some(record) = self
                 .get_mut(buffer)
-                .filter(|it| it.owner == Owner::Scope(scope))
+                .filter(|record| record.owner == Owner::Scope(scope))
             {
                 record.owner = Owner::of(heir);
                 self.add_to_scope(heir, buffer);
             }
         }
         let objects = self.objects.values_mut();
-        for record in objects.filter(|it| it.owner == Owner::Scope(scope)) {
+        for record in objects.filter(|record| record.owner == Owner::Scope(scope)) {
             record.owner = Owner::of(heir);
         }
     }
 
     /// The live buffers that the host can read, and that may so hold pointers.
     pub fn host_readable(&self) -> Vec<Span> {
-        let is_readable = |it: &&Buffer| {
-            it.phase().is_live() && it.origin == Origin::Allocated && it.memory != Memory::Device
+        let is_readable = |record: &&Buffer| {
+            record.phase().is_live()
+                && record.origin == Origin::Allocated
+                && record.memory != Memory::Device
         };
         let records = self.buffers.iter().flatten().filter(is_readable);
-        records.map(|it| it.user).collect()
+        records.map(|record| record.user).collect()
     }
 
     /// The buffers and objects that `scope` would leak if it ended now.
@@ -46,16 +48,20 @@ impl Shadow {
         let buffers = members.into_iter().filter_map(|buffer| self.get(buffer));
         buffers
             .chain(self.objects.values())
-            .filter(|it| it.owner == Owner::Scope(scope) && it.phase() == Phase::Live)
+            .filter(|record| record.owner == Owner::Scope(scope) && record.phase() == Phase::Live)
             .map(Buffer::describe)
             .collect()
     }
 
     /// The live buffer that `address` is in is meant to last. Returns whether there is one.
     pub fn ignore(&mut self, address: u64) -> bool {
-        let is_it = |&it: &BufferRef| self[it].phase().is_live() && self[it].user.contains(address);
+        let is_it = |&found: &BufferRef| {
+            self[found].phase().is_live() && self[found].user.contains(address)
+        };
         let buffer = self.innermost(address).filter(is_it);
-        buffer.map(|it| self[it].owner = Owner::Nobody).is_some()
+        buffer
+            .map(|found| self[found].owner = Owner::Nobody)
+            .is_some()
     }
 
     fn members(&self, scope: ScopeId) -> Vec<BufferRef> {
@@ -77,7 +83,7 @@ impl Shadow {
         };
         let mut leaks = self.leaks_among(members.iter().copied().filter(own).collect());
         leaks.extend(grouped(
-            self.leaked_objects(|it| it.owner == Owner::Scope(scope)),
+            self.leaked_objects(|record| record.owner == Owner::Scope(scope)),
         ));
         (members, leaks)
     }
@@ -97,7 +103,7 @@ impl Shadow {
         let blocks = records.filter(is_devsans).map(Buffer::as_block).collect();
         let mut leaks = self.leaks_among(buffers.clone());
         leaks.extend(grouped(
-            self.leaked_objects(|it| devices.contains(&it.device)),
+            self.leaked_objects(|record| devices.contains(&record.device)),
         ));
         self.drop_objects_of(devices);
         for buffer in buffers {

@@ -23,7 +23,7 @@ pub use self::damage::{Corruption, StrayWrite};
 pub use self::free::{Block, FreeCall};
 pub use self::work::Unfinished;
 use crate::index::{Tier, Writer};
-use crate::lifecycle::Lists;
+use crate::lifecycle::{ArenaId, Lists};
 use crate::pending::Pending;
 use crate::{
     Buffer, BufferRef, Described, DeviceId, Footprint, Id, Index, Origin, Phase, Place, ScopeId,
@@ -45,6 +45,7 @@ pub struct Limits {
 pub(crate) struct Device {
     pub place: Place,
     pub footprint: Footprint,
+    pub arena: ArenaId,
     /// Of its buffers, so that the end of one context need not look at those of the others.
     entries: HashSet<u32>,
 }
@@ -74,7 +75,7 @@ pub struct Shadow {
     /// The scope that submitted work last.
     last_scope: Option<ScopeId>,
     forks: u16,
-    books: Option<Box<usage::Books>>,
+    pub(crate) books: Option<Box<usage::Books>>,
 }
 
 impl Shadow {
@@ -108,11 +109,13 @@ impl Shadow {
     pub fn attach(&mut self, place: Place, footprint: Footprint) -> DeviceId {
         self.devices_made += 1;
         let (device, entries) = (DeviceId(self.devices_made), HashSet::new());
+        let arena = self.arena_for(place, footprint);
         self.devices.insert(
             device,
             Device {
                 place,
                 footprint,
+                arena,
                 entries,
             },
         );
@@ -153,6 +156,7 @@ impl Shadow {
         let new = self.index.renew(old, buffer.user);
         self.add_to_scope(buffer.owner.scope(), new);
         buffer.forks = self.forks;
+        buffer.set_arena(self[new].arena());
         if let Some(record) = self.buffers[new.entry as usize].replace(buffer) {
             self.recordings.outlive(old, &record);
         }
@@ -171,6 +175,7 @@ impl Shadow {
         self.add_to_scope(buffer.owner.scope(), inserted);
         if let Some(device) = self.devices.get_mut(&buffer.device) {
             device.entries.insert(inserted.entry);
+            buffer.set_arena(device.arena);
         }
         buffer.forks = self.forks;
         let entry = inserted.entry as usize;
@@ -217,12 +222,14 @@ impl Shadow {
         }
     }
 
+    #[inline]
     pub fn get(&self, buffer: BufferRef) -> Option<&Buffer> {
         self.buffers[buffer.entry as usize]
             .as_ref()
             .filter(|_| self.is_current(buffer))
     }
 
+    #[inline]
     pub fn get_mut(&mut self, buffer: BufferRef) -> Option<&mut Buffer> {
         let current = self.is_current(buffer);
         self.buffers[buffer.entry as usize]
@@ -230,10 +237,12 @@ impl Shadow {
             .filter(|_| current)
     }
 
+    #[inline]
     pub fn phase_of(&self, buffer: BufferRef) -> Option<Phase> {
         self.get(buffer).map(Buffer::phase)
     }
 
+    #[inline]
     fn is_current(&self, buffer: BufferRef) -> bool {
         self.index.current(buffer.entry) == buffer
     }
@@ -256,7 +265,7 @@ impl Shadow {
             .buffers
             .iter()
             .flatten()
-            .filter(|it| it.origin != Origin::Heap);
+            .filter(|record| record.origin != Origin::Heap);
         let closest = || records.min_by_key(|record| record.user.distance(address));
         self.innermost(address)
             .map(|buffer| &self[buffer])
@@ -265,6 +274,7 @@ impl Shadow {
     }
 
     /// Whether `buffer` came down from the parent of a forked process.
+    #[inline]
     pub fn is_inherited(&self, buffer: &Buffer) -> bool {
         buffer.forks != self.forks
     }
@@ -282,13 +292,17 @@ impl Shadow {
     /// This process's own buffers, of one device or of all.
     pub fn own(&self, device: Option<DeviceId>) -> Vec<BufferRef> {
         let mut entries: Vec<_> = match device.map(|device| self.devices.get(&device)) {
-            Some(device) => device.iter().flat_map(|it| &it.entries).copied().collect(),
+            Some(device) => device
+                .iter()
+                .flat_map(|device| &device.entries)
+                .copied()
+                .collect(),
             None => (0..self.buffers.len() as u32).collect(),
         };
         entries.retain(|&entry| {
             self.buffers[entry as usize]
                 .as_ref()
-                .is_some_and(|it| !self.is_inherited(it))
+                .is_some_and(|record| !self.is_inherited(record))
         });
         entries.sort_unstable();
         entries
@@ -346,6 +360,9 @@ impl Shadow {
     /// Drops the records of `tier`, and of the tiers inside it, that reach into `span`.
     fn clear(&mut self, tier: Tier, span: Span) {
         for &tier in &Tier::INNERMOST_FIRST[..=tier as usize] {
+            if self.index.is_empty(tier) {
+                continue;
+            }
             for old in self.index.overlapping(tier, span) {
                 self.forget(old);
             }
@@ -374,13 +391,21 @@ impl Shadow {
 impl std::ops::Index<BufferRef> for Shadow {
     type Output = Buffer;
 
+    #[inline]
     fn index(&self, buffer: BufferRef) -> &Buffer {
-        self.get(buffer).expect("a buffer just looked up")
+        debug_assert!(self.is_current(buffer));
+        self.buffers[buffer.entry as usize]
+            .as_ref()
+            .expect("a buffer just looked up")
     }
 }
 
 impl std::ops::IndexMut<BufferRef> for Shadow {
+    #[inline]
     fn index_mut(&mut self, buffer: BufferRef) -> &mut Buffer {
-        self.get_mut(buffer).expect("a buffer just looked up")
+        debug_assert!(self.is_current(buffer));
+        self.buffers[buffer.entry as usize]
+            .as_mut()
+            .expect("a buffer just looked up")
     }
 }

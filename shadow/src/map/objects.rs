@@ -31,7 +31,7 @@ impl Shadow {
     }
 
     pub(super) fn drop_objects_of(&mut self, devices: &[DeviceId]) {
-        let ended = (self.objects).extract_if(|_, it| devices.contains(&it.device));
+        let ended = (self.objects).extract_if(|_, object| devices.contains(&object.device));
         for (_, record) in ended.collect::<Vec<_>>() {
             self.book_record(&record, Change::Freed);
         }
@@ -39,8 +39,9 @@ impl Shadow {
 
     /// Those that are `chosen`, and have not been returned before.
     pub(super) fn leaked_objects(&mut self, chosen: impl Fn(&Buffer) -> bool) -> Vec<Described> {
-        let is_leak =
-            |it: &&mut Buffer| it.owner != Owner::Nobody && it.forks == self.forks && chosen(it);
+        let is_leak = |object: &&mut Buffer| {
+            object.owner != Owner::Nobody && object.forks == self.forks && chosen(object)
+        };
         let disown = |record: &mut Buffer| {
             record.owner = Owner::Nobody;
             record.describe()

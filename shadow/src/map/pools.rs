@@ -98,8 +98,10 @@ impl Shadow {
     }
 
     pub(super) fn drop_pools_in(&mut self, span: Span) {
-        self.pools
-            .extract_if(span.start..=span.last(), |_, _| true)
-            .for_each(drop);
+        if !self.pools.is_empty() {
+            self.pools
+                .extract_if(span.start..=span.last(), |_, _| true)
+                .for_each(drop);
+        }
     }
 }

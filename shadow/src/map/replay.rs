@@ -28,7 +28,10 @@ impl Recordings {
         self.gone.insert(buffer, record.describe());
         if self.gone.len() > 2 * self.named + self.steps + self.lists.len() {
             let work = self.lists.values().flatten().filter_map(Step::work);
-            let named: HashSet<_> = work.flat_map(|it| &it.uses).map(|it| it.buffer).collect();
+            let named: HashSet<_> = work
+                .flat_map(|work| &work.uses)
+                .map(|used| used.buffer)
+                .collect();
             self.gone.retain(|buffer, _| named.contains(buffer));
             self.named = self.gone.len();
         }
@@ -66,9 +69,9 @@ impl Shadow {
     /// The freed buffers that the kernels of `list` point into, and cannot be accused of.
     pub fn suspects_in(&self, list: Id) -> Vec<BufferRef> {
         let work = self.recording(list).iter().filter_map(Step::work);
-        let uses = work.flat_map(|it| &it.uses);
+        let uses = work.flat_map(|work| &work.uses);
         uses.filter(|used| self.is_suspect(used))
-            .map(|it| it.buffer)
+            .map(|used| used.buffer)
             .collect()
     }
 

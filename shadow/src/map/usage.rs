@@ -13,7 +13,7 @@ use crate::{
 /// Tells the time, in any unit.
 pub type Clock = Box<dyn Fn() -> u64 + Send>;
 
-pub(super) struct Books {
+pub(crate) struct Books {
     clock: Clock,
     accounts: BTreeMap<Location, Account>,
     changes: u64,
@@ -55,15 +55,8 @@ impl Shadow {
     }
 
     /// For a record that has just become live, or is about to stop being so.
-    #[inline]
-    pub(crate) fn book(&mut self, buffer: BufferRef, change: fn(u64) -> Change) {
-        if self.books.is_some() {
-            self.book_record(&self[buffer].clone(), change);
-        }
-    }
-
     #[inline(never)]
-    pub(super) fn book_record(&mut self, record: &Buffer, change: fn(u64) -> Change) {
+    pub(crate) fn book_record(&mut self, record: &Buffer, change: fn(u64) -> Change) {
         let location = self.taken_by(record);
         if let Some((location, books)) = location.zip(self.books.as_mut()) {
             let account = books.accounts.entry(location).or_default();
@@ -99,9 +92,12 @@ impl Shadow {
 
     /// `None` unless there is something in the books.
     pub fn usage(&self) -> Option<Usage> {
-        let books = self.books.as_ref().filter(|it| !it.accounts.is_empty())?;
+        let books = self
+            .books
+            .as_ref()
+            .filter(|books| !books.accounts.is_empty())?;
         let (time, accounts) = ((books.clock)(), books.accounts.iter());
-        let statements = accounts.map(|(&location, it)| (location, it.statement(time)));
+        let statements = accounts.map(|(&location, account)| (location, account.statement(time)));
         let statements = statements.collect();
         Some(Usage { time, statements })
     }

@@ -76,7 +76,8 @@ impl Shadow {
     /// Adds steps to a lane of `device` or, with none, steps that only markers order.
     pub fn submit(
         &mut self,
-        (device, lane): (DeviceId, Option<Lane>),
+        device: DeviceId,
+        lane: Option<Lane>,
         steps: impl IntoIterator<Item = Step>,
         scope: Option<ScopeId>,
     ) {
@@ -173,7 +174,7 @@ impl Shadow {
         self.pending.index();
         self.pending
             .last_work(buffer)
-            .map(|it| self.describe(it))
+            .map(|pending| self.describe(pending))
             .collect()
     }
 
@@ -190,13 +191,16 @@ impl Shadow {
         }
         self.pending.index();
         let mut unordered = self.pending.unordered_work(buffer, lane);
-        unordered.retain(|it| it.unwaited);
+        unordered.retain(|pending| pending.unwaited);
         // Each device has such a lane, and the order may pass through any of them.
-        let is_common = |it: Lane| common.is_some_and(|common| common.handle == it.handle);
+        let is_common = |other: Lane| common.is_some_and(|common| common.handle == other.handle);
         if unordered.is_empty() || self.pending.lanes().chain([lane]).any(is_common) {
             return Vec::new();
         }
-        unordered.into_iter().map(|it| self.describe(it)).collect()
+        unordered
+            .into_iter()
+            .map(|pending| self.describe(pending))
+            .collect()
     }
 
     fn describe(&self, last: LastWork) -> Unfinished {
@@ -249,11 +253,11 @@ impl Shadow {
         let all = || self.pending.work_of(is_busy.then_some(device));
         // Stream-ordered allocations and frees are work too, and would crowd out the kernels.
         let is_telling = |work: &&Work| {
-            work.kernel.is_some() || work.uses.iter().any(|it| it.role != Role::Range)
+            work.kernel.is_some() || work.uses.iter().any(|used| used.role != Role::Range)
         };
-        let has_telling = all().any(|it| is_telling(&it));
+        let has_telling = all().any(|pending| is_telling(&pending));
         all()
-            .filter(|it| !has_telling || is_telling(it))
+            .filter(|pending| !has_telling || is_telling(pending))
             .take(most)
             .map(|work| self.operation(work))
             .collect()
@@ -272,15 +276,21 @@ impl Shadow {
                 return false;
             };
             let is_argument = |used: &Use| {
-                let block = self.get(used.buffer).map(|it| it.block);
-                block.is_none_or(|block| culprit.arguments.iter().any(|&it| block.contains(it)))
+                let block = self.get(used.buffer).map(|record| record.block);
+                block.is_none_or(|block| {
+                    culprit
+                        .arguments
+                        .iter()
+                        .any(|&argument| block.contains(argument))
+                })
             };
             self.kernel_name(kernel.name) == culprit.kernel
                 && (culprit.arguments.is_empty() || work.uses.iter().all(is_argument))
         };
         let mut launches: Vec<&Work> = Vec::new();
         for work in self.pending.work_of(Some(device)).filter(fits) {
-            let is_alike = |it: &&Work| it.site.stack == work.site.stack && it.uses == work.uses;
+            let is_alike =
+                |other: &&Work| other.site.stack == work.site.stack && other.uses == work.uses;
             if launches.len() < most && !launches.iter().any(is_alike) {
                 launches.push(work);
             }

@@ -32,7 +32,11 @@ impl Pending {
         let Some(log) = self.logs.get_mut(&id) else {
             return;
         };
-        let is_marked = |marker, time| self.marks.get(&marker).is_some_and(|it| it.since <= time);
+        let is_marked = |marker, time| {
+            self.marks
+                .get(&marker)
+                .is_some_and(|mark| mark.since <= time)
+        };
 
         let mut markers = HashSet::new();
         log.waits
@@ -44,9 +48,9 @@ impl Pending {
         for age in 0..count {
             let entry = log.entries.pop_back().expect("counted");
             let is_needed = match &entry.step {
-                Step::Work(work) => work.uses.iter().fold(false, |needed, it| {
-                    let is_last = used.insert((it.buffer, it.role.is_certain()));
-                    needed || is_last && matters(it.buffer)
+                Step::Work(work) => work.uses.iter().fold(false, |needed, usage| {
+                    let is_last = used.insert((usage.buffer, usage.role.is_certain()));
+                    needed || is_last && matters(usage.buffer)
                 }),
                 &Step::Signal(marker) => is_marked(marker, entry.time) && markers.insert(marker),
                 Step::Wait(_) | Step::Hold | Step::Notify => false,
@@ -62,9 +66,12 @@ impl Pending {
                 }
             } else if let Step::Wait(marker) = entry.step {
                 // A wait for this lane will no longer retire what that one waited for.
-                let mark = self.marks.get(&marker).filter(|it| it.since <= entry.time);
+                let mark = self
+                    .marks
+                    .get(&marker)
+                    .filter(|mark| mark.since <= entry.time);
                 lost_causes.extend(
-                    mark.and_then(|it| it.signals.last().copied())
+                    mark.and_then(|mark| mark.signals.last().copied())
                         .or(entry.cause),
                 );
             }

@@ -248,7 +248,7 @@ impl Pending {
                 let is_marked = |marker| {
                     self.marks
                         .get(&marker)
-                        .is_some_and(|it| it.since <= entry.time)
+                        .is_some_and(|mark| mark.since <= entry.time)
                 };
                 match entry.step {
                     Step::Work(work) => {
@@ -264,7 +264,7 @@ impl Pending {
                             self.marks
                                 .remove(&marker)
                                 .into_iter()
-                                .flat_map(|it| it.signals),
+                                .flat_map(|mark| mark.signals),
                         );
                     }
                     Step::Wait(_) => ends.extend(entry.cause),
@@ -273,7 +273,7 @@ impl Pending {
                         if self
                             .marks
                             .get(&marker)
-                            .is_some_and(|it| *it.signals == [(id, entry.time)])
+                            .is_some_and(|mark| *mark.signals == [(id, entry.time)])
                         {
                             self.marks.remove(&marker);
                         }
@@ -370,8 +370,14 @@ impl Pending {
             log.unprovable = end;
             for entry in log.entries.range(newly) {
                 if let Step::Wait(marker) = &entry.step {
-                    let mark = self.marks.get(marker).filter(|it| it.since <= entry.time);
-                    ends.extend(mark.into_iter().flat_map(|it| it.signals.iter().copied()));
+                    let mark = self
+                        .marks
+                        .get(marker)
+                        .filter(|mark| mark.since <= entry.time);
+                    ends.extend(
+                        mark.into_iter()
+                            .flat_map(|mark| mark.signals.iter().copied()),
+                    );
                     ends.extend(entry.cause);
                 }
             }
@@ -411,32 +417,12 @@ impl Pending {
         }
     }
 
-    /// The markers that a lane may be waiting for, or `None` if it may be waiting for another thing.
-    pub fn awaited_markers(&self, lane: Lane) -> Option<Vec<Marker>> {
-        let Some(log) = self.lanes.get(&lane).map(|id| &self.logs[id]) else {
-            return Some(Vec::new());
-        };
-        (log.last_hold == 0).then(|| self.waits_between(log, 0, Time::MAX).collect())
-    }
-
-    fn waits_between<'a>(
-        &'a self,
-        log: &'a Log,
-        after: Time,
-        before: Time,
-    ) -> impl DoubleEndedIterator<Item = Marker> + 'a {
-        let at = |time| log.waits.partition_point(|wait| wait.0 < time);
-        (log.waits.range(at(after)..at(before)))
-            .filter(|&&(time, marker)| self.is_marked(marker, time))
-            .map(|&(_, marker)| marker)
-    }
-
     /// Of one device or of all, most recent first.
     pub fn work_of(&self, device: Option<DeviceId>) -> impl Iterator<Item = &Work> {
         let logs = self
             .logs
             .iter()
-            .filter(|(id, _)| device.is_none_or(|it| it == id.0));
+            .filter(|(id, _)| device.is_none_or(|wanted| wanted == id.0));
         let mut entries: Vec<_> = logs.flat_map(|(_, log)| &log.entries).collect();
         entries.sort_unstable_by_key(|entry| entry.time);
         entries

@@ -2,10 +2,30 @@
 
 use hashbrown::HashMap;
 
-use super::{LastWork, LogId, Pending, Time};
-use crate::{BufferRef, DeviceId, Lane, Step};
+use super::{LastWork, Log, LogId, Pending, Time};
+use crate::{BufferRef, DeviceId, Lane, Marker, Step};
 
 impl Pending {
+    /// The markers that a lane may be waiting for, or `None` if it may be waiting for another thing.
+    pub fn awaited_markers(&self, lane: Lane) -> Option<Vec<Marker>> {
+        let Some(log) = self.lanes.get(&lane).map(|id| &self.logs[id]) else {
+            return Some(Vec::new());
+        };
+        (log.last_hold == 0).then(|| self.waits_between(log, 0, Time::MAX).collect())
+    }
+
+    pub(super) fn waits_between<'a>(
+        &'a self,
+        log: &'a Log,
+        after: Time,
+        before: Time,
+    ) -> impl DoubleEndedIterator<Item = Marker> + 'a {
+        let at = |time| log.waits.partition_point(|wait| wait.0 < time);
+        (log.waits.range(at(after)..at(before)))
+            .filter(|&&(time, marker)| self.is_marked(marker, time))
+            .map(|&(_, marker)| marker)
+    }
+
     /// The last work on `buffer` of each lane that the next step of `lane` surely does not wait for.
     /// It takes a fresh [`index`](Self::index).
     pub fn unordered_work(&self, buffer: BufferRef, lane: Lane) -> Vec<LastWork<'_>> {
@@ -78,6 +98,6 @@ impl Pending {
     /// Whether a lane has a step that can take long.
     pub fn is_occupied(&self, lane: Lane) -> bool {
         let log = self.lanes.get(&lane).map(|id| &self.logs[id]);
-        log.is_some_and(|it| it.last_kernel != 0 || it.last_hold != 0 || !it.waits.is_empty())
+        log.is_some_and(|log| log.last_kernel != 0 || log.last_hold != 0 || !log.waits.is_empty())
     }
 }

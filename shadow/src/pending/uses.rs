@@ -10,7 +10,7 @@ use crate::{BufferRef, DeviceId, Lane, Marker, Step, Work};
 pub(super) struct LastUse {
     /// In any role.
     possible: Time,
-    /// As an operand, or 0.
+    /// When it was last an operand, or 0.
     certain: Time,
 }
 

@@ -26,8 +26,8 @@ proptest! {
         }
         let statement = account.statement(time + idle);
         let total = |held: &[u64; SITES]| held.iter().sum::<u64>();
-        let (peak_time, at_peak) = history.iter().rev().max_by_key(|it| total(&it.1)).unwrap();
-        let earlier = history.iter().rfind(|it| it.0 < statement.earlier_time).unwrap_or(&history[0]).1;
+        let (peak_time, at_peak) = history.iter().rev().max_by_key(|moment| total(&moment.1)).unwrap();
+        let earlier = history.iter().rfind(|moment| moment.0 < statement.earlier_time).unwrap_or(&history[0]).1;
         let now = history.last().unwrap().1;
         prop_assert_eq!((statement.peak.bytes, statement.peak_time), (total(at_peak), *peak_time));
         for holder in &statement.holders {
@@ -38,8 +38,8 @@ proptest! {
             );
         }
         let timeline = &statement.timeline;
-        prop_assert!(timeline.len() <= 512 && timeline.is_sorted_by_key(|it| it.time));
-        prop_assert_eq!(timeline.iter().map(|it| it.most).max(), Some(total(at_peak)));
+        prop_assert!(timeline.len() <= 512 && timeline.is_sorted_by_key(|point| point.time));
+        prop_assert_eq!(timeline.iter().map(|point| point.most).max(), Some(total(at_peak)));
         prop_assert_eq!(timeline.last().unwrap().last, total(&now));
     }
 }

@@ -168,16 +168,16 @@ impl Pair {
         assert_eq!(
             self.shadow
                 .free(free_call(address))
-                .map(|it| it.0)
-                .map_err(|it| it.kind()),
+                .map(|freed| freed.0)
+                .map_err(|finding| finding.kind()),
             expected
         );
         let Ok(freed) = expected else {
             let named = self
                 .model
                 .iter_mut()
-                .filter(|it| it.block.contains(address));
-            return named.for_each(|it| it.is_excused = true);
+                .filter(|record| record.block.contains(address));
+            return named.for_each(|record| record.is_excused = true);
         };
         self.set_state(freed, State::Held);
         let fits = self.shadow.may_quarantine(&self.shadow[freed]);
@@ -212,7 +212,7 @@ impl Pair {
         let runs_into = self.at(last.try_into().unwrap_or(u64::MAX));
         let expected = match self.at(span.start) {
             _ if span.len == 0 => Ok(None),
-            None if runs_into.is_some_and(|it| it.state == State::Live) => {
+            None if runs_into.is_some_and(|record| record.state == State::Live) => {
                 Err(Kind::OutOfBoundsCopy)
             }
             None => Ok(None),
@@ -237,7 +237,7 @@ impl Pair {
         assert_eq!(
             self.shadow
                 .check(span, Role::Source)
-                .map_err(|it| it.kind()),
+                .map_err(|finding| finding.kind()),
             expected
         );
         match (self.shadow.index().locate(span), expected) {

@@ -55,7 +55,7 @@ proptest! {
     fn live_blocks_are_judged_exactly(wanted in prop::collection::vec(spans(), 1..80)) {
         let (blocks, mut live) = (Blocks(Runs::default()), Vec::<Span>::new());
         for span in wanted {
-            for old in live.extract_if(.., |it| it.intersection(span).is_some()) {
+            for old in live.extract_if(.., |other| other.intersection(span).is_some()) {
                 blocks.entry(old.start).unwrap().end(Trace(7));
                 prop_assert!(matches!(blocks.locate(old), InHeap::Freed(it) if it.span == old));
             }
@@ -69,9 +69,9 @@ proptest! {
             }
         }
         let mut listed = Vec::new();
-        blocks.each_live(|it| listed.push(it.span));
-        listed.sort_by_key(|it| it.start);
-        live.sort_by_key(|it| it.start);
+        blocks.each_live(|block| listed.push(block.span));
+        listed.sort_by_key(|span| span.start);
+        live.sort_by_key(|span| span.start);
         prop_assert_eq!(listed, live);
         prop_assert_eq!(blocks.locate(Span::new(BASE - 64, 64)), InHeap::Unknown);
     }
@@ -132,7 +132,7 @@ fn a_search_goes_through_the_programs_blocks_and_not_a_runtimes() {
         marking.visit(pointers[&span.start]);
     }
     assert_eq!(
-        buffers.map(|it| marking.has_reached(it)),
+        buffers.map(|buffer| marking.has_reached(buffer)),
         [true, true, false]
     );
 }

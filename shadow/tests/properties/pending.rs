@@ -130,7 +130,7 @@ impl Host {
 
     fn submit(&mut self, lane: u64, steps: impl IntoIterator<Item = Step>) {
         self.shadow
-            .submit((self.device, Some(self.lane(lane))), steps, None);
+            .submit(self.device, Some(self.lane(lane)), steps, None);
     }
 
     fn sees(&mut self, marker: Marker) {
@@ -160,7 +160,7 @@ proptest! {
                 }
                 step
             };
-            let usable = |event: &Index| Some(*event.get(&events)).filter(|it| !destroyed.contains(it));
+            let usable = |event: &Index| Some(*event.get(&events)).filter(|marker| !destroyed.contains(marker));
             match &action {
                 &Action::Work { lane, buffer, times } => {
                     let copy = host.copy(buffer, number);
@@ -172,11 +172,11 @@ proptest! {
                     events.push(event);
                 }
                 Action::Wait { lane, event } => {
-                    host.submit(*lane, usable(event).map(|it| submit(*lane, Step::Wait(it))));
+                    host.submit(*lane, usable(event).map(|marker| submit(*lane, Step::Wait(marker))));
                 }
                 &Action::Run { lane, times } => (0..times).for_each(|_| gpu.run(lane)),
                 Action::QueryEvent(event) => {
-                    if let Some(event) = usable(event).filter(|&it| gpu.reached(it)) {
+                    if let Some(event) = usable(event).filter(|&marker| gpu.reached(marker)) {
                         host.sees(event);
                     }
                 }
@@ -202,9 +202,9 @@ proptest! {
             for buffer in host.buffers {
                 let suspects = host.shadow.unfinished(buffer);
                 for work in &suspects {
-                    prop_assert!(!work.proofs.iter().any(|it| destroyed.contains(it)));
+                    prop_assert!(!work.proofs.iter().any(|proof| destroyed.contains(proof)));
                     if work.proofs.iter().any(|&marker| !gpu.reached(marker)) {
-                        prop_assert!(gpu.unfinished().any(|it| it.site == work.operation.site));
+                        prop_assert!(gpu.unfinished().any(|other| other.site == work.operation.site));
                     }
                 }
                 if gpu.unfinished().any(|work| work.uses[0].buffer == buffer) {
@@ -233,7 +233,9 @@ fn a_wait_does_not_cover_what_another_thread_submitted_meanwhile() {
     let (idle, began) = (Marker::Idle(host.lane(1)), host.shadow.now());
     host.submit(1, [host.copy(1, 2)]);
     host.shadow.reached(idle, began, &mut Retired::default());
-    let pending = host.buffers.map(|it| host.shadow.unfinished(it).len());
+    let pending = host
+        .buffers
+        .map(|buffer| host.shadow.unfinished(buffer).len());
     assert_eq!(pending, [0, 1, 0]);
 }
 

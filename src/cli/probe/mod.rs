@@ -297,7 +297,7 @@ fn hsa(hsa: &Library, devices: &mut Devices) -> Outcome {
         call!(hsa.hsa_agent_get_info(gpu, AGENT_NAME, name.as_mut_ptr()))?;
         devices.list(&name);
     }
-    let any_pool = |agents: &[Handle]| agents.iter().find_map(|&it| hsa_pool(hsa, it).ok());
+    let any_pool = |agents: &[Handle]| agents.iter().find_map(|&agent| hsa_pool(hsa, agent).ok());
     let pool = any_pool(&gpus).ok_or("no GPU agent has memory to allocate")?;
     misuse_device_memory(
         |out| call!(hsa.hsa_amd_memory_pool_allocate(pool, SIZE, 0_u32, out)),

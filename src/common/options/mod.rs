@@ -202,7 +202,7 @@ impl Options {
         })
     }
 
-    /// As [`apply`](Self::apply), but a key that `overriding` has keeps its value.
+    /// [Applies](Self::apply) `text`, but a key that `overriding` has keeps its value.
     pub fn apply_beneath(&mut self, text: &str, overriding: &str) -> Result<(), Error> {
         self.clone().apply(text)?;
         let is_overridden = |key: &str| {

@@ -27,10 +27,10 @@ pub const V2: &str = "v2:";
 /// `main`, so that callers differ beneath an allocator of any depth.
 pub fn v2(finding: &Finding) -> String {
     let blamed = finding.blamed();
-    let is_blamed = |frame: &&Frame| blamed.iter().any(|&it| std::ptr::eq(it, *frame));
+    let is_blamed = |frame: &&Frame| blamed.iter().any(|&other| std::ptr::eq(other, *frame));
     let stack = finding
         .stacks()
-        .find(|stack| stack.iter().any(|it| is_blamed(&it)));
+        .find(|stack| stack.iter().any(|frame| is_blamed(&frame)));
     let frames = stack.unwrap_or_default().iter();
     let frames = frames
         .take_while(|frame| !is_runner(frame))
@@ -47,7 +47,8 @@ pub fn v2(finding: &Finding) -> String {
 /// when another test is the first to fill a cache. What is lost is no cache, and has no such name.
 pub fn any_test(finding: &Finding) -> Option<String> {
     let size = finding.leaked_bytes.filter(|_| !finding.lost)?.to_string();
-    let frames = beneath_test(&finding.stack).filter(|it| it.iter().any(|it| it.is_own()))?;
+    let frames =
+        beneath_test(&finding.stack).filter(|frames| frames.iter().any(|frame| frame.is_own()))?;
     Some(hash([&*size].into_iter().chain(calls(frames))))
 }
 
@@ -61,7 +62,9 @@ pub fn buffer(finding: &Finding) -> Option<(String, Position)> {
 }
 
 fn calls<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> impl Iterator<Item = &'a str> {
-    let frames = frames.into_iter().filter(|it| function(it) != "_start");
+    let frames = frames
+        .into_iter()
+        .filter(|frame| function(frame) != "_start");
     let mut calls: Vec<_> = frames
         .map(|frame| [function(frame), container_but_program(frame)])
         .collect();
@@ -86,17 +89,17 @@ fn beneath_test(stack: &[Frame]) -> Option<Vec<&Frame>> {
     let runner = stack.iter().position(is_runner);
     let called = &stack[..runner.unwrap_or(stack.len())];
     // A stack ends where pytest called it.
-    let is_python = |it: &Frame| it.is_own() && it.address.is_none();
+    let is_python = |frame: &Frame| frame.is_own() && frame.address.is_none();
     let has_runner = runner.is_some() || stack.last().is_some_and(is_python);
-    let mut own = called.iter().rev().filter(|it| it.is_own()).map(name);
+    let mut own = called.iter().rev().filter(|frame| frame.is_own()).map(name);
     let generated = own
         .clone()
-        .find(|name| GENERATED.iter().any(|it| name.starts_with(it)));
+        .find(|name| GENERATED.iter().any(|prefix| name.starts_with(prefix)));
     let test = match (generated, own.next()?, own.next()) {
         (Some(test), ..) => test,
         (_, test, _) if test.starts_with("test_") => test,
         (_, main, Some(test)) if is_main(main) && test.starts_with("test_") => test,
-        (_, outermost, _) => Some(outermost).filter(|it| has_runner || is_main(it))?,
+        (_, outermost, _) => Some(outermost).filter(|outer| has_runner || is_main(outer))?,
     };
     let beneath = called.iter().take_while(|frame| name(frame) != test);
     Some(beneath.filter(|frame| !frame.vendor).collect())
@@ -138,7 +141,7 @@ pub fn position(finding: &Finding) -> Position {
     finding.blamed().into_iter().map(place).collect()
 }
 
-/// The same with each call once, since how deep a function recurses follows its input.
+/// The position with each call once, since how deep a function recurses follows its input.
 pub fn position_at_any_depth(finding: &Finding) -> Position {
     let (mut frames, mut seen) = (finding.blamed(), BTreeSet::new());
     frames.retain(|frame| seen.insert((function(frame), container(frame), place(frame))));

@@ -244,14 +244,18 @@ impl Finding {
         self.blamed_among(|frame| !frame.vendor)
     }
 
-    /// The same by another idea of which frames are the user's.
+    /// The blamed frames, by another idea of which frames are the user's.
     pub(super) fn blamed_among(&self, is_users: fn(&&Frame) -> bool) -> Vec<&Frame> {
         first_of_users(&self.stacks().collect::<Vec<_>>(), is_users)
     }
 
-    /// The same of the stacks as they are shown, without wrappers unless there are no others.
+    /// The blamed frames of the stacks as they are shown, without wrappers unless there are no others.
     pub fn callers(&self) -> Vec<&Frame> {
-        let stacks: Vec<_> = self.passages().into_iter().map(|it| it.1).collect();
+        let stacks: Vec<_> = self
+            .passages()
+            .into_iter()
+            .map(|passage| passage.1)
+            .collect();
         let mut frames = first_of_users(&stacks, |frame| !frame.vendor);
         if frames.iter().any(|frame| !frame.wrapper) {
             frames.retain(|frame| !frame.wrapper);

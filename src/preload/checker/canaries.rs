@@ -97,7 +97,7 @@ impl<'a> Claims<'a> {
             let (device, memory) = (group[0].0.block.device, group[0].0.block.memory);
             let Some(attached) = checker
                 .attached(device)
-                .filter(|it| checker.has_canaries(it, memory))
+                .filter(|attached| checker.has_canaries(attached, memory))
             else {
                 continue;
             };
@@ -119,12 +119,12 @@ impl<'a> Claims<'a> {
         self.each_batch(|attached, memory, batch| {
             let spans: Vec<_> = batch
                 .iter()
-                .flat_map(|it| &it.0.zones)
+                .flat_map(|held| &held.0.zones)
                 .map(|zone| zone.1)
                 .collect();
             // SAFETY: the blocks are claimed, and the zones are redzones or freed.
             if unsafe { checker.fill_on(attached, memory, &spans, Pattern::CANARY) } {
-                batch.iter_mut().for_each(|it| it.1 = Outcome::Intact);
+                batch.iter_mut().for_each(|held| held.1 = Outcome::Intact);
             }
         });
     }
@@ -133,14 +133,14 @@ impl<'a> Claims<'a> {
     fn read(&mut self) -> Vec<Corruption> {
         let (checker, mut damaged) = (self.checker, Vec::new());
         self.each_batch(|attached, memory, batch| {
-            let claims: Vec<_> = batch.iter().map(|it| &it.0).collect();
+            let claims: Vec<_> = batch.iter().map(|held| &held.0).collect();
             // SAFETY: the blocks are claimed, and this is inside the gate.
             let Some(found) = (unsafe { checker.damage_in(attached, memory, &claims) }) else {
                 return;
             };
             for held in batch
                 .iter_mut()
-                .filter(|it| found.iter().all(|hit| hit.0 != it.0.buffer))
+                .filter(|held| found.iter().all(|hit| hit.0 != held.0.buffer))
             {
                 held.1 = Outcome::Intact;
             }
@@ -163,9 +163,11 @@ impl<'a> Claims<'a> {
     fn mend(&mut self, corruptions: &[Corruption]) {
         let checker = self.checker;
         self.each_batch(|attached, memory, batch| {
-            for (claim, outcome) in batch.iter_mut().filter(|it| it.1 == Outcome::Untouched) {
-                let own = corruptions.iter().filter(|it| it.buffer == claim.buffer);
-                let spans: Vec<_> = own.map(|it| it.span).collect();
+            for (claim, outcome) in batch.iter_mut().filter(|held| held.1 == Outcome::Untouched) {
+                let own = corruptions
+                    .iter()
+                    .filter(|corruption| corruption.buffer == claim.buffer);
+                let spans: Vec<_> = own.map(|corruption| corruption.span).collect();
                 if !spans.is_empty() {
                     // SAFETY: the block is claimed, and the zones are redzones or freed.
                     let mended =
@@ -234,7 +236,7 @@ impl Checker {
     ) -> usize {
         let mut wanted: Vec<_> = known
             .iter()
-            .map(|it| it.buffer)
+            .map(|corruption| corruption.buffer)
             .chain(buffers.clone())
             .collect();
         let (mut claims, corruptions) = loop {
@@ -243,11 +245,11 @@ impl Checker {
             let mut claims = Claims::take(self, &wanted, reason.job());
             let corruptions = [known.clone(), claims.read()].concat();
             let state = self.state();
-            let is_unread = |it: &BufferRef| wanted.binary_search(it).is_err();
+            let is_unread = |buffer: &BufferRef| wanted.binary_search(buffer).is_err();
             // Each round reaches twice as far, so that a write across a whole pool takes few.
-            let further = corruptions
-                .iter()
-                .flat_map(|it| state.shadow.neighbours(it, wanted.len(), is_unread));
+            let further = corruptions.iter().flat_map(|corruption| {
+                state.shadow.neighbours(corruption, wanted.len(), is_unread)
+            });
             let further: Vec<_> = further.collect();
             drop(state);
             if further.is_empty() {
@@ -258,7 +260,10 @@ impl Checker {
         claims.mend(&corruptions);
         let strays = {
             let state = self.state();
-            let suspects = state.retired_kernels.iter().flat_map(|it| it.iter());
+            let suspects = state
+                .retired_kernels
+                .iter()
+                .flat_map(|kernels| kernels.iter());
             let suspects: Vec<_> = suspects.filter(|_| reason.has_suspects).collect();
             state.shadow.explain(corruptions, &suspects, reason.seen_at)
         };
@@ -284,7 +289,7 @@ impl Checker {
         let zones = || {
             claims
                 .iter()
-                .flat_map(|it| it.zones.iter().map(|&zone| (it.buffer, zone)))
+                .flat_map(|claim| claim.zones.iter().map(|&zone| (claim.buffer, zone)))
         };
         let exact: Vec<_> = zones().map(|(_, (_, span))| span).collect();
         // SAFETY: the caller's promise.

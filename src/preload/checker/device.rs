@@ -246,8 +246,8 @@ impl Checker {
     /// The allocation that any running driver sees at `address`.
     pub(super) fn allocation_at(&self, address: u64) -> Option<Span> {
         let devices: Vec<_> = self.state().devices.values().cloned().collect();
-        let mut own = devices.iter().filter(|it| !it.inherited);
-        own.find_map(|it| it.enter(|| it.device.allocation_at(address))?)
+        let mut own = devices.iter().filter(|attached| !attached.inherited);
+        own.find_map(|attached| attached.enter(|| attached.device.allocation_at(address))?)
     }
 
     pub(super) fn ask<T>(
@@ -260,7 +260,7 @@ impl Checker {
     }
 
     pub(super) fn progress(&self, device: DeviceId, marker: Marker) -> Progress {
-        self.ask(device, |it| it.progress(marker))
+        self.ask(device, |device| device.progress(marker))
             .unwrap_or(Progress::Unknown)
     }
 
@@ -268,7 +268,7 @@ impl Checker {
     /// commands and run none, and would make every buffer look overrun.
     ///
     /// # Safety
-    /// As for [`Device::fill`].
+    /// The redzone must lie in a block that stays allocated, and that the program has yet to be given.
     pub(super) unsafe fn passes_round_trip(&self, attached: &Attached, redzone: Span) -> bool {
         if let Some(&works) = attached.keeps_canaries.get() {
             return works;
@@ -303,7 +303,7 @@ impl Checker {
     }
 
     /// # Safety
-    /// As for [`Device::fill`], and the caller must be inside the gate.
+    /// The spans must be devsan's to write, and the caller must be inside the gate.
     pub(super) unsafe fn fill_on(
         &self,
         attached: &Attached,
@@ -322,7 +322,7 @@ impl Checker {
     }
 
     /// # Safety
-    /// As for [`Device::read`], and the caller must be inside the gate.
+    /// The spans must stay allocated, and the caller must be inside the gate.
     pub(super) unsafe fn read_on(
         &self,
         attached: &Attached,

@@ -123,7 +123,7 @@ impl Checker {
                 may_hold && self.defer(buffer)
             }
             Timing::InOrder(stream) => attached.is_some_and(|attached| {
-                self.free_in_order(call, &attached, (buffer, &record), stream, keeps)
+                self.free_in_order(call, &attached, buffer, &record, stream, keeps)
             }),
             Timing::Deferred if may_hold && self.defer(buffer) => true,
             _ => {

@@ -55,6 +55,9 @@ type Route = (DeviceId, Option<StreamId>);
 impl Checker {
     /// Returns the number of findings.
     pub(super) fn reclaim(&self, mut actions: Actions, leeway: Leeway) -> usize {
+        if actions.is_empty() {
+            return 0;
+        }
         let freed = std::mem::take(&mut actions.finish_free);
         let mut findings = self.verify(&freed, Reason::default());
         for &buffer in &freed {
@@ -76,13 +79,11 @@ impl Checker {
     fn evict(&self, leaving: &[BufferRef], leeway: Leeway, unwanted: &mut Vec<BufferRef>) -> usize {
         let mut findings = self.poll_blocks(leaving, leeway.stream.map(|(stream, ..)| stream.id));
         let route = |state: &State, buffer, record: &Buffer| {
+            let stream = leeway.stream_for(record).filter(|_| !self.is_ending())?;
             let has_canaries = !state.shadow.zones(record, Job::Read).is_empty();
             // A suspect's poison may be too large for the pinned memory that a check takes.
-            let suits_stream =
-                has_canaries && !record.is_suspect() && !state.shadow.is_claimed(buffer);
-            leeway
-                .stream_for(record)
-                .filter(|_| suits_stream && !self.is_ending())
+            (has_canaries && !record.is_suspect() && !state.shadow.is_claimed(buffer))
+                .then_some(stream)
         };
         let (mut verified, mut on_host) = (Vec::new(), Vec::new());
         for ((device, stream), batch) in self.by_route(leaving, route) {

@@ -55,7 +55,7 @@ impl Checker {
         }
     }
 
-    /// As [`retrying`](Self::retrying), for a call that has no result but its status.
+    /// [Retries](Self::retrying) a call that has no result but its status.
     pub fn with_memory<E: Code>(&self, real: impl Fn() -> E) -> E {
         let result = self.retrying(|| real().result());
         E::of(result.inspect_err(|&error| self.note_failure(error, None)))
@@ -87,7 +87,10 @@ impl Checker {
         let obstacle = self.give_up_blocks(&mut blocks, began, Obstacle::Thread);
         let mut result = attempt();
         let is_full = result.as_ref().is_err_and(|error| error.is_out_of_memory());
-        if is_full && obstacle.is_some() && need.is_none_or(|need| self.could_serve(need)) {
+        if is_full
+            && obstacle.is_some()
+            && need.is_none_or(|(attached, request)| self.could_serve(attached, request))
+        {
             if self
                 .give_up_blocks(&mut blocks, began, Obstacle::StalledWork)
                 .is_some()
@@ -104,7 +107,7 @@ impl Checker {
     }
 
     /// Whether a request would fit if all that is withheld went back.
-    fn could_serve(&self, (attached, request): (&Attached, &Request)) -> bool {
+    fn could_serve(&self, attached: &Attached, request: &Request) -> bool {
         let free = attached.enter(|| attached.device.free_memory()).flatten();
         free.is_none_or(|free| self.free_memory(attached.id, free, None) >= request.size)
     }

@@ -76,7 +76,7 @@ impl Checker {
         let places = state
             .places
             .range(first..)
-            .take_while(|it| it.0.context == first.context);
+            .take_while(|entry| entry.0.context == first.context);
         places.map(|(_, id)| state.devices[id].clone()).collect()
     }
 
@@ -183,14 +183,14 @@ impl Checker {
         let attached = self.attached(device);
         if attached
             .as_ref()
-            .is_some_and(|it| it.lost.swap(true, Relaxed))
+            .is_some_and(|attached| attached.lost.swap(true, Relaxed))
         {
             return;
         }
         let is_traceable = attached
             .as_ref()
             .is_some_and(|attached| attached.capabilities.traces_faults);
-        let culprit = attached.and_then(|it| it.device.culprit());
+        let culprit = attached.and_then(|attached| attached.device.culprit());
         // After a fault, runtimes refuse the frees that would have come.
         self.shutdown.lost_frees.store(true, Relaxed);
         let (buffer, pending, scope) = {
@@ -223,15 +223,17 @@ impl Checker {
         let devices = &self.state().devices;
         let ordered = devices
             .get(&device)
-            .filter(|it| it.place.heap == Heap::Ordered);
-        let is_beside = |it: &&Arc<Attached>| {
-            ordered.is_some_and(|own| (it.place.gpu, it.place.heap) == (own.place.gpu, Heap::Main))
+            .filter(|attached| attached.place.heap == Heap::Ordered);
+        let is_beside = |other: &&Arc<Attached>| {
+            ordered.is_some_and(|own| {
+                (other.place.gpu, other.place.heap) == (own.place.gpu, Heap::Main)
+            })
         };
         let context = devices
             .values()
             .filter(is_beside)
-            .max_by_key(|it| it.lost.load(Relaxed));
-        context.map_or(device, |it| it.id)
+            .max_by_key(|attached| attached.lost.load(Relaxed));
+        context.map_or(device, |attached| attached.id)
     }
 
     /// A kernel has given up on purpose. That is no finding, but its runtime refuses every free from now on.

@@ -25,7 +25,8 @@ impl Usage {
             Location::Host => return "pinned host memory".into(),
         };
         let name = self.runtimes.get(&runtime).unwrap_or(&"a");
-        let is_sibling = |it: &&Location| matches!(it, Location::Gpu(gpu) if gpu.0 == runtime);
+        let is_sibling =
+            |other: &&Location| matches!(other, Location::Gpu(gpu) if gpu.0 == runtime);
         match (number, all.iter().filter(is_sibling).count()) {
             (..LEAST_HANDLE, _) => format!("{name} GPU {number}"),
             (_, 1) => format!("{name} GPU"),
@@ -49,7 +50,11 @@ impl Checker {
     pub fn usage(&self) -> Option<(u64, Vec<(String, Statement)>)> {
         let state = self.state();
         let usage = state.shadow.usage()?;
-        let all: Vec<_> = usage.statements.iter().map(|it| it.0).collect();
+        let all: Vec<_> = usage
+            .statements
+            .iter()
+            .map(|statement| statement.0)
+            .collect();
         let named = |(location, statement)| (state.usage.name(location, &all), statement);
         Some((
             usage.time,
@@ -66,17 +71,18 @@ impl Checker {
             return;
         }
         let mut inventory = state.shadow.inventory();
-        let wanted = allocation.and_then(|(_, it)| state.shadow.location(it.device, it.memory));
+        let wanted = allocation
+            .and_then(|(_, request)| state.shadow.location(request.device, request.memory));
         wanted.inspect(|&location| _ = inventory.entry(location).or_default());
         let all: Vec<_> = inventory.keys().copied().collect();
         inventory.retain(|&location, _| {
-            wanted.is_none_or(|it| [it, Location::Mapped].contains(&location))
+            wanted.is_none_or(|wanted| [wanted, Location::Mapped].contains(&location))
         });
-        let devices = inventory.into_iter().map(|(location, it)| Occupancy {
+        let devices = inventory.into_iter().map(|(location, held)| Occupancy {
             name: state.usage.name(location, &all),
-            live: it.live.statement(0),
-            padding: it.padding,
-            quarantine: it.quarantine,
+            live: held.live.statement(0),
+            padding: held.padding,
+            quarantine: held.quarantine,
         });
         let devices = devices.collect();
         drop(state);

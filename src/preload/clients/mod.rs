@@ -141,23 +141,31 @@ pub fn runtime_owns(stack: &[Frame], leak_owner: LeakOwner) -> bool {
 
 /// Whether a call from `stack` is part of a launch by Triton.
 pub fn is_launcher(stack: StackId) -> bool {
-    let line = stack::get(stack).and_then(|it| it.lines.first());
-    line.is_some_and(|it| it.file.contains(table::TRITON))
+    let line = stack::get(stack).and_then(|stack| stack.lines.first());
+    line.is_some_and(|line| line.file.contains(table::TRITON))
 }
 
 /// Whether a kernel that was launched from `stack` comes with a framework or a math library.
 pub fn is_stock_kernel(kernel: &str, stack: StackId) -> bool {
-    let frames = stack::get(stack).into_iter().flat_map(|it| &it.frames);
+    let frames = stack::get(stack)
+        .into_iter()
+        .flat_map(|stack| &stack.frames);
     let mut modules = frames.filter_map(|frame| Some(frame.module?.file_name()));
     let launcher = modules.find(|name| !name.starts_with("libcudart"));
-    let is_stock = |name: &str| table::STOCK_LIBRARIES.iter().any(|it| name.starts_with(it));
+    let is_stock = |name: &str| {
+        table::STOCK_LIBRARIES
+            .iter()
+            .any(|start| name.starts_with(start))
+    };
     launcher.is_some_and(is_stock) || kernel.starts_with(table::STOCK_KERNELS)
 }
 
 /// The parameter of a kernel that is an array of pointers, all of which the kernel follows.
 pub fn array_of_pointers(kernel: &str) -> Option<u16> {
     let mut known = table::ARRAYS_OF_POINTERS.iter();
-    known.find(|it| kernel.starts_with(it.0)).map(|it| it.1)
+    known
+        .find(|array| kernel.starts_with(array.0))
+        .map(|array| array.1)
 }
 
 #[cfg(test)]

@@ -149,19 +149,19 @@ fn programs_own(name: &CStr, caller: usize) -> Option<Address> {
             ))?;
             let found = library::find(module.as_ptr(), name);
             libc::dlclose(module.as_ptr());
-            found.filter(|&it| !is_ours(it.as_ptr()))
+            found.filter(|&address| !is_ours(address.as_ptr()))
         }
     })
 }
 
 fn is_ours(address: *mut c_void) -> bool {
-    module_at(address.addr()).is_some_and(|it| it.is_devsan())
+    module_at(address.addr()).is_some_and(|module| module.is_devsan())
 }
 
 /// `dlsym`, for the name of a tool's function.
 ///
 /// # Safety
-/// As for `dlsym`.
+/// The arguments must be valid for `dlsym`.
 pub unsafe extern "C" fn find_tool_function(
     handle: *mut c_void,
     name: *const c_char,

@@ -14,7 +14,7 @@ use crate::runtime::{self, Runtime};
 use crate::sys::library::real_dlsym;
 
 /// # Safety
-/// As for `dlsym`.
+/// The arguments must be valid for the C library's `dlsym`.
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
 pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
@@ -69,7 +69,7 @@ unsafe fn runtime_of(name: *const c_char) -> Option<&'static Runtime> {
     // SAFETY: the caller's promise.
     runtime::ALL
         .into_iter()
-        .find(|it| unsafe { starts_with(name, it.prefix.as_bytes()) })
+        .find(|runtime| unsafe { starts_with(name, runtime.prefix.as_bytes()) })
 }
 
 /// # Safety

@@ -92,14 +92,14 @@ fn claim(folder: &Path, stack: StackId) -> std::io::Result<bool> {
     Ok(true)
 }
 
-/// The same in every run of a program, wherever its modules are loaded.
+/// A stack's name, which every run of a program gives it, wherever its modules are loaded.
 fn name_of(id: StackId) -> String {
     let mut hasher = DefaultHasher::new();
     if let Some(stack) = stack::get(id) {
         for call in &stack.frames {
             let place = call
                 .module
-                .map(|it| (it.file_name(), call.address - it.bias));
+                .map(|module| (module.file_name(), call.address - module.bias));
             place.hash(&mut hasher);
         }
         for line in &stack.lines {

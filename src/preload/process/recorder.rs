@@ -83,7 +83,7 @@ fn is_last_thread() -> bool {
     /// The folder's own two, and one each for the dead first thread and for this one.
     const LINKS: u64 = 4;
     let is_first_dead = fs::read_link("/proc/self/exe").is_err();
-    is_first_dead && fs::metadata("/proc/self/task").is_ok_and(|it| it.nlink() == LINKS)
+    is_first_dead && fs::metadata("/proc/self/task").is_ok_and(|tasks| tasks.nlink() == LINKS)
 }
 
 /// The closing profile.

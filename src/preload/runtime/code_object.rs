@@ -40,7 +40,7 @@ struct Argument {
 pub fn kernels(image: &[u8]) -> Vec<Kernel> {
     let parse = |note| with_large_stack(|| rmp_serde::from_slice::<Metadata>(note).ok());
     let metadata = elf_note(image, b"AMDGPU", NT_AMDGPU_METADATA).and_then(parse);
-    metadata.map_or_else(Vec::new, |it| it.kernels)
+    metadata.map_or_else(Vec::new, |metadata| metadata.kernels)
 }
 
 impl Kernel {
@@ -49,16 +49,16 @@ impl Kernel {
     }
 
     pub fn signature(&self) -> Signature {
-        let param = |(index, it): (u16, &Argument)| {
-            let kind = match it.kind.as_str() {
+        let param = |(index, argument): (u16, &Argument)| {
+            let kind = match argument.kind.as_str() {
                 "global_buffer" => ParamKind::Pointer,
                 "by_value" => ParamKind::Aggregate,
                 _ => return None,
             };
             Some(Param {
                 index,
-                offset: it.offset,
-                size: it.size,
+                offset: argument.offset,
+                size: argument.size,
                 kind,
             })
         };
@@ -69,7 +69,7 @@ impl Kernel {
         // A structure may hold pointers to pointers.
         let anywhere = params
             .iter()
-            .any(|it| it.kind == ParamKind::Aggregate && it.size > 8);
+            .any(|param| param.kind == ParamKind::Aggregate && param.size > 8);
         checker().signature(&self.name, params, anywhere)
     }
 }

@@ -102,7 +102,7 @@ pub(crate) fn capture(depth: usize, python_stays: fn() -> bool) -> StackId {
     capture_from(std::hint::black_box(&registers), depth, python_stays)
 }
 
-/// The same from a function that is still running, which saves looking at the frames beneath it.
+/// Captures the stack from a function that is still running, which saves looking at the frames beneath it.
 #[inline(never)]
 pub(crate) fn capture_from(start: &Registers, depth: usize, python_stays: fn() -> bool) -> StackId {
     sys::lock::assert_none_held();

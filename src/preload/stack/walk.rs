@@ -138,7 +138,7 @@ impl Cursor {
             Rule::Realigned { offset } => {
                 let bp = read(self.bp_at).ok_or(Stop::Cut)?;
                 let caller_sp =
-                    read(bp.wrapping_add_signed(offset.into())).filter(|&it| it > self.sp);
+                    read(bp.wrapping_add_signed(offset.into())).filter(|&caller| caller > self.sp);
                 self.sp = caller_sp.ok_or(Stop::Cut)?;
                 (self.pc, self.bp_at) = (read(self.sp - 8).ok_or(Stop::Cut)?, bp);
                 return Ok(true);
@@ -243,7 +243,9 @@ impl Walk {
         let vouched_for = |frame: &Frame| {
             frame.permanent || witnesses.iter().rev().any(|w| w.shares_module(frame))
         };
-        let frame = Frame::returning_to(return_address, |it| vouched_for(it) || it.is_current())?;
+        let frame = Frame::returning_to(return_address, |module| {
+            vouched_for(module) || module.is_current()
+        })?;
         if !vouched_for(frame) {
             witnesses.push(frame);
         }

@@ -105,8 +105,8 @@ fn on_a_spare(body: &mut dyn FnMut()) {
     let mut taken = IDLE.iter().map(|slot| slot.swap(null_mut(), AcqRel));
     // SAFETY: it is a box that this thread has just taken out of `IDLE`.
     let idle = taken
-        .find(|it| !it.is_null())
-        .map(|it| unsafe { Box::from_raw(it) });
+        .find(|stack| !stack.is_null())
+        .map(|stack| unsafe { Box::from_raw(stack) });
     let Some(mut spare) = idle.or_else(|| DefaultStack::new(SPARE_BYTES).ok().map(Box::new)) else {
         return body();
     };

@@ -23,7 +23,7 @@ pub fn real_dlsym() -> Dlsym {
         real = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, version) };
         if real.is_null() {
             // libc comes before us. Our `dlsym` has no version, and is not found.
-            // SAFETY: as above.
+            // SAFETY: both are C strings.
             real = unsafe { libc::dlvsym(libc::RTLD_DEFAULT, name, version) };
         }
         REAL.store(real, Ordering::Relaxed);

@@ -93,7 +93,7 @@ pub fn elf_note<'a>(image: &'a [u8], owner: &[u8], kind: NoteType) -> Option<&'a
     let header = FileHeader64::<LittleEndian>::parse(image).ok()?;
     let segments = header.program_headers(LittleEndian, image).ok()?.iter();
     let mut notes = segments
-        .filter_map(|it| it.notes(LittleEndian, image).ok()?)
+        .filter_map(|segment| segment.notes(LittleEndian, image).ok()?)
         .flatten()
         .flatten();
     let note = notes.find(|note| note.name() == owner && note.n_type(LittleEndian) == kind)?;

@@ -38,7 +38,7 @@ pub fn without_cancellation<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: it only swaps a setting of this thread.
     unsafe { pthread_setcancelstate(DISABLE, &mut before) };
     let result = body();
-    // SAFETY: as above.
+    // SAFETY: it only puts that setting back.
     unsafe { pthread_setcancelstate(before, &mut 0) };
     result
 }

@@ -20,7 +20,8 @@ pub fn list(merged: &Merged, style: Style) -> String {
 /// The highest peaks. A process that was cut short has said nothing itself, so all is said for it.
 pub fn peaks(merged: &Merged, style: Style) -> String {
     let (mut out, profiles) = (String::new(), merged.profiles());
-    let (exited, cut_short): (Vec<_>, Vec<_>) = profiles.into_iter().partition(|it| it.1.at_exit);
+    let (exited, cut_short): (Vec<_>, Vec<_>) =
+        profiles.into_iter().partition(|profile| profile.1.at_exit);
     for (run, it) in cut_short.iter().take(NAMED) {
         out += &profile(run, it, style);
     }

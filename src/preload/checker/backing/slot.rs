@@ -236,7 +236,8 @@ impl Checker {
 
     /// Whether the buffer at `address` cannot be shared with another process, which is then said.
     pub fn refuses_export(&self, address: u64) -> bool {
-        let is_guarded = self.is_guarding() && self.lookup(address).is_some_and(|it| it.is_guarded);
+        let is_guarded =
+            self.is_guarding() && self.lookup(address).is_some_and(|known| known.is_guarded);
         if is_guarded {
             self.warn(
                 "a buffer with guard pages cannot be shared with another process, so the call \

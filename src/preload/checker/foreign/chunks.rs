@@ -62,8 +62,9 @@ impl Checker {
         } = &mut *self.state();
         let starts_real_chunk = || {
             let record = shadow.innermost(address).map(|buffer| &shadow[buffer]);
-            record.is_some_and(|it| {
-                (it.origin, it.user.start) == (Origin::Chunk, address) && it.phase().is_live()
+            record.is_some_and(|record| {
+                (record.origin, record.user.start) == (Origin::Chunk, address)
+                    && record.phase().is_live()
             })
         };
         if empty_chunks.has(address) && starts_real_chunk() {

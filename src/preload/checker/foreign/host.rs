@@ -81,7 +81,7 @@ impl Checker {
                     uses.extend(self.track(heap, &block).map(|buffer| Use { buffer, role }));
                 }
                 InHeap::Inside(_) | InHeap::Unknown => {}
-                verdict => self.report_host_side(call, (heap, verdict), region, role)?,
+                verdict => self.report_host_side(call, heap, verdict, region, role)?,
             }
         }
         match buffer {
@@ -107,7 +107,8 @@ impl Checker {
     fn track(&self, heap: &dyn HostHeap, block: &HeapBlock) -> Option<BufferRef> {
         let known = {
             let shadow = &self.state().shadow;
-            let is_current = |&it: &BufferRef| block.is_tracked && shadow[it].user == block.span;
+            let is_current =
+                |&buffer: &BufferRef| block.is_tracked && shadow[buffer].user == block.span;
             shadow.heap_block_at(block.span.start).filter(is_current)
         };
         known.or_else(|| {
@@ -121,7 +122,8 @@ impl Checker {
     fn report_host_side(
         &self,
         call: &Call,
-        (heap, verdict): (&dyn HostHeap, InHeap),
+        heap: &dyn HostHeap,
+        verdict: InHeap,
         region: Region,
         role: Role,
     ) -> Result<(), Refused> {
@@ -205,7 +207,7 @@ impl Checker {
             let shadow = &self.state().shadow;
             shadow
                 .heap_block_at(start)
-                .map(|it| (it, shadow[it].clone()))
+                .map(|buffer| (buffer, shadow[buffer].clone()))
         };
         tracked.is_some_and(|(buffer, record)| {
             let is_in_flight = self.report_if_in_flight(call, buffer, &record, |_| true);

@@ -101,7 +101,7 @@ impl Checker {
             .exports
             .notes
             .get(&user.start)
-            .is_some_and(|it| it.iter().any(|note| note.0 == path))
+            .is_some_and(|notes| notes.iter().any(|note| note.0 == path))
         {
             return;
         }
@@ -155,7 +155,8 @@ impl Checker {
     pub fn import(
         &self,
         call: &Call,
-        (device, family): (DeviceId, Family),
+        device: DeviceId,
+        family: Family,
         base: u64,
         layout: Layout,
     ) -> u64 {
@@ -202,7 +203,7 @@ fn read(path: &Path) -> io::Result<[u64; 5]> {
 
 /// Where the number of a process means something.
 fn namespace() -> u64 {
-    fs::metadata("/proc/thread-self/ns/pid").map_or(0, |it| it.ino())
+    fs::metadata("/proc/thread-self/ns/pid").map_or(0, |metadata| metadata.ino())
 }
 
 fn is_running(process: u64) -> bool {

@@ -13,13 +13,7 @@ use super::{Call, Checker, Code, Counter};
 impl Checker {
     /// Records memory whose bounds are certain. `family` names the call that ends it. A copy inside
     /// a reservation must lie in mappings, so hooks that adopt the one adopt the other.
-    pub fn adopt(
-        &self,
-        call: &Call,
-        device: DeviceId,
-        (origin, family): (Origin, Family),
-        span: Span,
-    ) {
+    pub fn adopt(&self, call: &Call, device: DeviceId, origin: Origin, family: Family, span: Span) {
         self.adopt_record(call, Buffer::new(span, device, origin, family, call.site()));
     }
 
@@ -49,7 +43,8 @@ impl Checker {
         &self,
         call: &Call,
         device: DeviceId,
-        (origin, family): (Origin, Family),
+        origin: Origin,
+        family: Family,
         handle: Id,
         size: u64,
     ) {
@@ -86,12 +81,13 @@ impl Checker {
         &self,
         call: &Call,
         device: DeviceId,
-        (module, family): (Id, Family),
+        module: Id,
+        family: Family,
         span: Span,
     ) {
         if self.lookup(span.start).is_none() {
             self.state().globals.entry(module).or_default().push(span);
-            self.adopt(call, device, (Origin::Global, family), span);
+            self.adopt(call, device, Origin::Global, family, span);
         }
     }
 
@@ -112,7 +108,7 @@ impl Checker {
             for mapping in mappings {
                 let record = self.state().shadow.get(mapping).cloned();
                 // An unmap need not wait for the work that uses the mapping.
-                if let Some(record) = record.filter(|it| span.covers(it.user)) {
+                if let Some(record) = record.filter(|record| span.covers(record.user)) {
                     // A kernel may have been given its start to reach another mapping from.
                     let counts = |work: &Operation| {
                         work.kernel.is_none() || !self.state().shadow.has_mappings_beside(span)

@@ -123,7 +123,8 @@ impl Checker {
         &self,
         call: &Call,
         attached: &Attached,
-        (buffer, record): (BufferRef, &Buffer),
+        buffer: BufferRef,
+        record: &Buffer,
         stream: &dyn Stream,
         keeps: bool,
     ) -> bool {
@@ -229,7 +230,7 @@ impl Checker {
 }
 
 /// # Safety
-/// As for [`Stream::fill`].
+/// The span must be devsan's to write when the stream gets to it.
 unsafe fn fill(stream: &dyn Stream, span: Span, pattern: Pattern) -> Result<(), DeviceError> {
     // SAFETY: the caller's promise.
     pattern

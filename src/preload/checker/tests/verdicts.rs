@@ -8,8 +8,8 @@ use super::*;
 
 #[test]
 fn a_free_has_verified_its_buffer_however_many_came_before() {
-    let program = Program::with(Gpu::new(64 << 20), Heap::Main, |it| {
-        it.limits.quarantine = 1 << 20
+    let program = Program::with(Gpu::new(64 << 20), Heap::Main, |config| {
+        config.limits.quarantine = 1 << 20
     });
     for _ in 0..300 {
         let buffer = program.allocate();
@@ -47,8 +47,8 @@ fn a_buffer_is_armed_at_once_while_a_kernel_may_be_running() {
 
 #[test]
 fn a_kernel_whose_event_was_destroyed_is_still_a_suspect() {
-    let program = Program::with(Gpu::new(1 << 20), Heap::Main, |it| {
-        it.check_at = CheckAt::Sync
+    let program = Program::with(Gpu::new(1 << 20), Heap::Main, |config| {
+        config.check_at = CheckAt::Sync
     });
     let (buffer, event) = (program.allocate(), Marker::Event(CONTEXT));
     program.launch(1, "guilty", buffer, |gpu| gpu.write(buffer, SIZE + 1));
@@ -65,7 +65,10 @@ fn a_kernel_whose_event_was_destroyed_is_still_a_suspect() {
     else {
         panic!("no write")
     };
-    let names: Vec<_> = kernels.into_iter().filter_map(|it| it.kernel).collect();
+    let names: Vec<_> = kernels
+        .into_iter()
+        .filter_map(|operation| operation.kernel)
+        .collect();
     assert_eq!(names, ["innocent", "guilty"]);
     assert!(!certain);
 }
@@ -153,7 +156,7 @@ fn damage_is_charged_to_the_scope_that_launched_and_not_to_the_one_that_looked()
     guilty.fill(1, second, SIZE + 1);
     bystander.free(first);
     bystander.free(second);
-    let scopes: Vec<_> = outside.findings().iter().map(|it| it.1).collect();
+    let scopes: Vec<_> = outside.findings().iter().map(|finding| finding.1).collect();
     assert_eq!(scopes, [None, guilty.scope]);
 }
 
@@ -163,7 +166,7 @@ fn an_unmap_that_fails_changes_nothing() {
     for origin in [Origin::Reserved, Origin::Mapped] {
         program
             .checker
-            .adopt(&program.call(), program.device, (origin, FAMILY), span);
+            .adopt(&program.call(), program.device, origin, FAMILY, span);
     }
     let fill = Sides::writing(devsan_shadow::Region::linear(span.start, 8));
     for status in [Status::Invalid, Status::Success] {

@@ -82,12 +82,12 @@ impl Checker {
         self.check_sides(call, sides, Pageable::Staged)
     }
 
-    /// The same for a runtime that touches even pageable host memory only when the work runs.
+    /// Checks a transfer of a runtime that touches even pageable host memory only when the work runs.
     pub fn transfer_in_place(&self, call: &Call, sides: Sides) -> Result<Uses, Refused> {
         self.check_sides(call, sides, Pageable::InPlace)
     }
 
-    /// As that, for a plain copy, for which the arithmetic of rows falls away.
+    /// Checks a plain copy, for which the arithmetic of rows falls away.
     #[inline]
     pub fn copy(&self, call: &Call, to: u64, from: u64, size: u64) -> Result<Uses, Refused> {
         self.check_sides(call, Sides::linear(to, from, size), Pageable::InPlace)
@@ -99,7 +99,7 @@ impl Checker {
         self.check_range(call, span, 1)
     }
 
-    /// The same for a call that works on whole pages, and so may be given the rest of the last one.
+    /// Checks the range of a call that works on whole pages, and so may be given the rest of the last one.
     pub fn pages(&self, call: &Call, span: Span) -> Result<(), Refused> {
         self.check_range(call, span, PAGE)
     }
@@ -122,9 +122,9 @@ impl Checker {
             let check = |&used: &Use| shadow.check_context(used, context_for(used.role));
             let mut finding = work.uses.iter().find_map(check);
             if let Some(Problem::WrongContext { kernel, .. }) =
-                finding.as_mut().map(|it| &mut it.problem)
+                finding.as_mut().map(|finding| &mut finding.problem)
             {
-                *kernel = work.kernel.map(|it| shadow.kernel_name(it.name));
+                *kernel = work.kernel.map(|kernel| shadow.kernel_name(kernel.name));
             }
             finding
         };
@@ -143,10 +143,10 @@ impl Checker {
         self.sink.count(Counter::Copies);
         let mut uses = Uses::new();
         if let Some(to) = to {
-            self.check_side(call, (to, Role::Destination), pageable, &mut uses)?;
+            self.check_side(call, to, Role::Destination, pageable, &mut uses)?;
         }
         if let Some(from) = from {
-            self.check_side(call, (from, Role::Source), pageable, &mut uses)?;
+            self.check_side(call, from, Role::Source, pageable, &mut uses)?;
         }
         if let (Some(to), Some(from)) = (to, from)
             && to.hull().intersection(from.hull()).is_some()
@@ -163,7 +163,8 @@ impl Checker {
     fn check_side(
         &self,
         call: &Call,
-        (region, role): (Region, Role),
+        region: Region,
+        role: Role,
         pageable: Pageable,
         uses: &mut Uses,
     ) -> Result<(), Refused> {

@@ -60,15 +60,15 @@ impl Graph {
         if !self
             .disabled
             .iter()
-            .all(|it| self.positions.contains_key(it))
+            .all(|handle| self.positions.contains_key(handle))
         {
             return vec![Command::Unknown];
         }
         let enabled = self
             .nodes
             .iter()
-            .filter(|it| !self.disabled.contains(&it.handle));
-        enabled.flat_map(|it| it.commands.clone()).collect()
+            .filter(|node| !self.disabled.contains(&node.handle));
+        enabled.flat_map(|node| node.commands.clone()).collect()
     }
 
     fn lose_track(&mut self) {
@@ -92,25 +92,25 @@ impl Checker {
     pub fn admit_node(&self, call: &Call, Sides { to, from }: Sides) -> Result<(), Refused> {
         let may_hide = |side: &Region| {
             self.lookup(side.start)
-                .is_some_and(|it| it.origin != Origin::Reserved)
+                .is_some_and(|known| known.origin != Origin::Reserved)
         };
         // Each side alone: a node may be made with one placeholder on both.
         let [to, from] = [to.map(Sides::writing), from.map(Sides::reading)];
         let mut sides = to
             .into_iter()
             .chain(from)
-            .filter(|it| it.to.or(it.from).as_ref().is_some_and(may_hide));
+            .filter(|sides| sides.to.or(sides.from).as_ref().is_some_and(may_hide));
         sides.try_for_each(|side| self.transfer(call, side).map(drop))
     }
 
     /// `graph` has been instantiated with these nodes, or updated to them.
     pub fn define_graph(&self, call: &Call, graph: Id, nodes: Vec<Node>) {
-        let commands = nodes.iter().flat_map(|it| &it.commands);
+        let commands = nodes.iter().flat_map(|node| &node.commands);
         let ties: Vec<_> = commands
-            .filter_map(|it| self.tie(it, call.site()))
+            .filter_map(|command| self.tie(command, call.site()))
             .collect();
         let mut new = Graph {
-            positions: nodes.iter().map(|it| it.handle).zip(0..).collect(),
+            positions: nodes.iter().map(|node| node.handle).zip(0..).collect(),
             nodes,
             disabled: HashSet::new(),
             changed: call.site(),
@@ -123,7 +123,7 @@ impl Checker {
             if old
                 .disabled
                 .iter()
-                .any(|it| old.positions.get(it) != new.positions.get(it))
+                .any(|handle| old.positions.get(handle) != new.positions.get(handle))
             {
                 new.lose_track();
             }
@@ -159,11 +159,11 @@ impl Checker {
                     let words = words(&arguments[usize::from(param.index)]);
                     words.map(|address| (address, param.role()))
                 });
-                let certain = words.filter(|it| it.1.is_certain());
+                let certain = words.filter(|word| word.1.is_certain());
                 let Signature { name, anywhere, .. } = **signature;
                 (
                     Some(Kernel { name, anywhere }),
-                    certain.filter_map(|it| used(it.0, it.1)).collect(),
+                    certain.filter_map(|word| used(word.0, word.1)).collect(),
                 )
             }
             Command::Record(_) | Command::Unknown => return None,

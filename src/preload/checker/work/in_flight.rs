@@ -25,14 +25,14 @@ impl Checker {
         if unfinished.is_empty() {
             return false;
         }
-        let is_in_flight = self.report_unfinished(call, (buffer, record), unfinished);
+        let is_in_flight = self.report_unfinished(call, buffer, record, unfinished);
         if !is_in_flight {
             self.state().shadow.mark_complete(buffer);
         }
         is_in_flight
     }
 
-    /// The same for a free in `stream`, which is in time for all the work that the stream waits for.
+    /// Reports a free in `stream` if work may use the buffer that the stream does not wait for.
     pub(in crate::checker) fn report_if_unordered(
         &self,
         call: &Call,
@@ -42,18 +42,19 @@ impl Checker {
     ) -> bool {
         let (lane, common) = (stream.lane(), stream.common_lane());
         let unordered = self.state().shadow.unordered(buffer, lane, common);
-        self.report_unfinished(call, (buffer, record), unordered)
+        self.report_unfinished(call, buffer, record, unordered)
     }
 
     fn report_unfinished(
         &self,
         call: &Call,
-        (buffer, record): (BufferRef, &Buffer),
+        buffer: BufferRef,
+        record: &Buffer,
         mut unfinished: Vec<Unfinished>,
     ) -> bool {
         unfinished.retain(|work| {
             self.place_of(work.device)
-                .is_some_and(|it| self.is_trusted(it))
+                .is_some_and(|place| self.is_trusted(place))
         });
         let confirmed = unfinished
             .iter()
@@ -89,8 +90,9 @@ impl Checker {
 
     /// Whether the runtime proves that `work`, which uses `buffer`, is unfinished.
     fn is_confirmed(&self, buffer: BufferRef, work: &Unfinished) -> bool {
-        let is_ahead =
-            |&&proof: &&Marker| self.ask(work.device, |it| it.is_surely_ahead(proof)) == Some(true);
+        let is_ahead = |&&proof: &&Marker| {
+            self.ask(work.device, |device| device.is_surely_ahead(proof)) == Some(true)
+        };
         let Some(proof) = work.proofs.iter().find(is_ahead) else {
             return false;
         };
@@ -101,6 +103,6 @@ impl Checker {
         }
         // Another thread may have given the lane more work meanwhile, which would explain the answer.
         let now = self.state().shadow.unfinished(buffer);
-        now.iter().any(|it| it.proofs.contains(proof))
+        now.iter().any(|other| other.proofs.contains(proof))
     }
 }

@@ -44,7 +44,7 @@ impl Param {
 #[inline]
 pub(in crate::checker) fn words(argument: &[u8]) -> impl Iterator<Item = u64> {
     let (words, _) = argument.as_chunks::<WORD>();
-    words.iter().map(|&it| u64::from_ne_bytes(it))
+    words.iter().map(|&word| u64::from_ne_bytes(word))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Checker {
     pub fn signature(&self, name: &str, mut params: Vec<Param>, anywhere: bool) -> Signature {
         params.retain(|param| param.size >= WORD);
         let array = clients::array_of_pointers(name);
-        for param in params.iter_mut().filter(|it| Some(it.index) == array) {
+        for param in params.iter_mut().filter(|param| Some(param.index) == array) {
             param.kind = ParamKind::Pointer;
         }
         let name = self.state().shadow.kernel(name);
@@ -92,7 +92,7 @@ impl Checker {
         let (bounds, mut uses) = (self.index.bounds(), Uses::new());
         for param in &signature.params {
             let role = param.role();
-            for address in words(read(param)).filter(|it| bounds.contains(it)) {
+            for address in words(read(param)).filter(|word| bounds.contains(word)) {
                 let used = match self.index.locate(Span::new(address, 1)) {
                     Located::Inside(buffer) if self.index.starts_at(buffer, address) => {
                         Some(Use { buffer, role })
@@ -105,7 +105,7 @@ impl Checker {
                     Located::Unsure => self.check_argument(call, name, role, address),
                 };
                 let is_repeat = |used: &Use| role == Role::Indirect && uses.last() == Some(used);
-                let used = used.filter(|it| !is_repeat(it));
+                let used = used.filter(|usage| !is_repeat(usage));
                 if let Some(used) = used {
                     uses.push(used);
                 }
@@ -130,7 +130,7 @@ impl Checker {
             .shadow
             .get(buffer)
             .filter(|_| state.shadow.is_poisoned_in_part(buffer));
-        let attached = record.and_then(|it| state.devices.get(&it.device).cloned());
+        let attached = record.and_then(|record| state.devices.get(&record.device).cloned());
         drop(state);
         let Some(attached) = attached else { return };
         self.poll_blocks(&[buffer], None);
@@ -158,8 +158,8 @@ impl Checker {
         let checked = self.state().shadow.check_argument(address, role);
         let finding = match checked {
             Ok(used) => {
-                let suspect = used.filter(|it| self.state().shadow.is_suspect(it));
-                suspect.inspect(|it| self.poison_whole(it.buffer));
+                let suspect = used.filter(|usage| self.state().shadow.is_suspect(usage));
+                suspect.inspect(|usage| self.poison_whole(usage.buffer));
                 return used;
             }
             Err(finding) if self.has_new_owner(&finding, true) => return None,

@@ -45,18 +45,18 @@ impl Submission<'_> {
     #[inline]
     pub fn accepted(self, call: &Call, lane: Lane) {
         let checker = self.checker;
-        if self.note(call, (lane.device, Some(lane))) {
+        if self.note(call, lane.device, Some(lane)) {
             checker.await_launch(call, lane);
         }
     }
 
     /// Returns whether there is a launch among them to wait for.
     #[inline]
-    fn note(mut self, call: &Call, target: (DeviceId, Option<Lane>)) -> bool {
+    fn note(mut self, call: &Call, device: DeviceId, lane: Option<Lane>) -> bool {
         let (checker, scope) = (self.checker, call.scope());
         let awaits = checker.check_at == CheckAt::Launch && self.steps.iter().any(Step::is_launch);
         let mut state = checker.state();
-        checker.note_steps(&mut state, target, self.steps.drain(..), scope);
+        checker.note_steps(&mut state, device, lane, self.steps.drain(..), scope);
         if std::mem::take(&mut self.is_under_way) {
             state.shadow.end_launch();
         }
@@ -124,23 +124,24 @@ impl Checker {
             state
                 .devices
                 .get(&lane.device)
-                .is_some_and(|it| it.place.gpu.0 == runtime)
+                .is_some_and(|attached| attached.place.gpu.0 == runtime)
         });
         for lane in lanes {
             self.note_step(state, lane, step.clone(), scope);
         }
     }
 
-    /// The same as [`submit`](Self::submit) where another thread, or a fault, may tell of the steps before `real` returns. So
-    /// they are noted first. With no lane, nothing but their markers orders them.
+    /// [Submits](Self::submit) steps that another thread, or a fault, may tell of before `real` returns.
+    /// So they are noted first. With no lane, nothing but their markers orders them.
     pub fn submit_early<T>(
         &self,
         call: &Call,
-        (device, lane): (DeviceId, Option<Lane>),
+        device: DeviceId,
+        lane: Option<Lane>,
         steps: Steps,
         real: impl FnOnce() -> T,
     ) -> T {
-        let awaits = self.prepare(steps).note(call, (device, lane));
+        let awaits = self.prepare(steps).note(call, device, lane);
         let result = real();
         if let Some(lane) = lane.filter(|_| awaits) {
             self.await_launch(call, lane);
@@ -156,18 +157,19 @@ impl Checker {
         step: Step,
         scope: Option<ScopeId>,
     ) {
-        self.note_steps(state, (lane.device, Some(lane)), [step], scope);
+        self.note_steps(state, lane.device, Some(lane), [step], scope);
     }
 
     #[inline]
     fn note_steps(
         &self,
         state: &mut State,
-        target: (DeviceId, Option<Lane>),
+        device: DeviceId,
+        lane: Option<Lane>,
         steps: impl IntoIterator<Item = Step>,
         scope: Option<ScopeId>,
     ) {
-        state.shadow.submit(target, steps, scope);
+        state.shadow.submit(device, lane, steps, scope);
         self.publish_time(state);
     }
 
@@ -218,7 +220,7 @@ impl Checker {
         self.state().shadow.record(list, steps);
     }
 
-    /// The same for one copy or fill.
+    /// Adds one copy or fill to a recording.
     #[inline(never)]
     pub fn record_transfer(&self, call: &Call, list: Id, uses: Uses) {
         let site = call.site();
@@ -254,7 +256,9 @@ impl Checker {
                 .for_each(|finding| shadow.note_misuse(finding.address));
             (findings, shadow.suspects_in(list))
         };
-        suspects.into_iter().for_each(|it| self.poison_whole(it));
+        suspects
+            .into_iter()
+            .for_each(|buffer| self.poison_whole(buffer));
         self.reject_replay(call, findings)
     }
 

@@ -18,7 +18,7 @@ impl Checker {
         self.waited_since(call, marker, call.began);
     }
 
-    /// The same for a wait that began at another time than its call.
+    /// Notes a wait that began at another time than its call.
     pub fn waited_since(&self, call: &Call, marker: Marker, began: Time) {
         self.retire(call, |shadow, retired| {
             shadow.reached(marker, began, retired)
@@ -41,7 +41,7 @@ impl Checker {
             let shadow = &mut self.state().shadow;
             let buffer = shadow
                 .block_at(address)
-                .filter(|&it| shadow[it].phase().is_live());
+                .filter(|&buffer| shadow[buffer].phase().is_live());
             buffer.map(|buffer| shadow.users(buffer))
         };
         users.iter().flatten().all(|user| self.wait_for(call, user))
@@ -115,7 +115,7 @@ impl Checker {
             state.timelines.due_after_wait(&lanes),
         );
         let kernels: Option<Arc<[Work]>> = kernels
-            .filter(|it| incomplete || !it.is_empty())
+            .filter(|kernels| incomplete || !kernels.is_empty())
             .map(Arc::from);
         state.retired_kernels.extend(kernels.clone());
         drop(state);
@@ -138,13 +138,13 @@ impl Checker {
         let anywhere = incomplete
             || kernels
                 .iter()
-                .any(|it| it.kernel.is_some_and(|it| it.anywhere));
+                .any(|work| work.kernel.is_some_and(|kernel| kernel.anywhere));
         let mut buffers: Vec<_> = if anywhere {
             let shadow = &self.state().shadow;
             shadow
                 .own(None)
                 .into_iter()
-                .filter(|&it| shadow[it].phase().is_live())
+                .filter(|&buffer| shadow[buffer].phase().is_live())
                 .collect()
         } else {
             kernels

@@ -162,18 +162,20 @@ pub unsafe fn resizing(start: u64, from: Return) -> Option<Resizing> {
 #[inline]
 pub unsafe fn resized(old: Option<Resizing>, new: Span, from: Return) {
     let has_failed = new.start == 0 && new.len > 0;
-    if let Some((block, (offset, word))) = old.and_then(|it| Some((it.block, it.covered?))) {
+    if let Some((block, (offset, word))) = old.and_then(|old| Some((old.block, old.covered?))) {
         let now = if has_failed { block.span } else { new };
         let len = now.len.saturating_sub(offset).min(8) as usize;
         // SAFETY: these bytes are in the block, which the program has yet to see again.
         unsafe { ((now.start + offset) as *mut u8).copy_from(word.to_ne_bytes().as_ptr(), len) };
     }
-    let old = old.map(|it| it.block);
+    let old = old.map(|old| old.block);
     if has_failed {
         return old.into_iter().for_each(insert);
     }
-    let tracked = old.filter(|it| it.is_tracked).map(|it| it.span.start);
-    if let Some(start) = tracked.filter(|&it| it != new.start) {
+    let tracked = old
+        .filter(|block| block.is_tracked)
+        .map(|block| block.span.start);
+    if let Some(start) = tracked.filter(|&start| start != new.start) {
         is_in_flight(start, Function::Realloc, from);
     }
     if new.start != 0 && IS_WATCHED.load(Relaxed) {
@@ -191,7 +193,7 @@ pub unsafe fn resized(old: Option<Resizing>, new: Span, from: Return) {
 
 /// The allocator has told the program that it may use all of `span`.
 pub fn measured(span: Span) {
-    if let Some(entry) = (BLOCKS.entry(span.start)).filter(|it| it.block.span != span) {
+    if let Some(entry) = (BLOCKS.entry(span.start)).filter(|entry| entry.block.span != span) {
         let block = entry.block;
         entry.erase();
         insert(HeapBlock { span, ..block });
@@ -284,6 +286,11 @@ impl HostHeap for ProgramHeap {
             return None;
         }
         let marking = roots::search(&BLOCKS, buffers, readable);
-        Some(buffers.iter().map(|&it| marking.has_reached(it)).collect())
+        Some(
+            buffers
+                .iter()
+                .map(|&buffer| marking.has_reached(buffer))
+                .collect(),
+        )
     }
 }

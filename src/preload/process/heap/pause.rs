@@ -83,7 +83,7 @@ impl Pause {
             backoff.pause();
         }
         let [registers @ .., stack_pointer, fake_stack] =
-            ANSWER.each_ref().map(|it| it.load(Relaxed));
+            ANSWER.each_ref().map(|register| register.load(Relaxed));
         Some(Stopped {
             registers,
             stack_pointer,
@@ -115,7 +115,7 @@ extern "C" fn handle(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
         let (ended, registers) = (ENDED.load(Relaxed), &context.uc_mcontext.gregs);
         let values = registers[..=GENERAL_REGISTERS]
             .iter()
-            .map(|it| it.cast_unsigned());
+            .map(|register| register.cast_unsigned());
         for (slot, value) in ANSWER.iter().zip(values.chain([sanitizers::fake_stack()])) {
             slot.store(value, Relaxed);
         }

@@ -35,7 +35,7 @@ impl Roots {
             false => descriptor.and_then(|end| Some(between(maps.at(end)?.span.start, end))),
         };
         let from_top = |stack: Span| {
-            let top = top.filter(|&it| stack.contains(it))?;
+            let top = top.filter(|&top| stack.contains(top))?;
             Some(between(top, stack.end() as u64))
         };
         let mut spans = descriptor.map(variables_of).unwrap_or_default();
@@ -66,8 +66,8 @@ impl Roots {
             // GCC points to the end of a frame.
             let frames = words
                 .into_iter()
-                .flat_map(|it| [it, it.wrapping_sub(1)])
-                .filter_map(|it| sanitizers::fake_frame(fake_stack, it));
+                .flat_map(|word| [word, word.wrapping_sub(1)])
+                .filter_map(|word| sanitizers::fake_frame(fake_stack, word));
             self.spans.extend(frames);
         }
         self
@@ -78,7 +78,8 @@ impl Roots {
 /// full of what earlier calls left there.
 pub(super) fn own() -> Roots {
     let is_programs = |address: usize| {
-        module_at(address).is_none_or(|it| !it.is_devsan() && it.file_name() != "libc.so.6")
+        module_at(address)
+            .is_none_or(|module| !module.is_devsan() && module.file_name() != "libc.so.6")
     };
     let (top, values) = registers::of_innermost(is_programs).unzip();
     let roots = Roots::of(
@@ -96,14 +97,19 @@ pub(super) fn own() -> Roots {
 /// The kernel's numbers for the other threads.
 pub(super) fn others() -> Vec<u32> {
     let tasks = fs::read_dir("/proc/self/task").into_iter().flatten();
-    let numbers = tasks.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-    numbers.filter(|&it| it != sys::thread_id()).collect()
+    let numbers = tasks.filter_map(|task| task.ok()?.file_name().to_str()?.parse().ok());
+    numbers
+        .filter(|&thread| thread != sys::thread_id())
+        .collect()
 }
 
 /// Visits those that are in a system call, without disturbing them. Some of their registers are missing.
 pub(super) fn each_asleep(threads: &[u32], visit: impl FnMut(Roots)) {
     let maps = Maps::read();
-    (threads.iter().filter_map(|&it| in_system_call(it, &maps))).for_each(visit);
+    (threads
+        .iter()
+        .filter_map(|&thread| in_system_call(thread, &maps)))
+    .for_each(visit);
 }
 
 /// Returns whether every thread that is still there has told its registers, or some of them.
@@ -118,7 +124,7 @@ pub(super) fn each_stopped(
         while let Some(is_listening) = is_listening(thread) {
             let asked = untried
                 .take_if(|_| is_listening)
-                .and_then(|it| ask(it, thread, &maps));
+                .and_then(|pause| ask(pause, thread, &maps));
             if let Some(roots) = asked.or_else(|| in_system_call(thread, &maps)) {
                 visit(roots);
                 break;
@@ -140,7 +146,7 @@ fn is_listening(thread: u32) -> Option<bool> {
     let field = |name| {
         status
             .lines()
-            .find_map(|it| Some(it.strip_prefix(name)?.trim()))
+            .find_map(|line| Some(line.strip_prefix(name)?.trim()))
     };
     let blocked = field("SigBlk:").and_then(hex).unwrap_or(0);
     (!field("State:")?.starts_with(['Z', 'X'])).then_some(blocked >> (SIGNAL - 1) & 1 == 0)
@@ -192,7 +198,7 @@ fn variables_of(thread_pointer: u64) -> Vec<Span> {
     // SAFETY: the handle is a pseudo-handle, and the symbols have had these types since they came.
     let (descriptor, whole) = unsafe {
         let find = |name| library::find(libc::RTLD_DEFAULT, name);
-        let descriptor = find(c"_thread_db_sizeof_pthread").map(|it| it.cast::<u32>().read());
+        let descriptor = find(c"_thread_db_sizeof_pthread").map(|size| size.cast::<u32>().read());
         let mut whole = 0;
         if let Some(ask) = find(c"_dl_get_tls_static_info") {
             mem::transmute::<library::Address, extern "C" fn(&mut u64, &mut u64)>(ask)(

@@ -136,7 +136,7 @@ impl Return {
 
     #[inline(always)]
     pub(super) fn who(self) -> Who {
-        if (LOADER.get()).is_some_and(|it| it.contains(&(self.address() as usize))) {
+        if (LOADER.get()).is_some_and(|loader| loader.contains(&(self.address() as usize))) {
             Who::Loader
         } else if reentry::can_call_drivers() {
             Who::Program
@@ -150,7 +150,7 @@ impl Return {
         &FORWARDERS[(hash(self.address()) >> 56) as usize]
     }
 
-    /// The same for the caller's caller, if the caller only passes calls on.
+    /// The frame of the caller's caller, if the caller only passes calls on.
     #[inline(always)]
     fn forwarded(self) -> Self {
         let known = self.forwarder().load(Relaxed);
@@ -182,7 +182,8 @@ impl Return {
         let capture = || {
             let (module, frame_size) =
                 sys::with_large_stack(|| stack::frame_of(self.address() as usize))?;
-            let is_of = |stem: &str| module.is_some_and(|it| it.file_name().starts_with(stem));
+            let is_of =
+                |stem: &str| module.is_some_and(|module| module.file_name().starts_with(stem));
             if let Some(frame_size) = frame_size
                 && is_first
                 && ["libc.so", "libstdc++", "libc++"].into_iter().any(is_of)
@@ -235,7 +236,7 @@ pub(super) fn module(trace: Trace) -> Option<&'static Module> {
         _ => {
             let frames = stack::get(site(trace).stack)?.frames.iter();
             let mut modules = frames.filter_map(|frame| frame.module);
-            modules.find(|it| !it.file_name().starts_with("libstdc++"))
+            modules.find(|module| !module.file_name().starts_with("libstdc++"))
         }
     }
 }

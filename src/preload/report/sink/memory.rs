@@ -56,7 +56,9 @@ impl Profiler {
     }
 
     fn profile(&mut self, devices: Vec<(String, Statement)>) -> Profile {
-        let devices = devices.into_iter().map(|(name, it)| self.device(name, it));
+        let devices = devices
+            .into_iter()
+            .map(|(name, statement)| self.device(name, statement));
         Profile {
             devices: devices.collect(),
             frames: self.frames.clone(),
@@ -98,7 +100,9 @@ impl Profiler {
             peak: stored(statement.peak),
             peak_time: statement.peak_time,
             earlier_time: statement.earlier_time,
-            timeline: timeline.map(|it| [it.time, it.most, it.last]).collect(),
+            timeline: timeline
+                .map(|point| [point.time, point.most, point.last])
+                .collect(),
             sites,
         }
     }
@@ -135,15 +139,15 @@ fn frames(id: StackId) -> Vec<Frame> {
 /// Leaves the smaller sites, but for those that have no bytes by any figure.
 fn take_largest<K: Ord>(sites: &mut Vec<(K, memory::Site)>) -> Vec<(K, memory::Site)> {
     let figures: [fn(&memory::Site) -> u64; 3] = [
-        |it| it.at_peak.bytes,
-        |it| it.held.bytes,
-        |it| it.growth.bytes,
+        |site| site.at_peak.bytes,
+        |site| site.held.bytes,
+        |site| site.growth.bytes,
     ];
-    sites.retain(|it| figures.iter().any(|figure| figure(&it.1) > 0));
+    sites.retain(|site| figures.iter().any(|figure| figure(&site.1) > 0));
     let mut largest = Vec::new();
     for figure in figures {
         sites.sort_unstable_by(|a, b| (figure(&b.1), &a.0).cmp(&(figure(&a.1), &b.0)));
-        let count = sites.partition_point(|it| figure(&it.1) > 0);
+        let count = sites.partition_point(|site| figure(&site.1) > 0);
         largest.extend(sites.drain(..count.min(MOST_SITES)));
     }
     largest

@@ -41,18 +41,18 @@ fn sections(runtime: &Runtime) -> BTreeMap<&'static str, &'static str> {
 fn hooks(runtime: &Runtime) -> impl Iterator<Item = (&'static str, &'static [usize])> {
     let all = ALL
         .iter()
-        .flat_map(|it| it.hooks())
+        .flat_map(|runtime| runtime.hooks())
         .chain(ze::hooks_by_name());
     all.map(|hook| (hook.symbol.name, hook.sizes))
-        .filter(|it| it.0.starts_with(runtime.prefix))
+        .filter(|hook| hook.0.starts_with(runtime.prefix))
 }
 
-/// The same for the functions that devsan only calls.
+/// The names and sizes of the functions that devsan only calls.
 fn imports(runtime: &Runtime) -> Vec<(String, Vec<usize>)> {
     let folder = ["ze", "hsa", "hip", "cuda"][runtime.api as usize];
     let files = fs::read_dir(format!("{}/runtime/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let source: String = files
-        .map(|it| fs::read_to_string(it.unwrap().path()).unwrap())
+        .map(|file| fs::read_to_string(file.unwrap().path()).unwrap())
         .collect();
     let declaration = Regex::new(r"\bfn (\w+)\(([^{}=]*?)\) -> ([^{}=;]+);").unwrap();
     let size_of = |name: &str| match name.trim() {
@@ -63,7 +63,7 @@ fn imports(runtime: &Runtime) -> Vec<(String, Vec<usize>)> {
     let import = |found: regex_lite::Captures| {
         let parameters = found[2]
             .split(',')
-            .filter_map(|it| Some(it.split_once(": ")?.1));
+            .filter_map(|parameter| Some(parameter.split_once(": ")?.1));
         (
             found[1].to_owned(),
             [&found[3]]
@@ -100,13 +100,13 @@ fn is_loaders(runtime: &Runtime, name: &str) -> bool {
 fn what_a_census_calls_checked_is_what_has_a_hook() {
     for runtime in ALL {
         let hooked = hooks(runtime)
-            .map(|it| it.0)
+            .map(|hook| hook.0)
             .filter(|name| !is_loaders(runtime, name));
         let checked = sections(runtime)
             .into_iter()
-            .filter(|it| it.1 == "[checked]");
+            .filter(|entry| entry.1 == "[checked]");
         let [hooked, checked]: [BTreeSet<_>; 2] =
-            [hooked.collect(), checked.map(|it| it.0).collect()];
+            [hooked.collect(), checked.map(|entry| entry.0).collect()];
         let differing: Vec<_> = hooked.symmetric_difference(&checked).collect();
         assert!(differing.is_empty(), "{differing:?}");
     }

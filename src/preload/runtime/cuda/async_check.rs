@@ -9,7 +9,7 @@ use crate::checker::{DeviceError, Reader, ResultBuffer};
 /// Enough for the bytes that a report shows, wherever in a word they start.
 const SAMPLE_WORDS: usize = Damage::BYTES_KEPT / 4 + 1;
 
-/// As `sweep.ptx` reads and writes it.
+/// One comparison, in the layout that `sweep.ptx` reads and writes.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 struct Probe {

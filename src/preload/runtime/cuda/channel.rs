@@ -40,7 +40,7 @@ enum Action {
     Copy = 2,
 }
 
-/// As `sweep.ptx` reads it.
+/// One piece of work, in the layout that `sweep.ptx` reads.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Job {
@@ -192,17 +192,17 @@ impl Session<'_> {
                 &raw mut (*self.mailbox).damaged,
             )
         };
-        // SAFETY: this session has the mailbox to itself, and no kernel is using the mailbox. Likewise below.
+        // SAFETY: this session has the mailbox to itself, and no kernel is using the mailbox.
         unsafe { damaged.write_volatile(0) };
         loop {
             let mut count = 0;
             for job in jobs.by_ref().take(JOBS) {
-                // SAFETY: as above, and `count` is below `JOBS`.
+                // SAFETY: this session has the mailbox to itself, and no kernel is running, and `count` is below `JOBS`.
                 unsafe { table.add(count).write(job) };
                 count += 1;
             }
             if count == 0 {
-                // SAFETY: as above.
+                // SAFETY: this session has the mailbox to itself, and no kernel is running.
                 return Ok(unsafe { damaged.read_volatile() } == 0);
             }
             self.launch(table, count, damaged)?;

@@ -145,7 +145,7 @@ impl Dumps {
             let _ = set(
                 COREDUMP_FILE,
                 self.usual_path
-                    .split_inclusive(|&it| it == 0)
+                    .split_inclusive(|&byte| byte == 0)
                     .next()
                     .unwrap_or_default(),
             );
@@ -153,7 +153,7 @@ impl Dumps {
     }
 
     fn len(&self) -> u64 {
-        self.file.metadata().map_or(0, |it| it.len())
+        self.file.metadata().map_or(0, |metadata| metadata.len())
     }
 
     /// Takes a new dump out of the file, if there is one, once the driver has owned up to it.
@@ -172,13 +172,15 @@ impl Dumps {
             let exception = read
                 .ok()
                 .and_then(|()| with_large_stack(|| dump_tables::exception(&dump)));
-            latest.usual_error = exception.as_ref().and_then(|it| match it.kind {
-                Some(dump_tables::ASSERTION) => Some(ERROR_ASSERT),
-                Some(_) => None,
-                // A trap is no exception, and its kernel runs on into some other error.
-                None => Some(ERROR_LAUNCH_FAILED),
-            });
-            latest.culprit = exception.and_then(|it| it.culprit);
+            latest.usual_error = exception
+                .as_ref()
+                .and_then(|exception| match exception.kind {
+                    Some(dump_tables::ASSERTION) => Some(ERROR_ASSERT),
+                    Some(_) => None,
+                    // A trap is no exception, and its kernel runs on into some other error.
+                    None => Some(ERROR_LAUNCH_FAILED),
+                });
+            latest.culprit = exception.and_then(|exception| exception.culprit);
         }
         latest
     }
@@ -210,17 +212,18 @@ fn await_death(known: &[DeviceId]) -> Option<DeviceId> {
 #[inline]
 pub fn awaited(status: Status, ask_again: impl FnOnce() -> Status) -> Status {
     // In this order, as another thread sets the flag before it empties the file.
-    let has_dumped = |it: &&Dumps| status.is_ok() && (it.len() > 0 || HAS_DUMPED.load(SeqCst));
+    let has_dumped =
+        |dumps: &&Dumps| status.is_ok() && (dumps.len() > 0 || HAS_DUMPED.load(SeqCst));
     let Some(dumps) = ours().filter(has_dumped) else {
         return status;
     };
     drop(dumps.latest());
     Some(Status::apart_from_captures(ask_again))
-        .filter(|it| it.is_fatal())
+        .filter(|again| again.is_fatal())
         .unwrap_or(status)
 }
 
-/// The same for a wait for a stream, or with the legacy stream for its whole context.
+/// Gives the [true status](awaited) of a wait for a stream, or with the legacy stream for its whole context.
 #[inline]
 pub fn awaited_stream(status: Status, stream: Handle) -> Status {
     // SAFETY: the stream has just been waited for.

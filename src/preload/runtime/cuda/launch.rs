@@ -30,24 +30,24 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, x: u32, y: u32, z: u32,
         shared_bytes: u32, stream: Handle, each: Each,
     ) -> Status =
-        // SAFETY: as above.
+        // SAFETY: the arguments are the program's own for this launch.
         |call, pass, _| unsafe { launch(call, stream, (function, each, In::NULL), pass) };
 
     fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(
         config: In<LaunchConfig>, function: Handle, each: Each, extra: Extra,
     ) -> Status = |call, pass, _| {
         let Some(config) = config.get() else { return pass() };
-        // SAFETY: as above.
+        // SAFETY: the arguments are the program's own for this launch.
         unsafe { launch(call, config.stream, (function, each, extra), pass) }
     };
 
     fn cuLaunchCooperativeKernelMultiDevice(launches: In<DeviceLaunch>, count: u32, flags: u32) -> Status =
     |call, pass, _| {
         // SAFETY: the driver reads `count` of them, and each has its own arguments.
-        let step = |it: &DeviceLaunch| unsafe { arguments::launch(call, &signature(it.function), In::from_raw(it.arguments.cast()), In::NULL) };
+        let step = |launch: &DeviceLaunch| unsafe { arguments::launch(call, &signature(launch.function), In::from_raw(launch.arguments.cast()), In::NULL) };
         // Each kernel also waits for the streams of the others.
-        let prepare = |it: &DeviceLaunch| (Stream::named(call, it.stream), checker().prepare(smallvec![Step::Hold, step(it), Step::Notify]));
-        // SAFETY: as above.
+        let prepare = |launch: &DeviceLaunch| (Stream::named(call, launch.stream), checker().prepare(smallvec![Step::Hold, step(launch), Step::Notify]));
+        // SAFETY: the arguments are the program's own for this launch.
         let prepared: Vec<_> = unsafe { launches.array(count) }.iter().map(prepare).collect();
         pass().on_success(|| for (stream, submission) in prepared {
             if let Some(lane) = stream.lane() {
@@ -89,7 +89,7 @@ unsafe fn launch(
     // SAFETY: the caller's promise.
     let step = unsafe { arguments::launch(call, &signature(function), each, extra) };
     // A first launch loads the kernel, and may grow the memory for local variables.
-    let lane = stream.context().map(|it| stream.lane_in(&it));
+    let lane = stream.context().map(|context| stream.lane_in(&context));
     let real = || checker().with_memory(real);
     watched(call, checker().submit(call, lane, smallvec![step], real))
 }

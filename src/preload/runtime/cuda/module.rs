@@ -19,7 +19,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         start: Out<Pointer>, size: Out<u64>, module: Handle, name: Pointer,
     ) -> Status = |call, pass, _| pass().on_success(|| {
         if let (Some(start), Some(size), Some(context)) = (start.get(), size.get(), Context::current()) {
-            checker().adopt_global(call, context.device, (ANY_MODULE, FAMILY), Span::new(start, size));
+            checker().adopt_global(call, context.device, ANY_MODULE, FAMILY, Span::new(start, size));
         }
     });
 

@@ -17,7 +17,7 @@ const IMPORTED: Family = Family(&"cuIpcCloseMemHandle");
 hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuMemHostRegister | cuMemHostRegister_v2(start: Pointer, size: u64, flags: u32) -> Status = |call, pass, _| {
         pass().on_success(|| if let Some(context) = Context::current() {
-            checker().adopt(call, context.device, (Origin::Registered, REGISTERED), Span::new(start, size));
+            checker().adopt(call, context.device, Origin::Registered, REGISTERED, Span::new(start, size));
         })
     };
     fn cuMemHostUnregister(start: Pointer) -> Status = |_, pass, _| {
@@ -45,6 +45,6 @@ fn import(call: &Call, handle: &IpcHandle, out: Out<Pointer>) -> Option<()> {
     let (base, device) = (out.value(), Context::current()?.device);
     let layout = Layout::of(&handle.0)
         .or_else(|| Some(Layout::unpadded(query::allocation_at(base)?.len)))?;
-    out.set(base + checker().import(call, (device, IMPORTED), base, layout));
+    out.set(base + checker().import(call, device, IMPORTED, base, layout));
     Some(())
 }

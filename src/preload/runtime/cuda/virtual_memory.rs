@@ -26,5 +26,5 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 
 /// Virtual memory needs no context, and one reservation may hold memory of any GPU.
 fn adopt(call: &Call, origin: Origin, span: Span) {
-    checker().adopt(call, Gpu::attach_itself(0), (origin, FAMILY), span);
+    checker().adopt(call, Gpu::attach_itself(0), origin, FAMILY, span);
 }

@@ -51,9 +51,9 @@ unsafe fn reader<'call>(each: Each<'call>, extra: Extra<'call>) -> impl Fn(&Para
     let block = unsafe { packed(extra) };
     move |param| {
         let index = usize::from(param.index);
-        // SAFETY: as above.
+        // SAFETY: the caller's promise covers this parameter.
         match unsafe { each.array(index + 1) }.get(index) {
-            // SAFETY: as above.
+            // SAFETY: the caller's promise covers this parameter.
             Some(argument) => unsafe { argument.array(param.size) },
             None => (block.get(param.offset..param.offset + param.size)).unwrap_or_default(),
         }

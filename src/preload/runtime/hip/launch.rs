@@ -34,34 +34,34 @@ hooks! { pub static HOOKS in HIP, exported = true;
         stub: Pointer, grid: Dim3, block: Dim3, each: Each, shared: u64, stream: Handle,
         start: Handle, stop: Handle, flags: u32,
     ) -> Status =
-        // SAFETY: as above.
+        // SAFETY: the arguments are the program's own for this launch.
         |call, pass, _| launch(call, stream, [start, stop], || unsafe { compiled_in(call, stub, each) }, pass);
     fn hipLaunchKernelExC(config: In<recent::LaunchConfig>, stub: Pointer, each: Each) -> Status =
         |call, pass, _| match config.get() {
-            // SAFETY: as above.
+            // SAFETY: the arguments are the program's own for this launch.
             Some(config) => launch(call, config.stream, UNTIMED, || unsafe { compiled_in(call, stub, each) }, pass),
             None => pass(),
         };
     fn hipLaunchCooperativeKernelMultiDevice | hipExtLaunchMultiKernelMultiDevice(
         list: In<StubLaunch>, count: i32, flags: u32,
     ) -> Status =
-        // SAFETY: as above, for so many launches.
-        |call, pass, _| enqueue_each(call, unsafe { launches(list, count.into()) }.iter().map(|it| {
-            // SAFETY: as above.
-            (it.stream, unsafe { compiled_in(call, it.stub, In::from_raw(it.arguments as *const _)) })
+        // SAFETY: the arguments are the program's own for this launch.
+        |call, pass, _| enqueue_each(call, unsafe { launches(list, count.into()) }.iter().map(|each| {
+            // SAFETY: the arguments are the program's own for this launch.
+            (each.stream, unsafe { compiled_in(call, each.stub, In::from_raw(each.arguments as *const _)) })
         }), pass);
 
     fn hipModuleLaunchKernel(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Handle, each: Each, extra: Extra,
     ) -> Status =
-        // SAFETY: as above.
+        // SAFETY: the arguments are the program's own for this launch.
         |call, pass, _| launch(call, stream, UNTIMED, || unsafe { loaded(call, function, each, extra) }, pass);
     fn hipModuleLaunchCooperativeKernel(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Handle, each: Each,
     ) -> Status =
-        // SAFETY: as above.
+        // SAFETY: the arguments are the program's own for this launch.
         |call, pass, _| launch(call, stream, UNTIMED, || unsafe { loaded(call, function, each, In::NULL) }, pass);
     /// HIP 5 has only the C++ name.
     fn hipExtModuleLaunchKernel
@@ -70,7 +70,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
         stream: Handle, each: Each, extra: Extra, start: Handle, stop: Handle, flags: u32,
     ) -> Status = |_, pass, _| {
         let call = &crate::process::call(&"hipExtModuleLaunchKernel");
-        // SAFETY: as above.
+        // SAFETY: the arguments are the program's own for this launch.
         launch(call, stream, [start, stop], || unsafe { loaded(call, function, each, extra) }, pass)
     };
     fn hipHccModuleLaunchKernel
@@ -79,20 +79,20 @@ hooks! { pub static HOOKS in HIP, exported = true;
         stream: Handle, each: Each, extra: Extra, start: Handle, stop: Handle,
     ) -> Status = |_, pass, _| {
         let call = &crate::process::call(&"hipHccModuleLaunchKernel");
-        // SAFETY: as above.
+        // SAFETY: the arguments are the program's own for this launch.
         launch(call, stream, [start, stop], || unsafe { loaded(call, function, each, extra) }, pass)
     };
     fn hipDrvLaunchKernelEx(config: In<recent::LaunchConfig>, function: Handle, each: Each, extra: Extra) -> Status =
         |call, pass, _| match config.get() {
-            // SAFETY: as above.
+            // SAFETY: the arguments are the program's own for this launch.
             Some(config) => launch(call, config.stream, UNTIMED, || unsafe { loaded(call, function, each, extra) }, pass),
             None => pass(),
         };
     fn hipModuleLaunchCooperativeKernelMultiDevice(list: In<FunctionLaunch>, count: u32, flags: u32) -> Status =
-        // SAFETY: as above, for so many launches.
-        |call, pass, _| enqueue_each(call, unsafe { launches(list, count.into()) }.iter().map(|it| {
-            // SAFETY: as above.
-            (it.stream, unsafe { loaded(call, it.function, In::from_raw(it.arguments as *const _), In::NULL) })
+        // SAFETY: the arguments are the program's own for this launch.
+        |call, pass, _| enqueue_each(call, unsafe { launches(list, count.into()) }.iter().map(|each| {
+            // SAFETY: the arguments are the program's own for this launch.
+            (each.stream, unsafe { loaded(call, each.function, In::from_raw(each.arguments as *const _), In::NULL) })
         }), pass);
 }
 
@@ -212,7 +212,7 @@ unsafe fn signature(name: *mut c_void) -> Arc<Signature> {
     // SAFETY: the caller's promise.
     let Some(name) = unsafe { Text::from_raw(name.cast()) }
         .get()
-        .map(|it| it.to_string_lossy())
+        .map(|name| name.to_string_lossy())
     else {
         return Arc::new(checker().signature("<unknown>", Vec::new(), true));
     };

@@ -73,7 +73,7 @@ pub fn variable(call: &Call, symbol: Pointer) -> Option<Pointer> {
 
 fn adopt(call: &Call, module: Handle, span: Span) {
     if let Ok(device) = device::attach_current(Kind::Lasting) {
-        checker().adopt_global(call, device, (API.id(module), FAMILY), span);
+        checker().adopt_global(call, device, API.id(module), FAMILY, span);
     }
 }
 

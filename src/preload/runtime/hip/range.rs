@@ -33,8 +33,8 @@ hooks! { pub static HOOKS in HIP, exported = true;
     ) -> Status = |call, pass, _| unless_refused(checker().pages(call, Span::new(address, size)), pass);
     /// HIP wants no size, or that of the whole allocation.
     fn hipStreamAttachMemAsync(stream: Handle, address: Pointer, size: u64, flags: u32) -> Status = |call, _, next| {
-        let whole = checker().lookup(address).filter(|it| it.user.len == size);
-        checked(call, address, size.max(1), || next(stream, address, whole.map_or(size, |it| it.block.len), flags))
+        let whole = checker().lookup(address).filter(|known| known.user.len == size);
+        checked(call, address, size.max(1), || next(stream, address, whole.map_or(size, |known| known.block.len), flags))
     };
 
     // A texture may be declared larger than what is fetched from it, so only its start is checked.
@@ -70,7 +70,7 @@ fn prefetch(call: &Call, target: Ordinal, handle: Handle, real: impl FnOnce() ->
     };
     checker().submit(
         call,
-        stream.map(|it| it.lane),
+        stream.map(|stream| stream.lane),
         smallvec![call.other_work()],
         real,
     )

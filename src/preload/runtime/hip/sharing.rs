@@ -20,7 +20,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipHostRegister(address: Pointer, size: u64, flags: u32) -> Status = |call, pass, _| {
         let span = Span::new(address, size);
         unless_refused(checker().pages(call, span), pass).on_success(|| if let Ok(device) = device::attach_current(Kind::Host) {
-            checker().adopt(call, device, (Origin::Registered, REGISTERED), span);
+            checker().adopt(call, device, Origin::Registered, REGISTERED, span);
         })
     };
     fn hipHostUnregister(address: Pointer) -> Status =
@@ -70,6 +70,6 @@ fn import(call: &Call, handle: &IpcHandle, out: Out<Pointer>) -> Option<()> {
         device::attach_current(Kind::Lasting).ok()?,
     );
     let layout = Layout::of(&handle.block).unwrap_or(Layout::unpadded(block.len));
-    out.set(out.value() + checker().import(call, (device, IMPORTED), block.start, layout));
+    out.set(out.value() + checker().import(call, device, IMPORTED, block.start, layout));
     Some(())
 }

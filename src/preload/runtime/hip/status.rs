@@ -74,7 +74,7 @@ pub fn answer(status: Status) -> Status {
     status
 }
 
-/// The same where `calls` may succeed after an attempt that failed, which HIP 7 would remember.
+/// [Answers](answer) for `calls` that may succeed after an attempt that failed, which HIP 7 would remember.
 pub fn answer_after(calls: impl FnOnce() -> Status) -> Status {
     let before = (context::major_version() >= 7).then(last_error);
     answer(calls()).on_success(|| before.into_iter().for_each(set_last_error))
@@ -109,6 +109,6 @@ fn set_last_error(status: Status) {
                 _ => context::hipSetDevice(-1),
             }
         };
-        MEANT.set(Some(status).filter(|it| ![SUCCESS, INVALID_VALUE].contains(it)));
+        MEANT.set(Some(status).filter(|status| ![SUCCESS, INVALID_VALUE].contains(status)));
     }
 }

@@ -21,7 +21,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
 
     fn hipMemCreate(out: Out<Handle>, size: u64, properties: Pointer, flags: u64) -> Status =
         |call, pass, _| memory::with_memory(pass).on_success(|| if let Ok(device) = device::attach_current(Kind::Lasting) {
-            checker().adopt_object(call, device, (Origin::Physical, PHYSICAL), API.id(out.value()), size);
+            checker().adopt_object(call, device, Origin::Physical, PHYSICAL, API.id(out.value()), size);
         });
     fn hipMemRetainAllocationHandle(out: Out<Handle>, address: Pointer) -> Status =
         |_, pass, next| match checker().lookup(address) {
@@ -41,6 +41,6 @@ hooks! { pub static HOOKS in HIP, exported = true;
 
 fn adopt(call: &Call, origin: Origin, span: Span) {
     if let Ok(device) = device::attach_current(Kind::Lasting) {
-        checker().adopt(call, device, (origin, FAMILY), span);
+        checker().adopt(call, device, origin, FAMILY, span);
     }
 }

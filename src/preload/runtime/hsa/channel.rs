@@ -175,7 +175,8 @@ impl Channel {
             .surveys
             .iter()
             .filter_map(|survey| Some(survey.probe?.signal));
-        let (finished, held_up): (Vec<_>, Vec<_>) = probes.partition(|&it| has_fired(it, 0));
+        let (finished, held_up): (Vec<_>, Vec<_>) =
+            probes.partition(|&signal| has_fired(signal, 0));
         finished.into_iter().for_each(destroy_signal);
         if held_up.is_empty()
             && let Some(scratch) = self.scratch
@@ -236,7 +237,7 @@ impl Channel {
             }
             Route::Compute => (self.gpu, self.gpu),
         };
-        // SAFETY: likewise, and the GPU can reach both sides.
+        // SAFETY: the signal is devsan's own, and the GPU can reach both sides.
         unsafe { driver::hsa_amd_memory_async_copy(dst, to, src, from, size, 0, 0, done) }.result()
     }
 
@@ -252,13 +253,14 @@ impl Channel {
                     self.send_probe(route, gated)?;
                 }
             }
-            let is_overdue = |it: &Survey| {
-                it.probe
-                    .is_some_and(|it| it.sent.elapsed() > TRANSFER_TIMEOUT)
+            let is_overdue = |survey: &Survey| {
+                survey
+                    .probe
+                    .is_some_and(|probe| probe.sent.elapsed() > TRANSFER_TIMEOUT)
             };
             if routes
                 .iter()
-                .map(|&it| &self.surveys[it as usize])
+                .map(|&route| &self.surveys[route as usize])
                 .all(is_overdue)
             {
                 return Err(blocked());

@@ -158,7 +158,8 @@ impl<'a> Order<'a> {
             // thread may see it end and reuse its signal.
             let status = checker().submit_early(
                 call,
-                (session.device_among(&self.agents), None),
+                session.device_among(&self.agents),
+                None,
                 steps,
                 admit,
             );

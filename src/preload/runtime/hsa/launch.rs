@@ -130,12 +130,7 @@ pub fn ring(call: &Call, doorbell: Handle, index: u64, real: impl FnOnce()) {
         }
     }
     // A kernel may fault at once, and the report should name it.
-    checker().submit_early(
-        call,
-        (device, Some(Lane::new(device, doorbell))),
-        steps,
-        real,
-    );
+    checker().submit_early(call, device, Some(Lane::new(device, doorbell)), steps, real);
 }
 
 impl Ring {

@@ -16,12 +16,12 @@ pub const ALLOCATED: Family = Family(&"hsa_amd_memory_pool_free");
 hooks! { pub static HOOKS in ROCR, exported = true;
     @Allocating fn hsa_amd_memory_pool_allocate(pool: Handle, size: u64, flags: u32, out: Out<Pointer>) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
-            allocate(call, (pool, Some(flags)), size, out, |size, out| next(pool, size, flags, out))
+            allocate(call, pool, Some(flags), size, out, |size, out| next(pool, size, flags, out))
         });
     /// Unlike a pool's, this memory is open to all agents. So neither can serve for the other.
     @Allocating fn hsa_memory_allocate(region: Handle, size: u64, out: Out<Pointer>) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
-            allocate(call, (region, None), size, out, |size, out| next(region, size, out))
+            allocate(call, region, None, size, out, |size, out| next(region, size, out))
         });
     @Freeing fn hsa_amd_memory_pool_free | hsa_memory_free(address: Pointer) -> Status =
         |call, pass, next| unless_from_hip(pass, || {
@@ -44,7 +44,8 @@ hooks! { pub static HOOKS in ROCR, exported = true;
 /// Only a pool's allocation has `flags`.
 fn allocate(
     call: &Call,
-    (handle, flags): (Handle, Option<u32>),
+    handle: Handle,
+    flags: Option<u32>,
     size: u64,
     out: Out<Pointer>,
     real: impl Fn(u64, Out<Pointer>) -> Status,
@@ -60,7 +61,7 @@ fn allocate(
         && flags.unwrap_or(0) == 0
         && session
             .mapper(pool.owner)
-            .is_some_and(|it| it.serves(handle));
+            .is_some_and(|mapper| mapper.serves(handle));
     let address = checker().allocate(call, request, |size| output(|out| real(size, out)));
     Status::of(address.map(|address| out.set(address)))
 }
@@ -93,6 +94,6 @@ pub fn release(base: Pointer) {
 /// Records memory that ROCr has just made available, and that belongs to no one GPU.
 pub fn adopt(call: &Call, origin: Origin, family: Family, span: Span) {
     if let Some(session) = session::current() {
-        checker().adopt(call, session.host_device(), (origin, family), span);
+        checker().adopt(call, session.host_device(), origin, family, span);
     }
 }

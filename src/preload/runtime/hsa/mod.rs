@@ -76,6 +76,6 @@ pub(super) fn open_to_host(mapping: Span, like: Pointer) -> Option<()> {
 /// asks of ROCr, from any of them and from its own threads, is about whole padded blocks.
 fn unless_from_hip(pass: impl FnOnce() -> Status, check: impl FnOnce() -> Status) -> Status {
     let is_hip =
-        stack::calling_module().is_some_and(|it| it.file_name().starts_with("libamdhip64"));
+        stack::calling_module().is_some_and(|module| module.file_name().starts_with("libamdhip64"));
     if is_hip { pass() } else { check() }
 }

@@ -66,7 +66,8 @@ fn learn(call: &Call, executable: Handle) {
                     checker().adopt_global(
                         call,
                         session.host_device(),
-                        (API.id(executable), FAMILY),
+                        API.id(executable),
+                        FAMILY,
                         span,
                     );
                 }

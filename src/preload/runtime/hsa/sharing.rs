@@ -156,7 +156,7 @@ fn import(
         };
         let layout = padded.unwrap_or_else(|| Layout::unpadded(attached()));
         if let Some(session) = session::current() {
-            out.set(base + checker().import(call, (session.host_device(), ATTACHED), base, layout));
+            out.set(base + checker().import(call, session.host_device(), ATTACHED, base, layout));
         }
     })
 }

@@ -85,7 +85,7 @@ impl Transfers {
                 let slots = (channel.staging..).step_by(SLOT as usize);
                 let copies = slots
                     .zip(&*pieces)
-                    .map(|(slot, (it, _))| (slot, it.start, it.len));
+                    .map(|(slot, (piece, _))| (slot, piece.start, piece.len));
                 channel.run(route, copies, &self.faulted)?;
                 for (slot, (_, into)) in channel.staged().chunks(SLOT as usize).zip(pieces) {
                     into.copy_from_slice(&slot[..into.len()]);

@@ -27,7 +27,7 @@ hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_vmem_handle_create(pool: Handle, size: u64, kind: u32, flags: u64, out: Out<Handle>) -> Status = |call, pass, _| {
         let create = || checker().with_memory(pass);
         unless_from_hip(create, || create().on_success(|| if let Some(session) = session::current() {
-            checker().adopt_object(call, session.host_device(), (Origin::Physical, PHYSICAL), API.id(out.value()), size);
+            checker().adopt_object(call, session.host_device(), Origin::Physical, PHYSICAL, API.id(out.value()), size);
         }))
     };
     fn hsa_amd_vmem_retain_alloc_handle(out: Out<Handle>, address: Pointer) -> Status =

@@ -164,7 +164,7 @@ macro_rules! calls {
             }
 
             unsafe extern "C" fn epilogue(arguments: Arguments, status: Status, _: usize, carried: &mut Carried) {
-                // SAFETY: as above.
+                // SAFETY: the layer calls this with the arguments of this function.
                 unsafe { tracer::epilogue(&$name::Body::traced(), arguments, status, carried) };
             }
 

@@ -68,7 +68,7 @@ impl Channel {
 
     /// Returns whether the free of `block` has to wait, and is now the channel's job.
     pub fn free_later(&mut self, block: Span) -> bool {
-        let mut spans = self.outstanding.iter().flat_map(|it| &it.1);
+        let mut spans = self.outstanding.iter().flat_map(|transfer| &transfer.1);
         let needed = spans.any(|span| span.intersection(block).is_some());
         self.doomed.extend(needed.then_some(block.start));
         needed

@@ -35,7 +35,7 @@ calls! { pub static CALLS, exported = true;
     After fn zeDeviceGetStatus(gpu: Handle) = |call, pass, _| watch(call, pass(), |list| list.gpu == gpu);
 
     Wait fn zeDeviceSynchronize(gpu: Handle) = |call, pass, _| watch(call, pass(), |list| list.gpu == gpu).on_success(|| {
-        let mut devices: Vec<_> = objects::lists_where(|it| it.gpu == gpu).iter().map(|it| it.1.device).collect();
+        let mut devices: Vec<_> = objects::lists_where(|list| list.gpu == gpu).iter().map(|entry| entry.1.device).collect();
         devices.sort_unstable();
         devices.dedup();
         devices.into_iter().for_each(|device| checker().waited_for_device(call, device));
@@ -75,7 +75,7 @@ pub fn watch(call: &Call, status: Status, suspect: impl Fn(&List) -> bool) -> St
 pub fn driver_aborts(module: &Module) {
     let is_driver = driver::files()
         .iter()
-        .any(|it| it.file_name() == module.path.file_name());
+        .any(|file| file.file_name() == module.path.file_name());
     if let Some((_, list)) = objects::lists_where(|_| is_driver).first() {
         let reason = "its driver aborted the process during a wait";
         checker().device_fault(Some(&process::call(&"abort")), list.device, None, reason);

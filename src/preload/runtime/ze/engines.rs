@@ -88,14 +88,15 @@ impl Engines {
             }
         }
         Some(engines)
-            .filter(|it| !it.0.is_empty())
+            .filter(|engines| !engines.0.is_empty())
             .ok_or(Status(abi::UNSUPPORTED_FEATURE))
     }
 
     /// One with a probe that is held up is left to the end of the context.
     pub fn close(self) {
-        let is_idle =
-            |it: &(Engine, Option<_>)| it.1.is_none() || it.0.wait(Duration::ZERO).is_ok();
+        let is_idle = |engine: &(Engine, Option<_>)| {
+            engine.1.is_none() || engine.0.wait(Duration::ZERO).is_ok()
+        };
         for (Engine { queue, list }, _) in self.0.into_iter().filter(is_idle) {
             // SAFETY: both are devsan's own, and idle.
             unsafe {
@@ -114,11 +115,11 @@ impl Engines {
         for (engine, probed) in &mut self.0 {
             probed.take_if(|_| engine.wait(Duration::ZERO).is_ok());
         }
-        while !self
-            .0
-            .iter()
-            .all(|it| it.1.is_some_and(|sent| sent.elapsed() > TRANSFER_TIMEOUT))
-        {
+        while !self.0.iter().all(|engine| {
+            engine
+                .1
+                .is_some_and(|sent| sent.elapsed() > TRANSFER_TIMEOUT)
+        }) {
             for (engine, probed) in &mut self.0 {
                 if probed.is_none() {
                     // SAFETY: the queue is idle, and there is no copy.
@@ -170,7 +171,7 @@ fn groups(gpu: Handle) -> Result<Vec<Tagged<Group>>, Status> {
 /// The ordinal and index of each engine to use.
 fn candidates(groups: &[Tagged<Group>]) -> impl Iterator<Item = (u32, u32)> + use<> {
     let engines_with = |flags: u32| {
-        let kind = move |it: &Tagged<Group>| it.fields.flags & (abi::GROUP_COMPUTES | flags);
+        let kind = move |group: &Tagged<Group>| group.fields.flags & (abi::GROUP_COMPUTES | flags);
         let groups = (0..)
             .zip(groups)
             .filter(move |(_, group)| kind(group) == flags);

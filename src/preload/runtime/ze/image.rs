@@ -18,7 +18,7 @@ calls! { pub static CALLS, exported = true;
             let plain = desc.fields().filter(|_| desc.extensions().next().is_none());
             IMAGES.lock().extend(plain.map(|desc| (out.value(), desc)));
             let size = desc.fields().and_then(|desc| region(0, desc, None, [0; 2])).map_or(0, |it| it.hull().len);
-            checker().adopt_object(call, device::attach(context, gpu), (Origin::Image, FAMILY), API.id(out.value()), size);
+            checker().adopt_object(call, device::attach(context, gpu), Origin::Image, FAMILY, API.id(out.value()), size);
         })
     };
     Before fn zeImageDestroy(image: Handle) = |_, pass, _| {

@@ -36,11 +36,6 @@ fn adopt(call: &Call, module: Handle, name: Text) {
         unsafe { zeModuleGetGlobalPointer(module, name, Out::to(&mut len), Out::to(&mut start)) };
     let device = MODULES.lock().get(&module).copied();
     if let Some(device) = device.filter(|_| status.is_ok()) {
-        checker().adopt_global(
-            call,
-            device,
-            (API.id(module), FAMILY),
-            Span::new(start, len),
-        );
+        checker().adopt_global(call, device, API.id(module), FAMILY, Span::new(start, len));
     }
 }

@@ -133,6 +133,6 @@ fn adopt<const N: usize>(
         .find_map(Layout::of)
         .or_else(unpadded);
     base + layout.map_or(0, |layout| {
-        checker().import(call, (device, family), base, layout)
+        checker().import(call, device, family, base, layout)
     })
 }

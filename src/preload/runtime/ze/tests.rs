@@ -65,7 +65,10 @@ fn table_slots_match() {
             ));
         }
     }
-    headers.assert(tables::TABLES.iter().map(|it| it.1.len()).sum(), conditions);
+    headers.assert(
+        tables::TABLES.iter().map(|table| table.1.len()).sum(),
+        conditions,
+    );
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub enum Phase {
     Before,
     /// In the epilogue, with the call's result.
     After,
-    /// The same, for a call that may block.
+    /// In the epilogue of a call that may block.
     Wait,
     /// In the prologue to rewrite the arguments, and in the epilogue to rewrite the outputs.
     Twice,
@@ -101,8 +101,9 @@ fn register() -> Option<()> {
         let layer = Library::open(Some("libze_tracing_layer.so.1"), flags)
             .ok()?
             .into_raw();
-        let find =
-            |name: String| library::find(layer, &CString::new(name).ok()?).map(|it| it.as_ptr());
+        let find = |name: String| {
+            library::find(layer, &CString::new(name).ok()?).map(|address| address.as_ptr())
+        };
         let (mut table, mut tracer) = (Table::default(), 0);
         let get_table = std::mem::transmute::<*mut c_void, GetTable>(find(
             "zelGetTracerApiProcAddrTable".into(),
@@ -114,7 +115,11 @@ fn register() -> Option<()> {
         )
         .result()
         .ok()?;
-        for traced in CORE.iter().flat_map(|calls| calls.traced).map(|it| it()) {
+        for traced in CORE
+            .iter()
+            .flat_map(|calls| calls.traced)
+            .map(|describe| describe())
+        {
             // An older layer lacks the newer calls, and so does its loader.
             let Some(register) = find(format!("zelTracer{}RegisterCallback", &traced.name[2..]))
             else {
@@ -136,13 +141,13 @@ fn register() -> Option<()> {
 /// # Safety
 /// The arguments must be those that the layer gave for this call.
 pub unsafe fn prologue(traced: &Traced, arguments: Arguments, carried: &mut Carried) {
-    serve(traced, arguments, process::now(), |it| {
-        *carried = Some(Box::new(it.prepare()))
+    serve(traced, arguments, process::now(), |serving| {
+        *carried = Some(Box::new(serving.prepare()))
     });
 }
 
 /// # Safety
-/// As for [`prologue`].
+/// The arguments must be those that the layer gave for this call.
 pub unsafe fn epilogue(
     traced: &Traced,
     arguments: Arguments,
@@ -151,8 +156,8 @@ pub unsafe fn epilogue(
 ) {
     // There is nothing from a prologue that left the call alone.
     if let Some(prepared) = carried.take() {
-        serve(traced, arguments, prepared.began, |it| {
-            it.conclude(status, *prepared)
+        serve(traced, arguments, prepared.began, |serving| {
+            serving.conclude(status, *prepared)
         });
     }
 }
@@ -205,7 +210,7 @@ impl Serving<'_> {
             .traced
             .arguments
             .iter()
-            .position(|&it| it == (name, size_of::<u64>()))?;
+            .position(|&argument| argument == (name, size_of::<u64>()))?;
         // SAFETY: there is a pointer for each argument.
         Some(unsafe { self.arguments.0.add(index).read() }.cast())
     }
@@ -251,7 +256,7 @@ impl Serving<'_> {
                 Reply::Append(append) => {
                     prepared.append = Some((
                         append,
-                        objects::begin_append(self.word("list")).map(|it| it.1),
+                        objects::begin_append(self.word("list")).map(|appending| appending.1),
                     ));
                 }
                 Reply::Done(_) => {}

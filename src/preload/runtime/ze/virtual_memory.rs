@@ -25,7 +25,7 @@ calls! { pub static CALLS, exported = true;
     After fn zePhysicalMemCreate(context: Handle, gpu: Handle, desc: Desc<PhysicalDesc>, out: Out<Handle>) =
         |call, pass, _| checker().with_memory(pass).on_success(|| {
             let (device, size) = (device::attach(context, gpu), desc.fields().map_or(0, |it| it.size));
-            checker().adopt_object(call, device, (Origin::Physical, PHYSICAL), API.id(out.value()), size);
+            checker().adopt_object(call, device, Origin::Physical, PHYSICAL, API.id(out.value()), size);
         });
     Before fn zePhysicalMemDestroy(context: Handle, physical: Handle) = |_, pass, _| {
         checker().release_object(API.id(physical));
@@ -37,7 +37,8 @@ fn adopt(call: &Call, context: Handle, origin: Origin, span: Span) {
     checker().adopt(
         call,
         device::attach(context, device::HOST),
-        (origin, FAMILY),
+        origin,
+        FAMILY,
         span,
     );
 }
