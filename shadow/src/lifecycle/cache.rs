@@ -55,8 +55,8 @@ pub enum Fit {
     LongEnough,
 }
 
-/// Counts arrivals.
-type Turn = u64;
+/// When a block came: after so many frees, and after so many other blocks.
+type Turn = (u64, u64);
 
 /// Whether a block is a slot, and the logarithm of its size. Blocks age among their like.
 type Shelf = (bool, u32);
@@ -66,6 +66,16 @@ type Shelf = (bool, u32);
 struct Fifo(VecDeque<(Turn, BufferRef)>);
 
 impl Fifo {
+    fn insert(&mut self, turn: Turn, buffer: BufferRef) {
+        match self.0.back() {
+            Some(newest) if newest.0 > turn => self.0.insert(
+                self.0.partition_point(|other| other.0 < turn),
+                (turn, buffer),
+            ),
+            _ => self.0.push_back((turn, buffer)),
+        }
+    }
+
     fn remove(&mut self, turn: Turn) {
         if self.0.pop_front_if(|oldest| oldest.0 == turn).is_none() {
             self.0
@@ -101,8 +111,25 @@ impl BlockCache {
     }
 
     pub fn insert(&mut self, buffer: BufferRef, record: &Buffer, key: Option<CacheKey>) {
-        self.turns += 1;
-        let (size, turn) = (record.user.len, self.turns);
+        self.turns.1 += 1;
+        self.insert_at(self.turns, buffer, record, key);
+    }
+
+    /// The program has freed a buffer, which makes every block older.
+    pub fn tick(&mut self) {
+        self.turns.0 += 1;
+    }
+
+    /// Lists a block under the stream that it is busy in now, if it is here. It keeps its age.
+    pub fn rekey(&mut self, buffer: BufferRef, record: &Buffer) {
+        if let Some(&Entry { turn, .. }) = self.entries.get(&buffer) {
+            self.remove(buffer);
+            self.insert_at(turn, buffer, record, CacheKey::of(record));
+        }
+    }
+
+    fn insert_at(&mut self, turn: Turn, buffer: BufferRef, record: &Buffer, key: Option<CacheKey>) {
+        let size = record.user.len;
         // A slot cannot be unmapped in a stream's order, so giving up a busy one would gain nothing.
         let is_busy_slot = record.is_guarded() && record.busy_until().is_some();
         let shelf = (record.phase() == Phase::Cached && !is_busy_slot)
@@ -113,15 +140,10 @@ impl BlockCache {
                 .or_default()
                 .entry(size)
                 .or_default()
-                .0
-                .push_back((turn, buffer));
+                .insert(turn, buffer);
         }
         if let Some(shelf) = shelf {
-            self.by_age
-                .entry(shelf)
-                .or_default()
-                .0
-                .push_back((turn, buffer));
+            self.by_age.entry(shelf).or_default().insert(turn, buffer);
         }
         self.entries.insert(
             buffer,
@@ -202,7 +224,7 @@ impl BlockCache {
     fn most_wasteful(&self, is_slot: bool) -> Option<BufferRef> {
         let waste = |(&(_, magnitude), blocks): (&Shelf, &Fifo)| {
             let &(turn, block) = blocks.0.front()?;
-            Some((u128::from(self.turns + 1 - turn) << magnitude, block))
+            Some((u128::from(self.turns.0 - turn.0) << magnitude, block))
         };
         let shelves = self.by_age.iter().filter(|(shelf, _)| shelf.0 == is_slot);
         shelves.filter_map(waste).max().map(|(_, block)| block)

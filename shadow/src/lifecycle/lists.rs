@@ -253,7 +253,10 @@ impl Shadow {
                 .demand
                 .iter_mut()
                 .for_each(|demand| demand.set_live(arena.totals.live)),
-            (Phase::Quarantined, Sign::Plus) => arena.quarantine.push_back(buffer),
+            (Phase::Quarantined, Sign::Plus) => {
+                arena.quarantine.push_back(buffer);
+                arena.cache.tick();
+            }
             (Phase::Quarantined, Sign::Minus) => {
                 _ = arena.quarantine.pop_front_if(|oldest| *oldest == buffer)
             }

@@ -163,15 +163,14 @@ impl Shadow {
         if busy_until == point {
             return;
         }
-        // The cache lists a block under the stream that may have it at once.
-        let is_cached = matches!(phase, Phase::Cached | Phase::AwaitingRelease);
-        if is_cached {
-            self.unlist(buffer);
-        }
         self[buffer].life.busy_until = point;
         self.lists.move_busy(buffer, busy_until, point);
-        if is_cached {
-            self.list(buffer);
+        if let (Phase::Cached | Phase::AwaitingRelease, Some(record)) =
+            (phase, &self.buffers[buffer.entry as usize])
+        {
+            self.lists.arenas[usize::from(record.arena())]
+                .cache
+                .rekey(buffer, record);
         }
     }
 }
