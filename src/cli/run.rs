@@ -1,4 +1,8 @@
 //! `devsan run`.
+//!
+//! It puts the library in `LD_PRELOAD`, its flags in `DEVSAN_OPTIONS`, and a path for report files in
+//! `DEVSAN_LAUNCHERS`. Each process below it writes its own file there, and those are merged at the end.
+//! A launcher inside another adds its path to the variable, so both get the reports.
 
 use std::ffi::OsString;
 use std::io::{self, Write};

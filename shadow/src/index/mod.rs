@@ -2,6 +2,9 @@
 //!
 //! Everything that readers see is an atomic, under one sequence lock: the writer makes the version
 //! odd while it works, and a reader that saw it odd or changed reports [`Located::Unsure`].
+//!
+//! It is a path-compressed radix tree over all 64 bits. Mappings inside a reservation, and chunks inside
+//! a pool, are further trees that are searched first.
 
 mod arena;
 mod trie;

@@ -6,6 +6,8 @@
 //! host may have waited unseen, or it may still be running.
 //!
 //! Every operation costs a logarithm, over time, however much is pending.
+//!
+//! A lane that is never waited for is [compacted](compact) to the last use of each buffer.
 
 mod compact;
 mod order;

@@ -3,6 +3,9 @@
 //! 1. [`before_driver_ends`], registered after a runtime has started: its driver still works.
 //! 2. `on_exit`, registered before `main`: every destructor of the program and of its libraries
 //!    has run, and only now is a live buffer a leak. No driver may be called.
+//!
+//! By the second, destructors may have freed memory that other threads still read, such as a loader's
+//! dispatch table. So the closing report allocates from fresh pages, and not with `malloc`.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};

@@ -1,4 +1,15 @@
 //! Hooks: what stands in for a runtime's function, by whichever route the program reaches it.
+//!
+//! | the client | the route |
+//! |---|---|
+//! | links the runtime | the exported symbol |
+//! | uses `dlopen` and `dlsym` | a `dlsym` stub; `dlopen` is not wrapped, as that would lose the caller's `RUNPATH` |
+//! | asks the runtime for a table or an address | the hook is put in the answer |
+//! | is opened with `RTLD_DEEPBIND`, on Level Zero | the loader's tracing layer |
+//! | loads devsan after it has started | the imports of the loaded modules are bound again |
+//!
+//! A hook turns thread cancellation off while it works, and moves to a spare stack if the thread's is
+//! nearly full. The program's own waits happen before that, so a signal handler can jump out of them.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};

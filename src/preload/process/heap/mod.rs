@@ -3,6 +3,9 @@
 //!
 //! The hooks run beneath anything that can call `malloc`, the dynamic loader included. On their usual
 //! path they take no lock, allocate nothing and make no system call.
+//!
+//! A block enters the shadow map only when queued work uses it, and only then does its free call the
+//! checker. devsan's own allocations bypass the hooks, so its records never make a leak reachable.
 
 mod pause;
 mod roots;

@@ -1,4 +1,8 @@
 //! What devsan keeps for its own copies on one GPU, and the search for a queue that moves.
+//!
+//! devsan shares ROCr's copy queues, where a copy that waits for a signal blocks all those behind it. After
+//! such a copy, it uses a queue only once a probe has passed through it. Reads avoid the upload queue,
+//! which on an MI200 may only copy from the host.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};

@@ -1,4 +1,7 @@
 //! What devsan remembers of the program's lists, queues, events and fences.
+//!
+//! A list is never queried while another thread appends to it, because Intel's driver does not lock one
+//! against the other.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
