@@ -15,8 +15,10 @@ CASES = [
 SEGFAULT = 128 + signal.SIGSEGV
 ASKS_FOR_DUMP = [
     "CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1",
-    "CUDA_COREDUMP_GENERATION_FLAGS=skip_nonrelocated_elf_images,skip_global_memory,"
-    "skip_shared_memory,skip_local_memory,skip_constbank_memory,skip_abort",
+    (
+        "CUDA_COREDUMP_GENERATION_FLAGS=skip_nonrelocated_elf_images,skip_global_memory,"
+        "skip_shared_memory,skip_local_memory,skip_constbank_memory,skip_abort"
+    ),
 ]
 
 

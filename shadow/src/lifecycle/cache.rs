@@ -106,6 +106,10 @@ impl BlockCache {
         self.entries.contains_key(&buffer)
     }
 
+    pub fn blocks(&self) -> impl Iterator<Item = BufferRef> {
+        self.entries.keys().copied()
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }

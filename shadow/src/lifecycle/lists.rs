@@ -322,6 +322,26 @@ impl Shadow {
         blocks.map_while(move |&(of, buffer)| (of == device).then_some(buffer))
     }
 
+    /// The blocks of a GPU that are in quarantine or past it.
+    pub(crate) fn listed_on(&self, gpu: Id) -> impl Iterator<Item = &Buffer> {
+        let arenas = self
+            .lists
+            .arenas
+            .iter()
+            .filter(move |arena| arena.gpu == gpu);
+        let is_queued = |block: &BufferRef| self.phase_of(*block) == Some(Phase::Quarantined);
+        let blocks = arenas.flat_map(move |arena| {
+            arena
+                .quarantine
+                .iter()
+                .copied()
+                .filter(is_queued)
+                .chain(arena.cache.blocks())
+        });
+        let records = blocks.map(|block| &self[block]);
+        records.filter(|record| record.phase().is_held())
+    }
+
     /// The bytes that redzones add to the live buffers of a GPU, with the driver's rounding.
     pub fn padding_on(&self, gpu: Id) -> u64 {
         let arenas = self.lists.arenas.iter().filter(|arena| arena.gpu == gpu);

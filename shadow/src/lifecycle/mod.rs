@@ -8,7 +8,7 @@
 //!  ^ \                   ^  |                          |      v
 //!  |  '-> KeptForGraph --'  |                          '--> AwaitingRelease
 //!  |                        v                                 |
-//!  '------- refused --- Releasing <---------------------------'
+//!  '------- refused --- Releasing <-------------------------->'
 //!                           |
 //!                           v
 //!                        Released
@@ -206,8 +206,9 @@ impl Shadow {
             return actions;
         }
         actions.poison.extend(self.poison(buffer).then_some(buffer));
-        self.set_phase(buffer, Phase::Quarantined);
         let (arena, budget) = (self[buffer].arena(), self.budget(&self[buffer]));
+        self.make_room_in_queue(arena);
+        self.set_phase(buffer, Phase::Quarantined);
         while let Some(oldest) = self.next_to_evict(arena, buffer, budget, actions.evict.len()) {
             self.evict(oldest, &mut actions);
         }
@@ -226,6 +227,10 @@ impl Shadow {
         let phase = self.phase_of(buffer);
         let is_listed = matches!(phase, Some(Phase::Quarantined | Phase::Cached));
         if is_listed {
+            // A name that stayed behind would make the block leave early once it is requeued.
+            if phase == Some(Phase::Quarantined) {
+                self.drop_from_queue(buffer);
+            }
             self.set_phase(buffer, Phase::Evicting);
         }
         is_listed
@@ -276,7 +281,6 @@ impl Shadow {
                 _ => {}
             }
         }
-        self.prune_quarantines();
         actions
     }
 
@@ -315,6 +319,13 @@ impl Shadow {
     pub fn released(&mut self, buffer: BufferRef) {
         if self.is_still(buffer, Phase::Releasing) {
             self.set_phase(buffer, Phase::Released);
+        }
+    }
+
+    /// The driver cannot take the block back just now.
+    pub fn release_postponed(&mut self, buffer: BufferRef) {
+        if self.is_still(buffer, Phase::Releasing) {
+            self.set_phase(buffer, Phase::AwaitingRelease);
         }
     }
 

@@ -57,7 +57,7 @@ impl Phase {
             Evicting => matches!(next, Quarantined | Cached | AwaitingRelease),
             Cached => matches!(next, Evicting | AwaitingRelease),
             AwaitingRelease => matches!(next, Releasing),
-            Releasing => matches!(next, Released | Live),
+            Releasing => matches!(next, Released | Live | AwaitingRelease),
             Released | Ended => false,
         }
     }

@@ -133,13 +133,22 @@ impl Shadow {
         }
     }
 
-    /// Drops the names of blocks that have left from the middle, which would otherwise pile up.
-    pub(super) fn prune_quarantines(&mut self) {
-        for index in 0..self.lists.arenas.len() {
-            let mut queue = std::mem::take(&mut self.lists.arenas[index].quarantine);
+    /// Before a queue has to grow, it loses the names of blocks that have left from the middle.
+    pub(super) fn make_room_in_queue(&mut self, arena: ArenaId) {
+        let queue = &mut self.lists.arenas[usize::from(arena)].quarantine;
+        if queue.len() == queue.capacity() {
+            let mut queue = std::mem::take(queue);
             queue.retain(|&buffer| self.phase_of(buffer) == Some(Phase::Quarantined));
-            self.lists.arenas[index].quarantine = queue;
+            queue.reserve(queue.len() / 2);
+            self.lists.arenas[usize::from(arena)].quarantine = queue;
         }
+    }
+
+    pub(super) fn drop_from_queue(&mut self, buffer: BufferRef) {
+        let arena = usize::from(self[buffer].arena());
+        let queue = &mut self.lists.arenas[arena].quarantine;
+        let position = queue.iter().rposition(|&other| other == buffer);
+        position.map(|position| queue.remove(position));
     }
 
     /// An allocation has failed and is about to try again, so nothing more is held until

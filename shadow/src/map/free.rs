@@ -81,6 +81,11 @@ impl Shadow {
         Ok((buffer, record))
     }
 
+    pub fn is_being_freed(&self, address: u64) -> bool {
+        let buffer = self.index.find(Tier::Block, address);
+        buffer.is_some_and(|buffer| self[buffer].phase() == Phase::Freeing)
+    }
+
     fn objection(&self, record: &Buffer, call: FreeCall) -> Option<Problem> {
         let context = self
             .devices

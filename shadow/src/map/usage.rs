@@ -120,14 +120,10 @@ impl Shadow {
     /// The memory that the GPU of `device` would get back if nothing were withheld. Its driver keeps a
     /// slab that a live buffer has a part of.
     pub fn reclaimable(&self, device: DeviceId) -> u64 {
-        let location = self.location(device, Memory::Device);
-        let can_go = |record: &Buffer| {
-            !matches!(record.phase(), Phase::AwaitingWork | Phase::Releasing)
-                && record.memory == Memory::Device
-                && self.location(record.device, record.memory) == location
-        };
+        let gpu = self.devices.get(&device).map(|device| device.place.gpu);
+        let held = gpu.into_iter().flat_map(|gpu| self.listed_on(gpu));
         let (mut mapped, mut slabs) = (0, HashSet::new());
-        for record in self.withheld(can_go).into_iter().map(|block| &self[block]) {
+        for record in held.filter(|record| record.memory == Memory::Device) {
             match record.is_guarded() {
                 true => mapped += record.footprint().len,
                 false => slabs.extend(record.block.start / SLAB..=record.block.last() / SLAB),

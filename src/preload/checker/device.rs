@@ -100,8 +100,8 @@ pub trait Device: Send + Sync {
     unsafe fn surely_intact(&self, spans: &[Span]) -> bool;
 
     /// Gives blocks that no work is using back to the driver. Unless it `may_wait`, they are only
-    /// those that [`Capabilities::release_waits`] allows.
-    fn release(&self, blocks: &[Block], may_wait: bool);
+    /// those that [`Capabilities::release_waits`] allows. `false` if it can take none of them now.
+    fn release(&self, blocks: &[Block], may_wait: bool) -> bool;
 
     /// The allocation that the driver itself sees at `address`, whoever made it.
     fn allocation_at(&self, address: u64) -> Option<Span>;

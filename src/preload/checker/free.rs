@@ -92,6 +92,10 @@ impl Checker {
         });
         let (buffer, record) = match freed {
             Ok(freed) => freed,
+            // The body of a hook runs again after a panic, and finds the free that it had begun.
+            Err(_) if self.has_panicked() && state.shadow.is_being_freed(address) => {
+                return E::SUCCESS;
+            }
             Err(finding) => {
                 drop(state);
                 if self.is_someone_elses(&finding) {

@@ -133,8 +133,10 @@ impl Checker {
             self.with_stream(id, leeway, |StreamRef { stream, id }| {
                 let is_ordered =
                     |record: &Buffer| record.busy_until().is_none_or(|point| point.stream == id);
-                let free =
-                    |blocks: &[Block]| blocks.iter().for_each(|&block| stream.release(block));
+                let free = |blocks: &[Block]| {
+                    blocks.iter().for_each(|&block| stream.release(block));
+                    true
+                };
                 attached.enter(|| self.release_with(&batch, is_ordered, free))
             });
         }
@@ -157,30 +159,35 @@ impl Checker {
         });
     }
 
-    /// Has `free` release those of the blocks that are still awaiting that, and `can_go`.
+    /// Has `free` release those of the blocks that are still awaiting that, and `can_go`. If it
+    /// returns `false`, it has released only the slots.
     fn release_with(
         &self,
         batch: &[BufferRef],
         can_go: impl Fn(&Buffer) -> bool,
-        free: impl FnOnce(&[Block]),
+        free: impl FnOnce(&[Block]) -> bool,
     ) {
         let is_due = |record: &Buffer| record.phase() == Phase::AwaitingRelease && can_go(record);
         let begin = |&buffer: &BufferRef| Some((buffer, self.begin_release(buffer, is_due)?));
-        let (buffers, blocks): (Vec<_>, Vec<_>) = batch.iter().filter_map(begin).unzip();
-        free(&blocks);
+        let (mut buffers, blocks): (Vec<_>, Vec<_>) = batch.iter().filter_map(begin).unzip();
+        if !free(&blocks) {
+            let shadow = &mut self.state().shadow;
+            let mut is_slot = blocks.iter().map(|block| block.backing.is_slot());
+            for kept in buffers.extract_if(.., |_| is_slot.next() == Some(false)) {
+                shadow.release_postponed(kept);
+            }
+        }
         self.finish_release(&buffers);
     }
 
-    /// Gives blocks that no work is using back to where they came from.
-    pub(super) fn give_back(&self, attached: &Attached, blocks: &[Block], may_wait: bool) {
+    /// Gives blocks that no work is using back to where they came from. `false` if only the slots went.
+    pub(super) fn give_back(&self, attached: &Attached, blocks: &[Block], may_wait: bool) -> bool {
         let (slots, others): (Vec<Block>, Vec<Block>) =
             blocks.iter().partition(|block| block.backing.is_slot());
         slots
             .into_iter()
             .for_each(|slot| self.unmap_slot(attached, slot));
-        if !others.is_empty() {
-            attached.device.release(&others, may_wait);
-        }
+        others.is_empty() || attached.device.release(&others, may_wait)
     }
 
     /// Makes the program's own call for a buffer that is being freed and is not to be held. `record`

@@ -32,7 +32,7 @@ enum Obstacle {
     /// Another thread is verifying or releasing them.
     Thread,
     RunningWork,
-    /// Work that may be waiting for the host, or that the runtime cannot be asked about.
+    /// Work that may be waiting for the host.
     StalledWork,
 }
 
@@ -83,7 +83,9 @@ impl Checker {
             was_relieved: false,
         };
         self.free_graph_allocations();
-        let (mut blocks, began) = (self.state().shadow.withheld(|_| true), self.now());
+        // Pinned memory is no help to a device, and releasing it may mean a wait.
+        let is_of_use = |record: &Buffer| need.is_none() || record.memory != Memory::Host;
+        let (mut blocks, began) = (self.state().shadow.withheld(is_of_use), self.now());
         let obstacle = self.give_up_blocks(&mut blocks, began, Obstacle::Thread);
         let mut result = attempt();
         let is_full = result.as_ref().is_err_and(|error| error.is_out_of_memory());
@@ -208,7 +210,9 @@ impl Checker {
         {
             Some(Progress::Reached) => None,
             Some(Progress::Ahead | Progress::Delayed) if !may_stall => Some(Obstacle::RunningWork),
-            _ => Some(Obstacle::StalledWork),
+            _ if may_stall => Some(Obstacle::StalledWork),
+            // Nothing will tell of the end of a destroyed stream's work, so it would block for ever.
+            _ => None,
         };
         lanes.into_iter().filter_map(obstacle).max()
     }

@@ -69,8 +69,8 @@ impl Checker {
                     };
                     let unpadded = |error| if plan.len == size { Err(error) } else { Ok(()) };
                     obtain(plan.len)
-                        .or_else(|error| larger().ok_or(error))
                         .or_else(|error| unpadded(error).and_then(|()| obtain(size)))
+                        .or_else(|error| larger().ok_or(error))
                 })?
             }
             // Padding can take a buffer past the driver's limit on one allocation.

@@ -215,13 +215,14 @@ impl Device for FakeDevice {
         false
     }
 
-    fn release(&self, blocks: &[Block], may_wait: bool) {
+    fn release(&self, blocks: &[Block], may_wait: bool) -> bool {
         let would_wait = self.release_waits() && !(may_wait && self.gpu.streams.are_idle());
         assert!(!would_wait, "devsan waits for the program's work");
         self.gpu.begin(Operation::Release);
         blocks
             .iter()
             .for_each(|block| _ = self.gpu.free(block.span.start));
+        true
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {

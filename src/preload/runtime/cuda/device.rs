@@ -107,15 +107,19 @@ impl Device for Gpu {
             .unwrap_or(false)
     }
 
-    fn release(&self, blocks: &[Block], may_wait: bool) {
-        // If there is no context to do it in, the blocks have most likely ended with their own.
-        let _ = self.enter(|context| match self {
+    fn release(&self, blocks: &[Block], may_wait: bool) -> bool {
+        let released = self.enter(|context| match self {
             Self::InContext(..) if !may_wait => context.release_stream.release::<Status>(blocks),
             // A pool takes its memory back with no wait.
-            _ => blocks
-                .iter()
-                .for_each(|block| _ = memory::release(block.family, block.span.start)),
+            _ => {
+                blocks
+                    .iter()
+                    .for_each(|block| _ = memory::release(block.family, block.span.start));
+                true
+            }
         });
+        // If there is no context to do it in, the blocks have most likely ended with their own.
+        released.unwrap_or(true)
     }
 
     fn total_memory(&self) -> Option<u64> {

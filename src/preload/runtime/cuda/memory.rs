@@ -75,15 +75,17 @@ pub fn wait_as_a_free_would(call: &Call, context: &Context, family: Family) -> S
     // SAFETY: it takes no argument.
     let synchronize = || reentry::waiting(|| unsafe { stream::cuCtxSynchronize() });
     let free_token = || {
-        // SAFETY: a context is current.
-        let token = output(|token| unsafe {
-            if family == PINNED {
-                cuMemAllocHost_v2(token, 1)
-            } else {
-                cuMemAlloc_v2(token, 1)
-            }
-        });
-        token.map_or_else(
+        let allocate = || {
+            // SAFETY: a context is current.
+            output(|token| unsafe {
+                if family == PINNED {
+                    cuMemAllocHost_v2(token, 1)
+                } else {
+                    cuMemAlloc_v2(token, 1)
+                }
+            })
+        };
+        checker().retrying(allocate).map_or_else(
             |status| status,
             |token| reentry::waiting(|| release(family, token)),
         )

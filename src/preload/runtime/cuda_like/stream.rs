@@ -76,19 +76,22 @@ pub fn new_fence<S: Dialect>() -> Result<Fence, S> {
 /// A stream of devsan's own that only frees. An ordinary free would wait for every stream of the
 /// program's, and one of those may be waiting for this thread. It ends with its context.
 #[derive(Default)]
-pub struct ReleaseStream(OnceLock<Option<Handle>>);
+pub struct ReleaseStream(OnceLock<Handle>);
 
 impl ReleaseStream {
     /// Frees device memory that no work is using. The context must be current, and this thread
-    /// [apart from captures](Dialect::apart_from_captures).
-    pub fn release<S: Dialect>(&self, blocks: &[Block]) {
+    /// [apart from captures](Dialect::apart_from_captures). `false` if the stream cannot be made now,
+    /// as on a full device.
+    pub fn release<S: Dialect>(&self, blocks: &[Block]) -> bool {
         // The runtime clamps the priority to its highest, whose queues ordinary streams do not share.
         let create = || {
             // SAFETY: it only makes a stream.
-            output(|out| unsafe { (S::CALLS.create_stream)(out, STREAM_NON_BLOCKING, -100) }).ok()
+            let made =
+                output(|out| unsafe { (S::CALLS.create_stream)(out, STREAM_NON_BLOCKING, -100) });
+            made.ok().map(|handle| self.0.get_or_init(|| handle))
         };
-        let Some(handle) = *self.0.get_or_init(create) else {
-            return;
+        let Some(&handle) = self.0.get().or_else(create) else {
+            return false;
         };
         // SAFETY: the stream lasts as long as the context.
         unsafe {
@@ -102,5 +105,6 @@ impl ReleaseStream {
                 (S::CALLS.synchronize_stream)(handle);
             }
         }
+        true
     }
 }

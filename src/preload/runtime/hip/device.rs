@@ -136,14 +136,18 @@ impl Device for Gpu {
         false
     }
 
-    fn release(&self, blocks: &[Block], _may_wait: bool) {
-        self.enter(|| match self.kind {
+    fn release(&self, blocks: &[Block], _may_wait: bool) -> bool {
+        let released = self.enter(|| match self.kind {
             Kind::Ordered => self.release_stream.release::<Status>(blocks),
-            _ => blocks
-                .iter()
-                // SAFETY: the blocks are devsan's to free.
-                .for_each(|block| _ = unsafe { memory::hipFree(block.span.start) }),
+            _ => {
+                for block in blocks {
+                    // SAFETY: the blocks are devsan's to free.
+                    unsafe { memory::hipFree(block.span.start) };
+                }
+                true
+            }
         });
+        released.unwrap_or(true)
     }
 
     fn total_memory(&self) -> Option<u64> {

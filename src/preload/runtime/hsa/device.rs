@@ -47,10 +47,11 @@ impl Device for Agent {
         false
     }
 
-    fn release(&self, blocks: &[Block], _may_wait: bool) {
+    fn release(&self, blocks: &[Block], _may_wait: bool) -> bool {
         blocks
             .iter()
             .for_each(|block| memory::release(block.span.start));
+        true
     }
 
     fn total_memory(&self) -> Option<u64> {

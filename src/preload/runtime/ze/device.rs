@@ -175,7 +175,7 @@ impl Device for Gpu {
         false
     }
 
-    fn release(&self, blocks: &[Block], _may_wait: bool) {
+    fn release(&self, blocks: &[Block], _may_wait: bool) -> bool {
         let (context, bases) = (self.context, blocks.iter().map(|block| block.span.start));
         for base in bases.filter(|&base| !free_later(context, base)) {
             // SAFETY: the checker hands over a block of this context, which is still running.
@@ -187,6 +187,7 @@ impl Device for Gpu {
                 }
             }
         }
+        true
     }
 
     fn total_memory(&self) -> Option<u64> {
