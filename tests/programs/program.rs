@@ -32,6 +32,7 @@ pub struct Program {
     pub library: Option<Library>,
     pub vram_mb: Option<String>,
     warm: bool,
+    stays_cold: bool,
     is_unguardable: bool,
     /// It has no buffer that could have guard pages.
     pub has_nothing_to_guard: bool,
@@ -117,6 +118,7 @@ impl Program {
             ("binding", "linked") => self.binding = Some(Binding::Linked),
             ("binding", "dlsym") => self.binding = Some(Binding::Dlsym),
             ("warm", "") => self.warm = true,
+            ("cold", reason) if !reason.is_empty() => self.stays_cold = true,
             ("unguarded", reason) if !reason.is_empty() => self.is_unguardable = true,
             ("nothing-to-guard", "") => self.has_nothing_to_guard = true,
             ("fails-guarded-on", _) => self.fails_guarded_on.extend(words(value)),
@@ -197,6 +199,7 @@ impl Program {
         let turn = stacks().iter().filter(suits).cycle().nth(self.name.len());
         let has_turn = turn.is_some_and(|turn| turn.name == stack.name);
         self.fails()
+            && !self.stays_cold
             && (has_turn && (self.warm || flag("WARM")) || stack.is_hardware() || flag("LONG"))
     }
 

@@ -56,6 +56,8 @@ pub(super) struct Totals {
     pub cached: u64,
     /// What slots have mapped beyond their buffers. A cached one has no buffer.
     pub guard_overhead: u64,
+    /// The part of that which is in quarantine.
+    pub guard_quarantined: u64,
 }
 
 /// The figures of a runtime's pool, in bytes.
@@ -102,6 +104,10 @@ impl Totals {
             (Phase::Cached, true) => sign.apply(&mut self.guard_overhead, len),
             (Phase::Cached, false) => sign.apply(&mut self.cached, quarantine::cost(record)),
             (Phase::AwaitingRelease, _) => {}
+            (Phase::Quarantined, true) => {
+                sign.apply(&mut self.guard_overhead, len - size);
+                sign.apply(&mut self.guard_quarantined, len - size);
+            }
             (_, true) => sign.apply(&mut self.guard_overhead, len - size),
             (_, false) if phase.is_live() && record.memory != Memory::Host => {
                 sign.apply(&mut self.padding, footprint(len) - footprint(size))

@@ -123,11 +123,17 @@ impl Shadow {
         };
         loop {
             let Arena {
-                quarantine, totals, ..
+                quarantine,
+                totals,
+                guard_budget,
+                ..
             } = self.arena(arena);
             let oldest = *quarantine.front()?;
             if self.phase_of(oldest) == Some(Phase::Quarantined) {
-                return (totals.quarantined > level && oldest != newest).then_some(oldest);
+                // Freed buffers must not take the guard pages that live ones need.
+                let is_full =
+                    totals.quarantined > level || totals.guard_quarantined > guard_budget / 2;
+                return (is_full && oldest != newest).then_some(oldest);
             }
             self.lists.arenas[usize::from(arena)].quarantine.pop_front();
         }
