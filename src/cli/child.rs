@@ -3,18 +3,25 @@
 use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
 use std::{io, ptr};
 
 use libc::{SIG_BLOCK, SIG_DFL, SIG_IGN, SIG_SETMASK, SIGCHLD, SIGPIPE, c_int, sigset_t};
 
 use super::witness::Witness;
 
-/// Runs `command` to its end, handing on every signal that this process gets and it does not.
-///
-/// From here on a broken pipe is an error here, not a signal: it must not replace the verdict.
-pub(super) fn run(command: &mut Command) -> io::Result<ExitStatus> {
+/// The signals by which a user ends a run.
+pub(super) const INTERRUPTS: [c_int; 4] =
+    [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+
+/// Runs `command` to its end, handing on every signal that this process gets and it does not. Also
+/// returns whether it was killed for taking longer than `timeout`.
+pub(super) fn run(
+    command: &mut Command,
+    signals: &Signals,
+    timeout: Option<Duration>,
+) -> io::Result<(ExitStatus, bool)> {
     let mut witness = Witness::start().ok();
-    let signals = Signals::take();
     let (inherited, parent) = (signals.inherited, std::process::id());
     // SAFETY: the closure makes system calls only, which is allowed between fork and exec.
     unsafe {
@@ -31,22 +38,27 @@ pub(super) fn run(command: &mut Command) -> io::Result<ExitStatus> {
         });
     }
     let mut child = command.spawn()?;
+    let began = Instant::now();
     loop {
         if let Some(status) = child.try_wait()? {
-            return Ok(status);
+            return Ok((status, false));
+        }
+        let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+        if left == Some(Duration::ZERO) {
+            return Ok((child.kill().and_then(|()| child.wait())?, true));
         }
         stop_with(child.id());
         let Some(Arrival {
             signal,
             sender,
             is_from_terminal,
-        }) = signals.next()
+        }) = signals.next(left)
         else {
             continue;
         };
         let seen = witness
             .as_mut()
-            .and_then(|it| it.has_seen(signal, sender).ok());
+            .and_then(|witness| witness.has_seen(signal, sender).ok());
         // A late answer would be taken for that of the next question.
         witness.take_if(|_| seen.is_none());
         let id = child.id().cast_signed();
@@ -110,14 +122,15 @@ struct Arrival {
     is_from_terminal: bool,
 }
 
-/// While this lives, signals wait to be fetched.
-struct Signals {
+/// While this lives, signals wait to be fetched. From the first on, a broken pipe is an error in this
+/// process and not a signal, which would replace the verdict.
+pub(super) struct Signals {
     taken: sigset_t,
     inherited: Inherited,
 }
 
 impl Signals {
-    fn take() -> Self {
+    pub fn take() -> Self {
         static FIRST: std::sync::OnceLock<Inherited> = std::sync::OnceLock::new();
         // SAFETY: zeroes are a valid set, and no handler of ours is installed.
         unsafe {
@@ -138,12 +151,23 @@ impl Signals {
         }
     }
 
-    /// Waits for a signal. `None` if it is our own business.
-    fn next(&self) -> Option<Arrival> {
-        // SAFETY: zeroes are a valid `siginfo_t`, and both pointers outlive the call.
+    /// Waits a while, and returns whether the user has asked for an end.
+    pub fn interrupt(&self, timeout: Duration) -> bool {
+        self.next(Some(timeout))
+            .is_some_and(|arrival| INTERRUPTS.contains(&arrival.signal))
+    }
+
+    /// Waits for a signal. `None` if none comes, or it is our own business.
+    fn next(&self, timeout: Option<Duration>) -> Option<Arrival> {
+        let timeout = timeout.map(|timeout| libc::timespec {
+            tv_sec: timeout.as_secs().try_into().unwrap_or(i64::MAX),
+            tv_nsec: timeout.subsec_nanos().into(),
+        });
+        let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: zeroes are a valid `siginfo_t`, and all that is pointed to outlives the call.
         let (signal, sender, code) = unsafe {
             let mut info: libc::siginfo_t = zeroed();
-            let signal = libc::sigwaitinfo(&raw const self.taken, &raw mut info);
+            let signal = libc::sigtimedwait(&raw const self.taken, &raw mut info, timeout);
             (signal, info.si_pid(), info.si_code)
         };
         (signal > 0 && signal != SIGCHLD).then_some(Arrival {

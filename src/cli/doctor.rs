@@ -95,7 +95,12 @@ fn run_probe(
         .stdin(Stdio::null())
         .stdout(transcript.try_clone()?)
         .stderr(Stdio::null());
-    let (status, merged) = launcher::launch(&mut command, &format!("exitcode=0 {options}"), None)?;
+    let options = &format!("exitcode=0 {options}");
+    let launcher::Outcome { status, merged, .. } = launcher::Launch {
+        options,
+        ..Default::default()
+    }
+    .run(&mut command)?;
 
     let mut said = Vec::new();
     transcript.rewind()?;

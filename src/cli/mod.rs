@@ -2,9 +2,12 @@
 
 mod child;
 mod config;
+mod descendants;
 mod doctor;
 mod flags;
+mod inbox;
 mod inject;
+mod input;
 mod launcher;
 mod memory;
 mod preloadable;
@@ -94,4 +97,13 @@ fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> io::Error {
             format!("cannot {verb} {}: {why}", path.display()),
         )
     }
+}
+
+/// Parses the value of a flag. Anything above a year is as good as a year, and cannot overflow a clock.
+fn seconds(text: &str) -> Result<std::time::Duration, &'static str> {
+    const YEAR: f64 = 365.0 * 86_400.0;
+    let seconds = text.parse().ok().filter(|&seconds: &f64| seconds >= 0.0);
+    seconds
+        .map(|seconds| std::time::Duration::from_secs_f64(seconds.min(YEAR)))
+        .ok_or("expected a number of seconds")
 }

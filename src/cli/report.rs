@@ -58,7 +58,9 @@ impl Args {
             }
         }
         let mut merged = merger.finish();
+        let unclaimed = rules.unclaimed();
         merged.suppress(&mut rules);
+        merged.share_rules(unclaimed);
 
         name_skipped(&merged);
         if self.list_unused {
@@ -163,6 +165,19 @@ pub(super) fn name_unused(rules: &Suppressions, merged: &Merged) {
             "unused suppression on line {}: {rule}",
             rule.line
         ));
+    }
+}
+
+/// Prints the bugs that were hidden only because a rule served another line in another process.
+pub(super) fn share_rules(merged: &mut Merged, rules: Suppressions, style: Style) {
+    let pids: Vec<_> = merged.processes.iter().map(|run| run.process.pid).collect();
+    let remarks = [
+        "The rule for these callers also hid another line, in another process. Either may be new."
+            .into(),
+    ];
+    for bug in merged.share_rules(rules) {
+        let text = style.finding(pids[bug.witness], &bug.finding, &remarks);
+        let _ = io::stderr().write_all(text.as_bytes());
     }
 }
 

@@ -21,8 +21,8 @@ impl Spool {
         // Such a name means another file, or none, in a child that has closed the descriptor.
         let is_descriptor = ["/dev/fd", "/dev/stdin", "/proc/self"]
             .iter()
-            .any(|it| path.starts_with(it));
-        if !is_descriptor && fs::metadata(&path).map_or(true, |it| it.is_file()) {
+            .any(|folder| path.starts_with(folder));
+        if !is_descriptor && fs::metadata(&path).map_or(true, |metadata| metadata.is_file()) {
             return Ok(None);
         }
         let bytes = fs::read(&path).map_err(cannot("read suppressions", path))?;
@@ -72,6 +72,11 @@ fn doubt(merged: &Merged, succeeded: bool) -> Option<&'static str> {
         (!succeeded, "the program failed"),
         (merged.totals().is_zero(), "nothing was checked"),
         (!merged.unchecked.is_empty(), "a child was not checked"),
+        (!merged.still_running.is_empty(), "a child is still running"),
+        (
+            !merged.warnings.is_empty(),
+            "a warning says that a check did not run",
+        ),
         (is_cut_short, "a process had no leak check"),
         (!merged.skipped.is_empty(), "a report could not be read"),
         (
@@ -88,10 +93,11 @@ fn doubt(merged: &Merged, succeeded: bool) -> Option<&'static str> {
 pub(super) fn update_baseline(path: &Path, merged: &Merged, succeeded: bool) -> io::Result<()> {
     let doubt = doubt(merged, succeeded);
     let (old, mut new) = (fs::read(path).map_err(cannot("read", path))?, Vec::new());
-    let dropped = baseline::refresh(&old, merged, doubt.is_none(), &mut new)?;
+    let unused = baseline::refresh(&old, merged, doubt.is_none(), &mut new)?;
     // Other runs may be reading the file, and must see the old one or the new one.
     let draft = path.with_added_extension(unique_name());
-    let replaced = fs::write(&draft, new)
+    let replaced = File::create_new(&draft)
+        .and_then(|mut file| file.write_all(&new).and_then(|()| file.sync_all()))
         .and_then(|()| fs::set_permissions(&draft, fs::metadata(path)?.permissions()))
         .and_then(|()| fs::rename(&draft, path));
     replaced
@@ -102,7 +108,14 @@ pub(super) fn update_baseline(path: &Path, merged: &Merged, succeeded: bool) -> 
         .iter()
         .map(|bug| 1 + bug.other_buffers.len() as u64);
     let added = counted(added.sum(), "rule");
-    let dropped = doubt.map_or(dropped.to_string(), |why| format!("none, as {why}"));
+    let dropped = match (doubt, unused.out_of_reach) {
+        (Some(why), _) => format!("none, as {why}"),
+        (None, 0) => unused.dropped.to_string(),
+        (None, kept) => format!(
+            "{}; kept {kept} whose bugs were found with other options",
+            unused.dropped
+        ),
+    };
     say(format_args!(
         "{}: added {added} and dropped {dropped}",
         path.display()

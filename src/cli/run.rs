@@ -1,7 +1,7 @@
 //! `devsan run`.
 //!
 //! It puts the library in `LD_PRELOAD`, its flags in `DEVSAN_OPTIONS`, and a path for report files in
-//! `DEVSAN_LAUNCHERS`. Each process below it writes its own file there, and those are merged at the end.
+//! `DEVSAN_LAUNCHERS`. Each process below it sends its records to that [inbox](super::inbox).
 //! A launcher inside another adds its path to the variable, so both get the reports.
 
 use std::ffi::OsString;
@@ -9,14 +9,16 @@ use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use clap::ValueHint;
 
 use super::flags::{self, Flags};
+use super::launcher::{Launch, Outcome};
 use super::report::{self, Output};
 use super::rules::{self, Spool};
 use super::simulate::Simulation;
-use super::{child, launcher, preloadable, say};
+use super::{child, preloadable, say, seconds};
 use devsan_common::options::USAGE_EXIT;
 use devsan_common::report::format::{Format, summary};
 use devsan_common::report::text::Style;
@@ -42,6 +44,9 @@ pub(super) struct Args {
     /// Rewrite the --suppressions file: add this run's findings, and drop fingerprints that hid nothing
     #[arg(long)]
     update_baseline: bool,
+    /// Wait so long for processes that outlive the program
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    linger: Duration,
     #[command(flatten)]
     simulation: Simulation,
     /// The program and its arguments
@@ -59,7 +64,7 @@ impl Args {
             text.insert_str(0, "memory=1:");
         }
         // CMake has the test launcher list a program's tests too, and fails the build if that fails.
-        options.require_device &= !self.command.iter().any(|it| it == "--gtest_list_tests");
+        options.require_device &= !self.command.iter().any(|word| word == "--gtest_list_tests");
         let mut baseline = None;
         if self.update_baseline {
             baseline = Some(rules::open_baseline(options.suppressions.as_deref())?);
@@ -90,8 +95,15 @@ impl Args {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
         self.simulation.prepare(&mut command)?;
-        let (status, mut merged) =
-            launcher::launch(&mut command, &text, options.report_dir.as_deref())?;
+        let launch = Launch {
+            options: &text,
+            report_dir: options.report_dir.as_deref(),
+            timeout: None,
+            linger: self.linger,
+        };
+        let Outcome {
+            status, mut merged, ..
+        } = launch.run(&mut command)?;
 
         // This process may go on to die of the program's signal, with no destructor.
         drop(spool);
@@ -101,6 +113,8 @@ impl Args {
         if self.list_unused {
             report::name_unused(&rules, &merged);
         }
+        let style = Style::choose(&options, &io::stderr());
+        report::share_rules(&mut merged, rules, style);
         let failures = files
             .iter()
             .map(|file| file.write(&merged, &options))
@@ -114,7 +128,6 @@ impl Args {
             say(obstacle);
         }
         let verdict = report::verdict(&merged, options.exitcode, options.require_device);
-        let style = Style::choose(&options, &io::stderr());
         if matches!(status.signal(), Some(libc::SIGINT | libc::SIGTERM))
             && merged.totals().allocations > 0
             && merged.profiles().is_empty()
@@ -122,10 +135,11 @@ impl Args {
             say("with --memory, a run that is interrupted says what it held and what had grown");
         }
         let closing =
-            [summary::peaks, summary::list, summary::closing].map(|it| it(&merged, style));
+            [summary::peaks, summary::list, summary::closing].map(|part| part(&merged, style));
         let _ = io::stderr().write_all(closing.concat().as_bytes());
         Ok(match (child::imitate(status), verdict) {
-            (0, 0) if failures > 0 => USAGE_EXIT,
+            // What could not be read may have been a finding.
+            (0, 0) if failures > 0 || !merged.skipped.is_empty() => USAGE_EXIT,
             (0, verdict) => verdict,
             (own, _) => own,
         })

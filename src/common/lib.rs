@@ -13,4 +13,8 @@ pub mod injection {
     pub const VARIABLE: &str = "DEVSAN_INJECT";
     /// Holds the frames of the site, as JSON.
     pub const CLAIM: &str = "claim";
+    /// Holds the signal by which the claiming process crashed, as one byte. A script may hide its status.
+    pub const CRASH: &str = "crash";
+    /// Giving up, even by `abort`, is a way to handle a failed allocation. These are not.
+    pub const CRASHES: [i32; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
 }

@@ -109,7 +109,7 @@ fn a_process_that_outlives_the_launcher_says_that_nobody_reads_its_findings() {
     let Some(shell) = Shell::new() else { return };
     let late = |steps| {
         shell.run(&format!(
-            "rm -f go; mkfifo go; $devsan run -- sh -c '(cat go; $bugs {steps}) &'; : >go"
+            "rm -f go; mkfifo go; $devsan run --linger 0 -- sh -c '(cat go; $bugs {steps}) &'; : >go"
         ))
     };
     late("clean").assert_clean();

@@ -1,4 +1,4 @@
-//! devsan as a library: `devsan.h`, `devsan config`, the Rust API and `devsan inject`.
+//! devsan as a library: `devsan.h`, `devsan config` and the Rust API.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -252,59 +252,4 @@ fn rust_annotations_bring_no_checker_in() {
         .arg("--version")
         .run();
     assert_eq!(outcome.assert_exit(0).stderr, "");
-}
-
-#[test]
-fn inject_fails_each_site_in_turn() {
-    for stack in ["ze-1.8", "rocr-5"].into_iter().filter_map(support::stack) {
-        let inject = |flags: &[&str], options: &[&str]| {
-            let program = stack.compile("fixtures/library/error-paths.c", flags);
-            stack
-                .devsan()
-                .arg("inject")
-                .args(options)
-                .arg("--")
-                .arg(program)
-                .run()
-        };
-        let outcome = inject(&[], &[]);
-        outcome.assert_finds(&["leak", "double-free"]);
-        let summary = &outcome.stderr[outcome.stderr.find("devsan: when site").unwrap()..];
-        let expected = [
-            ["when site 2 fails", "make_pair (error-paths.c:7)"],
-            ["leak", "gpu_alloc"],
-            ["when site 3 fails", "transpose (error-paths.c:15)"],
-            ["double-free", "gpu_free"],
-            ["when site 4 fails", "main (error-paths.c:34)"],
-            ["a crash", "signal 11"],
-            [
-                "0 findings with no failure",
-                "4 allocation sites in turn, 3 with a bug",
-            ],
-        ];
-        assert_eq!(summary.lines().count(), expected.len(), "{outcome}");
-        for (line, parts) in summary.lines().zip(expected) {
-            assert!(parts.iter().all(|part| line.contains(part)), "{outcome}");
-        }
-
-        let twin = inject(&["-DTWIN"], &[]);
-        twin.assert_clean()
-            .assert_says("4 allocation sites in turn, 0 with");
-        let limited = inject(&[], &["--max-sites=1"]);
-        limited
-            .assert_clean()
-            .assert_says("there may be more sites");
-    }
-}
-
-#[test]
-fn inject_says_when_there_is_nothing_to_fail() {
-    let inject = |arguments: &[&str]| support::devsan().arg("inject").args(arguments).run();
-    inject(&["--", "true"])
-        .assert_exit(0)
-        .assert_says("failed 0 allocation sites");
-    inject(&["--require-device", "--", "true"]).assert_exit(24);
-    inject(&["--", "/absent"])
-        .assert_exit(127)
-        .assert_says("cannot run /absent");
 }

@@ -1,7 +1,10 @@
 //! The integration tests that are more than one program: a module for each area.
 
+mod baseline;
 mod cli;
 mod cuda;
+mod delivery;
+mod inject;
 #[allow(dead_code)]
 #[path = "../../src/preload/runtime"]
 mod runtime {

@@ -274,3 +274,36 @@ fn a_panic_in_devsan_changes_no_result() {
         );
     }
 }
+
+#[test]
+fn the_closing_report_fits_in_little_memory() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    let mut command = stack.portable("fixtures/stress/many-stacks.c", &[]);
+    command
+        .args(["30000", "free"])
+        .checked("memory=1 redzone=0")
+        .run()
+        .assert_clean()
+        .assert_says("in 30000 buffers");
+}
+
+#[test]
+#[ignore = "takes minutes in a debug build"]
+fn findings_beyond_those_that_are_printed_are_still_stored() {
+    let Some(stack) = support::stack("ze-1.8") else {
+        return;
+    };
+    let program = stack.compile("fixtures/stress/many-stacks.c", &[]);
+    let outcome = stack
+        .devsan()
+        .args(["run", "--redzone=0"])
+        .arg(program)
+        .args(["10100", "leak"])
+        .run();
+    outcome
+        .assert_exit(23)
+        .assert_says("the rest are not shown")
+        .assert_says("devsan: 10100 findings");
+}

@@ -1,6 +1,7 @@
 //! Every option, declared once. The parser, the launcher's flags and the help text all come from
 //! the list below.
 
+pub mod sensitivity;
 mod syntax;
 mod value;
 
@@ -49,6 +50,7 @@ macro_rules! options {
                 options.$name = <$type>::parse(text)?;
                 Ok(())
             },
+            show: |options| options.$name.show(),
         },)*];
     };
 }
@@ -159,6 +161,7 @@ pub struct Declared {
     /// Stands for the value in help text: `BOOL`, `N`, `PATH`, `TEXT`, or the choices.
     pub placeholder: &'static str,
     set: fn(&mut Options, &str) -> Result<(), String>,
+    show: fn(&Options) -> String,
 }
 
 /// Says what is wrong and, where there is one, the nearest valid spelling.

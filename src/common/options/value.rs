@@ -8,6 +8,9 @@ pub trait Value: Sized {
 
     /// The error says what was expected.
     fn parse(text: &str) -> Result<Self, String>;
+
+    /// The one usual spelling.
+    fn show(&self) -> String;
 }
 
 /// Looks `text` up among `words`, in any letter case.
@@ -39,6 +42,10 @@ macro_rules! choices {
             fn parse(text: &str) -> Result<Self, String> {
                 value::choose(text, &[($first_word, Self::$first) $(, ($word, Self::$variant))*])
             }
+
+            fn show(&self) -> String {
+                match self { Self::$first => $first_word, $(Self::$variant => $word,)* }.into()
+            }
         }
     )*};
 }
@@ -55,6 +62,10 @@ impl Value for bool {
                 .map(|[no, yes]| [(no, false), (yes, true)])
                 .as_flattened(),
         )
+    }
+
+    fn show(&self) -> String {
+        u8::from(*self).to_string()
     }
 }
 
@@ -89,6 +100,10 @@ macro_rules! numbers {
             fn parse(text: &str) -> Result<Self, String> {
                 Bounded::<{ Self::MAX as u64 }>::check(text).map(|number| number as Self)
             }
+
+            fn show(&self) -> String {
+                self.to_string()
+            }
         }
     )*};
 }
@@ -100,6 +115,10 @@ impl Value for Option<u64> {
 
     fn parse(text: &str) -> Result<Self, String> {
         (!text.is_empty()).then(|| u64::parse(text)).transpose()
+    }
+
+    fn show(&self) -> String {
+        self.map(|number| number.to_string()).unwrap_or_default()
     }
 }
 
@@ -114,6 +133,10 @@ impl Value for Option<NonZeroU64> {
             u64::parse(text).map(NonZeroU64::new)
         }
     }
+
+    fn show(&self) -> String {
+        self.map(NonZeroU64::get).show()
+    }
 }
 
 impl Value for String {
@@ -121,6 +144,10 @@ impl Value for String {
 
     fn parse(text: &str) -> Result<Self, String> {
         Ok(text.into())
+    }
+
+    fn show(&self) -> String {
+        self.clone()
     }
 }
 
@@ -131,5 +158,9 @@ impl Value for Option<PathBuf> {
     fn parse(text: &str) -> Result<Self, String> {
         let absolute = || std::path::absolute(text).unwrap_or_else(|_| text.into());
         Ok((!text.is_empty()).then(absolute))
+    }
+
+    fn show(&self) -> String {
+        self.iter().map(|path| path.to_string_lossy()).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Reads report files, and makes one finding of a bug that many processes met.
+//! Reads report files, and adds up what they say.
 //!
 //! Files are read a line at a time. Memory follows the number of distinct findings.
 
@@ -10,10 +10,12 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::fingerprint::{self, Position};
+pub use super::bugs::Bug;
+use super::bugs::Findings;
 use super::memory::Profile;
 use super::record::{Event, Finding, Process, Record, Totals, VERSION};
 use super::suppressions::Suppressions;
+use crate::options::sensitivity::Sensitivity;
 
 /// Far above any record. It keeps a core dump in the folder from being read as one line.
 const LONGEST_LINE: u64 = 64 << 20;
@@ -23,33 +25,21 @@ const LONGEST_LINE: u64 = 64 << 20;
 pub struct Merged {
     /// Errors first, then leaks from the largest down.
     pub bugs: Vec<Bug>,
+    /// Those that rules for their fingerprints hid in each process.
+    hidden: Vec<Bug>,
     pub processes: Vec<Run>,
     pub warnings: BTreeSet<String>,
     pub pools: BTreeSet<String>,
     /// The programs that were started with no devsan in their environment.
     pub unchecked: BTreeSet<String>,
+    /// The programs that were still running when the launcher stopped waiting for them.
+    pub still_running: Vec<String>,
     /// Whose GPU was simulated. Only the launcher knows.
     pub simulated: Option<&'static str>,
     /// How many findings each rule hid.
     pub suppressed: BTreeMap<String, u64>,
     /// What could not be read, and why.
     pub skipped: Vec<String>,
-}
-
-#[derive(Default)]
-pub struct Bug {
-    /// The first one read. The second bug with one fingerprint has `-2` appended to it, and so on.
-    pub finding: Finding,
-    /// The same with each buffer that was allocated elsewhere, by its [`fingerprint::buffer`].
-    pub other_buffers: BTreeMap<(String, Position), Finding>,
-    pub count: u64,
-    /// For a leak, the most that one occurrence lost.
-    pub most_leaked: Option<u64>,
-    /// Indices into [`Merged::processes`]; never empty.
-    pub processes: BTreeSet<usize>,
-    /// The process that `finding` is from.
-    pub witness: usize,
-    pub scopes: BTreeSet<String>,
 }
 
 /// What became of one process.
@@ -60,15 +50,46 @@ pub struct Run {
     /// If not, it was killed, crashed or still runs, and `totals` is a lower bound.
     pub ended: bool,
     pub leak_check: bool,
+    pub options: Sensitivity,
     pub memory: Option<Box<Profile>>,
     /// What it said when it ran out of memory, if it did.
     pub shortage: Vec<String>,
-    /// By the finding's id: its index in [`Merger::sites`], and its count so far.
+    /// By the finding's id: its index in the merger's sites, and its count so far.
     findings: HashMap<usize, (usize, u64)>,
     suppressed: HashMap<String, u64>,
 }
 
 impl Merged {
+    /// Each process has had all the rules to itself, so one rule may have hidden two bugs. This shares
+    /// them out again, and brings back the bugs that get none. Returns those.
+    pub fn share_rules(&mut self, mut rules: Suppressions) -> &[Bug] {
+        let names: HashSet<_> = rules.rules().iter().map(ToString::to_string).collect();
+        let mut again = Self {
+            bugs: std::mem::take(&mut self.hidden),
+            ..Self::default()
+        };
+        again.bugs.retain(|bug| {
+            bug.finding
+                .hidden_by
+                .as_ref()
+                .is_some_and(|rule| names.contains(rule))
+        });
+        again.suppress(&mut rules);
+        for bug in &mut again.bugs {
+            let count = bug
+                .finding
+                .hidden_by
+                .take()
+                .and_then(|rule| self.suppressed.get_mut(&rule));
+            count
+                .into_iter()
+                .for_each(|count| *count = count.saturating_sub(bug.processes.len() as u64));
+        }
+        let shown = self.bugs.len();
+        self.bugs.extend(again.bugs);
+        &self.bugs[shown..]
+    }
+
     /// Hides bugs after the fact.
     pub fn suppress(&mut self, rules: &mut Suppressions) {
         self.bugs.retain_mut(|bug| {
@@ -94,7 +115,9 @@ impl Merged {
         let mut all: Vec<_> = runs
             .filter_map(|run| Some((run, run.memory.as_deref()?)))
             .collect();
-        all.sort_by_key(|(_, it)| Reverse(it.devices.iter().map(|it| it.peak.bytes).max()));
+        all.sort_by_key(|(_, profile)| {
+            Reverse(profile.devices.iter().map(|device| device.peak.bytes).max())
+        });
         all
     }
 
@@ -110,17 +133,8 @@ impl Merged {
 pub struct Merger {
     merged: Merged,
     by_token: HashMap<String, usize>,
-    /// Findings that agree in fingerprint and position.
-    sites: Vec<Bug>,
-    /// By both versions of the fingerprint.
-    families: BTreeMap<(String, String), Family>,
-}
-
-/// The sites with one fingerprint: the same calls, made from different lines or builds.
-#[derive(Default)]
-struct Family {
-    sites: HashMap<Position, usize>,
-    builds: BTreeMap<String, BTreeSet<Position>>,
+    shown: Findings,
+    hidden: Findings,
 }
 
 impl Merger {
@@ -132,6 +146,23 @@ impl Merger {
             Err(why) => self.skip(&name, why),
         }
         Ok(())
+    }
+
+    /// Adds a file whose records have also come another way, so that damage to it loses nothing.
+    pub fn read_copy(&mut self, path: &Path) -> io::Result<()> {
+        let skipped = self.merged.skipped.len();
+        self.read_file(path)
+            .map(|()| self.merged.skipped.truncate(skipped))
+    }
+
+    /// What has been read of the process with this token.
+    pub fn run(&self, token: &str) -> Option<&Run> {
+        Some(&self.merged.processes[*self.by_token.get(token)?])
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = &Process> {
+        let runs = self.merged.processes.iter().filter(|run| !run.ended);
+        runs.map(|run| &run.process)
     }
 
     pub fn read(&mut self, name: &str, mut input: impl BufRead) -> io::Result<()> {
@@ -211,7 +242,7 @@ impl Merger {
         match event {
             Event::Finding { id, .. } if run.findings.contains_key(&id) => {}
             Event::Finding { id, finding } => {
-                let site = self.add_finding(*finding, index);
+                let site = self.shown.add(*finding, index);
                 self.merged.processes[index].findings.insert(id, (site, 1));
             }
             Event::Repeat {
@@ -221,7 +252,7 @@ impl Merger {
                 leaked_bytes,
             } => {
                 if let Some((site, known)) = run.findings.get_mut(&id) {
-                    let site = &mut self.sites[*site];
+                    let site = &mut self.shown.sites[*site];
                     raise(known, count, &mut site.count);
                     site.scopes.extend(scope);
                     site.most_leaked = site.most_leaked.max(leaked_bytes);
@@ -229,19 +260,21 @@ impl Merger {
             }
             Event::OtherBuffer { id, finding } => {
                 if let Some(&(site, _)) = run.findings.get(&id) {
-                    self.sites[site].meet(*finding);
+                    self.shown.sites[site].meet(*finding);
                 }
             }
             Event::Suppressed { rule, count } => {
                 let total = self.merged.suppressed.entry(rule.clone()).or_default();
                 raise(run.suppressed.entry(rule).or_default(), count, total);
             }
+            Event::Hidden { finding } => _ = self.hidden.add(*finding, index),
+            Event::Options { options } => run.options = options,
             Event::Warning { message } => _ = self.merged.warnings.insert(message),
             Event::Pool { message } => _ = self.merged.pools.insert(message),
             Event::Totals(totals) => run.totals = run.totals.combine(totals, u64::max),
             Event::Memory { memory } => {
                 let both = run.memory.take().into_iter().chain([memory]);
-                run.memory = both.max_by_key(|it| (it.at_exit, it.time));
+                run.memory = both.max_by_key(|profile| (profile.at_exit, profile.time));
             }
             Event::Shortage { lines } => run.shortage = lines,
             Event::End { leak_check } => (run.ended, run.leak_check) = (true, leak_check),
@@ -249,141 +282,12 @@ impl Merger {
         }
     }
 
-    fn add_finding(&mut self, mut finding: Finding, process: usize) -> usize {
-        // A damaged one would make a suppression file that cannot be loaded.
-        if !fingerprint::is_hash(&finding.fingerprint) {
-            finding.fingerprint = fingerprint::of(&finding);
-        }
-        finding
-            .fingerprint_v2
-            .take_if(|name| !fingerprint::is_hash(name));
-        let v2 = finding
-            .fingerprint_v2
-            .clone()
-            .unwrap_or_else(|| fingerprint::v2(&finding));
-        let position = fingerprint::position(&finding);
-        let (scope, leaked) = (finding.scope.clone(), finding.leaked_bytes);
-        let family = self
-            .families
-            .entry((finding.fingerprint.clone(), v2))
-            .or_default();
-        family
-            .builds
-            .entry(finding.build.clone())
-            .or_default()
-            .insert(position.clone());
-        let index = *family.sites.entry(position).or_insert(self.sites.len());
-        match self.sites.get_mut(index) {
-            Some(site) => site.meet(finding),
-            None => self.sites.push(Bug {
-                finding,
-                witness: process,
-                ..Bug::default()
-            }),
-        }
-        let site = &mut self.sites[index];
-        site.count = site.count.saturating_add(1);
-        site.most_leaked = site.most_leaked.max(leaked);
-        site.processes.insert(process);
-        site.scopes.extend(scope);
-        index
-    }
-
     pub fn finish(self) -> Merged {
-        let mut sites: Vec<_> = self.sites.into_iter().map(Some).collect();
-        let mut bugs = Vec::new();
-        let mut seen = HashMap::new();
-        let mut number = |name: &mut String| {
-            let ordinal: &mut u64 = seen.entry(name.clone()).or_default();
-            *ordinal += 1;
-            if *ordinal > 1 {
-                *name += &format!("-{ordinal}");
-            }
-        };
-        // Ordinals go in source order.
-        let mut families: Vec<_> = self.families.values().collect();
-        families.sort_by_key(|family| family.sites.keys().min());
-        for family in families {
-            for members in family.bugs() {
-                let members = members.into_iter().filter_map(|index| sites[index].take());
-                bugs.extend(members.reduce(Bug::absorb).map(|mut bug| {
-                    number(&mut bug.finding.fingerprint);
-                    bug.finding.fingerprint_v2.iter_mut().for_each(&mut number);
-                    bug
-                }));
-            }
-        }
-        bugs.sort_by_cached_key(|Bug { finding, .. }| {
-            let place = finding.site().map(|frame| (frame.file.clone(), frame.line));
-            (
-                finding.leaked_bytes.map(Reverse),
-                place,
-                finding.fingerprint.clone(),
-            )
-        });
         Merged {
-            bugs,
+            bugs: self.shown.into_bugs(),
+            hidden: self.hidden.into_bugs(),
             ..self.merged
         }
-    }
-}
-
-impl Family {
-    /// Groups the sites into bugs. Two lines of one build are two bugs. A line that only another
-    /// build has is taken for one of those, moved: the first for the first, and so on.
-    fn bugs(&self) -> Vec<Vec<usize>> {
-        let mut builds: Vec<_> = self.builds.values().collect();
-        builds.sort_by_key(|positions| Reverse(positions.len()));
-        let mut bugs: Vec<Vec<usize>> = Vec::new();
-        let mut ordinals = HashMap::new();
-        for positions in builds {
-            let taken: HashSet<usize> = positions
-                .iter()
-                .filter_map(|position| ordinals.get(position).copied())
-                .collect();
-            let moved: Vec<_> = positions
-                .iter()
-                .filter(|new| !ordinals.contains_key(new))
-                .collect();
-            let free = (0..).filter(|ordinal| !taken.contains(ordinal));
-            for (position, ordinal) in moved.into_iter().zip(free) {
-                ordinals.insert(position, ordinal);
-                bugs.resize_with(bugs.len().max(ordinal + 1), Vec::new);
-                bugs[ordinal].push(self.sites[position]);
-            }
-        }
-        bugs
-    }
-}
-
-impl Bug {
-    /// Keeps another occurrence if its buffer is new. Lines cannot be compared between builds.
-    fn meet(&mut self, other: Finding) {
-        let Some((first, new)) =
-            fingerprint::buffer(&self.finding).zip(fingerprint::buffer(&other))
-        else {
-            return;
-        };
-        let has_name = |known: &(String, Position)| known.0 == new.0;
-        let is_moved = other.build != self.finding.build
-            && (has_name(&first) || self.other_buffers.keys().any(has_name));
-        if new != first && !is_moved {
-            let other = self.finding.with_buffer_of(other);
-            self.other_buffers.entry(new).or_insert(other);
-        }
-    }
-
-    fn absorb(mut self, other: Self) -> Self {
-        self.meet(other.finding);
-        other
-            .other_buffers
-            .into_values()
-            .for_each(|it| self.meet(it));
-        self.count = self.count.saturating_add(other.count);
-        self.most_leaked = self.most_leaked.max(other.most_leaked);
-        self.processes.extend(other.processes);
-        self.scopes.extend(other.scopes);
-        self
     }
 }
 

@@ -3,6 +3,8 @@
 //! A checked process prints a finding ([`text`]) and stores it ([`record`]). In the `devsan`
 //! command, [`merge`] reads the stored records of many processes, and [`format`] writes them out.
 
+#[cfg(feature = "formats")]
+mod bugs;
 pub mod fingerprint;
 pub mod fold;
 #[cfg(feature = "formats")]
@@ -10,6 +12,7 @@ pub mod format;
 pub mod memory;
 #[cfg(feature = "formats")]
 pub mod merge;
+pub mod queue;
 pub mod record;
 pub mod source;
 pub mod suppressions;

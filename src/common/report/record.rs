@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::memory::Profile;
+use crate::options::sensitivity::Sensitivity;
 
 /// The version of the report format.
 pub const VERSION: u32 = 1;
@@ -75,6 +76,15 @@ pub enum Event {
     Suppressed {
         rule: String,
         count: u64,
+    },
+    /// The rule for its fingerprint has hidden this finding. No other process may need that rule for
+    /// another line.
+    Hidden {
+        finding: Box<Finding>,
+    },
+    /// A later one replaces an earlier one. Without any, the process has the defaults.
+    Options {
+        options: Sensitivity,
     },
     Warning {
         message: String,
@@ -168,6 +178,12 @@ pub struct Finding {
     /// For a leak, the program is known to have no pointer to some of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lost: bool,
+    /// The runtime's function that was misused, without the suffixes of its variants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<String>,
+    /// In an [`Event::Hidden`], the rule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hidden_by: Option<String>,
     /// The test or other scope that was running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scope: Option<String>,

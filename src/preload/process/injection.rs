@@ -1,12 +1,13 @@
 //! Allocations that are made to fail, so that error paths run.
 
+use std::ffi::{CString, c_int};
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
-use devsan_common::injection::{CLAIM, VARIABLE};
+use devsan_common::injection::{CLAIM, CRASH, CRASHES, VARIABLE};
 use devsan_shadow::{ScopeId, Site, StackId};
 
 use super::scope;
@@ -89,7 +90,38 @@ fn claim(folder: &Path, stack: StackId) -> std::io::Result<bool> {
         frame.vendor = clients::is_vendor_frame(frame);
     }
     serde_json::to_writer(claim, &frames)?;
+    tell_of_crashes(&folder.join(CRASH))?;
     Ok(true)
+}
+
+/// Has a crash leave its signal in `file`, unless the program handles that signal itself.
+fn tell_of_crashes(file: &Path) -> std::io::Result<()> {
+    static FILE: OnceLock<CString> = OnceLock::new();
+    extern "C" fn handler(signal: c_int) {
+        // SAFETY: these calls are safe in a handler. The signal's action is the default one again, and
+        // it is delivered when this returns.
+        unsafe {
+            if let Some(file) = FILE.get() {
+                let fd = libc::open(file.as_ptr(), libc::O_WRONLY | libc::O_CREAT, 0o600);
+                libc::write(fd, [signal as u8].as_ptr().cast(), 1);
+            }
+            libc::raise(signal);
+        }
+    }
+    let _ = FILE.set(CString::new(file.as_os_str().as_encoded_bytes())?);
+    for signal in CRASHES {
+        // SAFETY: zeroes are a valid action, and the handler is a function of this library.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &raw mut action);
+            if action.sa_sigaction == libc::SIG_DFL {
+                action.sa_sigaction = handler as *const () as usize;
+                action.sa_flags = libc::SA_RESETHAND | libc::SA_ONSTACK;
+                libc::sigaction(signal, &raw const action, std::ptr::null_mut());
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A stack's name, which every run of a program gives it, wherever its modules are loaded.

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{contained, exit, reentry, scope, started_checker};
+use super::{contained, exit, heap, reentry, scope, started_checker};
 use crate::report::sink;
 use crate::sys::{self, lock, sanitizers};
 use crate::{clients, options};
@@ -48,11 +48,13 @@ unsafe extern "C" fn in_child() {
         sys::forget_thread_id();
         exit::forked();
         scope::forked();
+        heap::forked();
         if let Some(checker) = started_checker() {
             checker.forked();
         }
         sink::forked();
     };
+    sys::reclaim_reserve();
     // A signal handler may have forked while its thread was inside `malloc`.
     sys::without_malloc(|| contained(reset));
 }

@@ -35,7 +35,7 @@ enum Detail {
 struct Cache {
     /// Holds each file that it has opened, mapped and indexed.
     symbolizer: Symbolizer,
-    /// By the address of the interned [`stack::Frame`].
+    /// By [`Entry::key`].
     frames: HashMap<(usize, Detail), Vec<Frame>>,
 }
 
@@ -44,29 +44,60 @@ unsafe impl Send for Cache {}
 
 static CACHE: Lock<Option<Cache>> = Lock::new(None);
 
-fn describe(id: StackId, detail: Detail) -> Vec<Frame> {
-    let Some(stack) = stack::get(id) else {
-        return Vec::new();
-    };
-    let mut frames = Vec::new();
-    for &call in &stack.frames {
+/// One entry of a stack, which all the stacks that have it share.
+#[derive(Clone, Copy)]
+pub(crate) enum Entry {
+    Native(&'static stack::Frame),
+    Python(&'static Line),
+}
+
+impl Entry {
+    pub fn all_of(id: StackId) -> impl Iterator<Item = Self> {
+        stack::get(id).into_iter().flat_map(|stack| {
+            let native = stack.frames.iter().copied().map(Self::Native);
+            native.chain(stack.lines.iter().copied().map(Self::Python))
+        })
+    }
+
+    /// The same for equal entries, as they are interned.
+    pub fn key(self) -> usize {
+        match self {
+            Self::Native(call) => std::ptr::from_ref(call).addr(),
+            Self::Python(line) => std::ptr::from_ref(line).addr(),
+        }
+    }
+
+    /// Its part of [`frames`].
+    pub fn frames(self) -> Vec<Frame> {
+        self.describe(Detail::Source)
+    }
+
+    fn describe(self, detail: Detail) -> Vec<Frame> {
+        let call = match self {
+            Self::Native(call) => call,
+            Self::Python(line) => return vec![python(line)],
+        };
         let mut cache = CACHE.lock();
         let Cache {
             symbolizer,
             frames: known,
         } = cache.get_or_insert_default();
-        let key = (std::ptr::from_ref(call).addr(), detail);
-        let found = known
-            .remove(&key)
-            .unwrap_or_else(|| native(symbolizer, call, detail));
-        frames.extend_from_slice(&found);
+        if let Some(found) = known.get(&(self.key(), detail)) {
+            return found.clone();
+        }
+        let found = native(symbolizer, call, detail);
         // The file may open the next time, when the process has a descriptor to spare.
         if found.iter().any(|frame| frame.function.is_some()) {
-            known.insert(key, found);
+            known.insert((self.key(), detail), found.clone());
         }
+        found
     }
-    frames.extend(stack.lines.iter().copied().map(python));
-    frames
+}
+
+fn describe(id: StackId, detail: Detail) -> Vec<Frame> {
+    Entry::all_of(id)
+        .flat_map(|entry| entry.describe(detail))
+        .collect()
 }
 
 fn native(symbolizer: &Symbolizer, call: &stack::Frame, detail: Detail) -> Vec<Frame> {

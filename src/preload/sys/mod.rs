@@ -27,7 +27,7 @@ use object::read::elf::{FileHeader, ProgramHeader};
 
 pub use self::arg::{In, Out, Text};
 pub use self::callback::Callback;
-pub use self::heap::{Heap, without_malloc};
+pub use self::heap::{Heap, reclaim_reserve, without_malloc};
 pub use self::large_stack::{own_stack, with_large_stack, with_stack_for_a_hook};
 pub use self::lock::Lock;
 pub use self::map::{Map, map};

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use devsan_shadow::Kind;
 
+use crate::options::sensitivity;
 use crate::report::fingerprint::{self, V2};
 use crate::report::merge::Merged;
 use crate::report::suppressions::{self, Rule, Suppressions};
@@ -17,12 +18,31 @@ pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
     append(merged, HashSet::new(), out)
 }
 
+/// What became of the fingerprints that hid nothing.
+pub struct Unused {
+    pub dropped: usize,
+    /// Other options than this run's found their bugs.
+    pub out_of_reach: usize,
+}
+
 /// Writes the file `old` again after a run that used it: with rules for the bugs that it did not
-/// hide and, if `prune`, without the fingerprints that hid nothing. Returns how many those were.
-pub fn refresh(old: &[u8], merged: &Merged, prune: bool, out: &mut dyn Write) -> io::Result<usize> {
+/// hide and, if `prune`, without the fingerprints that it could have matched and did not.
+pub fn refresh(
+    old: &[u8],
+    merged: &Merged,
+    prune: bool,
+    out: &mut dyn Write,
+) -> io::Result<Unused> {
     let rules = Suppressions::parse(old).map_err(io::Error::other)?;
-    let is_stale = |rule: &&Rule| {
+    let searches: HashSet<_> = merged.processes.iter().map(|run| &run.options).collect();
+    let is_unused = |rule: &&Rule| {
         prune && rule.fingerprint().is_some() && !merged.suppressed.contains_key(&rule.to_string())
+    };
+    let is_stale = |rule: &&Rule| {
+        is_unused(rule)
+            && searches
+                .iter()
+                .any(|options| sensitivity::for_kind(options, rule.kind) == rule.found_with)
     };
     let (stale, kept): (Vec<_>, Vec<_>) = rules.rules().iter().partition(is_stale);
     let stale: HashSet<_> = stale.into_iter().map(|rule| rule.line).collect();
@@ -31,8 +51,12 @@ pub fn refresh(old: &[u8], merged: &Merged, prune: bool, out: &mut dyn Write) ->
             writeln!(out, "{text}")?;
         }
     }
+    let unused = Unused {
+        dropped: stale.len(),
+        out_of_reach: kept.iter().copied().filter(is_unused).count(),
+    };
     let taken = kept.into_iter().filter_map(Rule::fingerprint);
-    append(merged, taken.map(Into::into).collect(), out).map(|()| stale.len())
+    append(merged, taken.map(Into::into).collect(), out).map(|()| unused)
 }
 
 /// Whether this is a comment that [`append`] puts above a rule.
@@ -64,9 +88,13 @@ fn append(merged: &Merged, mut taken: HashSet<String>, out: &mut dyn Write) -> i
                 name = format!("{family}-{ordinal}");
             }
             let mut rule = Rule::for_fingerprint(&finding.kind, &name);
-            rule.buffer = fingerprint::buffer(finding).map(|it| it.0);
+            rule.buffer = fingerprint::buffer(finding).map(|(name, _)| name);
+            rule.call.clone_from(&finding.call);
+            rule.found_with =
+                sensitivity::for_kind(&merged.processes[bug.witness].options, &finding.kind);
             if v2.is_some() {
-                rule.any_test = fingerprint::any_test(finding).filter(|it| !repeated.contains(it));
+                rule.any_test =
+                    fingerprint::any_test(finding).filter(|name| !repeated.contains(name));
                 rule.max_bytes = bug.most_leaked.map(|bytes| bytes.saturating_mul(GROWTH));
             }
             writeln!(out, "# {}\n{}", headline(finding), inert(&rule.to_string()))?;

@@ -69,8 +69,10 @@ pub fn closing(merged: &Merged, style: Style) -> String {
             format_args!("devsan: {count} ended with no leak check: {names}"),
         );
     }
-    let is_doubtful =
-        merged.processes.is_empty() || !merged.unchecked.is_empty() || !merged.skipped.is_empty();
+    let is_doubtful = merged.processes.is_empty()
+        || !merged.unchecked.is_empty()
+        || !merged.skipped.is_empty()
+        || !merged.still_running.is_empty();
     let color = match (merged.bugs.is_empty(), is_doubtful) {
         (false, _) => RED,
         (true, false) => GREEN,
@@ -111,6 +113,10 @@ pub(super) fn verdict(merged: &Merged) -> String {
     if !merged.unchecked.is_empty() {
         text += "; not checked, as the environment was cleared: ";
         text += &first_few(merged.unchecked.iter().cloned());
+    }
+    if !merged.still_running.is_empty() {
+        text += "; still running, and not waited for beyond --linger: ";
+        text += &first_few(merged.still_running.iter().cloned());
     }
     if totals.guarded > 0 {
         let share = totals.guarded.saturating_mul(100) / totals.allocations.max(totals.guarded);

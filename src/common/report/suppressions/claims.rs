@@ -90,6 +90,7 @@ impl Claims {
             let rule = &rules[index];
             let is_buffers = |hash: &String| buffer.as_ref().is_some_and(|it| it.0 == *hash);
             rule.covers(finding)
+                && rule.allows_call_of(finding)
                 && rule.has_room_for(seen.leaked_bytes)
                 && rule.buffer.iter().all(is_buffers)
         };
@@ -155,6 +156,9 @@ impl Claims {
         let buffer = fingerprint::buffer(finding).map(|it| it.0);
         if offered().all(|rule| rule.buffer.is_some() && rule.buffer != buffer) {
             lines.push("The suppressions know this call, but with another buffer.".into());
+        }
+        if !offered().any(|rule| rule.allows_call_of(finding)) {
+            lines.push("The suppressions know these callers, but with another call.".into());
         }
         lines
     }

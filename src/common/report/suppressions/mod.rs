@@ -48,6 +48,13 @@ impl Suppressions {
         self.rules.push(rule);
     }
 
+    /// A copy in which no finding has taken a rule.
+    pub fn unclaimed(&self) -> Self {
+        let mut copy = Self::default();
+        self.rules.iter().for_each(|rule| copy.add(rule.clone()));
+        copy
+    }
+
     pub fn rules(&self) -> &[Rule] {
         &self.rules
     }

@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use devsan_shadow::heap::{Blocks, HeapBlock, InHeap, LostTrack, Maker, Trace};
 use devsan_shadow::{Described, Memory, Origin, PAGE, Phase, Span};
 
+pub use self::pause::forked;
 pub use self::trace::{Function, Return};
 use super::{call, checker, contained, started_checker};
 use crate::checker::HostHeap;
@@ -148,7 +149,14 @@ pub struct Resizing {
 /// The program must be resizing `start` by the call that `from` is of, and [`resized`] must follow.
 #[inline]
 pub unsafe fn resizing(start: u64, from: Return) -> Option<Resizing> {
-    let block = end(start, Function::Realloc, from)?;
+    if start == 0 || !IS_WATCHED.load(Relaxed) || BLOCKS.entry(start).is_none() {
+        return end(start, Function::Realloc, from).and(None);
+    }
+    pause::begin_resize();
+    let Some(block) = end(start, Function::Realloc, from) else {
+        pause::end_resize();
+        return None;
+    };
     let is_safe = !block.is_tracked && !Function::of(block.allocated).aligns();
     let stamp = stamp_of(&block).filter(|_| is_safe && started_checker().is_some());
     // SAFETY: the word is in the block, which nothing else may use during the call.
@@ -164,6 +172,17 @@ pub unsafe fn resizing(start: u64, from: Return) -> Option<Resizing> {
 /// The call that was [`resizing`] `old` must have returned `new`, which starts at 0 if there is none.
 #[inline]
 pub unsafe fn resized(old: Option<Resizing>, new: Span, from: Return) {
+    // SAFETY: the caller's promise.
+    unsafe { note_resize(old, new, from) };
+    if old.is_some() {
+        pause::end_resize();
+    }
+}
+
+/// # Safety
+/// The arguments must be those of [`resized`].
+#[inline]
+unsafe fn note_resize(old: Option<Resizing>, new: Span, from: Return) {
     let has_failed = new.start == 0 && new.len > 0;
     if let Some((block, (offset, word))) = old.and_then(|old| Some((old.block, old.covered?))) {
         let now = if has_failed { block.span } else { new };
@@ -288,12 +307,6 @@ impl HostHeap for ProgramHeap {
         if !options::get().detect_leaks || !self.is_known() {
             return None;
         }
-        let marking = roots::search(&BLOCKS, buffers, readable);
-        Some(
-            buffers
-                .iter()
-                .map(|&buffer| marking.has_reached(buffer))
-                .collect(),
-        )
+        Some(roots::search(&BLOCKS, buffers, readable))
     }
 }

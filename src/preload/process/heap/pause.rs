@@ -1,12 +1,13 @@
 //! Stopping the other threads, so that no pointer moves during a search.
 //!
 //! Each gets a signal, tells its registers and waits in the handler. It may have been stopped with a
-//! lock that the search needs, such as one of `malloc`'s. So it goes on by itself if the search stands still.
+//! lock that the search needs, such as the loader's. So it goes on by itself if the search stands still,
+//! and that search proves nothing.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
-use std::time::Duration;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use crate::sys::{self, Backoff, sanitizers};
@@ -23,9 +24,13 @@ const MOST_NAPS: usize = 30;
 /// The stack pointer comes next.
 const GENERAL_REGISTERS: usize = 15;
 
-/// The process, while one of its threads has a [`Pause`]. It is no lock, which a fork could leave taken.
-static OWNER: AtomicU32 = AtomicU32::new(0);
-/// The clock of that thread's processor time.
+/// A search wants no `realloc` to begin.
+static IS_PAUSED: AtomicBool = AtomicBool::new(false);
+/// How many threads are in `realloc`. What their blocks hold is nowhere that a search could find it.
+static RESIZING: AtomicU32 = AtomicU32::new(0);
+/// A thread has gone on, or has not stopped, during this pause.
+static IS_BROKEN: AtomicBool = AtomicBool::new(false);
+/// The clock of the searching thread's processor time.
 static CLOCK: AtomicI32 = AtomicI32::new(0);
 /// How many pauses have ended. Stopped threads wait for it to change.
 static ENDED: AtomicU32 = AtomicU32::new(0);
@@ -40,37 +45,76 @@ pub(super) struct Stopped {
     pub fake_stack: u64,
 }
 
-/// Threads stay stopped while this lives. It has the action that the signal had before.
-pub(super) struct Pause(libc::sigaction);
+/// Comes before a block leaves the records for the time of a `realloc`. It waits for a search.
+#[inline]
+pub(super) fn begin_resize() {
+    #[cold]
+    fn wait() {
+        let ended = ENDED.load(SeqCst);
+        end_resize();
+        if IS_PAUSED.load(SeqCst) {
+            sys::keeping_errno(|| wait_for_end(ended));
+        }
+        RESIZING.fetch_add(1, SeqCst);
+    }
+    RESIZING.fetch_add(1, SeqCst);
+    while IS_PAUSED.load(SeqCst) && !IS_BROKEN.load(Relaxed) {
+        wait();
+    }
+}
+
+#[inline]
+pub(super) fn end_resize() {
+    // In a child that a signal handler forked meanwhile, the count began anew.
+    RESIZING.update(SeqCst, Relaxed, |count| count.saturating_sub(1));
+}
+
+/// In a new child, which has none of the other threads.
+pub fn forked() {
+    IS_PAUSED.store(false, Relaxed);
+    RESIZING.store(0, Relaxed);
+}
+
+/// Threads stay stopped while this lives. It has the action that the signal had before, unless the
+/// program has a use of its own for the signal, and so no thread can be stopped.
+pub(super) struct Pause(Option<libc::sigaction>);
 
 impl Pause {
-    /// `None` if the program has a use of its own for the signal.
-    pub fn begin() -> Option<Self> {
-        let mut backoff = Backoff::default();
-        while OWNER.swap(std::process::id(), Acquire) == std::process::id() {
-            backoff.pause();
+    /// The caller must be in [`sys::without_malloc`], as a stopped thread may have `malloc`'s lock. That
+    /// also makes this the only pause.
+    pub fn begin() -> Self {
+        let mut clock = 0;
+        // SAFETY: it only fills in an integer.
+        unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
+        CLOCK.store(clock, Relaxed);
+        IS_BROKEN.store(false, Relaxed);
+        IS_PAUSED.store(true, SeqCst);
+        if !Backoff::until(PAUSE_TIMEOUT, || RESIZING.load(SeqCst) == 0) {
+            IS_BROKEN.store(true, Relaxed);
         }
         // SAFETY: zeroes are a valid action, and the handler has the type that its flags promise.
         unsafe {
             let mut action: libc::sigaction = mem::zeroed();
             libc::sigaction(SIGNAL, ptr::null(), &mut action);
             if ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction) {
-                OWNER.store(0, Release);
-                return None;
+                return Self(None);
             }
-            let mut clock = 0;
-            libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock);
-            CLOCK.store(clock, Relaxed);
-            let before = Self(action);
+            let before = Self(Some(action));
             action.sa_sigaction = handle as *const () as usize;
             action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
             libc::sigaction(SIGNAL, &action, ptr::null_mut());
-            Some(before)
+            before
         }
+    }
+
+    /// Whether every thread that it has stopped still is.
+    pub fn has_held(&self) -> bool {
+        !IS_BROKEN.load(SeqCst)
     }
 
     /// `None` if the thread does not answer.
     pub fn stop(&self, thread: u32, has_ended: impl Fn() -> bool) -> Option<Stopped> {
+        self.0?;
         ASKED.store(thread, Release);
         // SAFETY: the signal has a handler.
         unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, SIGNAL) };
@@ -94,13 +138,14 @@ impl Pause {
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        ENDED.fetch_add(1, Release);
+        IS_PAUSED.store(false, SeqCst);
+        ENDED.fetch_add(1, SeqCst);
         // SAFETY: the word is a static, and the action is the one that the signal had.
         unsafe {
             libc::syscall(libc::SYS_futex, &ENDED, libc::FUTEX_WAKE, c_int::MAX);
-            libc::sigaction(SIGNAL, &self.0, ptr::null_mut());
+            self.0
+                .map(|action| libc::sigaction(SIGNAL, &action, ptr::null_mut()));
         }
-        OWNER.store(0, Release);
     }
 }
 
@@ -130,14 +175,24 @@ fn wait_for_end(ended: u32) {
         tv_sec: NAP_SECONDS,
         tv_nsec: 0,
     };
-    for _ in 0..MOST_NAPS {
-        let before = time_of_search();
+    let mut naps = 0;
+    while naps < MOST_NAPS {
+        let (before, began) = (time_of_search(), Instant::now());
         // SAFETY: the word is a static, and the time outlives the call.
         unsafe { libc::syscall(libc::SYS_futex, &ENDED, libc::FUTEX_WAIT, ended, &nap) };
-        if ENDED.load(Acquire) != ended || time_of_search() < before + LEAST_WORK {
-            break;
+        if ENDED.load(Acquire) != ended {
+            return;
+        }
+        // A signal ends a nap early.
+        if began.elapsed().as_secs() >= NAP_SECONDS.cast_unsigned() {
+            naps += if time_of_search() < before + LEAST_WORK {
+                MOST_NAPS
+            } else {
+                1
+            };
         }
     }
+    IS_BROKEN.store(true, SeqCst);
 }
 
 fn time_of_search() -> Duration {

@@ -3,6 +3,8 @@
 //! The kernel tells the stack pointer of a thread that is in a system call. But only a thread itself can
 //! tell all its registers, so it is [stopped](super::pause) and asked.
 
+use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
 use std::{fs, mem};
 
 use devsan_shadow::Span;
@@ -94,13 +96,35 @@ pub(super) fn own() -> Roots {
     }
 }
 
-/// The kernel's numbers for the other threads.
+/// The kernel's numbers for the other threads. `read_dir` would call `malloc`.
 pub(super) fn others() -> Vec<u32> {
-    let tasks = fs::read_dir("/proc/self/task").into_iter().flatten();
-    let numbers = tasks.filter_map(|task| task.ok()?.file_name().to_str()?.parse().ok());
-    numbers
-        .filter(|&thread| thread != sys::thread_id())
-        .collect()
+    let Ok(folder) = fs::File::open("/proc/self/task") else {
+        return Vec::new();
+    };
+    let (mut threads, mut buffer) = (Vec::new(), [0u8; 4096]);
+    // SAFETY: the kernel fills in no more than the buffer holds.
+    while let len @ 1.. = unsafe {
+        libc::syscall(
+            libc::SYS_getdents64,
+            folder.as_raw_fd(),
+            buffer.as_mut_ptr(),
+            buffer.len(),
+        )
+    } {
+        let mut entries = &buffer[..len as usize];
+        // Two words come before an entry's length, and its type before its name.
+        while let Some(&[low, high, _, ref rest @ ..]) = entries.get(16..) {
+            let name = rest.split(|&byte| byte == 0).next().unwrap_or_default();
+            threads.extend(
+                str::from_utf8(name)
+                    .ok()
+                    .and_then(|name| name.parse::<u32>().ok()),
+            );
+            entries = &entries[u16::from_le_bytes([low, high]).into()..];
+        }
+    }
+    threads.retain(|&thread| thread != sys::thread_id());
+    threads
 }
 
 /// Visits those that are in a system call, without disturbing them. Some of their registers are missing.
@@ -113,14 +137,26 @@ pub(super) fn each_asleep(threads: &[u32], visit: impl FnMut(Roots)) {
 }
 
 /// Returns whether every thread that is still there has told its registers, or some of them.
-pub(super) fn each_stopped(
-    threads: &[u32],
-    pause: Option<&Pause>,
-    mut visit: impl FnMut(Roots),
-) -> bool {
+pub(super) fn each_stopped(pause: &Pause, mut visit: impl FnMut(Roots)) -> bool {
+    /// For a program whose threads cannot be stopped, and keep starting others.
+    const MOST_ROUNDS: usize = 8;
+    let (mut seen, mut has_all) = (hashbrown::HashSet::new(), true);
+    // A thread may start another just before it is stopped.
+    for _ in 0..MOST_ROUNDS {
+        let mut new = others();
+        new.retain(|&thread| seen.insert(thread));
+        if new.is_empty() {
+            return has_all;
+        }
+        has_all &= stop_all(&new, pause, &mut visit);
+    }
+    false
+}
+
+fn stop_all(threads: &[u32], pause: &Pause, visit: &mut impl FnMut(Roots)) -> bool {
     let (maps, mut backoff, mut has_all) = (Maps::read(), Backoff::default(), true);
     for &thread in threads {
-        let mut untried = pause;
+        let mut untried = Some(pause);
         while let Some(is_listening) = is_listening(thread) {
             let asked = untried
                 .take_if(|_| is_listening)
@@ -193,20 +229,11 @@ fn descriptor_of(thread: u32) -> Option<u64> {
 /// glibc's descriptor of a thread, which has the values of its keys; beneath that, its variables in
 /// the modules that the process started with; and the table that leads to those in the others.
 fn variables_of(thread_pointer: u64) -> Vec<Span> {
-    /// Where glibc does not tell its debuggers. It has never been more.
-    const DESCRIPTOR: u64 = 2368;
-    // SAFETY: the handle is a pseudo-handle, and the symbols have had these types since they came.
-    let (descriptor, whole) = unsafe {
-        let find = |name| library::find(libc::RTLD_DEFAULT, name);
-        let descriptor = find(c"_thread_db_sizeof_pthread").map(|size| size.cast::<u32>().read());
-        let mut whole = 0;
-        if let Some(ask) = find(c"_dl_get_tls_static_info") {
-            mem::transmute::<library::Address, extern "C" fn(&mut u64, &mut u64)>(ask)(
-                &mut whole, &mut 0,
-            );
-        }
-        (descriptor.map_or(DESCRIPTOR, u64::from), whole)
-    };
+    let Glibc {
+        descriptor,
+        static_tls: whole,
+        ..
+    } = *GLIBC;
     let end = thread_pointer + descriptor;
     let table = sys::peek_word(thread_pointer + 8).and_then(|table| {
         let entries = sys::peek_word(table.checked_sub(16)?)?;
@@ -216,15 +243,43 @@ fn variables_of(thread_pointer: u64) -> Vec<Span> {
     [own].into_iter().chain(table).collect()
 }
 
-/// glibc tells debuggers each field of its descriptor as a width, a count and an offset.
 fn routine_of(thread_pointer: u64) -> Option<u64> {
-    // SAFETY: the handle is a pseudo-handle, and the symbol is those three numbers.
-    let [_, _, offset] = unsafe {
-        let field = library::find(libc::RTLD_DEFAULT, c"_thread_db_pthread_start_routine")?;
-        field.cast::<[u32; 3]>().read()
-    };
-    sys::peek_word(thread_pointer + u64::from(offset))
+    sys::peek_word(thread_pointer + GLIBC.routine?)
 }
+
+/// What glibc tells debuggers of a thread, in bytes.
+struct Glibc {
+    descriptor: u64,
+    /// The descriptor and the variables beneath it.
+    static_tls: u64,
+    /// The offset in the descriptor of the function that the thread was started with.
+    routine: Option<u64>,
+}
+
+/// [`own`] looks it up, before any thread can have been stopped with the loader's lock.
+static GLIBC: LazyLock<Glibc> = LazyLock::new(|| {
+    /// Where glibc does not tell. It has never been more.
+    const DESCRIPTOR: u64 = 2368;
+    // SAFETY: the handle is a pseudo-handle, and the symbols have had these types since they came. A
+    // field is told as a width, a count and an offset.
+    unsafe {
+        let find = |name| library::find(libc::RTLD_DEFAULT, name);
+        let mut static_tls = 0;
+        if let Some(ask) = find(c"_dl_get_tls_static_info") {
+            mem::transmute::<library::Address, extern "C" fn(&mut u64, &mut u64)>(ask)(
+                &mut static_tls,
+                &mut 0,
+            );
+        }
+        Glibc {
+            descriptor: find(c"_thread_db_sizeof_pthread")
+                .map_or(DESCRIPTOR, |size| size.cast::<u32>().read().into()),
+            static_tls,
+            routine: find(c"_thread_db_pthread_start_routine")
+                .map(|field| field.cast::<[u32; 3]>().read()[2].into()),
+        }
+    }
+});
 
 fn between(start: u64, end: u64) -> Span {
     Span::new(start, end - start)

@@ -1,4 +1,5 @@
-//! This process's report files: one for each launcher above it, and the one in `report_dir`.
+//! Where this process's records go: a file and a queue for each launcher above it, and a file in
+//! `report_dir`.
 
 use std::env;
 use std::ffi::OsStr;
@@ -10,6 +11,7 @@ use std::{fs, io};
 use super::output;
 use crate::options;
 use devsan_common::report::memory::{LATEST, PARTIAL};
+use devsan_common::report::queue::Address;
 use devsan_common::report::record::{
     Event, LAUNCHERS, Process, Record, VERSION, unchecked_line, unique_name,
 };
@@ -57,11 +59,15 @@ pub fn is_kept() -> bool {
 
 /// Tells the launchers that `program` is being started without devsan. This is safe after `vfork`.
 pub fn unchecked(program: &[u8]) {
-    let name = program.utf8_chunks().next().map_or("", |it| it.valid());
+    let name = program
+        .utf8_chunks()
+        .next()
+        .map_or("", |chunk| chunk.valid());
     let mut buffer = [0; 512];
     if let Ok(line) = unchecked_line(name, &mut buffer) {
-        for path in &*UNCHECKED {
+        for (prefix, path) in PREFIXES.iter().zip(&*UNCHECKED) {
             // A launcher that has ended no longer cares.
+            Address::of(prefix).map(|queue| queue.send(0, line));
             let _ = output::append(path, line);
         }
     }
@@ -76,6 +82,8 @@ pub(super) struct Journal {
 
 struct Destination {
     path: PathBuf,
+    /// It is given up at the first failure, so a launcher that has the last record has them all.
+    queue: Option<Address>,
     /// What could not be written, as when the process had no descriptor left. It goes before the
     /// next record, after a line break that ends any half of a line. A repeated record does no harm.
     unwritten: String,
@@ -102,6 +110,7 @@ impl Journal {
         let name = format!("{host}.{}.{}.jsonl", process.pid, process.token);
         let file = |prefix: PathBuf| Destination {
             path: prefix.with_added_extension(&name),
+            queue: Address::of(&prefix),
             unwritten: String::new(),
         };
         Self {
@@ -116,13 +125,21 @@ impl Journal {
             return;
         }
         let record = self.record(event);
-        let Ok(json) = serde_json::to_string(&record) else {
+        let Ok(line) = serde_json::to_string(&record).map(|json| json + "\n") else {
             return;
         };
-        for Destination { path, unwritten } in &mut self.files {
-            let lines = format!("{unwritten}{json}\n");
+        let sender = u64::from_str_radix(&self.process.token, 16).unwrap_or_default();
+        for Destination {
+            path,
+            queue,
+            unwritten,
+        } in &mut self.files
+        {
+            queue.take_if(|queue| queue.send(sender, line.as_bytes()).is_err());
+            let lines = format!("{unwritten}{line}");
             match output::append(path, lines.as_bytes()) {
                 Ok(()) => unwritten.clear(),
+                Err(_) if queue.is_some() && !is_in_report_dir(path) => {}
                 // A daemon may well outlive its launcher. Only a finding is worth a warning.
                 Err(why) if why.kind() == io::ErrorKind::NotFound && !is_in_report_dir(path) => {
                     if matches!(record.event, Event::Finding { .. })
@@ -168,7 +185,7 @@ impl Journal {
     }
 
     pub fn remove_latest(&self) {
-        for file in self.files.iter().filter(|it| it.unwritten.is_empty()) {
+        for file in self.files.iter().filter(|file| file.unwritten.is_empty()) {
             let _ = fs::remove_file(file.path.with_extension(LATEST));
         }
     }

@@ -4,14 +4,15 @@ use devsan_shadow::{Described, ScopeId, StackId};
 use hashbrown::{HashMap, HashSet};
 
 use super::case::{Case, Key};
-use super::journal::Journal;
+use super::journal::{self, Journal};
 use super::{counters, output, required, resolve};
+use devsan_common::options::sensitivity::{self, Sensitivity};
 use devsan_common::report::memory::Profile;
 use devsan_common::report::record::{Event, Finding};
 use devsan_common::report::suppressions::Suppressions;
 use devsan_common::report::text::{dedup_token, headline};
 
-/// Past these, devsan says so, and goes on counting for the exit code and for scopes.
+/// Past these, devsan says so and prints no more. Findings are still stored, or a baseline would lack them.
 const MOST_FINDINGS: usize = 10_000;
 const MOST_MESSAGES: usize = 1_000;
 
@@ -21,7 +22,7 @@ const REPEATS_STORED: u64 = 64;
 #[derive(Default)]
 pub(super) struct Ledger {
     pub suppressions: Suppressions,
-    verdicts: HashMap<Key, Verdict>,
+    ids: HashMap<Key, usize>,
     /// What the rules made of each history of a bug.
     rulings: HashMap<(Key, u64), Ruling>,
     /// By their ids.
@@ -35,6 +36,8 @@ pub(super) struct Ledger {
     said: HashSet<String>,
     scopes: HashMap<ScopeId, Scope>,
     journal: Option<Journal>,
+    /// As last stored.
+    options: Sensitivity,
     has_checked: bool,
     has_last_profile: bool,
     closed: bool,
@@ -56,12 +59,6 @@ struct Printed {
     most_leaked: Option<u64>,
 }
 
-#[derive(Clone, Copy)]
-enum Verdict {
-    Printed { id: usize },
-    OverCap,
-}
-
 struct Scope {
     name: String,
     keys: HashSet<Key>,
@@ -80,15 +77,15 @@ impl Ledger {
     pub fn repeat(&mut self, case: Case, scope: Option<ScopeId>) -> Occurrence {
         let scope = scope.and_then(|scope| self.scopes.get(&scope));
         let ruling = self.rulings.get(&(case.key, case.history));
-        match (ruling, self.verdicts.get(&case.key)) {
+        match (ruling, self.ids.get(&case.key)) {
             (Some(&Ruling::Hidden { leaked_bytes }), _) if case.leaked_bytes <= leaked_bytes => {
                 Occurrence::Hidden
             }
-            (Some(Ruling::Counted), Some(&verdict))
+            (Some(Ruling::Counted), Some(&id))
                 if case.leaked_bytes.is_none()
                     && scope.is_none_or(|scope| scope.keys.contains(&case.key)) =>
             {
-                self.count(verdict, None, None);
+                self.count(id, None, None);
                 Occurrence::Counted
             }
             _ => Occurrence::News,
@@ -104,7 +101,8 @@ impl Ledger {
             leaked_bytes,
         } = case;
         let is_fuzzed = scope.is_some() && crate::options::get().abort_on_error;
-        let Some(mut finding) = finding.filter(|it| !self.suppress(key, it, is_fuzzed)) else {
+        let Some(mut finding) = finding.filter(|finding| !self.suppress(key, finding, is_fuzzed))
+        else {
             self.rulings
                 .insert((key, history), Ruling::Hidden { leaked_bytes });
             return false;
@@ -118,20 +116,19 @@ impl Ledger {
                 scope.findings.push(finding.clone());
             }
         }
-        let is_new_buffer = self.buffers.len() < MOST_FINDINGS
-            && allocation.is_some_and(|stack| self.buffers.insert((key, stack)));
+        let is_new_buffer = allocation.is_some_and(|stack| self.buffers.insert((key, stack)));
         // Another thread may have entered it while this one was looking up symbols.
-        match self.verdicts.get(&key) {
-            Some(&verdict) => {
-                self.count(verdict, finding.scope.clone(), leaked_bytes);
-                if let (Verdict::Printed { id }, true) = (verdict, is_new_buffer) {
+        match self.ids.get(&key) {
+            Some(&id) => {
+                self.count(id, finding.scope.clone(), leaked_bytes);
+                if is_new_buffer {
                     let finding = finding.into();
                     self.store(Event::OtherBuffer { id, finding });
                 }
             }
             None => {
-                let verdict = self.publish(finding);
-                self.verdicts.insert(key, verdict);
+                let id = self.publish(finding);
+                self.ids.insert(key, id);
             }
         }
         true
@@ -143,26 +140,30 @@ impl Ledger {
         } else {
             self.suppressions.claim(finding)
         };
-        let Some(rule) = rule.map(ToString::to_string) else {
+        let Some((rule, is_its_own)) = rule.map(|rule| (rule.to_string(), rule.names(finding)))
+        else {
             return false;
         };
         self.note(&format!("{rule} suppresses {}", headline(finding)));
         let hidden = self.suppressed.entry_ref(&rule).or_default();
         if hidden.insert(key) {
             let count = hidden.len() as u64;
+            if is_its_own && !is_fuzzed && journal::is_kept() {
+                let mut finding = Box::new(Finding {
+                    hidden_by: Some(rule.clone()),
+                    ..finding.clone()
+                });
+                resolve::shorten_paths(finding.frames_mut());
+                self.store(Event::Hidden { finding });
+            }
             self.store(Event::Suppressed { rule, count });
         }
         true
     }
 
-    fn publish(&mut self, finding: Finding) -> Verdict {
+    /// Returns the finding's id.
+    fn publish(&mut self, finding: Finding) -> usize {
         let id = self.printed.len();
-        if id == MOST_FINDINGS {
-            self.warn(format!(
-                "more than {MOST_FINDINGS} distinct findings; the rest are not shown"
-            ));
-            return Verdict::OverCap;
-        }
         self.printed.push(Printed {
             headline: headline(&finding),
             count: 1,
@@ -174,27 +175,31 @@ impl Ledger {
             id,
             finding: Box::new(finding.clone()),
         });
+        if id >= MOST_FINDINGS {
+            self.tell(&format!(
+                "more than {MOST_FINDINGS} distinct findings; the rest are not shown"
+            ));
+            return id;
+        }
         let mut remarks = self.suppressions.remarks(&finding);
         let aborts = crate::options::get().abort_on_error;
         remarks.extend(aborts.then(|| dedup_token(&finding)));
         output::print(|style| style.finding(std::process::id(), &finding, &remarks));
-        Verdict::Printed { id }
+        id
     }
 
-    fn count(&mut self, verdict: Verdict, scope: Option<String>, leaked_bytes: Option<u64>) {
-        if let Verdict::Printed { id } = verdict {
-            let printed = &mut self.printed[id];
-            printed.count += 1;
-            printed.most_leaked = printed.most_leaked.max(leaked_bytes);
-            let (count, leaked_bytes) = (printed.count, printed.most_leaked);
-            if count <= REPEATS_STORED || count.is_power_of_two() {
-                self.store(Event::Repeat {
-                    id,
-                    count,
-                    scope,
-                    leaked_bytes,
-                });
-            }
+    fn count(&mut self, id: usize, scope: Option<String>, leaked_bytes: Option<u64>) {
+        let printed = &mut self.printed[id];
+        printed.count += 1;
+        printed.most_leaked = printed.most_leaked.max(leaked_bytes);
+        let (count, leaked_bytes) = (printed.count, printed.most_leaked);
+        if count <= REPEATS_STORED || count.is_power_of_two() {
+            self.store(Event::Repeat {
+                id,
+                count,
+                scope,
+                leaked_bytes,
+            });
         }
     }
 
@@ -256,6 +261,11 @@ impl Ledger {
         if !totals.is_zero() {
             if !std::mem::replace(&mut self.has_checked, true) {
                 required::satisfy();
+            }
+            let options = sensitivity::of(crate::options::get());
+            if options != self.options {
+                self.options.clone_from(&options);
+                self.store(Event::Options { options });
             }
             self.store(Event::Totals(totals));
         }

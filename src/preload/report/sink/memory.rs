@@ -8,6 +8,7 @@ use devsan_shadow::{self as shadow, Holder, Site, StackId, Statement};
 use hashbrown::HashMap;
 
 use super::{output, resolve, with_ledger};
+use crate::report::symbolize::{self, Entry};
 use crate::sys::with_large_stack;
 
 /// A device's profile has whole stacks for the sites that are among so many largest by any figure.
@@ -34,6 +35,8 @@ pub struct Profiler {
     frames: Vec<Frame>,
     indices: HashMap<Frame, usize>,
     stacks: HashMap<(StackId, Extent), Vec<usize>>,
+    /// By [`Entry::key`]. Stacks are many, and share most of their entries.
+    entries: HashMap<usize, Vec<Frame>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -108,20 +111,26 @@ impl Profiler {
     }
 
     fn stack(&mut self, id: StackId, extent: Extent) -> Vec<usize> {
-        let index = |frame| {
-            *self.indices.entry(frame).or_insert_with_key(|frame| {
+        let index = |frame: &Frame| {
+            self.indices.get(frame).copied().unwrap_or_else(|| {
+                self.indices.insert(frame.clone(), self.frames.len());
                 self.frames.push(frame.clone());
                 self.frames.len() - 1
             })
         };
         let look_up = || {
-            let mut frames = frames(id);
-            if extent == Extent::Place {
-                frames = memory::naming(&frames.iter().collect::<Vec<_>>())
-                    .cloned()
-                    .collect();
+            for entry in Entry::all_of(id) {
+                self.entries
+                    .entry(entry.key())
+                    .or_insert_with(|| shown(entry.frames()));
             }
-            frames.into_iter().map(index).collect()
+            let frames: Vec<_> = Entry::all_of(id)
+                .flat_map(|entry| &self.entries[&entry.key()])
+                .collect();
+            match extent {
+                Extent::Whole => frames.into_iter().map(index).collect(),
+                Extent::Place => memory::naming(&frames).map(index).collect(),
+            }
         };
         self.stacks
             .entry((id, extent))
@@ -130,8 +139,8 @@ impl Profiler {
     }
 }
 
-fn frames(id: StackId) -> Vec<Frame> {
-    let mut frames = resolve::frames(id);
+fn shown(frames: Vec<Frame>) -> Vec<Frame> {
+    let mut frames = resolve::as_shown(frames);
     resolve::shorten_paths(frames.iter_mut());
     frames
 }
@@ -179,7 +188,11 @@ pub fn shortage(shortage: Shortage) {
 fn in_words(shortage: Shortage) -> Vec<String> {
     let mut lines = vec![match shortage.allocation {
         Some((site, bytes)) => {
-            let place = place(&frames(site.stack).iter().collect::<Vec<_>>());
+            let place = place(
+                &shown(symbolize::frames(site.stack))
+                    .iter()
+                    .collect::<Vec<_>>(),
+            );
             let (call, size) = (site.call, size(bytes));
             format!("out of memory: {call} could not allocate {size} at {place}")
         }

@@ -42,6 +42,7 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
         .map(kernels::demangled)
         .collect();
     finding.layout = layout::of(found);
+    finding.call = misused_call(found).map(Into::into);
     finding.suspect = suspect.and_then(|work| work.kernel.as_deref().map(kernels::demangled));
     if let Some(note) = allocation {
         finding.notes[note].allocation = true;
@@ -68,6 +69,21 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
         finding.notes.insert(place, in_kernel(culprit));
     }
     complete(finding)
+}
+
+/// The call that notices a stray write or a fault is not to blame. Which variant of a function a program
+/// gets depends on its toolkit and its flags.
+fn misused_call(found: &shadow::Finding) -> Option<&'static str> {
+    use shadow::Problem::{DeviceFault, Written};
+    let site = found
+        .site
+        .filter(|_| !matches!(found.problem, Written { .. } | DeviceFault { .. }))?;
+    let suffixes = ["_ptds", "_ptsz", "_spt", "_v2", "_v3", "_v4"];
+    Some(
+        suffixes
+            .into_iter()
+            .fold(*site.call, |name, suffix| name.trim_end_matches(suffix)),
+    )
 }
 
 fn in_kernel(culprit: &shadow::Culprit) -> Note {
@@ -127,8 +143,11 @@ fn complete(mut finding: Finding) -> Finding {
     finding
 }
 
-pub(super) fn frames(stack: StackId) -> Vec<Frame> {
-    let mut frames = symbolize::frames(stack);
+fn frames(stack: StackId) -> Vec<Frame> {
+    as_shown(symbolize::frames(stack))
+}
+
+pub(super) fn as_shown(mut frames: Vec<Frame>) -> Vec<Frame> {
     // The Rust API is compiled into the program, but is devsan's own.
     frames.retain(|frame| {
         let function = frame.function.as_deref().unwrap_or_default();
