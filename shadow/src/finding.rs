@@ -17,10 +17,11 @@ pub enum Kind {
     FreeInFlight,
     DeviceFault,
     WrongContext,
+    InvalidPointer,
 }
 
 impl Kind {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Leak,
         Self::DoubleFree,
         Self::BadFree,
@@ -33,6 +34,7 @@ impl Kind {
         Self::FreeInFlight,
         Self::DeviceFault,
         Self::WrongContext,
+        Self::InvalidPointer,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -49,6 +51,7 @@ impl Kind {
             Self::FreeInFlight => "free-in-flight",
             Self::DeviceFault => "device-fault",
             Self::WrongContext => "wrong-context",
+            Self::InvalidPointer => "invalid-pointer",
         }
     }
 }
@@ -75,6 +78,13 @@ pub enum Problem {
     OutOfBounds {
         role: Role,
         span: Span,
+    },
+    /// A copy or fill goes through a null pointer, or one at an offset from null.
+    NullPointer {
+        role: Role,
+        span: Span,
+        /// The call and the size of an allocation that failed shortly before.
+        failed: Option<(Site, u64)>,
     },
     /// AddressSanitizer holds `address`, on the host side of a copy, to be poisoned.
     HostPoisoned {
@@ -270,6 +280,7 @@ impl Finding {
             Problem::StaleUse { .. } | Problem::StaleReplay { .. } => Kind::UseAfterFree,
             Problem::BadFree(_) => Kind::BadFree,
             Problem::OutOfBounds { .. } | Problem::HostPoisoned { .. } => Kind::OutOfBoundsCopy,
+            Problem::NullPointer { .. } => Kind::InvalidPointer,
             Problem::Overlap { .. } => Kind::CopyOverlap,
             Problem::Written {
                 zone: Zone::Front, ..

@@ -60,6 +60,8 @@ kinds! {
     DeviceFault,
     /// A copy, fill or launch used a buffer of another context.
     WrongContext = 12,
+    /// A copy or fill went through a null pointer.
+    InvalidPointer = 13,
 }
 
 impl fmt::Display for Kind {

@@ -10,7 +10,7 @@ use super::probe::{self, Api};
 use super::{launcher, preloadable};
 use crate::embed;
 use devsan_common::report::merge::Merged;
-use devsan_common::report::record::{LAUNCHERS, NO_DEVICE_EXIT};
+use devsan_common::report::record::{LAUNCHERS, UNCHECKED_EXIT};
 use devsan_common::report::text::inert;
 
 /// Say which runtimes and devices are here, and prove on each runtime that planted bugs are caught
@@ -69,7 +69,7 @@ impl Args {
             } else if runtimes.contains(&Health::Proven) {
                 0
             } else {
-                NO_DEVICE_EXIT
+                UNCHECKED_EXIT
             },
         )
     }

@@ -9,7 +9,7 @@ use devsan_common::options::{Options, USAGE_EXIT};
 use devsan_common::report::format::Format;
 use devsan_common::report::memory::PARTIAL;
 use devsan_common::report::merge::{Merged, Merger};
-use devsan_common::report::record::{NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
+use devsan_common::report::record::{NO_DEVICE_MESSAGE, POOL_STAYED_ON, UNCHECKED_EXIT};
 use devsan_common::report::suppressions::Suppressions;
 use devsan_common::report::text::Style;
 
@@ -88,7 +88,7 @@ impl Args {
             }
             if merged.processes.is_empty() {
                 say("--fail-on-findings does not pass with no report to read");
-                return Ok(NO_DEVICE_EXIT);
+                return Ok(UNCHECKED_EXIT);
             }
         }
         Ok(verdict(&merged, on_findings, self.require_device))
@@ -187,7 +187,10 @@ pub(super) fn verdict(merged: &Merged, on_findings: u8, require_device: bool) ->
         on_findings
     } else if require_device && merged.totals().is_zero() {
         say(NO_DEVICE_MESSAGE);
-        NO_DEVICE_EXIT
+        UNCHECKED_EXIT
+    } else if merged.has_unwanted_pool {
+        say(POOL_STAYED_ON);
+        UNCHECKED_EXIT
     } else {
         0
     }

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import pytest
 
 _PROCESS = 0
+_FAULT = "ERROR: DevSanitizer: device-fault"
 _RESTARTED = "DEVSAN_PYTEST_RESTARTED"
 
 
@@ -59,6 +60,8 @@ def pytest_configure(config: pytest.Config) -> None:
         if config.getoption("devsan_arrays") and not checker.set("pools=off array_leaks=1"):
             raise pytest.UsageError("--devsan-arrays: give `devsan run` --pools off or --strict")
         config.pluginmanager.register(_Plugin(checker), "devsan-scopes")
+        if config.pluginmanager.hasplugin("xdist"):
+            config.pluginmanager.register(_Workers(config), "devsan-workers")
 
 
 def _refuse(why: str) -> NoReturn:
@@ -184,11 +187,40 @@ class _Plugin:
                 _drop_references(item)
                 self._end_test(None)
         if self._reports:
-            if "device-fault" in self._reports and "with guard pages" in self._reports:
+            if _FAULT in self._reports:
                 self._faulted_in = item.nodeid
+                report.devsan_fault = True  # type: ignore[attr-defined]
             _fail(report, self._reports)
             self._reports = ""
         return report
+
+
+class _Workers:
+    """Has xdist replace a worker whose GPU has faulted, which could only skip its other tests."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._faulted: set[str] = set()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        if getattr(report, "devsan_fault", False):
+            self._faulted.add(report.nodeid)
+        is_worker = hasattr(self._config, "workerinput")
+        if not (is_worker and self._faulted and report.when == "teardown"):
+            return (yield)
+        # The report of the crash takes the place of a teardown that has passed.
+        if not report.passed:
+            yield
+        os._exit(1)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
+        if crashitem in self._faulted:
+            report.when, report.outcome, report.longrepr = "teardown", "passed", None
+            # xdist gives up after a few crashes, and this was none.
+            session: Any = self._config.pluginmanager.getplugin("dsession")
+            session._failed_nodes_count -= 1
 
 
 def _drop_references(item: pytest.Item) -> None:

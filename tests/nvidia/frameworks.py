@@ -119,7 +119,7 @@ def run(bench: Bench) -> None:
             )
             verdict = "same output, no finding"
         is_right &= outcome.kinds == set(case.kinds)
-        is_right &= all("front_redzone=0" in warning for warning in outcome.warnings)
+        is_right &= not outcome.warnings
         bench.expect(is_right, f"{case.workload} {case.options}: {outcome}")
         rows.append([case.workload, case.options, verdict if is_right else "FAILED"])
     print_table(["workload", "options", "result"], rows)

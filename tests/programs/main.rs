@@ -1,5 +1,6 @@
 //! Runs every program of `fixtures/{pass,fail,missed}` on every stack that suits it, linked
-//! and by dlsym, the failing ones after a warm-up too, and the correct ones with guard pages.
+//! and by dlsym, the failing ones after a warm-up too, the correct ones with guard pages, and the
+//! portable ones across two GPUs.
 //! `docs/testing.md` says how to write one.
 
 mod peer;
@@ -49,6 +50,7 @@ fn main() -> ExitCode {
                     Mode::Cold => binding.name(),
                     Mode::Warm => "warm",
                     Mode::Guarded => "guarded",
+                    Mode::Across => "across",
                     Mode::Peer => "peer",
                 };
                 let name = format!("{}::{}::{suffix}", program.name, stack.name);

@@ -33,6 +33,7 @@ pub struct Program {
     pub vram_mb: Option<String>,
     warm: bool,
     stays_cold: bool,
+    needs_one_gpu: bool,
     is_unguardable: bool,
     /// It has no buffer that could have guard pages.
     pub has_nothing_to_guard: bool,
@@ -119,6 +120,7 @@ impl Program {
             ("binding", "dlsym") => self.binding = Some(Binding::Dlsym),
             ("warm", "") => self.warm = true,
             ("cold", reason) if !reason.is_empty() => self.stays_cold = true,
+            ("one-gpu", reason) if !reason.is_empty() => self.needs_one_gpu = true,
             ("unguarded", reason) if !reason.is_empty() => self.is_unguardable = true,
             ("nothing-to-guard", "") => self.has_nothing_to_guard = true,
             ("fails-guarded-on", _) => self.fails_guarded_on.extend(words(value)),
@@ -131,6 +133,12 @@ impl Program {
             _ => return None,
         }
         Some(())
+    }
+
+    pub fn has_guard_pages(&self) -> bool {
+        self.options
+            .iter()
+            .any(|options| options.contains("guard_pages"))
     }
 
     pub fn fails(&self) -> bool {
@@ -178,6 +186,7 @@ impl Program {
         let others = [
             (Mode::Warm, self.runs_warm_on(stack)),
             (Mode::Guarded, self.runs_guarded_on(stack)),
+            (Mode::Across, self.runs_across_on(stack)),
             (
                 Mode::Peer,
                 flag("PEER") && stack.is_hardware() && !self.is_correct(),
@@ -203,16 +212,16 @@ impl Program {
             && (has_turn && (self.warm || flag("WARM")) || stack.is_hardware() || flag("LONG"))
     }
 
+    fn runs_across_on(&self, stack: &Stack) -> bool {
+        self.api.is_none() && !self.needs_one_gpu && !stack.variable("GPU_SECOND").is_empty()
+    }
+
     /// A correct program has guard pages on the newest stack of each API.
     fn runs_guarded_on(&self, stack: &Stack) -> bool {
         const STACKS: [&str; 5] = ["cuda", "nvidia", "ze-1.33", "rocr-6", "hip-6"];
-        let has_own = self
-            .options
-            .iter()
-            .any(|options| options.contains("guard_pages"));
         let is_chosen =
             STACKS.contains(&&*stack.name) || self.fails_guarded_on.contains(&stack.name);
-        self.is_correct() && !self.is_unguardable && !has_own && is_chosen
+        self.is_correct() && !self.is_unguardable && !self.has_guard_pages() && is_chosen
     }
 
     /// The API whose reports the program's shared snapshot holds.

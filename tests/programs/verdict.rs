@@ -23,6 +23,8 @@ pub enum Mode {
     Cold,
     Warm,
     Guarded,
+    /// With its buffers on one GPU and its work on another.
+    Across,
     /// Under Compute Sanitizer, which is described and not judged.
     Peer,
 }
@@ -44,12 +46,12 @@ impl Case {
             (Some(GPU.read()), None)
         };
         match self.mode {
-            Mode::Cold if self.program.fails() => {
+            Mode::Cold | Mode::Across if self.program.fails() => {
                 self.repeat(&[], Self::expect_findings)?;
                 self.repeat(&["-DTWIN"], Self::expect_none)
                     .map_err(|why| format!("the twin: {why}"))
             }
-            Mode::Cold => self.repeat(&[], Self::expect_none),
+            Mode::Cold | Mode::Across => self.repeat(&[], Self::expect_none),
             Mode::Warm => self.repeat(&[], |case, outcome| {
                 ensure(outcome.stderr.contains("warmed up"), || {
                     "no gpu_init".into()
@@ -158,6 +160,13 @@ impl Case {
         if *mode == Mode::Guarded {
             command.checked("guard_pages=back verbosity=1");
         }
+        if *mode == Mode::Across {
+            let setting = |name| self.stack.variable(name).split_once('=');
+            let if_guarded = setting("GPU_SECOND_GUARDED").filter(|_| program.has_guard_pages());
+            command
+                .env("GPU_ACROSS", "1")
+                .envs(if_guarded.or(setting("GPU_SECOND")));
+        }
         if *mode == Mode::Warm {
             command.env("GPU_WARM_UP", WARM_UP.to_string());
             for nth in program
@@ -219,6 +228,10 @@ impl Case {
         ensure(outcome.code == code, || {
             format!("expected exit code {code}")
         })?;
+        // A buffer's place and the number of its contexts show in reports.
+        if self.mode == Mode::Across {
+            return Ok(());
+        }
         snapshot::compare(
             program,
             &self.stack.api,

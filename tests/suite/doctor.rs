@@ -87,3 +87,16 @@ fn doctor_names_the_error_of_each_runtime_that_has_no_device() {
         assert!(outcome.stdout.contains(error), "no {error:?}\n{outcome}");
     }
 }
+
+#[test]
+fn doctor_makes_no_fault_on_a_gpu_that_is_shared_through_mps() {
+    let Some(stack) = support::stack("cuda") else {
+        return;
+    };
+    let outcome = stack.devsan().arg("doctor").env("SIM_MPS", "1").run();
+    let said = &outcome.assert_exit(0).stdout;
+    assert!(
+        said.contains("could not be tried on device 0: the GPU is shared through MPS"),
+        "{outcome}"
+    );
+}

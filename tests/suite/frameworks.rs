@@ -54,12 +54,19 @@ fn a_cupy_array_is_a_buffer_unless_the_user_asks_for_the_pool() {
         "import cupy\ncupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)\n{}",
         fill(101)
     );
-    for pooled in [
-        python(&[], &[], &fill(101)),
+    python(&[], &[], &fill(101))
+        .unwrap()
+        .assert_exit(0)
+        .assert_says(hides);
+    for overruled in [
         python(OFF, &[("CUPY_GPU_MEMORY_LIMIT", "50%")], &fill(101)),
         python(OFF, &[], &by_call),
     ] {
-        pooled.unwrap().assert_exit(0).assert_says(hides);
+        overruled
+            .unwrap()
+            .assert_exit(24)
+            .assert_says(hides)
+            .assert_says("could not be honoured");
     }
 }
 
@@ -113,13 +120,79 @@ print(torch.storage.UntypedStorage()._share_cuda_())";
     );
     for chosen in [
         python(&["--strict", "--pools=auto"], &[], script),
-        python(
-            OFF,
-            &[("PYTORCH_ALLOC_CONF", "expandable_segments:True")],
-            script,
-        ),
+        python(OFF, &[("PYTORCH_ALLOC_CONF", "backend:native")], script),
     ] {
         assert_eq!(chosen.unwrap().assert_exit(0).stdout, "True\nshared\n");
+    }
+}
+
+#[test]
+fn another_setting_of_pytorchs_allocator_does_not_cancel_pools_off() {
+    let script = "import os\nprint(os.environ['PYTORCH_CUDA_ALLOC_CONF'])";
+    for name in ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"] {
+        if let Some(outcome) = python(OFF, &[(name, "expandable_segments:True")], script) {
+            assert_eq!(
+                outcome.stdout,
+                "expandable_segments:True,backend:cudaMallocAsync\n"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_compiled_model_runs_once_for_each_call() {
+    let script =
+        "from torch._inductor.compile_fx import cudagraphify\ncudagraphify(lambda: print('ran'))()";
+    if let Some(outcome) = python(OFF, &[], script) {
+        assert_eq!(outcome.assert_exit(0).stdout, "ran\n");
+    }
+}
+
+/// A program that stands in for a library of PyTorch's, and leaves a buffer behind in a scope.
+fn library_that_keeps(name: &str, kind: &str, flags: &[&str]) -> Option<Outcome> {
+    let (gpu, folder) = (stack("cuda")?, tempfile::tempdir().unwrap());
+    let include = format!("-I{}", repo("src/api").display());
+    let library = folder.path().join(name);
+    std::fs::copy(
+        gpu.compile("fixtures/clients/keeps.c", &[&include]),
+        &library,
+    )
+    .unwrap();
+    let mut launcher = gpu.devsan();
+    Some(
+        launcher
+            .args(["run", "--array-leaks"])
+            .args(flags)
+            .arg("--")
+            .arg(library)
+            .arg(kind)
+            .run(),
+    )
+}
+
+#[test]
+fn pytorchs_pinned_memory_is_no_forgotten_array() {
+    if let Some(pinned) = library_that_keeps("libtorch_cuda.so", "pinned", OFF) {
+        pinned.assert_clean();
+        library_that_keeps("libtorch_cuda.so", "device", OFF)
+            .unwrap()
+            .assert_finds(&["leak"]);
+    }
+}
+
+#[test]
+fn pytorchs_cache_for_intel_cannot_be_turned_off_and_is_no_leak() {
+    if let Some(demanded) = library_that_keeps("libc10_xpu.so", "device", OFF) {
+        assert!(
+            demanded
+                .assert_exit(24)
+                .assert_says("nothing turns it off")
+                .kinds()
+                .is_empty()
+        );
+        library_that_keeps("libc10_xpu.so", "device", &[])
+            .unwrap()
+            .assert_clean();
     }
 }
 

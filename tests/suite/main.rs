@@ -34,6 +34,7 @@ mod pytest;
 mod reading;
 mod report;
 mod runners;
+mod sharing;
 mod signals;
 mod stacks;
 mod stress;

@@ -104,7 +104,7 @@ fn the_closing_line_says_what_a_pool_that_stays_on_hides() {
         .assert_exit(0)
         .assert_says(hides);
     launch(&["--pools=off"], Some("8192"))
-        .assert_exit(0)
+        .assert_exit(24)
         .assert_says(&format!("{LLVM_POOL}=0 turns it off"));
 }
 

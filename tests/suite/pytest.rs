@@ -133,3 +133,14 @@ fn pytest_skips_the_tests_after_a_guard_page_fault() {
         "{outcome}"
     );
 }
+
+#[test]
+fn xdist_replaces_a_worker_whose_gpu_has_faulted() {
+    let Some(outcome) = pytest(&["-n1", "wild_write.py"]) else {
+        return;
+    };
+    let stdout = &outcome.assert_exit(1).stdout;
+    assert!(stdout.contains(" 6 failed, 6 passed in "), "{outcome}");
+    let mut failed = after("FAILED wild_write.py::", stdout).into_iter();
+    assert!(failed.all(|test| test.contains("True")), "{outcome}");
+}

@@ -106,6 +106,21 @@ fn sycl_on_its_v2_adapter() {
 }
 
 #[test]
+fn sycl_frees_asynchronously_on_both_adapters() {
+    let Some((stack, sycl)) = support::stack("ze-1.33").zip(support::dependency("sycl")) else {
+        return;
+    };
+    let program = support::compile(client("async-free.c"), &[]);
+    for v2 in ["0", "1"] {
+        let mut command = stack.command(&program);
+        command
+            .env("SYCL_UR_USE_LEVEL_ZERO_V2", v2)
+            .prepend("LD_LIBRARY_PATH", sycl.join("lib"));
+        command.checked("require_device=1").run().assert_clean();
+    }
+}
+
+#[test]
 fn a_free_that_sycls_pool_would_have_taken_waits_for_nothing() {
     let Some(stack) = support::stack("ze-1.33") else {
         return;
@@ -278,18 +293,20 @@ fn share(way: &str, count: &str, through: &str, options: &str) -> Option<Outcome
 
 #[test]
 fn an_import_has_the_exporters_data_and_bounds() {
-    for way in WAYS {
-        let Some(correct) = share(way, "1000", "", "") else {
+    for (way, options) in WAYS
+        .into_iter()
+        .flat_map(|way| [(way, ""), (way, "front_redzone=1")])
+    {
+        let Some(correct) = share(way, "1000", "", options) else {
             return;
         };
         assert_eq!(correct.assert_exit(0).stdout, SHARED, "{way}");
         assert_eq!(
-            correct.stderr.matches("front_redzone=0").count(),
-            1,
-            "{}",
-            correct.stderr
+            correct.stderr.contains("front_redzone=0"),
+            !options.is_empty(),
+            "{correct}"
         );
-        share(way, "1001", "", "")
+        share(way, "1001", "", options)
             .unwrap()
             .assert_finds(&["out-of-bounds-copy"])
             .assert_says("ipc.c:");
@@ -299,7 +316,7 @@ fn an_import_has_the_exporters_data_and_bounds() {
 #[test]
 fn an_unchecked_importer_works_without_a_front_redzone() {
     for way in WAYS {
-        let Some(outcome) = share(way, "1000", "env -u LD_PRELOAD", "front_redzone=0") else {
+        let Some(outcome) = share(way, "1000", "env -u LD_PRELOAD", "") else {
             return;
         };
         assert!(
@@ -314,7 +331,7 @@ fn an_unchecked_importer_works_without_a_front_redzone() {
 
 #[test]
 fn the_exporter_sees_an_unchecked_importers_overflow() {
-    let Some(outcome) = share("opaque", "1001", "env -u LD_PRELOAD", "front_redzone=0") else {
+    let Some(outcome) = share("opaque", "1001", "env -u LD_PRELOAD", "") else {
         return;
     };
     outcome.assert_finds(&["buffer-overflow"]);

@@ -97,10 +97,23 @@ fn guarded(allocate: impl FnOnce(*mut Handle) -> Outcome) -> Outcome<Handle> {
         .ok_or_else(|| "the buffer did not get one".into())
 }
 
+/// Drivers before CUDA 12.3 do not say.
+fn is_under_mps(cuda: &Library, device: i32) -> bool {
+    const MPS_ENABLED: u32 = 133;
+    let mut is_enabled = 0_i32;
+    match call!(cuda.cuDeviceGetAttribute(&raw mut is_enabled, MPS_ENABLED, device)) {
+        Ok(()) => is_enabled == 1,
+        Err(_) => std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_some(),
+    }
+}
+
 fn cuda(cuda: &Library, ordinal: i32) -> Outcome {
     let (mut device, [mut context, mut module, mut kernel]) = (0_i32, [NONE; 3]);
     call!(cuda.cuInit(0_u32))?;
     call!(cuda.cuDeviceGet(&raw mut device, ordinal))?;
+    if is_under_mps(cuda, device) {
+        return Err("the GPU is shared through MPS, so a fault would end its other clients".into());
+    }
     call!(cuda.cuDevicePrimaryCtxRetain(&raw mut context, device))?;
     call!(cuda.cuCtxSetCurrent(context))?;
     let buffer = guarded(|out| call!(cuda.cuMemAlloc_v2(out, SIZE)))?;

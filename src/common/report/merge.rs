@@ -30,6 +30,9 @@ pub struct Merged {
     pub processes: Vec<Run>,
     pub warnings: BTreeSet<String>,
     pub pools: BTreeSet<String>,
+    /// One of them was on in spite of `pools=off`.
+    pub has_unwanted_pool: bool,
+    pub limits: BTreeSet<String>,
     /// The programs that were started with no devsan in their environment.
     pub unchecked: BTreeSet<String>,
     /// The programs that were still running when the launcher stopped waiting for them.
@@ -270,7 +273,14 @@ impl Merger {
             Event::Hidden { finding } => _ = self.hidden.add(*finding, index),
             Event::Options { options } => run.options = options,
             Event::Warning { message } => _ = self.merged.warnings.insert(message),
-            Event::Pool { message } => _ = self.merged.pools.insert(message),
+            Event::Limit { message } => _ = self.merged.limits.insert(message),
+            Event::Pool {
+                message,
+                is_unwanted,
+            } => {
+                self.merged.pools.insert(message);
+                self.merged.has_unwanted_pool |= is_unwanted;
+            }
             Event::Totals(totals) => run.totals = run.totals.combine(totals, u64::max),
             Event::Memory { memory } => {
                 let both = run.memory.take().into_iter().chain([memory]);

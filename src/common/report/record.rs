@@ -17,7 +17,8 @@ pub const VERSION: u32 = 1;
 pub const LAUNCHERS: &str = "DEVSAN_LAUNCHERS";
 
 /// The exit code, and the reason, when `require_device` fails a run.
-pub const NO_DEVICE_EXIT: u8 = 24;
+pub const UNCHECKED_EXIT: u8 = 24;
+pub const POOL_STAYED_ON: &str = "pools=off could not be honoured, so the run fails";
 pub const NO_DEVICE_MESSAGE: &str =
     "require_device is on, but no device call was checked; `devsan doctor PROGRAM` may say why";
 
@@ -91,6 +92,13 @@ pub enum Event {
     },
     /// A client's pool is on, and hides what the message says.
     Pool {
+        message: String,
+        /// `pools=off` was given, so the run fails.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_unwanted: bool,
+    },
+    /// A check was left out, so that the program would work as it does without devsan.
+    Limit {
         message: String,
     },
     /// The record's `program` was started with no devsan in its environment. Its other fields are empty.

@@ -67,10 +67,11 @@ impl Checker {
         if request.size == 0 {
             return real(0).inspect(|&address| self.state().empty_buffers.add(address));
         }
-        if call.caller.fails_allocation(call.site()) {
-            return Err(E::OUT_OF_MEMORY);
-        }
-        self.allocate_buffer(call, request, &mut real)
+        let address = match call.caller.fails_allocation(call.site()) {
+            true => Err(E::OUT_OF_MEMORY),
+            false => self.allocate_buffer(call, request, &mut real),
+        };
+        address.inspect_err(|_| self.note_failed_allocation(call.site(), request.size))
     }
 
     fn allocate_buffer<E: Code>(
@@ -81,6 +82,7 @@ impl Checker {
     ) -> Result<u64, E> {
         let (site, device, size) = (call.site(), request.device, request.size);
         let mut state = self.state();
+        self.age_failed_allocation(&mut state);
         let (attached, has_room) = (state.devices.get(&device).cloned(), state.shadow.has_room());
         let Some(attached) = attached.filter(|_| has_room) else {
             drop(state);
@@ -127,7 +129,7 @@ impl Checker {
                 .inspect_err(|&error| self.note_failure(error, Some((call, &request))))?,
         };
 
-        let address = placed.1.user.start;
+        let (address, _proof) = (placed.1.user.start, self.driver_still_works());
         let fills_with_nans = request.pad
             && self.nan_fill.load(Relaxed)
             && self.has_canaries(&attached, request.memory);

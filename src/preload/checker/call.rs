@@ -71,6 +71,8 @@ pub trait Code: Copy + PartialEq {
     const SUCCESS: Self;
     /// For a call that is refused.
     const INVALID_ARGUMENT: Self;
+    /// For a free that is refused.
+    const INVALID_FREE: Self = Self::INVALID_ARGUMENT;
     /// For an allocation that is made to fail.
     const OUT_OF_MEMORY: Self;
 

@@ -67,6 +67,8 @@ pub struct Capabilities {
     pub announces_launches: bool,
     pub release_waits: ReleaseWaits,
     pub footprint: Footprint,
+    /// An export gives a descriptor of the block, which others may map with no call of the runtime.
+    pub exports_descriptors: bool,
     /// `trace_faults` has an effect.
     pub traces_faults: bool,
 }
@@ -123,6 +125,9 @@ pub trait Device: Send + Sync {
     /// For a lane whose `progress` is unknown, another way to ask whether it has done what it has
     /// now. Only the thread that has just submitted to it calls this.
     fn probe(&self, lane: Lane) -> Option<Box<dyn Fn() -> Progress>>;
+
+    /// The reason, if the GPU has faulted and its runtime tells that only to those who ask.
+    fn fault(&self) -> Option<&'static str>;
 
     /// What the runtime knows of the kernel behind the fault that it has just told of.
     fn culprit(&self) -> Option<devsan_shadow::Culprit>;

@@ -5,7 +5,7 @@ use devsan_shadow::{Buffer, BufferRef, Family, Finding, FreeCall, Id};
 use super::canaries::Reason;
 use super::reclaim::Leeway;
 use super::work::in_flight::is_allocation;
-use super::{Call, Checker, Code, Counter, Stream};
+use super::{Call, Checker, Code, Counter, Stream, ipc};
 use crate::clients;
 
 /// How a free stands to work that still uses the buffer.
@@ -102,7 +102,7 @@ impl Checker {
                     return real(address);
                 }
                 self.refuse(call, *finding);
-                return E::INVALID_ARGUMENT;
+                return E::INVALID_FREE;
             }
         };
         if state.shadow[buffer].phase().is_live() {
@@ -120,7 +120,7 @@ impl Checker {
         let keeps = may_hold && (record.is_guarded() || state.shadow.may_quarantine(&record));
         let exports = state.exports.withdraw(address);
         drop(state);
-        let exports = exports.unpublish();
+        ipc::unpublish(&exports);
 
         let is_kept = match timing {
             Timing::InOrder(stream) if self.report_if_unordered(call, buffer, &record, stream) => {
@@ -130,6 +130,12 @@ impl Checker {
                 self.free_in_order(call, &attached, buffer, &record, stream, keeps)
             }),
             Timing::Deferred if may_hold && self.defer(buffer) => true,
+            // The wait was for the buffer's own GPU.
+            Timing::Waited
+                if may_hold && self.is_used_by_peer(buffer, &record) && self.defer(buffer) =>
+            {
+                true
+            }
             _ => {
                 let in_flight = matches!(timing, Timing::Eager)
                     && self.report_if_in_flight(call, buffer, &record, |work| !is_allocation(work));
@@ -160,7 +166,9 @@ impl Checker {
         }
         let status = self.release_by_program(buffer, &record, real);
         if !status.is_ok() {
-            self.republish(address, exports);
+            exports
+                .into_iter()
+                .for_each(|note| _ = self.publish(address, note));
         }
         status
     }
@@ -186,6 +194,16 @@ impl Checker {
         );
     }
 
+    /// Whether another GPU than its own has been given the buffer, and not seen to finish.
+    fn is_used_by_peer(&self, buffer: BufferRef, record: &Buffer) -> bool {
+        let state = &mut *self.state();
+        let gpu_of = |device| Some(state.devices.get(&device)?.place.gpu);
+        let users = state.shadow.users(buffer);
+        users
+            .iter()
+            .any(|user| gpu_of(user.device) != gpu_of(record.device))
+    }
+
     /// Keeps a freed buffer until the pending work that may use it is done. `false` if there is none.
     fn defer(&self, buffer: BufferRef) -> bool {
         self.poll_work_in_turn();
@@ -205,6 +223,11 @@ impl Checker {
             .lookup(address)
             .map(|known| (known.memory, known.user.len));
         clients::would_have_pooled(call.site().stack, buffer)
+    }
+
+    /// Whether stream-ordered memory may be that of a framework whose pool is off.
+    pub fn stands_in_for_pools(&self) -> bool {
+        self.stands_in_for_pools
     }
 
     /// Whether a free is to succeed although the context has died. A framework's cache would not have

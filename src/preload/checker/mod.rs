@@ -10,6 +10,7 @@ mod backing;
 mod call;
 mod canaries;
 mod device;
+mod fault;
 mod foreign;
 mod free;
 mod poll;
@@ -31,9 +32,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use devsan_shadow::{
-    DeviceId, Finding, Id, Index, Leak, Limits, Padding, Place, ScopeId, Shadow, Site, Span, Work,
+    DeviceId, Finding, Id, Index, Leak, Limits, PAGE, Padding, Place, ScopeId, Shadow, Site, Span,
+    Work,
 };
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 pub use self::allocate::Request;
 pub use self::backing::pool::{PoolFigure, PoolTraits};
@@ -65,6 +67,8 @@ pub struct Config {
     pub padding: Padding,
     /// The most bytes that it may add on each GPU.
     pub padding_budget: Option<u64>,
+    /// The user has asked for a front redzone by name.
+    pub insists_on_front: bool,
     pub guarding: Guarding,
     pub limits: Limits,
     pub check_at: CheckAt,
@@ -85,8 +89,10 @@ impl From<&Options> for Config {
                 back,
             },
             padding_budget: options.padding_mb.map(bytes),
+            insists_on_front: options.is_given("front_redzone"),
             guarding: Guarding {
                 side: options.guard_pages,
+                is_explicit: options.is_given("guard_pages"),
                 align: options.guard_align,
                 budget: options.guard_mb.map(bytes),
             },
@@ -130,6 +136,12 @@ pub trait Sink: Send + Sync {
     /// A check cannot run. Each message is shown once, however often it is given.
     fn warn(&self, message: &str);
 
+    /// A check is left out, so that the program works as it does without devsan.
+    fn limit(&self, _message: &str) {}
+
+    /// Something that the user may need to know, although all checks run.
+    fn tell(&self, _message: &str) {}
+
     /// For those who ask what devsan itself is doing.
     fn note(&self, message: &str);
 
@@ -139,6 +151,7 @@ pub trait Sink: Send + Sync {
 pub struct Checker {
     padding: Padding,
     padding_budget: Option<u64>,
+    insists_on_front: bool,
     guarding: Guarding,
     check_at: CheckAt,
     nan_fill: AtomicBool,
@@ -154,6 +167,8 @@ pub struct Checker {
     now: AtomicU64,
     /// A bit for each runtime that the program may be calling unseen.
     distrusted: AtomicU32,
+    /// An address below this may be an offset from a null pointer.
+    null_range: AtomicU64,
     shutdown: shutdown::Shutdown,
     host: foreign::host::Host,
     state: Lock<State>,
@@ -181,6 +196,9 @@ struct State {
     pools: backing::pool::Pools,
     graphs: HashMap<Id, work::graph::Graph>,
     usage: usage::Usage,
+    failed_allocation: Option<work::null::FailedAllocation>,
+    /// The GPUs whose fault has been reported.
+    lost_gpus: HashSet<Id>,
     /// Under `check_at`, the kernels that waits have retired and whose buffers are being read.
     retired_kernels: Vec<Arc<[Work]>>,
 }
@@ -194,6 +212,7 @@ impl Checker {
         Self {
             padding: config.padding,
             padding_budget: config.padding_budget,
+            insists_on_front: config.insists_on_front,
             guarding: config.guarding,
             check_at: config.check_at,
             nan_fill: config.nan_fill.into(),
@@ -204,6 +223,7 @@ impl Checker {
             index: shadow.index(),
             now: AtomicU64::new(0),
             distrusted: AtomicU32::new(0),
+            null_range: AtomicU64::new(PAGE),
             shutdown: shutdown::Shutdown::default(),
             host: foreign::host::Host::new(config.leaks),
             state: Lock::new(State {
@@ -223,6 +243,8 @@ impl Checker {
                 graphs: HashMap::new(),
                 retired_kernels: Vec::new(),
                 usage: usage::Usage::default(),
+                failed_allocation: None,
+                lost_gpus: HashSet::new(),
             }),
         }
     }

@@ -42,6 +42,10 @@ impl Checker {
 
     /// Verifies the scope's buffers and reports its leaks.
     pub fn end_scope(&self, call: &Call, scope: ScopeId) {
+        let is_busy = !self.state().shadow.lanes().is_empty();
+        if is_busy {
+            self.look_for_faults(Some(call), None);
+        }
         let (buffers, leaks) = self.state().shadow.end_scope(scope);
         if !buffers.is_empty() || !leaks.is_empty() {
             let reason = Reason {

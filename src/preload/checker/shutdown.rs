@@ -1,19 +1,15 @@
 //! The ends of a context, a device and the process.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use devsan_shadow::{
-    Backing, Buffer, DeviceId, Finding, Heap, Id, Leak, Place, Problem, RuntimeId, ScopeId, Site,
-};
+use devsan_shadow::{Backing, Buffer, DeviceId, Heap, Id, Leak, Place, RuntimeId, ScopeId, Site};
 
 use super::canaries::Reason;
 use super::device::Attached;
 use super::reclaim::Leeway;
-use super::{Call, Checker, Counter, ReleaseWaits};
-
-/// How much pending work the report of a fault lists.
-const PENDING_SHOWN: usize = 8;
+use super::{Call, Checker, Counter, ReleaseWaits, ipc};
+use crate::sys::thread_id;
 
 #[derive(Default)]
 pub(super) struct Shutdown {
@@ -21,9 +17,20 @@ pub(super) struct Shutdown {
     ending: AtomicBool,
     /// Its last device work is done.
     exiting: AtomicBool,
+    /// The thread that may do device work all the same, or 0.
+    late_worker: AtomicU32,
     /// Frees have been refused or missed, so a live buffer is no leak.
     lost_frees: AtomicBool,
     panicked: AtomicBool,
+}
+
+/// While this lives, its thread may do device work although the process is exiting.
+pub(super) struct LateWork<'a>(&'a Shutdown);
+
+impl Drop for LateWork<'_> {
+    fn drop(&mut self) {
+        self.0.late_worker.store(0, Relaxed);
+    }
 }
 
 impl Checker {
@@ -107,6 +114,21 @@ impl Checker {
                 ..reason
             },
         );
+        self.look_for_faults(None, device);
+    }
+
+    /// Whether [`before_abrupt_end`](Self::before_abrupt_end) has anything to do.
+    pub fn has_usable_device(&self) -> bool {
+        self.state()
+            .devices
+            .values()
+            .any(|attached| self.is_usable(attached))
+    }
+
+    /// The process is about to end, or to become another program, and will run no exit handler.
+    /// It may go on if that fails.
+    pub fn before_abrupt_end(&self) {
+        self.verify_last(None, Reason::default());
     }
 
     /// Gives back the blocks that a driver takes with no wait and no further work, so that its own
@@ -126,7 +148,7 @@ impl Checker {
     }
 
     /// The last moment at which every driver works, unless the caller has interrupted one and so
-    /// cannot call it. After this, devsan does no device work of its own.
+    /// cannot call it. After this, devsan does device work only where a [driver still works](Self::driver_still_works).
     pub fn exiting(&self, can_call_drivers: bool) {
         if !self.shutdown.ending.swap(true, Relaxed) && can_call_drivers {
             self.release_at_exit();
@@ -141,6 +163,20 @@ impl Checker {
 
     pub fn is_exiting(&self) -> bool {
         self.shutdown.exiting.load(Relaxed)
+            && self.shutdown.late_worker.load(Relaxed) != thread_id()
+    }
+
+    /// For a call that counts on its driver, as a launch does, or that the driver has just served.
+    /// A destructor that makes one gets the device work that its checks need.
+    #[inline]
+    pub(super) fn driver_still_works(&self) -> Option<LateWork<'_>> {
+        let is_first = || {
+            self.shutdown
+                .late_worker
+                .compare_exchange(0, thread_id(), Relaxed, Relaxed)
+                .is_ok()
+        };
+        (self.is_exiting() && is_first()).then(|| LateWork(&self.shutdown))
     }
 
     /// The last moment of all.
@@ -148,96 +184,30 @@ impl Checker {
         self.exiting(false);
         let (exports, leaks) = {
             let state = &mut *self.state();
-            (std::mem::take(&mut state.exports), state.shadow.leaks())
+            (state.exports.withdraw_all(), state.shadow.leaks())
         };
-        drop(exports);
+        ipc::unpublish(&exports);
         self.report_leaks(leaks, None, call.scope());
     }
 
     /// In a new child, which has only the thread that forked.
     pub fn forked(&self) {
-        use std::mem::{forget, replace, take};
+        use std::mem::{forget, replace};
         let state = &mut *self.state();
         state.shadow.forked();
         self.publish_time(state);
         state.timelines = Default::default();
         state.retired_kernels.clear();
         state.usage.has_run_short = false;
-        // Dropping these would remove the parent's files, or call its driver.
-        forget(take(&mut state.exports));
+        // The notes are the parent's to remove.
+        state.exports.withdraw_all();
+        // Dropping a device would call the parent's driver.
         for attached in state.devices.values_mut() {
             forget(replace(attached, Arc::new(attached.for_child())));
         }
     }
 
-    /// The GPU faulted or was lost. Only the first call for a device reports; after it, devsan leaves
-    /// that device alone. `call` is the one that brought the news, if any did.
-    pub fn device_fault(
-        &self,
-        call: Option<&Call>,
-        device: DeviceId,
-        address: Option<u64>,
-        reason: &str,
-    ) {
-        let device = self.context_behind(device);
-        let attached = self.attached(device);
-        if attached
-            .as_ref()
-            .is_some_and(|attached| attached.lost.swap(true, Relaxed))
-        {
-            return;
-        }
-        let is_traceable = attached
-            .as_ref()
-            .is_some_and(|attached| attached.capabilities.traces_faults);
-        let culprit = attached.and_then(|attached| attached.device.culprit());
-        // After a fault, runtimes refuse the frees that would have come.
-        self.shutdown.lost_frees.store(true, Relaxed);
-        let (buffer, pending, scope) = {
-            let shadow = &self.state().shadow;
-            (
-                address.and_then(|at| shadow.nearest(at)),
-                shadow.suspects_of_fault(device, culprit.as_ref(), PENDING_SHOWN),
-                shadow.last_scope(),
-            )
-        };
-        let problem = Problem::DeviceFault {
-            reason: reason.into(),
-            located: address.is_some(),
-            pending,
-            culprit: culprit.map(Box::new),
-            is_traceable,
-        };
-        let finding = Finding {
-            problem,
-            address: address.unwrap_or(0),
-            site: call.map(Call::site),
-            buffer,
-        };
-        self.sink.finding(finding, call.map_or(scope, Call::scope));
-    }
-
-    /// The device to blame for a fault. Stream-ordered memory runs nothing, and outlives the context
-    /// through which the news came.
-    fn context_behind(&self, device: DeviceId) -> DeviceId {
-        let devices = &self.state().devices;
-        let ordered = devices
-            .get(&device)
-            .filter(|attached| attached.place.heap == Heap::Ordered);
-        let is_beside = |other: &&Arc<Attached>| {
-            ordered.is_some_and(|own| {
-                (other.place.gpu, other.place.heap) == (own.place.gpu, Heap::Main)
-            })
-        };
-        let context = devices
-            .values()
-            .filter(is_beside)
-            .max_by_key(|attached| attached.lost.load(Relaxed));
-        context.map_or(device, |attached| attached.id)
-    }
-
-    /// A kernel has given up on purpose. That is no finding, but its runtime refuses every free from now on.
-    pub fn device_stopped(&self) {
+    pub(super) fn give_up_on_leaks(&self) {
         self.shutdown.lost_frees.store(true, Relaxed);
     }
 
@@ -245,7 +215,7 @@ impl Checker {
     /// block claimed. From now on it checks only copies and frees, and leaves the devices alone.
     pub fn note_panic(&self) {
         self.shutdown.panicked.store(true, Relaxed);
-        self.shutdown.lost_frees.store(true, Relaxed);
+        self.give_up_on_leaks();
         self.distrusted.store(u32::MAX, Relaxed);
     }
 

@@ -23,27 +23,34 @@ def _tell_devsan(cupy_pool: str) -> None:
 
 def _replace_cupys_pool(cuda: "Any") -> None:
     """The import of `cupy` ends by setting its pool as the allocator. That one call is changed."""
+    import functools
     import gc
     import os
 
     set_allocator = cuda.set_allocator
 
-    def allocate(size: int) -> object:
+    def allocate(pool: "Any", size: int) -> object:
+        if pool.get_limit():  # Only the pool enforces that.
+            set_allocator(pool.malloc)
+            return pool.malloc(size)
         for _ in range(2):
             try:
                 return cuda.malloc_async(size)
             except cuda.runtime.CUDARuntimeError as error:
                 if error.status != OUT_OF_MEMORY:
                     raise
+            except RuntimeError:  # This GPU has no stream-ordered memory.
+                return cuda.MemoryPointer(cuda.Memory(size), 0)
             # As the pool does, for arrays that only a cycle keeps alive.
             gc.collect()
         raise cuda.memory.OutOfMemoryError(size, 0)
 
-    def set_first_allocator(pooled: object) -> None:
+    def set_first_allocator(pooled: "Any") -> None:
         cuda.set_allocator = set_allocator
         # The limit is the pool's to enforce.
         is_wanted = "CUPY_GPU_MEMORY_LIMIT" in os.environ
-        set_allocator(pooled if is_wanted else None if cuda.runtime.is_hip else allocate)
+        unpooled = None if cuda.runtime.is_hip else functools.partial(allocate, pooled.__self__)
+        set_allocator(pooled if is_wanted else unpooled)
         look()
 
     def look() -> None:
@@ -55,13 +62,26 @@ def _replace_cupys_pool(cuda: "Any") -> None:
 
 
 def _is_stream_ordered() -> bool:
-    return bool(sys.modules["torch"].cuda.get_allocator_backend() != "native")
+    torch = sys.modules["torch"]
+    has_cuda = hasattr(torch._C, "_cuda_getAllocatorBackend")
+    return has_cuda and bool(torch.cuda.get_allocator_backend() != "native")
 
 
-def _record_graphs_singly(config: "Any") -> None:
+def _plant_no_trees(config: "Any") -> None:
     """Trees of graphs restore snapshots of the cache, which the stream-ordered backend lacks."""
-    if hasattr(sys.modules["torch"]._C, "_cuda_getAllocatorBackend") and _is_stream_ordered():
+    if _is_stream_ordered():
         config.triton.cudagraph_trees = False
+
+
+def _record_no_graphs(function: str) -> "Callable[[Any], None]":
+    """With no trees, a model's first call would run twice, and so change its state twice."""
+
+    def change(module: "Any") -> None:
+        if _is_stream_ordered():
+            getattr(module, function)  # A version that lacks it gets a warning.
+            setattr(module, function, lambda model, *_, **__: model)
+
+    return change
 
 
 def _explain_sharing(storage: "Any") -> None:
@@ -83,7 +103,9 @@ def _explain_sharing(storage: "Any") -> None:
 
 _CHANGES: "dict[str, Callable[[Any], None]]" = {
     "cupy.cuda": _replace_cupys_pool,
-    "torch._inductor.config": _record_graphs_singly,
+    "torch._inductor.compile_fx": _record_no_graphs("cudagraphify"),
+    "torch._inductor.config": _plant_no_trees,
+    "torch._inductor.cudagraph_trees": _record_no_graphs("cudagraphify_impl"),
     "torch.storage": _explain_sharing,
 }
 
@@ -97,7 +119,8 @@ class _Finder:
         if name not in _CHANGES:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
+        specs = (finder.find_spec(name, path, target) for finder in others)
+        spec = next(filter(None, specs), None)
         if spec and spec.loader:
             loader: Any = spec.loader
             run = loader.exec_module

@@ -3,7 +3,11 @@
 
 mod pools;
 pub mod python;
+mod pytorch;
+pub mod sharing;
 mod table;
+
+use std::ffi::CStr;
 
 pub use self::pools::{pools_left_on, turn_pools_off, would_have_pooled};
 use self::table::CLIENTS;
@@ -55,9 +59,9 @@ struct Pool {
     /// For the launcher's closing line.
     name: &'static str,
     switch: Switch,
-    /// Other variables that decide on the pool, each with a part of the values that turn it off.
+    /// Other variables that decide on the pool, each with the value that turns it off, if one does.
     /// If the user has set one of them, devsan sets nothing.
-    rivals: &'static [(&'static str, &'static str)],
+    rivals: &'static [(&'static str, Option<&'static str>)],
     /// Another variable that is set with the switch.
     companion: Option<(&'static str, &'static str)>,
     /// Which buffers it pools, by their kind and size, unless that is all.
@@ -77,6 +81,10 @@ enum Switch {
     },
     /// A variable of devsan's own, for a client that has none. `frameworks.py` makes it `off`.
     InPython(&'static str),
+    /// A key among other settings. See [`pytorch`].
+    PyTorch,
+    /// The client has no way to do without its pool.
+    Missing,
 }
 
 impl Mark {
@@ -105,6 +113,30 @@ fn is_named(frame: &Frame, pattern: &str) -> bool {
 fn client_of(frame: &Frame) -> Option<&'static Client> {
     let has_frame = |client: &&Client| client.marks.iter().any(|mark| mark.fits(frame));
     CLIENTS.iter().find(has_frame)
+}
+
+fn client_at(module: &str) -> Option<&'static Client> {
+    client_of(&Frame {
+        module: Some(module.into()),
+        ..Frame::default()
+    })
+}
+
+fn file_name(path: &CStr) -> &[u8] {
+    path.to_bytes()
+        .rsplit(|&byte| byte == b'/')
+        .next()
+        .unwrap_or_default()
+}
+
+/// The module at `path` has been loaded, and its constructors have yet to run.
+pub fn note_module(path: &CStr, imports: impl Fn(&CStr) -> bool) {
+    match file_name(path) {
+        name if name.starts_with(b"libc10_cuda") => pytorch::is_loading(true),
+        name if name.starts_with(b"libc10_hip") => pytorch::is_loading(imports(c"hipMallocAsync")),
+        _ => {}
+    }
+    sharing::note_module(path);
 }
 
 /// Whether the frame is in a runtime, a framework or the system, rather than in the user's code.
@@ -145,19 +177,28 @@ pub fn is_launcher(stack: StackId) -> bool {
     line.is_some_and(|line| line.file.contains(table::TRITON))
 }
 
-/// Whether a kernel that was launched from `stack` comes with a framework or a math library.
-pub fn is_stock_kernel(kernel: &str, stack: StackId) -> bool {
+/// Whether a call from `stack` is NCCL's.
+pub fn is_nccl(stack: StackId) -> bool {
+    first_module(stack).is_some_and(|name| name.starts_with("libnccl"))
+}
+
+/// The file name of the innermost module of `stack`, but for CUDA's front end.
+fn first_module(stack: StackId) -> Option<&'static str> {
     let frames = stack::get(stack)
         .into_iter()
         .flat_map(|stack| &stack.frames);
     let mut modules = frames.filter_map(|frame| Some(frame.module?.file_name()));
-    let launcher = modules.find(|name| !name.starts_with("libcudart"));
+    modules.find(|name| !name.starts_with("libcudart"))
+}
+
+/// Whether a kernel that was launched from `stack` comes with a framework or a math library.
+pub fn is_stock_kernel(kernel: &str, stack: StackId) -> bool {
     let is_stock = |name: &str| {
         table::STOCK_LIBRARIES
             .iter()
             .any(|start| name.starts_with(start))
     };
-    launcher.is_some_and(is_stock) || kernel.starts_with(table::STOCK_KERNELS)
+    first_module(stack).is_some_and(is_stock) || kernel.starts_with(table::STOCK_KERNELS)
 }
 
 /// The parameter of a kernel that is an array of pointers, all of which the kernel follows.

@@ -4,11 +4,10 @@ use devsan_shadow::{Memory, StackId};
 use hashbrown::HashSet;
 
 use super::table::CLIENTS;
-use super::{Pool, Switch, client_of, python};
+use super::{Pool, Switch, client_at, python, pytorch};
 use crate::options::{self, Pools};
 use crate::stack::{self, Module};
 use crate::sys::{self, Lock, Map, map};
-use devsan_common::report::record::Frame;
 
 /// Sets the variables that `pools` asks for, but for those that the user has set. Clients read
 /// them when they start, so this comes before any GPU call.
@@ -19,7 +18,9 @@ pub fn turn_pools_off() {
             Pools::Off => true,
             Pools::Keep => false,
         };
-        let (name, off) = pool.variable();
+        let Some((name, off)) = pool.variable() else {
+            continue;
+        };
         let is_unset = |name| std::env::var_os(name).is_none();
         if asked && is_unset(name) && pool.rivals.iter().all(|&(name, _)| is_unset(name)) {
             let companion = pool.companion.filter(|&(name, _)| is_unset(name));
@@ -30,6 +31,7 @@ pub fn turn_pools_off() {
         }
     }
     if options::get().pools == Pools::Off {
+        pytorch::set_backend(true);
         python::await_interpreter();
     }
 }
@@ -69,52 +71,66 @@ pub fn would_have_pooled(stack: StackId, buffer: Option<(Memory, u64)>) -> bool 
 
 fn pools_of(modules: impl Iterator<Item = &'static Module>) -> impl Iterator<Item = &'static Pool> {
     let mut seen = HashSet::new();
-    let frames = modules
-        .filter(move |&module| seen.insert(std::ptr::from_ref(module)))
-        .map(|module| Frame {
-            module: Some(module.path.to_string_lossy().into_owned()),
-            ..Frame::default()
-        });
-    frames.filter_map(|frame| client_of(&frame)?.pool.as_ref())
+    let modules = modules.filter(move |&module| seen.insert(std::ptr::from_ref(module)));
+    modules.filter_map(|module| client_at(&module.path.to_string_lossy())?.pool.as_ref())
 }
 
 impl Pool {
-    /// The variable and the value that turn it off.
-    fn variable(&self) -> (&'static str, &'static str) {
+    /// The variable and the value that turn it off, if it has such a pair.
+    fn variable(&self) -> Option<(&'static str, &'static str)> {
         match self.switch {
-            Switch::Harmless(name, off) | Switch::Costly(name, off) => (name, off),
+            Switch::Harmless(name, off) | Switch::Costly(name, off) => Some((name, off)),
             Switch::CostlyByGpu {
                 name,
                 nvidia,
                 other,
             } => {
                 let has_nvidia = std::path::Path::new("/dev/nvidiactl").exists();
-                (name, if has_nvidia { nvidia } else { other })
+                Some((name, if has_nvidia { nvidia } else { other }))
             }
-            Switch::InPython(name) => (name, "off"),
+            Switch::InPython(name) => Some((name, "off")),
+            Switch::PyTorch | Switch::Missing => None,
         }
     }
 
     pub(super) fn is_on(&self) -> bool {
-        let (name, off) = self.variable();
-        let says_off =
-            |&(name, part): &(_, &str)| std::env::var(name).is_ok_and(|value| value.contains(part));
-        std::env::var_os(name).is_none_or(|value| value != off) && !self.rivals.iter().any(says_off)
+        if matches!(self.switch, Switch::PyTorch) {
+            return pytorch::is_cache_on();
+        }
+        let rivals = self
+            .rivals
+            .iter()
+            .filter_map(|&(name, off)| Some((name, off?)));
+        let mut switches = self.variable().into_iter().chain(rivals);
+        !switches.any(|(name, off)| std::env::var_os(name).is_some_and(|value| value == off))
     }
 
     fn hides(&self) -> String {
-        let (name, off) = self.variable();
-        let cure = match (&self.switch, options::get().pools) {
-            (Switch::InPython(_), Pools::Off) => {
+        let is_demanded = options::get().pools == Pools::Off;
+        let rival = self
+            .rivals
+            .iter()
+            .find(|&&(name, _)| std::env::var_os(name).is_some());
+        let cure = match (&self.switch, self.variable()) {
+            (Switch::Missing, _) => "nothing turns it off".into(),
+            (Switch::InPython(_), _) if is_demanded => {
                 "the program or its environment asks for it".into()
             }
             (Switch::InPython(_), _) => {
                 "unless the program turned it off, as pools=off does".into()
             }
-            (_, pools) if pools == Pools::Off || std::env::var_os(name).is_some() => {
+            (Switch::PyTorch, _) if is_demanded => {
+                format!(
+                    "its settings name another backend than {}, or this build has none",
+                    pytorch::BACKEND
+                )
+            }
+            (_, Some((name, off))) if std::env::var_os(name).is_some() => {
                 format!("{name}={off} turns it off")
             }
-            _ => "pools=off turns it off".into(),
+            _ => rival.map_or("pools=off turns it off".into(), |(name, _)| {
+                format!("{name} keeps it on")
+            }),
         };
         format!(
             "{} hides leaks, overflows and stale uses of the buffers in it ({cure})",

@@ -26,7 +26,7 @@ impl Client {
         Self { pool, ..self }
     }
 
-    const fn unless(mut self, rivals: &'static [(&'static str, &'static str)]) -> Self {
+    const fn unless(mut self, rivals: &'static [(&'static str, Option<&'static str>)]) -> Self {
         self.pool.as_mut().expect("a pool").rivals = rivals;
         self
     }
@@ -58,8 +58,29 @@ pub(super) static STOCK_LIBRARIES: &[&str] = &[
     "librccl",
 ];
 
+/// How the names start of the functions that give another process a handle to a buffer.
+#[rustfmt::skip]
+pub(super) static EXPORTERS: &[&str] = &[
+    "zeMemGetIpcHandle", "umfGetIPCHandle", "_ZN4sycl3_V13ext6oneapi12experimental10ipc_memory3get",
+    "cuIpcGetMemHandle", "cudaIpcGetMemHandle", "hipIpcGetMemHandle", "hipMemGetHandleForAddressRange",
+    "hsa_amd_ipc_memory_create", "hsa_amd_portable_export_dmabuf",
+];
+
+/// How the file names start of the libraries that export the buffers of messages. NCCL does without
+/// that if it has to.
+#[rustfmt::skip]
+pub(super) static MESSAGING_LIBRARIES: &[&str] = &[
+    "libmpi.", "libmpi-", "libmpi_", "libmpich", "libfabric", "libucp.", "libucp-", "libuct", "libccl.",
+];
+
 /// How the names of CuPy's own kernels start. It launches the user's in the same way.
 pub(super) const STOCK_KERNELS: &str = "cupy_";
+
+#[rustfmt::skip]
+const PYTORCHS_ARRAYS: Owns = Owns::Arrays(&[
+    Function("at::cuda::get*"), Function("at::cuda::set*"), Function("at::CUDAGenerator*"),
+    Function("at::native::_cudnn_init_dropout_state*"), Package("/torch/_inductor/"),
+]);
 
 #[rustfmt::skip]
 pub(super) static CLIENTS: &[Client] = &[
@@ -100,8 +121,13 @@ pub(super) static CLIENTS: &[Client] = &[
     ], Owns::Everything),
 
     // SYCL. With its pool off each free is a blocking one, which the hook for that makes up for.
+    // The value keeps a pool that takes no size. With none at all, `async_free` fails or hangs.
     client(&[Module("libur_adapter_level_zero")], Owns::Slabs)
-        .with_pool("SYCL's pool", Harmless("UR_L0_DISABLE_USM_ALLOCATOR", "1"))
+        .with_pool("SYCL's pool", Harmless("UR_L0_USM_ALLOCATOR", "1;;0"))
+        .unless(&[
+            ("UR_L0_DISABLE_USM_ALLOCATOR", Some("1")), ("SYCL_PI_LEVEL_ZERO_DISABLE_USM_ALLOCATOR", Some("1")),
+            ("SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR", None),
+        ])
         .taking(|memory, size| matches!((memory, size), (Memory::Device, ..=0x40_0000) | (Memory::Host, ..=0x20_0000))),
     client(&[
         Module("libur_"), Module("libumf"), Module("libsycl"), Module("libDPCTLSyclInterface"),
@@ -119,20 +145,13 @@ pub(super) static CLIENTS: &[Client] = &[
         "GOMP_OFFLOAD_async_run",
     ])),
 
-    // Frameworks. PyTorch for ROCm reads the same variable, and takes the value for `hipMallocAsync`.
+    // Frameworks.
+    client(&[Module("libc10_xpu")], Owns::Slabs).with_pool("PyTorch's cache for Intel GPUs", Switch::Missing),
+    client(&[Module("libc10_cuda"), Module("libc10_hip")], PYTORCHS_ARRAYS).with_pool("PyTorch's cache", Switch::PyTorch),
     client(&[
         Module("libc10."), Module("libc10_"), Module("libtorch."), Module("libtorch_cpu"),
         Module("libtorch_cuda"), Module("libtorch_hip"), Package("-packages/torch/"),
-    ], Owns::Arrays(&[
-        Function("at::cuda::get*"), Function("at::cuda::set*"), Function("at::CUDAGenerator*"),
-        Function("at::native::_cudnn_init_dropout_state*"), Package("/torch/_inductor/"),
-    ]))
-        .with_pool("PyTorch's cache", Costly("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"))
-        .unless(&[
-            ("PYTORCH_CUDA_ALLOC_CONF", "MallocAsync"), ("PYTORCH_HIP_ALLOC_CONF", "MallocAsync"),
-            ("PYTORCH_ALLOC_CONF", "MallocAsync"), ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),
-            ("PYTORCH_NO_HIP_MEMORY_CACHING", "1"),
-        ]),
+    ], PYTORCHS_ARRAYS),
     // Its arrays cannot be told from the constants that it keeps with compiled code.
     client(&[
         Module("xla_cuda_plugin"), Module("xla_rocm_plugin"), Package("-packages/jax/"),
@@ -142,7 +161,8 @@ pub(super) static CLIENTS: &[Client] = &[
         .with_pool("JAX's pool", CostlyByGpu {
             name: "XLA_PYTHON_CLIENT_ALLOCATOR", nvidia: "cuda_async", other: "platform",
         })
-        .unless(&[("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")])
+        // Only the pool can lend a GPU more memory than it has.
+        .unless(&[("XLA_PYTHON_CLIENT_ALLOCATOR", Some("platform")), ("TF_FORCE_UNIFIED_MEMORY", None)])
         .and("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
     client(&[
         Package("-packages/cupy/"), Package("-packages/cupy_backends/"), Package(python::FILE),

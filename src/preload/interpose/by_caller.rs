@@ -70,7 +70,7 @@ pub fn find_execs() -> [Address; 3] {
 
 extern "C" fn pick_execl(_: usize, arguments: Arguments) -> Address {
     // SAFETY: the first argument is the program.
-    unsafe { exec::starting(arguments.nth(0), exec::own()) };
+    unsafe { exec::becoming(arguments.nth(0), exec::own()) };
     find_execs()[0]
 }
 
@@ -85,7 +85,7 @@ extern "C" fn pick_execle(_: usize, arguments: Arguments) -> Address {
         let count = (1..)
             .take_while(|&index| !arguments.nth(index).is_null())
             .count();
-        exec::starting(arguments.nth(0), arguments.nth(count + 2).cast());
+        exec::becoming(arguments.nth(0), arguments.nth(count + 2).cast());
     }
     find_execs()[2]
 }

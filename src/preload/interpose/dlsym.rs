@@ -4,13 +4,15 @@
 //! What `RTLD_NEXT` and `RTLD_DEFAULT` mean depends on the return address, so a wrapper would
 //! change their meaning for everybody. The hook is a stub that picks a target and jumps to it.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
 
 use super::{by_caller, rebind};
 use crate::clients;
 use crate::process::hook::Hook;
 use crate::process::{contained, reentry};
 use crate::runtime::{self, Runtime};
+use crate::stack::module_at;
 use crate::sys::library::real_dlsym;
 
 /// # Safety
@@ -84,11 +86,23 @@ unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
 }
 
 /// `dlsym`, for the name of a hook.
-unsafe extern "C" fn redirect(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+unsafe extern "C" fn redirect(
+    handle: *mut c_void,
+    name: *const c_char,
+    caller: usize,
+) -> *mut c_void {
     // SAFETY: the caller passed a C string, and a handle that it vouches for.
     let (hook, ask) = unsafe { (hook_named(name), |handle| real_dlsym()(handle, name)) };
     let Some(hook) = hook else { return ask(handle) };
     let genuine = contained(|| hook.symbol.exported()).flatten();
+    // CUDA's bindings look up every function, and its handles need no foresight.
+    if hook.name() == c"zeMemGetIpcHandle" {
+        contained(|| {
+            let path = CString::new(module_at(caller)?.path.as_os_str().as_bytes()).ok()?;
+            clients::sharing::note_import(&path, hook.name());
+            Some(())
+        });
+    }
     // The program's own question goes last, so that `dlerror` answers for it.
     let found = ask(handle);
     match genuine {

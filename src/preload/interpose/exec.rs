@@ -1,13 +1,15 @@
-//! Notices a program that is started with an environment from which devsan has been cleared.
+//! Starting another program: devsan may have been cleared from its environment, and an `exec` ends
+//! this one with no exit handler.
 //!
 //! The environment stays as it was given, since a program may depend on exactly what is in it. All
-//! this may run between `vfork` and `exec`, so it takes no lock and changes no state.
+//! this may run between `vfork` and `exec`, where it takes no lock and changes no state.
 
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_common::report::record::LAUNCHERS;
 
+use crate::process::exit;
 use crate::report::sink;
 
 /// Strings, up to a null pointer.
@@ -27,20 +29,45 @@ pub fn own() -> List {
     unsafe { libc::environ }.cast_const().cast()
 }
 
+/// Comes before a child is started.
+///
 /// # Safety
 /// Each argument must be null, or as `execve` takes it.
 pub unsafe fn starting(program: *const c_char, environment: List) {
     // SAFETY: the caller's promise.
     unsafe {
-        if !IS_LAUNCHED.load(Relaxed) || program.is_null() || hands_devsan_on(environment) {
-            return;
-        }
-        let path = CStr::from_ptr(program).to_bytes();
-        // Shells and Python try each folder of `PATH` in turn.
-        if !path.contains(&b'/') || libc::access(program, libc::X_OK) == 0 {
+        if IS_LAUNCHED.load(Relaxed) && !hands_devsan_on(environment) && may_start(program) {
+            let path = CStr::from_ptr(program).to_bytes();
             sink::unchecked(path.rsplit(|&byte| byte == b'/').next().unwrap_or(path));
         }
     }
+}
+
+/// Comes before this process becomes `program`.
+///
+/// # Safety
+/// Each argument must be null, or as `execve` takes it.
+pub unsafe fn becoming(program: *const c_char, environment: List) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if may_start(program) {
+            exit::before_exec();
+            starting(program, environment);
+        }
+    }
+}
+
+/// Shells and Python try each folder of `PATH` in turn.
+///
+/// # Safety
+/// `program` must be null, or a C string.
+unsafe fn may_start(program: *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    !program.is_null()
+        && unsafe {
+            !CStr::from_ptr(program).to_bytes().contains(&b'/')
+                || libc::access(program, libc::X_OK) == 0
+        }
 }
 
 /// # Safety

@@ -54,10 +54,10 @@ pub(super) fn next(known: &Cached, name: &str) -> Address {
 /// A pointer that is only handed on.
 type Any = *mut c_void;
 
-macro_rules! starting {
-    ($program:expr, $environment:expr, $start:expr) => {{
+macro_rules! after {
+    ($notice:ident, $program:expr, $environment:expr, $start:expr) => {{
         // SAFETY: both are what the C library is about to be given.
-        unsafe { exec::starting($program, $environment) };
+        unsafe { exec::$notice($program, $environment) };
         $start
     }};
 }
@@ -74,20 +74,22 @@ interposed! {
     };
 
     fn execve(path: *const c_char, arguments: List, environment: List) -> c_int =
-        |next| starting!(path, environment, next(path, arguments, environment));
+        |next| after!(becoming, path, environment, next(path, arguments, environment));
     fn execvpe(path: *const c_char, arguments: List, environment: List) -> c_int =
-        |next| starting!(path, environment, next(path, arguments, environment));
+        |next| after!(becoming, path, environment, next(path, arguments, environment));
     fn execv(path: *const c_char, arguments: List) -> c_int =
-        |next| starting!(path, exec::own(), next(path, arguments));
+        |next| after!(becoming, path, exec::own(), next(path, arguments));
     fn execvp(path: *const c_char, arguments: List) -> c_int =
-        |next| starting!(path, exec::own(), next(path, arguments));
+        |next| after!(becoming, path, exec::own(), next(path, arguments));
+    fn fexecve(file: c_int, arguments: List, environment: List) -> c_int =
+        |next| after!(becoming, c"fexecve".as_ptr(), environment, next(file, arguments, environment));
     fn posix_spawn(id: Any, path: *const c_char, actions: Any, flags: Any, arguments: List, environment: List) -> c_int =
-        |next| starting!(path, environment, next(id, path, actions, flags, arguments, environment));
+        |next| after!(starting, path, environment, next(id, path, actions, flags, arguments, environment));
     fn posix_spawnp(id: Any, path: *const c_char, actions: Any, flags: Any, arguments: List, environment: List) -> c_int =
-        |next| starting!(path, environment, next(id, path, actions, flags, arguments, environment));
-    fn system(command: *const c_char) -> c_int = |next| starting!(c"sh".as_ptr(), exec::own(), next(command));
+        |next| after!(starting, path, environment, next(id, path, actions, flags, arguments, environment));
+    fn system(command: *const c_char) -> c_int = |next| after!(starting, c"sh".as_ptr(), exec::own(), next(command));
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE =
-        |next| starting!(c"sh".as_ptr(), exec::own(), next(command, mode));
+        |next| after!(starting, c"sh".as_ptr(), exec::own(), next(command, mode));
 
     fn dup(old: c_int) -> c_int = |next| duplicated(next(old));
     fn dup2(old: c_int, new: c_int) -> c_int = |next| duplicated(next(old, new));
@@ -96,7 +98,7 @@ interposed! {
         // SAFETY: it gives an open stream, or null.
         |next| unsafe { reopened(next(path, mode, stream)) };
     fn freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE =
-        // SAFETY: as above.
+        // SAFETY: it gives an open stream, or null.
         |next| unsafe { reopened(next(path, mode, stream)) };
 }
 

@@ -1,5 +1,6 @@
 //! How the library gets into a process, and the functions of the C library that it stands in for.
 
+mod arrival;
 mod by_caller;
 mod dlsym;
 mod exec;
@@ -23,6 +24,7 @@ ctor::declarative::ctor! {
         exec::start();
         process::contained(|| {
             malloc::start();
+            arrival::look_at_new_modules();
             rebind::refresh();
             runtime::ALL.iter().for_each(|runtime| (runtime.start)());
         });

@@ -20,7 +20,6 @@ struct LinkMap {
     dynamic: usize,
 }
 
-/// It stays loaded for as long as this lives.
 pub struct Module {
     /// Empty for the executable.
     pub name: CString,
@@ -48,14 +47,39 @@ pub fn pin(name: &CStr) -> Option<*mut c_void> {
     }
 }
 
+/// How many modules the process has ever loaded.
+pub fn ever_loaded() -> u64 {
+    let mut count = 0;
+    each_module(|_, info| {
+        count = info.dlpi_adds;
+        false
+    });
+    count
+}
+
+/// Where this library is loaded.
+pub fn own_bias() -> usize {
+    unsafe extern "C" {
+        /// The linker's name for this library's first byte.
+        static __ehdr_start: u8;
+    }
+    (&raw const __ehdr_start).addr()
+}
+
 impl Module {
-    /// In the order of loading.
-    pub fn all_pinned() -> Vec<Self> {
+    /// In the order of loading. Nothing keeps them loaded.
+    pub fn all() -> Vec<Self> {
         let mut modules = Vec::new();
         each_module(|name, info| {
             modules.extend(Self::new(name, info));
             true
         });
+        modules
+    }
+
+    /// In the order of loading. Each stays loaded for as long as it lives.
+    pub fn all_pinned() -> Vec<Self> {
+        let mut modules = Self::all();
         // This waits for a module that another thread is still loading.
         modules.retain_mut(|module| {
             module.handle = pin(&module.name).unwrap_or_default();
@@ -88,12 +112,16 @@ impl Module {
         }
     }
 
+    pub fn is_devsan(&self) -> bool {
+        self.linkage.bias == own_bias()
+    }
+
     pub fn is_at(&self, stem: &'static str) -> bool {
         Library::new(stem).is_at(&self.name)
     }
 
     pub fn exports(&self) -> impl Iterator<Item = Export<'_>> {
-        // SAFETY: it is pinned.
+        // SAFETY: it is pinned, or else the loader is at work in this thread.
         unsafe { self.linkage.exports() }
     }
 

@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::module::{Module, pin};
+use super::module::{Module, ever_loaded, own_bias, pin};
 use crate::report::sink;
 use crate::runtime;
 use crate::stack::module_at;
@@ -36,16 +36,12 @@ pub(super) fn is_needed() -> bool {
 
 /// Whether libc or a runtime comes before devsan. Another tool that does is left in its place.
 fn is_displaced() -> bool {
-    unsafe extern "C" {
-        /// The linker's name for this library's first byte.
-        static __ehdr_start: u8;
-    }
     static WITH_DLSYM: [Library; 2] = [Library::new("libc"), Library::new("libdl")];
     let mut displaced = false;
     each_module(|name, info| {
         let mut rivals = runtime::ALL.iter().map(|it| it.library).chain(&WITH_DLSYM);
         displaced = rivals.any(|library| library.is_at(name));
-        !displaced && info.dlpi_addr as usize != &raw const __ehdr_start as usize
+        !displaced && info.dlpi_addr as usize != own_bias()
     });
     displaced
 }
@@ -67,15 +63,6 @@ pub fn refresh() {
     REBOUND.store(loaded, Ordering::Release);
 }
 
-fn ever_loaded() -> u64 {
-    let mut count = 0;
-    each_module(|_, info| {
-        count = info.dlpi_adds;
-        false
-    });
-    count
-}
-
 /// # Safety
 /// `own` must be this library's handle.
 unsafe fn rebind(module: &Module, own: *mut c_void) {
@@ -86,6 +73,7 @@ unsafe fn rebind(module: &Module, own: *mut c_void) {
                 name,
                 slot,
                 is_data,
+                ..
             } = import;
             // A pointer in a variable is the program's to change.
             if (!is_data || module.sealed.contains(&slot))

@@ -129,8 +129,40 @@ pub fn wait_while_closing() {
     }
 }
 
+/// Has the checker's last device work done before an `_exit` or an `exec`.
+fn before_abrupt_end() {
+    /// The caller may hold a lock of the driver's, as in a callback, so another thread does the work.
+    const TIMEOUT: Duration = Duration::from_secs(10);
+    let may_work =
+        |_: &_| is_own_process() && reentry::can_call_drivers() && !FINISHED.load(Relaxed);
+    let Some(checker) = started_checker().filter(may_work) else {
+        return;
+    };
+    contained(|| {
+        // A signal handler may have interrupted `malloc`, which a new thread needs.
+        if checker.has_usable_device() && !sys::registers::is_in_signal_handler() {
+            let worker = sys::spawn("devsan-exit", || {
+                _ = contained(|| checker.before_abrupt_end())
+            });
+            if !worker.is_ok_and(|worker| Backoff::until(TIMEOUT, || worker.is_finished())) {
+                sink::warn(
+                    "the redzones of live buffers could not be read before the process ended",
+                );
+            }
+        }
+    });
+}
+
+pub fn before_exec() {
+    before_abrupt_end();
+    if is_own_process() {
+        sink::before_exec();
+    }
+}
+
 /// For `_exit`, which runs no destructor, so that nothing is a leak. Returns the status to end with.
 pub fn abruptly(status: c_int) -> c_int {
+    before_abrupt_end();
     finish(status, Ending::Abrupt)
 }
 

@@ -48,6 +48,21 @@ pub enum HookKind {
     Freeing,
 }
 
+/// What a hooked function returns. News of a GPU's fault may come with any call after it.
+pub trait Watched: Fallback + Copy {
+    /// Reports the fault that this tells of, and gives the result for the program.
+    #[inline]
+    fn watched(self, _call: &Call) -> Self {
+        self
+    }
+}
+
+impl Watched for () {}
+impl Watched for u32 {}
+impl Watched for u64 {}
+impl Watched for i64 {}
+impl Watched for *mut c_void {}
+
 /// Makes a call, given the address of the function.
 pub type RealCall<'a, R> = Callback<'a, Address, R>;
 
@@ -125,7 +140,7 @@ impl Hook {
     /// What every hook does around its body. `entry` is of the function that the program called, and
     /// lies in its frame.
     #[inline(never)]
-    pub fn serve<R: Fallback + Copy>(
+    pub fn serve<R: Watched>(
         &'static self,
         entry: &Registers,
         flags: HookFlags,
@@ -153,7 +168,8 @@ impl Hook {
             waited,
             passed: Cell::new(None),
         };
-        let checked = contained(|| with_stack_for_a_hook(|| body.call(&serving)));
+        let checked =
+            contained(|| with_stack_for_a_hook(|| body.call(&serving).watched(&serving.call)));
         checked.unwrap_or_else(|| serving.recover(flags.kind, unchanged, body))
     }
 

@@ -114,6 +114,14 @@ impl Sink for Reports {
         sink::warn(message);
     }
 
+    fn limit(&self, message: &str) {
+        sink::limit(message);
+    }
+
+    fn tell(&self, message: &str) {
+        sink::tell(message);
+    }
+
     fn note(&self, message: &str) {
         sink::note(message);
     }

@@ -6,12 +6,12 @@
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use std::{fs, mem, ptr, thread};
+use std::{fs, thread};
 
 use super::{checker, contained};
 use crate::options;
 use crate::report::sink::{self, Profiler};
-use crate::sys::Backoff;
+use crate::sys::{self, Backoff};
 
 /// How often the thread looks up, and the least time between two profiles.
 const TICK: Duration = Duration::from_millis(20);
@@ -37,17 +37,7 @@ fn spawn_once(pid: u32) {
     if RUNS_IN.swap(pid, Relaxed) == pid {
         return;
     }
-    let builder = thread::Builder::new().name("devsan-memory".into());
-    // SAFETY: zeroes are a valid set. The new thread inherits a full mask, and ours is put back.
-    let started = unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&raw mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
-        let started = builder.spawn(run);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut());
-        started
-    };
-    if let Err(why) = started {
+    if let Err(why) = sys::spawn("devsan-memory", run) {
         RUNS_IN.store(0, Relaxed);
         sink::warn(format_args!("memory is recorded only at exit: {why}"));
     }

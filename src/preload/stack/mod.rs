@@ -176,6 +176,10 @@ pub(crate) fn has_python() -> bool {
     python::is_present()
 }
 
+pub(crate) fn has_free_threaded_python() -> bool {
+    python::is_free_threaded()
+}
+
 /// The module whose code called devsan.
 #[inline(never)]
 pub(crate) fn calling_module() -> Option<&'static Module> {

@@ -134,6 +134,10 @@ pub(super) fn is_present() -> bool {
     THREAD_STATE.is_some()
 }
 
+pub(super) fn is_free_threaded() -> bool {
+    FREE_THREADED.is_some()
+}
+
 /// Collects the calling thread's lines, innermost first. `None` if Python did not call.
 ///
 /// An interpreter that shuts down frees the frames of its daemon threads under their feet. So

@@ -22,7 +22,7 @@ pub struct Out<'call, T>(*mut T, PhantomData<&'call Cell<T>>);
 pub struct Text<'call>(*const c_char, PhantomData<&'call CStr>);
 
 macro_rules! pointer {
-    ($name:ident from $reference:ty) => {
+    ($name:ident from $reference:ty, $slice:ty, $as_ptr:ident) => {
         impl<T> Clone for $name<'_, T> {
             fn clone(&self) -> Self {
                 *self
@@ -37,6 +37,14 @@ macro_rules! pointer {
             #[inline]
             pub const fn to(place: $reference) -> Self {
                 Self(place, PhantomData)
+            }
+
+            /// For a call that takes an array.
+            pub fn to_all(places: $slice) -> Self {
+                match places {
+                    [] => Self::NULL,
+                    _ => Self(places.$as_ptr(), PhantomData),
+                }
             }
 
             #[inline]
@@ -64,8 +72,8 @@ macro_rules! pointer {
         }
     };
 }
-pointer!(In from &'call T);
-pointer!(Out from &'call mut T);
+pointer!(In from &'call T, &'call [T], as_ptr);
+pointer!(Out from &'call mut T, &'call mut [T], as_mut_ptr);
 
 impl<'call, T> In<'call, T> {
     /// For a pointer that a runtime keeps in a structure or in an integer.
@@ -91,16 +99,6 @@ impl<'call, T> In<'call, T> {
 }
 
 impl<'call, T> Out<'call, T> {
-    /// For a call that fills an array.
-    pub fn to_all(places: &'call mut [T]) -> Self {
-        let first = if places.is_empty() {
-            std::ptr::null_mut()
-        } else {
-            places.as_mut_ptr()
-        };
-        Self(first, PhantomData)
-    }
-
     /// The result of a call that has succeeded.
     #[inline]
     pub fn value(self) -> T

@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_char};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use object::elf::{
-    DT_GNU_HASH, DT_HASH, DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB,
-    DynamicTag, R_X86_64_64, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT, RelocationType, SymbolType,
+    DT_GNU_HASH, DT_HASH, DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELACOUNT, DT_RELASZ, DT_STRTAB,
+    DT_SYMTAB, DynamicTag, R_X86_64_64, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT, RelocationType,
+    STB_WEAK, SymbolType,
 };
 
 /// `Elf64_Rela`.
@@ -23,6 +24,8 @@ pub struct Import<'a> {
     pub slot: usize,
     /// It is a pointer among the module's data, and not one of the loader's own.
     pub is_data: bool,
+    /// The module may test the word, to learn whether anyone defines the symbol.
+    pub is_weak: bool,
 }
 
 pub struct Export<'a> {
@@ -67,7 +70,7 @@ impl Linkage {
     }
 
     /// # Safety
-    /// Likewise.
+    /// The module must be mapped.
     unsafe fn address(self, tag: DynamicTag) -> Option<usize> {
         // SAFETY: the caller's promise.
         let at = unsafe { self.value(tag) }?;
@@ -125,7 +128,11 @@ impl Linkage {
                 return;
             };
             let plt = relocations(DT_JMPREL, DT_PLTRELSZ);
-            for relocation in relocations(DT_RELA, DT_RELASZ).iter().chain(plt) {
+            // Those that name no symbol come first, and are most of a large library's.
+            let named = relocations(DT_RELA, DT_RELASZ)
+                .iter()
+                .skip(value(DT_RELACOUNT).unwrap_or(0));
+            for relocation in named.chain(plt) {
                 let is_data = match RelocationType(relocation.kind) {
                     R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT => false,
                     R_X86_64_64 if relocation.addend == 0 => true,
@@ -138,6 +145,8 @@ impl Linkage {
                         name,
                         slot: self.bias + relocation.offset,
                         is_data,
+                        is_weak: symbol.st_info >> 4 == STB_WEAK.0
+                            && RelocationType(relocation.kind) != R_X86_64_JUMP_SLOT,
                     });
                 }
             }

@@ -35,7 +35,7 @@ pub use self::memory::{
     can_peek, is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word,
 };
 pub use self::sparse::Sparse;
-pub use self::thread::{Backoff, forget_thread_id, thread_id, without_cancellation};
+pub use self::thread::{Backoff, forget_thread_id, spawn, thread_id, without_cancellation};
 
 /// Declares `$name` as an `Option` of a symbol that the process may lack. The loader fills it in,
 /// so unlike `dlsym` it takes no lock.

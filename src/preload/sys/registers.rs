@@ -9,6 +9,7 @@ unsafe extern "C" {
     fn _Unwind_Backtrace(visit: Visit, each: *mut c_void) -> c_int;
     fn _Unwind_GetGR(frame: *mut c_void, register: c_int) -> u64;
     fn _Unwind_GetCFA(frame: *mut c_void) -> u64;
+    fn _Unwind_GetIPInfo(frame: *mut c_void, is_interrupted: &mut c_int) -> usize;
     fn _Unwind_GetIP(frame: *mut c_void) -> usize;
 }
 
@@ -29,7 +30,7 @@ pub fn preserved() -> Vec<u64> {
 /// The stack pointer, and those values, of the innermost function whose code `is_wanted`.
 pub fn of_innermost(is_wanted: impl Fn(usize) -> bool) -> Option<(u64, Vec<u64>)> {
     let mut found = None;
-    // SAFETY: as above.
+    // SAFETY: the unwinder gives each frame, and knows these registers in every one.
     each_frame(&mut |frame| unsafe {
         if _Unwind_GetIP(frame).checked_sub(1).is_some_and(&is_wanted) {
             let values = PRESERVED.map(|it| _Unwind_GetGR(frame, it));
@@ -38,6 +39,17 @@ pub fn of_innermost(is_wanted: impl Fn(usize) -> bool) -> Option<(u64, Vec<u64>)
         found.is_none()
     });
     found
+}
+
+/// Whether a signal has interrupted a function on this thread's stack.
+pub fn is_in_signal_handler() -> bool {
+    let mut is_interrupted = 0;
+    each_frame(&mut |frame| {
+        // SAFETY: the unwinder has just given the frame.
+        unsafe { _Unwind_GetIPInfo(frame, &mut is_interrupted) };
+        is_interrupted == 0
+    });
+    is_interrupted != 0
 }
 
 /// Innermost first, while `each` returns `true`.

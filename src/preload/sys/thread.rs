@@ -2,7 +2,9 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{io, mem, ptr};
 
 use super::lock;
 
@@ -41,6 +43,20 @@ pub fn without_cancellation<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: it only puts that setting back.
     unsafe { pthread_setcancelstate(before, &mut 0) };
     result
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let builder = Builder::new().name(name.into());
+    // SAFETY: zeroes are a valid set. The new thread inherits a full mask, and ours is put back.
+    unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
+        let started = builder.spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut());
+        started
+    }
 }
 
 /// Paces a loop that polls for what another thread or a device is doing.

@@ -70,6 +70,7 @@ pub fn closing(merged: &Merged, style: Style) -> String {
         );
     }
     let is_doubtful = merged.processes.is_empty()
+        || merged.has_unwanted_pool
         || !merged.unchecked.is_empty()
         || !merged.skipped.is_empty()
         || !merged.still_running.is_empty();
@@ -133,10 +134,8 @@ pub(super) fn verdict(merged: &Merged) -> String {
         );
     }
     text += &simulation(merged);
-    merged
-        .pools
-        .iter()
-        .fold(text, |text, pool| text + "; " + pool)
+    let gaps = merged.limits.iter().chain(&merged.pools);
+    gaps.fold(text, |text, gap| text + "; " + gap)
 }
 
 /// What a closing line adds if the GPU was not real.

@@ -4,6 +4,7 @@ use devsan_shadow::{Backing, Fit, Memory, Padding, Span};
 
 use super::{Allocation, Placed};
 use crate::checker::{Checker, Code, Counter, Request};
+use crate::clients::sharing;
 
 /// Drivers align a buffer of this size to a page of the GPU, and RDMA code rounds down to those.
 const LARGE: u64 = 1 << 20;
@@ -36,10 +37,11 @@ impl Checker {
         let budget = self
             .padding_budget
             .or_else(|| Some(attached.total_memory()? / SHARE));
+        let padding = self.padding_for(allocation);
         let mut state = self.state();
         let left =
             budget.map(|budget| budget.saturating_sub(state.shadow.padding_on(attached.place.gpu)));
-        let plan = self.plan(allocation, left);
+        let plan = Self::plan(allocation, padding, left);
         let place = |block: Span| plan.padding.place(block, size, plan.align);
         let key = allocation.key(false, plan.len);
         let cached = key.and_then(|key| state.reuse_block(allocation, key, Fit::SameSize, &place));
@@ -88,8 +90,31 @@ impl Checker {
         Ok(placed)
     }
 
+    /// Whoever maps a block's descriptor takes its first byte for the buffer's.
+    fn padding_for(
+        &self,
+        Allocation {
+            request, attached, ..
+        }: &Allocation,
+    ) -> Padding {
+        let is_at_risk = attached.capabilities.exports_descriptors
+            && !request.migrates
+            && self.padding.front > 0;
+        match sharing::foreseen().filter(|_| is_at_risk && !self.insists_on_front) {
+            Some(sharer) => {
+                self.sink
+                    .limit(&format!("no front redzones, as {}", sharer.doing()));
+                Padding {
+                    front: 0,
+                    ..self.padding
+                }
+            }
+            None => self.padding,
+        }
+    }
+
     /// `left` is what remains of the budget, if there is one.
-    fn plan(&self, allocation: &Allocation, left: Option<u64>) -> Plan {
+    fn plan(allocation: &Allocation, padding: Padding, left: Option<u64>) -> Plan {
         let Request {
             size,
             align,
@@ -98,14 +123,13 @@ impl Checker {
             memory,
             ..
         } = allocation.request;
-        let is_wanted = pad && self.padding.back > 0 && (align == 0 || align.is_power_of_two());
+        let is_wanted = pad && padding.back > 0 && (align == 0 || align.is_power_of_two());
         let align = if size >= LARGE {
             align.max(GPU_PAGE)
         } else {
             align
         };
-        let full = self
-            .padding
+        let full = padding
             .block_size(size, align, granted)
             .filter(|_| is_wanted);
         let footprint = allocation.attached.capabilities.footprint;
@@ -115,8 +139,8 @@ impl Checker {
         };
         let (padding, len) = match full {
             None => (Padding::NONE, size),
-            Some(len) if is_affordable(len) => (self.padding, len),
-            Some(_) => self.padding.within(size, footprint(size)),
+            Some(len) if is_affordable(len) => (padding, len),
+            Some(_) => padding.within(size, footprint(size)),
         };
         Plan {
             len,

@@ -14,6 +14,7 @@ use super::{Allocation, Placed};
 use crate::checker::device::Attached;
 use crate::checker::reclaim::Leeway;
 use crate::checker::{Checker, Counter};
+use crate::clients::sharing::{self, Sharer};
 use crate::options::GuardPages;
 use crate::sys::limits;
 
@@ -29,6 +30,8 @@ const MAPPINGS_PER_SLOT: usize = 6;
 #[derive(Clone, Copy, Debug)]
 pub struct Guarding {
     pub side: GuardPages,
+    /// The user has asked for it by name, and not just by `strict`.
+    pub is_explicit: bool,
     pub align: Option<u64>,
     /// The most bytes that it may add on each device.
     pub budget: Option<u64>,
@@ -46,7 +49,7 @@ pub struct Paging {
 
 /// A device's calls for mapping memory. [`Device`](crate::checker::Device) says when they are made.
 pub trait VirtualMemory {
-    /// How a buffer of `size` bytes would be mapped. `None` if the driver cannot do that.
+    /// How a buffer would be mapped that has `size` bytes with its redzones. `None` if the driver cannot do that.
     fn paging(&self, size: u64) -> Option<Paging>;
 
     /// Why no memory can be mapped or unmapped just now, if that is so.
@@ -90,6 +93,15 @@ impl Checker {
         if !self.is_guarding() || request.memory != Memory::Device || !self.is_usable(attached) {
             return None;
         }
+        let is_overruled = |&sharer: &Sharer| {
+            !self.guarding.is_explicit
+                || (sharer == Sharer::Messaging && attached.capabilities.exports_descriptors)
+        };
+        if let Some(sharer) = sharing::foreseen().filter(is_overruled) {
+            self.sink
+                .limit(&format!("no guard pages, as {}", sharer.doing()));
+            return None;
+        }
         let placed = attached.enter(|| self.find_slot(allocation))?;
         let placed = placed.inspect_err(|why| self.warn(why)).ok()??;
         self.sink.count(Counter::Guarded);
@@ -115,7 +127,7 @@ impl Checker {
             return Err(instead("they were allocated with special properties"));
         }
         let paging = memory
-            .paging(size)
+            .paging(size.saturating_add(self.padding.front + self.padding.back))
             .ok_or_else(|| no_effect("the driver cannot map memory"))?;
         let align = self
             .guarding

@@ -185,6 +185,7 @@ impl Device for FakeDevice {
                 ReleaseWaits::Never
             },
             footprint: |len| len.next_multiple_of(PAGE),
+            exports_descriptors: false,
             traces_faults: false,
         }
     }
@@ -254,6 +255,10 @@ impl Device for FakeDevice {
     }
 
     fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    fn fault(&self) -> Option<&'static str> {
         None
     }
 

@@ -113,13 +113,18 @@ impl Checker {
         }
     }
 
-    /// Reports a use of a buffer that is not of the context which `context_for` gives for its role.
+    /// Reports a use of a buffer that is not of the context which `context_for` may give for its role.
     /// The command goes ahead: it harms no other buffer, and some drivers carry it out.
-    pub fn check_contexts(&self, call: &Call, step: &Step, context_for: impl Fn(Role) -> Id) {
+    pub fn check_contexts(
+        &self,
+        call: &Call,
+        step: &Step,
+        context_for: impl Fn(Role) -> Option<Id>,
+    ) {
         let Some(work) = step.work() else { return };
         let finding = {
             let shadow = &self.state().shadow;
-            let check = |&used: &Use| shadow.check_context(used, context_for(used.role));
+            let check = |&used: &Use| shadow.check_context(used, context_for(used.role)?);
             let mut finding = work.uses.iter().find_map(check);
             if let Some(Problem::WrongContext { kernel, .. }) =
                 finding.as_mut().map(|finding| &mut finding.problem)
@@ -150,7 +155,7 @@ impl Checker {
         }
         if let (Some(to), Some(from)) = (to, from)
             && to.hull().intersection(from.hull()).is_some()
-            // Null pointers are the runtime's to refuse.
+            // A null pointer whose finding is suppressed is the runtime's to refuse.
             && to.start.min(from.start) >= PAGE
             && let Some(shared) = to.overlap(from)
         {
@@ -173,8 +178,9 @@ impl Checker {
             Located::Outside => None,
             Located::Unsure => self.check_fully(call, region, role)?,
         };
-        if let Some(buffer) = buffer {
-            uses.push(Use { buffer, role });
+        match buffer {
+            Some(buffer) => uses.push(Use { buffer, role }),
+            None => self.check_not_null(call, region.hull(), role)?,
         }
         if self.looks_at_host(buffer) {
             self.check_host_side(call, (region, role), (buffer, pageable), uses)?;

@@ -4,6 +4,7 @@ pub(super) mod access;
 pub(super) mod graph;
 pub(super) mod in_flight;
 pub(super) mod launch;
+pub(super) mod null;
 mod wait;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -90,6 +91,7 @@ impl Checker {
             is_under_way,
         };
         if is_under_way {
+            let _proof = self.driver_still_works();
             let mut state = self.state();
             state.shadow.begin_launch();
             let barrier = state.shadow.launch_barrier();

@@ -37,14 +37,22 @@ impl Checker {
     /// For a free that waits for the work on its buffer, and for no other. Returns `false` if that
     /// could not be done, and the runtime has to.
     pub fn wait_for_users(&self, call: &Call, address: u64) -> bool {
-        let users = {
-            let shadow = &mut self.state().shadow;
-            let buffer = shadow
-                .block_at(address)
-                .filter(|&buffer| shadow[buffer].phase().is_live());
-            buffer.map(|buffer| shadow.users(buffer))
-        };
-        users.iter().flatten().all(|user| self.wait_for(call, user))
+        self.users_of(address)
+            .iter()
+            .all(|user| self.wait_for(call, user))
+    }
+
+    /// Whether the buffer at `address` was given to work that nobody has seen finish.
+    pub fn has_pending_users(&self, address: u64) -> bool {
+        !self.users_of(address).is_empty()
+    }
+
+    fn users_of(&self, address: u64) -> Vec<User> {
+        let shadow = &mut self.state().shadow;
+        let buffer = shadow
+            .block_at(address)
+            .filter(|&buffer| shadow[buffer].phase().is_live());
+        buffer.map_or_else(Vec::new, |buffer| shadow.users(buffer))
     }
 
     fn wait_for(&self, call: &Call, User { device, markers }: &User) -> bool {
@@ -97,7 +105,9 @@ impl Checker {
 
     /// Drops finished work, and verifies what that makes due.
     fn retire(&self, call: &Call, finish: impl FnOnce(&mut Shadow, &mut Retired)) {
-        let kernels = (self.check_at != CheckAt::Free).then(Vec::new);
+        // In a destructor, no later call may be able to read what these kernels wrote.
+        let late_work = self.driver_still_works();
+        let kernels = (self.check_at != CheckAt::Free || late_work.is_some()).then(Vec::new);
         let mut retired = Retired {
             kernels,
             ..Retired::default()

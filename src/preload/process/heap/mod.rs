@@ -42,7 +42,11 @@ pub fn prepare() {
     let only_lost = options::get().leaks == Leaks::Lost;
     SCRUBS.store(only_lost, Relaxed);
     // CPython keeps small objects in mappings of its own, where no search would find their pointers.
-    if only_lost && std::env::var_os("PYTHONMALLOC").is_none() && crate::stack::has_python() {
+    if only_lost && crate::stack::has_free_threaded_python() {
+        // It would refuse to start with the variable.
+        give_up("a CPython with no GIL keeps its objects in memory of its own");
+    } else if only_lost && crate::stack::has_python() && std::env::var_os("PYTHONMALLOC").is_none()
+    {
         sys::set_variable("PYTHONMALLOC", "malloc");
     }
 }

@@ -78,6 +78,17 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
     match &finding.problem {
         Problem::StaleReplay { recorded, .. } => passages.push(operation("recorded", recorded)),
         Problem::FreeInFlight { pending, .. } => passages.push(operation("pending", pending)),
+        Problem::NullPointer {
+            failed: Some((site, size)),
+            ..
+        } => {
+            let text = format!(
+                "shortly before, an allocation of {} failed, asked for{}",
+                bytes(*size),
+                by(site)
+            );
+            passages.push((text, site.stack));
+        }
         _ => {}
     }
     passages.extend(finding.buffer.iter().flat_map(history));
@@ -147,6 +158,16 @@ fn sentence(finding: &Finding) -> String {
                 .unwrap_or_default();
             format!(
                 "{call} {} {subject}{overrun}",
+                transfer(*role, Some(span.len))
+            )
+        }
+        Problem::NullPointer { role, span, .. } => {
+            let offset = match span.start {
+                0 => String::new(),
+                offset => format!(", at offset {offset}"),
+            };
+            format!(
+                "{call} {} a null pointer{offset}",
                 transfer(*role, Some(span.len))
             )
         }

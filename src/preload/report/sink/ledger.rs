@@ -227,11 +227,13 @@ impl Ledger {
         }
     }
 
-    /// A note that is shown at any verbosity.
-    pub fn tell(&mut self, message: &str) {
-        if self.said.len() < MOST_MESSAGES && self.said.insert(message.into()) {
+    /// A note that is shown at any verbosity. Returns whether it is new.
+    pub fn tell(&mut self, message: &str) -> bool {
+        let is_new = self.said.len() < MOST_MESSAGES && self.said.insert(message.into());
+        if is_new {
             output::print(|style| style.note(std::process::id(), message));
         }
+        is_new
     }
 
     pub fn store(&mut self, event: Event) {

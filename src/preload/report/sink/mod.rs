@@ -5,6 +5,7 @@
 
 mod case;
 mod counters;
+mod heir;
 mod journal;
 mod ledger;
 mod memory;
@@ -16,11 +17,13 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use devsan_common::report::record::{Event, Finding, NO_DEVICE_EXIT, NO_DEVICE_MESSAGE};
+use devsan_common::report::record::{
+    Event, Finding, NO_DEVICE_MESSAGE, POOL_STAYED_ON, UNCHECKED_EXIT,
+};
 use devsan_common::report::suppressions::Suppressions;
 use devsan_common::report::text::LEAK_REMEDIES;
 use devsan_common::unchecked;
-use devsan_shadow::{self as shadow, Described, Kind, Leak, ScopeId, Site};
+use devsan_shadow::{self as shadow, Described, Kind, Leak, Memory, ScopeId, Site};
 
 use self::case::Case;
 pub use self::counters::Counter;
@@ -30,6 +33,7 @@ pub use self::memory::{Occupancy, Profiler, Shortage, shortage};
 pub use self::output::follow_stderr;
 use super::{describe, kernels, symbolize};
 use crate::clients::LeakOwner;
+use crate::options::Pools;
 use crate::sys::{self, Lock, with_large_stack};
 use crate::{clients, options};
 
@@ -109,8 +113,8 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
 /// Reports leaks, largest first. Returns how many are neither suppressed nor a runtime's own.
 pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) -> usize {
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
-    let leak_owner = leak_owner(scope);
     let counted = leaks.iter().filter(|leak| {
+        let leak_owner = leak_owner(leak, scope);
         let stack = leak.first.allocated.stack;
         let ending = ended_by.filter(|_| HAS_RULES.load(Relaxed));
         let case =
@@ -132,11 +136,12 @@ pub fn leaks(mut leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId
 /// Whether [`leaks`] would take a leak for a runtime's own.
 pub fn excuses(leak: &Leak, scope: Option<ScopeId>) -> bool {
     let stack = leak.first.allocated.stack;
-    with_large_stack(|| clients::runtime_owns(&symbolize::names(stack), leak_owner(scope)))
+    with_large_stack(|| clients::runtime_owns(&symbolize::names(stack), leak_owner(leak, scope)))
 }
 
-fn leak_owner(scope: Option<ScopeId>) -> LeakOwner {
-    let counts_arrays = options::get().array_leaks;
+fn leak_owner(leak: &Leak, scope: Option<ScopeId>) -> LeakOwner {
+    // Frameworks cache pinned memory whatever their settings, and use it for their own transfers.
+    let counts_arrays = options::get().array_leaks && leak.first.memory != Memory::Host;
     scope.map_or(LeakOwner::Process, |_| LeakOwner::Scope { counts_arrays })
 }
 
@@ -177,10 +182,26 @@ pub fn warn(message: impl Display) {
     with_ledger(|ledger| ledger.warn(message));
 }
 
+/// Says once, and in the launcher's closing line, that a check is left out for the program's sake.
+pub fn limit(message: impl Display) {
+    let message = message.to_string();
+    with_ledger(|ledger| {
+        if ledger.tell(&message) {
+            ledger.store(Event::Limit { message });
+        }
+    });
+}
+
+/// Says once what the user may need to know, although all checks run.
+pub fn tell(message: &str) {
+    with_ledger(|ledger| ledger.tell(message));
+}
+
 /// Says once for each function that a call failed although its finding is suppressed.
 pub fn refused(call: &str) {
-    let message = format!("a suppressed finding in {call} still makes that call fail");
-    with_ledger(|ledger| ledger.tell(&message));
+    tell(&format!(
+        "a suppressed finding in {call} still makes that call fail"
+    ));
 }
 
 /// Says once what devsan itself is doing, if `verbosity` asks for that.
@@ -234,6 +255,16 @@ pub fn forked() {
     }
 }
 
+/// The process is about to become another program, which is to fail in its place.
+pub fn before_exec() {
+    if FOUND.load(Relaxed) {
+        heir::bequeath_finding();
+    }
+    if !counters::totals().is_zero() {
+        required::satisfy_heir();
+    }
+}
+
 /// How a process is ending.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -269,18 +300,26 @@ pub fn exit_status(status: i32, ending: Ending) -> i32 {
         Ending::Abrupt => LEDGER.lock_within(Duration::from_secs(1)),
         Ending::Interrupted => None,
     };
+    let mut has_unwanted_pool = false;
     let closed = ledger
         .filter(|ledger| !idle || ledger.is_some())
         .map(|mut ledger| {
             with_large_stack(|| {
                 let ledger = ledger.get_or_insert_default();
                 for message in clients::pools_left_on().into_iter().filter(|_| !idle) {
-                    ledger.store(Event::Pool { message });
+                    has_unwanted_pool = options::get().pools == Pools::Off;
+                    if has_unwanted_pool {
+                        ledger.warn(format!("{POOL_STAYED_ON}: {message}"));
+                    }
+                    ledger.store(Event::Pool {
+                        message,
+                        is_unwanted: has_unwanted_pool,
+                    });
                 }
                 ledger.close(ending == Ending::Orderly)
             })
         });
-    let found = closed.unwrap_or(FOUND.load(Relaxed));
+    let found = closed.unwrap_or(FOUND.load(Relaxed)) || heir::has_inherited_finding();
     let unmet = required::is_unmet_below() && idle;
     if status & 0xff != 0 {
         status
@@ -288,7 +327,9 @@ pub fn exit_status(status: i32, ending: Ending) -> i32 {
         options::get().exitcode.into()
     } else if unmet {
         output::print(|_| format!("devsan: {NO_DEVICE_MESSAGE}\n"));
-        NO_DEVICE_EXIT.into()
+        UNCHECKED_EXIT.into()
+    } else if has_unwanted_pool {
+        UNCHECKED_EXIT.into()
     } else {
         status
     }

@@ -38,6 +38,11 @@ pub(super) fn satisfy() {
     }
 }
 
+/// This process has checked a call, and is about to become a program that would not know.
+pub(super) fn satisfy_heir() {
+    FIRST.get().inspect(|(_, sign)| _ = File::create_new(sign));
+}
+
 /// At exit: whether this is the first process, and no other has checked anything.
 pub(super) fn is_unmet_below() -> bool {
     FIRST

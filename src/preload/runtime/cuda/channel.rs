@@ -161,10 +161,14 @@ impl Channel {
         })
     }
 
-    fn is_idle(&self) -> Result<bool, Status> {
+    /// A fault of any kernel of the context shows here.
+    pub fn status(&self) -> Status {
         // SAFETY: the stream lives as long as the context.
-        let status =
-            super::core_dump::awaited_stream(unsafe { cuStreamQuery(self.stream) }, self.stream);
+        super::core_dump::awaited_stream(unsafe { cuStreamQuery(self.stream) }, self.stream)
+    }
+
+    fn is_idle(&self) -> Result<bool, Status> {
+        let status = self.status();
         match status.progress() {
             Progress::Unknown => Err(status),
             progress => Ok(progress == Progress::Reached),

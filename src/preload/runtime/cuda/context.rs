@@ -210,26 +210,13 @@ impl Context {
     }
 
     /// Reports the fault that `status` may tell of.
-    fn watch(&self, call: &Call, status: Status) {
+    pub fn watch(&self, call: &Call, status: Status) {
         if let Some(reason) = status.fault() {
             checker().device_fault(Some(call), self.device, None, reason);
         } else if status.is_stop() {
             checker().device_stopped();
         }
     }
-}
-
-/// Passes a status on to the program. News of a fault may come with any call after it.
-#[inline]
-pub fn watched(call: &Call, status: Status) -> Status {
-    if status.fault().is_none() && !status.is_stop() {
-        return status;
-    }
-    let status = core_dump::usual_error().unwrap_or(status);
-    if let Some(context) = Context::current() {
-        context.watch(call, status);
-    }
-    status
 }
 
 /// A primary context keeps its handle from one life to the next, so one thread must not start it

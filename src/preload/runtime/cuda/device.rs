@@ -89,6 +89,7 @@ impl Device for Gpu {
             announces_launches: true,
             release_waits,
             footprint,
+            exports_descriptors: false,
             traces_faults: true,
         }
     }
@@ -160,6 +161,13 @@ impl Device for Gpu {
 
     fn streams(&self) -> Option<&dyn Streams> {
         Some(self)
+    }
+
+    fn fault(&self) -> Option<&'static str> {
+        let status = self.with_channel(|channel| Ok(channel.status())).ok()?;
+        status
+            .fault()
+            .and(core_dump::usual_error().unwrap_or(status).fault())
     }
 
     fn culprit(&self) -> Option<Culprit> {

@@ -3,7 +3,6 @@
 use devsan_shadow::{Marker, Step};
 
 use super::abi::*;
-use super::context::watched;
 use super::stream::enqueue;
 use super::{API, DRIVER, core_dump};
 use crate::checker::{Call, Code, Progress};
@@ -47,10 +46,7 @@ fn record(call: &Call, event: Handle, stream: Handle, real: impl FnOnce() -> Sta
 fn waited(call: &Call, event: Handle, status: Status) -> Status {
     // SAFETY: the program has just waited for the event.
     let status = core_dump::awaited(status, || unsafe { cuEventQuery(event) });
-    watched(
-        call,
-        status.on_success(|| checker().waited(call, marker(event))),
-    )
+    status.on_success(|| checker().waited(call, marker(event)))
 }
 
 pub fn progress(event: Handle) -> Progress {

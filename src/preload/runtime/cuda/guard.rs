@@ -5,8 +5,10 @@ use std::sync::OnceLock;
 use devsan_shadow::Span;
 
 use super::abi::*;
+use super::driver::attribute;
 use super::virtual_memory::{cuMemAddressFree, cuMemAddressReserve};
 use crate::checker::{Paging, VirtualMemory, output};
+use crate::report::sink;
 use crate::runtime::cuda_like::{Dialect, guard};
 
 pub struct Mapper {
@@ -23,11 +25,21 @@ impl Mapper {
     }
 }
 
+/// Drivers before CUDA 12.3 do not say.
+fn is_under_mps(ordinal: Ordinal) -> bool {
+    let is_configured = || std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_some();
+    attribute(ordinal, DEVICE_ATTRIBUTE_MPS_ENABLED)
+        .map_or_else(is_configured, |is_enabled| is_enabled == 1)
+}
+
 impl VirtualMemory for Mapper {
     fn paging(&self, _size: u64) -> Option<Paging> {
-        *self
-            .paging
-            .get_or_init(|| guard::paging::<Status>(self.ordinal))
+        *self.paging.get_or_init(|| {
+            if is_under_mps(self.ordinal) {
+                sink::warn("this GPU is shared through MPS, so a fault at a guard page ends its other clients too");
+            }
+            guard::paging::<Status>(self.ordinal)
+        })
     }
 
     fn obstacle(&self) -> Option<&'static str> {

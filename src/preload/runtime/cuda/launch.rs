@@ -7,7 +7,6 @@ use smallvec::smallvec;
 
 use super::DRIVER;
 use super::abi::*;
-use super::context::watched;
 use super::driver::*;
 use super::stream::{Stream, enqueue};
 use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
@@ -91,7 +90,7 @@ unsafe fn launch(
     // A first launch loads the kernel, and may grow the memory for local variables.
     let lane = stream.context().map(|context| stream.lane_in(&context));
     let real = || checker().with_memory(real);
-    watched(call, checker().submit(call, lane, smallvec![step], real))
+    checker().submit(call, lane, smallvec![step], real)
 }
 
 fn unseen_arguments(call: &Call, function: Handle) -> Step {

@@ -5,10 +5,10 @@ use std::num::NonZeroU32;
 use devsan_shadow::{Family, Memory};
 
 use super::abi::*;
-use super::context::{Context, watched, with_current};
+use super::context::{Context, with_current};
 use super::{DRIVER, capture, ordered, stream};
 use crate::checker::{Call, Code, Free, Request, Timing, output};
-use crate::process::hook::hooks;
+use crate::process::hook::{Watched, hooks};
 use crate::process::{checker, reentry};
 use crate::report::sink;
 use crate::sys::Out;
@@ -40,7 +40,7 @@ pub fn allocate<'a>(
         ..request(&context)
     };
     let address = checker().allocate(call, request, |size| output(|block| real(block, size)));
-    watched(call, Status::of(address.map(|address| out.set(address))))
+    Status::of(address.map(|address| out.set(address)))
 }
 
 fn device(size: u64) -> impl FnOnce(&Context) -> Request<'static> {
@@ -115,10 +115,10 @@ pub fn free(call: &Call, request: Free, real: impl Fn(Pointer) -> Status) -> Sta
     if checker().lookup(request.address).is_none() {
         let status = real(request.address);
         if status.is_ok() || status.is_stop() || status.fault().is_some() {
-            return watched(call, status);
+            return status;
         }
     }
-    watched(call, checker().free(call, request, real))
+    checker().free(call, request, real)
 }
 
 fn wait_and_free(call: &Call, mut request: Free, real: impl Fn(Pointer) -> Status) -> Status {
@@ -128,7 +128,7 @@ fn wait_and_free(call: &Call, mut request: Free, real: impl Fn(Pointer) -> Statu
     if let Some(buffer) = buffer
         && let Some(owner) = Context::owning(buffer.device)
     {
-        match watched(call, wait_as_a_free_would(call, &owner, buffer.family)) {
+        match wait_as_a_free_would(call, &owner, buffer.family).watched(call) {
             SUCCESS => {}
             ERROR_STREAM_CAPTURE_UNSUPPORTED => return ERROR_STREAM_CAPTURE_UNSUPPORTED,
             // There is no real free to tell the program what is wrong.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use devsan_shadow::{Block, Family, Lane, Memory, Pattern, Piece, Span};
 
 use super::abi::*;
-use super::context::{Context, watched, with_current};
+use super::context::{Context, with_current};
 use super::device::Gpu;
 use super::stream::{self, Stream};
 use super::{API, DRIVER, async_check, capture, memory, query, signal};
@@ -42,11 +42,7 @@ fn free(call: &Call, address: Pointer, stream: Handle, real: impl Fn(Pointer) ->
         let capturing = capture::followed(Stream::named(call, stream));
         let is_kept =
             capturing.is_some_and(|stream| checker().free_in_capture(call, address, stream));
-        return if is_kept {
-            SUCCESS
-        } else {
-            watched(call, real(address))
-        };
+        return if is_kept { SUCCESS } else { real(address) };
     };
     running.is_for_host = checker()
         .lookup(address)
@@ -120,7 +116,7 @@ fn allocate(
         };
         checker().allocate(call, request, |size| output(|block| real(block, size)))
     };
-    watched(call, Status::of(address.map(|address| out.set(address))))
+    Status::of(address.map(|address| out.set(address)))
 }
 
 pub fn stream_of(lane: Lane) -> Option<Box<dyn checker::Stream>> {

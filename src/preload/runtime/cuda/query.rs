@@ -5,7 +5,8 @@ use devsan_shadow::Span;
 use super::DRIVER;
 use super::abi::*;
 use super::context::Context;
-use crate::checker::{Code, NOWHERE, View, output};
+use crate::checker::{Call, Code, NOWHERE, View, output};
+use crate::clients;
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::report::sink;
@@ -19,7 +20,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         });
 
     fn cuPointerGetAttribute(out: Out<u64>, name: u32, address: Pointer) -> Status = |call, _, next| {
-        let status = checker().query(address, |at| next(out, name, at), |buffer| correct(name, out, buffer));
+        let status = checker().query(address, |at| next(out, name, at), |buffer| correct(call, name, out, buffer));
         if status == ERROR_INVALID_VALUE {
             checker().explain_refusal(call, address);
         }
@@ -32,10 +33,10 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         |_, _, next| checker().query(address, |at| next(out, at, flags), drop);
 
     fn cuPointerGetAttributes(count: u32, names: In<u32>, outs: In<Out<u64>>, address: Pointer) -> Status =
-        |_, _, next| checker().query(address, |at| next(count, names, outs, at), |buffer| {
+        |call, _, next| checker().query(address, |at| next(count, names, outs, at), |buffer| {
             // SAFETY: the program gives `count` of each.
             let answers = unsafe { names.array(count).iter().zip(outs.array(count)) };
-            answers.for_each(|(&name, &out)| correct(name, out, buffer));
+            answers.for_each(|(&name, &out)| correct(call, name, out, buffer));
         });
 
     /// Libraries tell by this whether the program has mapped a buffer itself.
@@ -78,7 +79,7 @@ fn is_guarded(address: Pointer) -> bool {
 }
 
 /// Other attributes than these may take less than the 8 bytes of `out`.
-fn correct(attribute: u32, out: Out<u64>, buffer: Span) {
+fn correct(call: &Call, attribute: u32, out: Out<u64>, buffer: Span) {
     match attribute {
         POINTER_ATTRIBUTE_RANGE_START_ADDR => out.set(buffer.start),
         POINTER_ATTRIBUTE_RANGE_SIZE => out.set(buffer.len),
@@ -90,6 +91,13 @@ fn correct(attribute: u32, out: Out<u64>, buffer: Span) {
             if let Some(context) = guarded.and_then(|known| Context::owning(known.device)) {
                 out.set(context.handle);
             }
+        }
+        // NCCL takes a 0 for memory that the program has mapped, and fails when that has no handle.
+        POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
+            if is_guarded(buffer.start) && clients::is_nccl(call.site().stack) =>
+        {
+            // SAFETY: the answer is a boolean, so it has at least this byte.
+            unsafe { out.cast::<u8>() }.set(1);
         }
         // No later buffer may have it.
         POINTER_ATTRIBUTE_BUFFER_ID => checker().never_reuse(buffer.start),

@@ -4,11 +4,12 @@ use devsan_shadow::{Family, Origin, Span};
 
 use super::abi::*;
 use super::context::Context;
-use super::{DRIVER, memory, query};
+use super::{DRIVER, memory, ordered, query};
 use crate::checker::ipc::Layout;
 use crate::checker::{Call, Code, Free, Timing, unless_refused};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::report::sink;
 use crate::sys::Out;
 
 const REGISTERED: Family = Family(&"cuMemHostUnregister");
@@ -26,25 +27,48 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     };
 
     /// The driver takes any address in a block, and exports all of it.
-    fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: Pointer) -> Status = |call, pass, _| {
-        let export = || if checker().refuses_export(address) { ERROR_NOT_SUPPORTED } else { pass() };
-        unless_refused(checker().range(call, Span::new(address, 1)), export).on_success(|| {
-            if let Some((buffer, handle)) = checker().lookup(address).zip(out.get()) {
-                checker().export(&buffer, &handle.0);
-            }
-        })
+    fn cuIpcGetMemHandle(out: Out<IpcHandle>, address: Pointer) -> Status =
+        |call, pass, _| unless_refused(checker().range(call, Span::new(address, 1)), || Status::of(export(address, out, pass)));
+    fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out: Out<Pointer>, handle: IpcHandle, flags: u32) -> Status = |call, _, next| {
+        let mut real = handle;
+        let layout = checker().resolve_handle(&mut real.0);
+        next(out, real, flags).on_success(|| _ = import(call, layout, out))
     };
-    fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out: Out<Pointer>, handle: IpcHandle, flags: u32) -> Status =
-        |call, pass, _| pass().on_success(|| _ = import(call, &handle, out));
     fn cuIpcCloseMemHandle(start: Pointer) -> Status = |call, _, next| {
         memory::free(call, Free { timing: Timing::Waited, ..Free::new(start, &[IMPORTED]) }, next)
     };
 }
 
-fn import(call: &Call, handle: &IpcHandle, out: Out<Pointer>) -> Option<()> {
+fn export(
+    address: Pointer,
+    out: Out<IpcHandle>,
+    real: impl FnOnce() -> Status,
+) -> Result<(), Status> {
+    if checker().refuses_export(address) {
+        return Err(ERROR_NOT_SUPPORTED);
+    }
+    let buffer = checker().lookup(address);
+    real().result().inspect_err(|_| {
+        if checker().stands_in_for_pools()
+            && buffer.is_some_and(|buffer| buffer.family == ordered::FAMILY)
+        {
+            sink::warn(
+                "under pools=off an array cannot be shared with another process; use pools=auto",
+            );
+        }
+    })?;
+    if let Some((buffer, mut handle)) = buffer.zip(out.get()) {
+        checker()
+            .export_handle(&buffer, &mut handle.0)
+            .or(Err(ERROR_NOT_SUPPORTED))?;
+        out.set(handle);
+    }
+    Ok(())
+}
+
+fn import(call: &Call, layout: Option<Layout>, out: Out<Pointer>) -> Option<()> {
     let (base, device) = (out.value(), Context::current()?.device);
-    let layout = Layout::of(&handle.0)
-        .or_else(|| Some(Layout::unpadded(query::allocation_at(base)?.len)))?;
+    let layout = layout.or_else(|| Some(Layout::unpadded(query::allocation_at(base)?.len)))?;
     out.set(base + checker().import(call, device, IMPORTED, base, layout));
     Some(())
 }

@@ -1,15 +1,17 @@
 //! What the driver's status codes mean to devsan.
 
 use super::abi::*;
-use crate::checker::{Code, DeviceError};
-use crate::process::checker;
+use super::context::Context;
+use super::core_dump;
+use crate::checker::{Call, Code, DeviceError};
+use crate::process::hook::Watched;
 use crate::sys::library::Fallback;
 
 impl Status {
     /// Whether a kernel has failed in a way that may be on purpose, as by an assertion or a trap.
     #[inline]
     pub fn is_stop(self) -> bool {
-        matches!(self.0, 702 | 710 | 714 | 715 | 718 | 719)
+        matches!(self.0, 710 | 715 | 719)
     }
 
     /// The name of the fault that this tells of.
@@ -19,6 +21,9 @@ impl Status {
             ERROR_ILLEGAL_ADDRESS => Some("CUDA_ERROR_ILLEGAL_ADDRESS"),
             ERROR_MISALIGNED_ADDRESS => Some("CUDA_ERROR_MISALIGNED_ADDRESS"),
             ERROR_INVALID_ADDRESS_SPACE => Some("CUDA_ERROR_INVALID_ADDRESS_SPACE"),
+            Self(702) => Some("CUDA_ERROR_LAUNCH_TIMEOUT"),
+            Self(714) => Some("CUDA_ERROR_HARDWARE_STACK_ERROR"),
+            Self(718) => Some("CUDA_ERROR_INVALID_PC"),
             _ => None,
         }
     }
@@ -26,11 +31,6 @@ impl Status {
 
 impl From<Status> for DeviceError {
     fn from(status: Status) -> Self {
-        // No call of the program's is left to bring the news that a guard page was hit.
-        let is_last_chance = |_: &_| checker().is_guarding() && checker().is_ending();
-        if let Some(reason) = status.fault().filter(is_last_chance) {
-            return Self::Faulted(reason);
-        }
         if status.is_fatal() {
             return Self::Gone;
         }
@@ -38,6 +38,20 @@ impl From<Status> for DeviceError {
             "the driver answered devsan's own work with error {}",
             status.0
         ))
+    }
+}
+
+impl Watched for Status {
+    #[inline]
+    fn watched(self, call: &Call) -> Self {
+        if self.fault().is_none() && !self.is_stop() {
+            return self;
+        }
+        let status = core_dump::usual_error().unwrap_or(self);
+        if let Some(context) = Context::current() {
+            context.watch(call, status);
+        }
+        status
     }
 }
 

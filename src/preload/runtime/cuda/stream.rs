@@ -7,7 +7,7 @@ use devsan_shadow::{Lane, Marker, Step};
 use smallvec::smallvec;
 
 use super::abi::*;
-use super::context::{Context, watched, with_current};
+use super::context::{Context, with_current};
 use super::driver::*;
 use super::{DRIVER, capture, core_dump};
 use crate::checker::{Call, Code, Progress, Steps, output};
@@ -100,7 +100,7 @@ impl Stream {
     /// Makes a call that puts steps on the stream.
     #[inline]
     pub fn submit(self, call: &Call, steps: Steps, real: impl FnOnce() -> Status) -> Status {
-        watched(call, checker().submit(call, self.lane(), steps, real))
+        checker().submit(call, self.lane(), steps, real)
     }
 
     /// Notes that the stream is idle, if `status` says so.
@@ -109,7 +109,7 @@ impl Stream {
         if let Some(lane) = status.is_ok().then(|| self.lane()).flatten() {
             checker().waited(call, Marker::Idle(lane));
         }
-        watched(call, status)
+        status
     }
 }
 
@@ -164,7 +164,7 @@ fn synchronized(call: &Call, status: Status, handle: Handle) -> Status {
     if let Some(context) = status.is_ok().then(context).flatten() {
         checker().waited_for_device(call, context.device);
     }
-    watched(call, status)
+    status
 }
 
 hooks! { pub static HOOKS in DRIVER, exported = true;

@@ -35,6 +35,16 @@ pub fn paging<S: Dialect>(ordinal: Ordinal) -> Option<Paging> {
     })
 }
 
+/// Whether every GPU can reach the memory of this one, and this one theirs.
+pub fn has_only_peers<S: Dialect>(ordinal: Ordinal) -> bool {
+    // SAFETY: each call only fills in an integer.
+    unsafe {
+        let reaches = |gpu, peer| output(|out| (S::CALLS.can_access_peer)(out, gpu, peer)) == Ok(1);
+        let is_peer = |gpu| gpu == ordinal || (reaches(gpu, ordinal) && reaches(ordinal, gpu));
+        output(|out| (S::CALLS.device_count)(out)).is_ok_and(|count| (0..count).all(is_peer))
+    }
+}
+
 /// Puts new memory at `span`, open to this GPU and to every peer that the program could open a
 /// buffer to. `open_to_host` comes before those. Returns the handle of the memory.
 ///

@@ -101,6 +101,7 @@ impl Device for Gpu {
                 ReleaseWaits::Always
             },
             footprint: hsa::footprint,
+            exports_descriptors: false,
             traces_faults: false,
         }
     }
@@ -191,6 +192,11 @@ impl Device for Gpu {
     }
 
     fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    /// ROCr announces each fault by an event.
+    fn fault(&self) -> Option<&'static str> {
         None
     }
 

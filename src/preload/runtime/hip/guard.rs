@@ -30,6 +30,7 @@ pub struct Mapper {
 
 struct Ready {
     paging: Paging,
+    has_only_peers: bool,
     /// An ordinary buffer of this GPU. ROCr does not say whose a mapping is.
     sample: Pointer,
     beneath: Arc<dyn Device>,
@@ -65,6 +66,7 @@ impl Mapper {
         let beneath = hsa::device_at(sample).ok_or(NOT_SUPPORTED)?;
         Ok(Ready {
             paging,
+            has_only_peers: guard::has_only_peers::<Status>(self.ordinal),
             sample,
             beneath,
         })
@@ -94,9 +96,12 @@ impl VirtualMemory for Mapper {
         Some(ready.as_ref()?.paging)
     }
 
-    /// HIP maps in the default stream and waits for it, perhaps behind work that this thread has
-    /// yet to release.
     fn obstacle(&self) -> Option<&'static str> {
+        // HIP does not stage a copy of mapped memory, so a GPU that is no peer would fault on it.
+        if self.ready().is_some_and(|ready| !ready.has_only_peers) {
+            return Some("some GPUs cannot reach each other's memory");
+        }
+        // HIP maps in the default stream and waits for it, perhaps behind work that this thread has yet to release.
         let timeout = if self.was_blocked.load(Relaxed) {
             SECOND_CHANCE
         } else {

@@ -189,7 +189,8 @@ pub fn free(
         .lookup(address)
         .filter(|known| known.live && known.origin == Origin::Allocated);
     let waited = match buffer.and_then(|known| checker().place_of(known.device)) {
-        Some(_) if checker().is_exiting() => false,
+        // HIP may be gone, unless this destructor has just given it work.
+        Some(_) if checker().is_exiting() && !checker().has_pending_users(address) => false,
         // Since HIP 7, a pool takes its memory back with no wait.
         Some(place) if place.heap == Heap::Ordered && context::major_version() >= 7 => false,
         Some(place) => wait_as_a_free_would(call, place.gpu.1 as Ordinal).is_ok(),

@@ -33,12 +33,15 @@ hooks! { pub static HOOKS in HIP, exported = true;
         }
         // Some versions keep the offset in the handle and some drop it. The importer adds the front
         // redzone to whichever it gets.
-        next(out, address - buffer.offset()).on_success(|| if let Some(handle) = out.get() {
-            checker().export(&buffer, &handle.block);
-        })
+        let status = next(out, address - buffer.offset());
+        let Some(mut handle) = out.get().filter(|_| status.is_ok()) else { return status };
+        unless_refused(checker().export_handle(&buffer, &mut handle.block), || status).on_success(|| out.set(handle))
     };
-    fn hipIpcOpenMemHandle(out: Out<Pointer>, handle: IpcHandle, flags: u32) -> Status =
-        |call, pass, _| pass().on_success(|| _ = import(call, &handle, out));
+    fn hipIpcOpenMemHandle(out: Out<Pointer>, handle: IpcHandle, flags: u32) -> Status = |call, _, next| {
+        let mut real = handle;
+        let layout = checker().resolve_handle(&mut real.block);
+        next(out, real, flags).on_success(|| _ = import(call, layout, out))
+    };
     fn hipIpcCloseMemHandle(address: Pointer) -> Status = |call, _, next| {
         let open = checker().lookup(address).filter(|it| it.origin == Origin::Imported);
         memory::end_foreign(call, open.map_or(address, |it| it.user.start), IMPORTED, next)
@@ -48,28 +51,32 @@ hooks! { pub static HOOKS in HIP, exported = true;
         |call, pass, _| range::checked(call, address, 1, pass);
     fn hipMemGetHandleForAddressRange(out: Pointer, address: Pointer, size: u64, kind: u32, flags: u64) -> Status =
         |call, pass, _| {
-            let export = || if checker().refuses_export(address) { answer(NOT_SUPPORTED) } else { pass() };
-            unless_refused(checker().pages(call, Span::new(address, size)), export).on_success(|| exported(address))
+            let is_refused = || checker().refuses_export(address) || starts_with_redzone(address);
+            let export = || if is_refused() { answer(NOT_SUPPORTED) } else { pass() };
+            unless_refused(checker().pages(call, Span::new(address, size)), export).on_success(|| checker().share(address))
         };
 }
 
 /// HIP exports the whole block as a dma-buf, and does not tell where in it the range lies.
-fn exported(address: Pointer) {
-    checker().share(address);
-    if checker().lookup(address).is_some_and(|it| it.offset() != 0) {
+fn starts_with_redzone(address: Pointer) -> bool {
+    let has_front = checker()
+        .lookup(address)
+        .is_some_and(|buffer| buffer.offset() != 0);
+    if has_front {
         sink::warn(
-            "a dma-buf from hipMemGetHandleForAddressRange starts with the buffer's front redzone, \
-             so its importer gets other bytes; set front_redzone=0",
+            "hipMemGetHandleForAddressRange fails, as its dma-buf would start with the buffer's front \
+             redzone; set front_redzone=0",
         );
     }
+    has_front
 }
 
-fn import(call: &Call, handle: &IpcHandle, out: Out<Pointer>) -> Option<()> {
+fn import(call: &Call, layout: Option<Layout>, out: Out<Pointer>) -> Option<()> {
     let (block, device) = (
         query::allocation_at(out.value())?,
         device::attach_current(Kind::Lasting).ok()?,
     );
-    let layout = Layout::of(&handle.block).unwrap_or(Layout::unpadded(block.len));
+    let layout = layout.unwrap_or(Layout::unpadded(block.len));
     out.set(out.value() + checker().import(call, device, IMPORTED, block.start, layout));
     Some(())
 }

@@ -9,7 +9,7 @@ use std::cell::Cell;
 use super::abi::*;
 use super::{HIP, context};
 use crate::checker::{Code, DeviceError, Refused};
-use crate::process::hook::hooks;
+use crate::process::hook::{Watched, hooks};
 use crate::sys::Out;
 use crate::sys::library::{Fallback, imports};
 
@@ -48,6 +48,9 @@ fn take(status: Status) -> Status {
         .filter(|_| status == STAND_IN)
         .unwrap_or(status)
 }
+
+/// ROCr announces each fault by an event.
+impl Watched for Status {}
 
 impl Fallback for Status {
     const FALLBACK: Self = NOT_SUPPORTED;

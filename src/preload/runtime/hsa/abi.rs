@@ -15,6 +15,7 @@ pub type Pointer = u64;
 pub const STATUS_SUCCESS: Status = Status(0);
 pub const STATUS_ERROR: Status = Status(0x1000);
 pub const STATUS_ERROR_INVALID_ARGUMENT: Status = Status(0x1001);
+pub const STATUS_ERROR_INVALID_ALLOCATION: Status = Status(0x1003);
 pub const STATUS_ERROR_INVALID_AGENT: Status = Status(0x1004);
 pub const STATUS_ERROR_OUT_OF_RESOURCES: Status = Status(0x1008);
 pub const STATUS_ERROR_NOT_INITIALIZED: Status = Status(0x100b);

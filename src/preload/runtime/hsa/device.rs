@@ -31,6 +31,7 @@ impl Device for Agent {
             announces_launches: false,
             release_waits: ReleaseWaits::Never,
             footprint,
+            exports_descriptors: false,
             traces_faults: false,
         }
     }
@@ -92,6 +93,11 @@ impl Device for Agent {
     }
 
     fn probe(&self, _lane: Lane) -> Option<Box<dyn Fn() -> Progress>> {
+        None
+    }
+
+    /// ROCr announces each fault by an event.
+    fn fault(&self) -> Option<&'static str> {
         None
     }
 

@@ -46,7 +46,10 @@ hooks! { pub static HOOKS in ROCR, exported = true;
     fn hsa_amd_ipc_memory_attach(
         handle: In<IpcHandle>, size: u64, count: u32, agents: Pointer, out: Out<Pointer>,
     ) -> Status = |call, pass, next| unless_from_hip(pass, || match handle.get() {
-        Some(key) => import(call, &key, size, out, |size| next(handle, size, count, agents, out)),
+        Some(mut real) => {
+            let layout = checker().resolve_handle(&mut real);
+            import(call, layout, size, out, |size| next(In::to(&real), size, count, agents, out))
+        }
         None => pass(),
     });
     fn hsa_amd_ipc_memory_detach(address: Pointer) -> Status =
@@ -133,19 +136,23 @@ fn export(span: Span, out: Out<IpcHandle>, real: impl FnOnce(Span) -> Status) ->
         None => real(span),
         Some(known) => {
             let whole = if known.is_padded() { known.block } else { span };
-            real(whole).on_success(|| checker().export(&known, &out.value()))
+            let status = real(whole);
+            let Some(mut handle) = out.get().filter(|_| status.is_ok()) else {
+                return status;
+            };
+            unless_refused(checker().export_handle(&known, &mut handle), || status)
+                .on_success(|| out.set(handle))
         }
     }
 }
 
 fn import(
     call: &Call,
-    key: &IpcHandle,
+    padded: Option<Layout>,
     size: u64,
     out: Out<Pointer>,
     real: impl FnOnce(u64) -> Status,
 ) -> Status {
-    let padded = Layout::of(key);
     real(padded.map_or(size, |layout| layout.block_len)).on_success(|| {
         let base = out.value();
         // ROCr may attach more than it was asked to.

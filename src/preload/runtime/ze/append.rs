@@ -172,11 +172,11 @@ impl Append {
     }
 
     fn check_contexts(&self, call: &Call, own: Handle) {
-        let context_for = |role| {
-            API.id(self
-                .source_context
-                .filter(|_| role == Role::Source)
-                .unwrap_or(own))
+        let context_for = |role| match self.source_context {
+            Some(named) if role == Role::Source => Some(API.id(named)),
+            // Intel's own tests copy into the other context with this call, and expect that to work.
+            Some(_) => None,
+            None => Some(API.id(own)),
         };
         match &self.task {
             Task::Transfer(uses) => {

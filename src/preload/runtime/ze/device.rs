@@ -7,14 +7,16 @@ use std::time::{Duration, Instant};
 use devsan_shadow::{Block, Culprit, DeviceId, Heap, Lane, Marker, PAGE, Pattern, SLAB, Span};
 use parking_lot::Mutex;
 
-use super::abi::{Group, Handle, MemoryProperties, Status, Tagged};
+use super::abi::{DEVICE_LOST, Group, Handle, MemoryProperties, Status, Tagged};
 use super::calls::calls;
 use super::channel::Channel;
+use super::context::zeDeviceGetStatus;
 use super::event::Probe;
 use super::guard::Mapper;
 use super::memory::{DEFERRED, zeMemFree, zeMemFreeExt};
 use super::objects::{self, Kind};
-use super::{API, query, tracer, unchecked};
+use super::status::LOST;
+use super::{API, query, residency, tracer, unchecked};
 use crate::checker::{
     Capabilities, Code, Device, DeviceError, Progress, ReleaseWaits, Streams, VirtualMemory,
 };
@@ -126,6 +128,11 @@ impl Gpu {
         &self,
         work: impl FnOnce(&mut Channel) -> Result<T, Status>,
     ) -> Result<T, DeviceError> {
+        if residency::would_take_from_host() {
+            let why =
+                "a transfer of devsan's would take a resident shared buffer away from the host";
+            return Err(DeviceError::Failed(why.into()));
+        }
         let mut slot = self.channel.lock();
         let channel = match slot.take() {
             Some(channel) => Ok(channel),
@@ -159,6 +166,7 @@ impl Device for Gpu {
             announces_launches: !tracer::is_chosen(),
             release_waits: ReleaseWaits::Never,
             footprint,
+            exports_descriptors: true,
             traces_faults: false,
         }
     }
@@ -240,6 +248,12 @@ impl Device for Gpu {
 
     fn streams(&self) -> Option<&dyn Streams> {
         None
+    }
+
+    fn fault(&self) -> Option<&'static str> {
+        // SAFETY: the handle of a device is good for as long as its driver.
+        let is_lost = self.gpu != HOST && unsafe { zeDeviceGetStatus(self.gpu) }.0 == DEVICE_LOST;
+        is_lost.then_some(LOST)
     }
 
     fn culprit(&self) -> Option<Culprit> {

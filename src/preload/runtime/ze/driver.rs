@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use super::LOADER;
 use super::abi::{self, Handle, KernelProperties, Status, Tagged};
+use super::context::zeDeviceGet;
 use super::extensions::zeDriverGetExtensionFunctionAddress;
 use super::launch::zeKernelGetProperties;
 use crate::checker::{Code, output};
@@ -30,6 +31,24 @@ pub fn note(driver: Handle) {
 pub fn note_first() {
     // SAFETY: there is room for one.
     note(output(|out| unsafe { zeDriverGet(&mut 1, out) }).unwrap_or(0));
+}
+
+/// All the GPUs of the driver that has this one.
+pub fn siblings(gpu: Handle) -> Vec<Handle> {
+    let gpus_of = |driver| {
+        let (mut gpus, mut count) = ([0; 64], 64u32);
+        // SAFETY: the handle is a driver's, and there is room for so many.
+        unsafe { zeDeviceGet(driver, &raw mut count as _, gpus.as_mut_ptr() as _) };
+        gpus.into_iter()
+            .take_while(|&gpu| gpu != 0)
+            .collect::<Vec<_>>()
+    };
+    let drivers = DRIVERS.lock().clone();
+    drivers
+        .into_iter()
+        .map(gpus_of)
+        .find(|gpus| gpus.contains(&gpu))
+        .unwrap_or_default()
 }
 
 /// The libraries that the loader opens for GPUs.

@@ -60,13 +60,15 @@ calls! { static INTEL, exported = false;
         let first = if count.value() == 0 { Out::NULL } else { out };
         sharing::export(address, first, |address| next(context, address, count, out))
     };
-    After fn zexMemOpenIpcHandles(
+    Twice fn zexMemOpenIpcHandles(
         context: Handle, gpu: Handle, count: u32, handles: In<IpcHandle>, flags: u32, out: Out<u64>,
-    ) = |call, pass, _| pass().on_success(|| {
-        if let Some(first) = handles.get().filter(|_| count > 0) {
-            sharing::import(call, (context, gpu), first, out);
-        }
-    });
+    ) = |call, pass, next| {
+        // SAFETY: the program passes so many handles.
+        let Some((&first, rest)) = unsafe { handles.array(count) }.split_first() else { return pass().into() };
+        sharing::import(call, (context, gpu), first, out, |first| {
+            next(context, gpu, count, In::to_all(&[&[first], rest].concat()), flags, out)
+        })
+    };
 
     /// The driver answers with the start of the block, whatever the address in it.
     Twice fn zeIntelMemMapDeviceMemToHost(context: Handle, address: u64, out: Out<u64>, more: Opaque) =

@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use devsan_shadow::Span;
 
-use super::abi::{self, Handle, IpVersion, MemoryProperties, PhysicalDesc, Status, Tagged};
+use super::abi::{self, Handle, MemoryProperties, PhysicalDesc, Status, Tagged};
 use super::virtual_memory::*;
-use super::{LOADER, device};
+use super::{LOADER, device, hardware};
 use crate::checker::{Code, Paging, VirtualMemory, output};
 use crate::report::sink;
 use crate::sys::library::imports;
@@ -14,22 +14,16 @@ use crate::sys::{In, Out};
 
 imports! { in LOADER;
     fn zeVirtualMemQueryPageSize(context: Handle, gpu: Handle, size: u64, out: Out<u64>) -> Status;
-    fn zeDeviceGetProperties(gpu: Handle, out: Out<Tagged<Properties>>) -> Status;
 }
-
-/// Room for the fields of `ze_device_properties_t`, of which the second is the vendor.
-type Properties = [u32; 128];
 
 /// That of the largest type of a kernel, which is all that the specification promises.
 const PROMISED_ALIGNMENT: u64 = 128;
-const INTEL: u32 = 0x8086;
-/// The architecture from which on Intel's driver maps no scratch page at unused addresses.
-const XE2: u32 = 20;
 
 pub struct Mapper {
     context: Handle,
     gpu: Handle,
     total: OnceLock<Option<u64>>,
+    has_distant_peer: OnceLock<bool>,
 }
 
 impl Mapper {
@@ -38,6 +32,7 @@ impl Mapper {
             context,
             gpu,
             total: OnceLock::new(),
+            has_distant_peer: OnceLock::new(),
         }
     }
 
@@ -60,13 +55,7 @@ impl Mapper {
     }
 
     fn warn_if_nothing_faults(&self) {
-        let mut version = Tagged::new(abi::IP_VERSION, IpVersion { number: 0 });
-        let mut properties =
-            Tagged::new(abi::DEVICE_PROPERTIES, [0; _]).followed_by(&raw mut version);
-        // SAFETY: the handle is a GPU's, and both structures outlive the call.
-        let status = unsafe { zeDeviceGetProperties(self.gpu, Out::to(&mut properties)) };
-        let is_old = (1..XE2).contains(&(version.fields.number >> 22));
-        if status.is_ok() && properties.fields[1] == INTEL && is_old {
+        if hardware::has_scratch_page(self.gpu) {
             sink::warn(
                 "guard pages may catch nothing: most Intel GPUs before Xe2 do not fault at an \
                  unmapped address; NEOReadDebugKeys=1 DisableScratchPages=1 changes that, but not \
@@ -97,8 +86,12 @@ impl VirtualMemory for Mapper {
         })
     }
 
+    /// Intel's driver gives a mapping another address on another card, and never drops it there.
     fn obstacle(&self) -> Option<&'static str> {
-        None
+        let has_distant_peer = self
+            .has_distant_peer
+            .get_or_init(|| hardware::has_peer_on_other_card(self.gpu));
+        has_distant_peer.then_some("a GPU on another card would see them at other addresses")
     }
 
     fn reserve(&self, len: u64) -> Option<u64> {
@@ -134,7 +127,8 @@ impl VirtualMemory for Mapper {
             )
             .is_ok()
             {
-                zePhysicalMemDestroy(self.context, handle);
+                // Intel's driver keeps its record of a mapping that it could not make resident.
+                self.unmap(span, handle);
                 return None;
             }
             Some(handle)

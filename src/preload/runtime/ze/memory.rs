@@ -118,7 +118,12 @@ impl Allocation<'_> {
             pad: !exportable,
             migrates: memory == Memory::Shared,
             class,
-            guardable: class.is_some(),
+            // Mapped memory has neither a cache bias nor an ordinal.
+            guardable: class.is_some()
+                && self
+                    .on_device
+                    .fields()
+                    .is_some_and(|desc| (desc.flags, desc.ordinal) == (0, 0)),
             // With no device named, devsan has no queue to reach shared memory by.
             ..Request::new(
                 device,

@@ -16,12 +16,14 @@ mod event;
 mod extensions;
 mod graph;
 mod guard;
+mod hardware;
 mod image;
 mod launch;
 mod memory;
 mod module;
 mod objects;
 mod query;
+mod residency;
 mod sharing;
 mod status;
 mod stream;
@@ -66,6 +68,7 @@ runtime!(
     memory::CALLS,
     virtual_memory::CALLS,
     query::CALLS,
+    residency::CALLS,
     sharing::CALLS,
     graph::CALLS,
     module::CALLS,

@@ -21,16 +21,12 @@ calls! { pub static CALLS, exported = true;
             return Status(abi::UNSUPPORTED_FEATURE).into();
         }
         let view = checker().view(address);
-        view.query(address, |at| next(context, at, properties, gpu), drop).on_success(|| {
-            if let (View::Buffer(buffer), Some(fd)) = (view, properties.chained_fd(abi::EXPORT_FD)) {
-                sharing::export_fd(&buffer, fd);
-            }
-        })
+        let status = view.query(address, |at| next(context, at, properties, gpu), drop);
+        match (view, properties.chained_fd(abi::EXPORT_FD).filter(|_| status.is_ok())) {
+            (View::Buffer(buffer), Some(fd)) => unless_refused(sharing::export_fd(&buffer, fd), || status),
+            _ => status,
+        }
     };
-    Before fn zeContextMakeMemoryResident(context: Handle, gpu: Handle, address: u64, size: u64) =
-        |call, pass, _| unless_refused(checker().range(call, Span::new(address, size)), || checker().with_memory(pass));
-    Before fn zeContextEvictMemory(context: Handle, gpu: Handle, address: u64, size: u64) =
-        |call, pass, _| unless_refused(checker().range(call, Span::new(address, size)), pass);
     Before fn zeMemSetAtomicAccessAttributeExp(context: Handle, gpu: Handle, address: u64, size: u64, value: u32) =
         |call, pass, _| lasting_setting(call, address, size, pass);
     Before fn zeDeviceSetCacheAdviceExt(gpu: Handle, address: u64, size: u64, region: u32) =

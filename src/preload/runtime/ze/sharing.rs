@@ -12,8 +12,9 @@ use super::abi::{self, Handle, IpcHandle, Opaque, Status};
 use super::calls::calls;
 use super::{device, memory, query};
 use crate::checker::ipc::Layout;
-use crate::checker::{Call, Code, Free, Known, View};
+use crate::checker::{Call, Code, Free, Known, Refused, View, unless_refused};
 use crate::process::checker;
+use crate::report::sink;
 use crate::sys::{Lock, Map, Out, map};
 
 const FAMILY: Family = Family(&"zeMemCloseIpcHandle");
@@ -23,8 +24,8 @@ calls! { pub static CALLS, exported = true;
         |_, _, next| export(address, out, |address| next(context, address, out));
     Twice fn zeMemGetIpcHandleWithProperties(context: Handle, address: u64, properties: Opaque, out: Out<IpcHandle>) =
         |_, _, next| export(address, out, |address| next(context, address, properties, out));
-    After fn zeMemOpenIpcHandle(context: Handle, gpu: Handle, handle: IpcHandle, flags: u32, out: Out<u64>) =
-        |call, pass, _| pass().on_success(|| import(call, (context, gpu), handle, out));
+    Twice fn zeMemOpenIpcHandle(context: Handle, gpu: Handle, handle: IpcHandle, flags: u32, out: Out<u64>) =
+        |call, _, next| import(call, (context, gpu), handle, out, |handle| next(context, gpu, handle, flags, out));
     Before fn zeMemCloseIpcHandle(context: Handle, address: u64) = |call, _, next| {
         // A driver may hand two contexts the same import, so the context is not checked.
         checker().free(call, Free::new(address, &[FAMILY]), |base| next(context, base))
@@ -72,67 +73,89 @@ pub fn export(address: u64, out: Out<IpcHandle>, real: impl FnOnce(u64) -> Statu
         return Status(abi::UNSUPPORTED_FEATURE);
     }
     // The handle is to be the block's, also with a driver that would note an offset in it.
-    real(address - buffer.offset()).on_success(|| {
-        let Some(handle) = out.get() else { return };
-        handle.key().inspect(|key| checker().export(&buffer, key));
-        if handle.names_this_process() {
-            checker().export(&buffer, &handle.bytes);
-            let file = key_of(handle.fd(), 0);
-            OWN.lock().extend(file.map(|file| (handle.fd(), file)));
-        }
-    })
+    let status = real(address - buffer.offset());
+    let Some(mut handle) = out.get().filter(|_| status.is_ok()) else {
+        return status;
+    };
+    let noted = match handle.names_this_process() {
+        true => export_opaque(&buffer, &mut handle),
+        false => export_file(&buffer, handle.key()),
+    };
+    unless_refused(noted, || status).on_success(|| out.set(handle))
 }
 
-pub fn export_fd(buffer: &Known, fd: i32) {
-    if let Some(file) = key_of(fd, 0) {
-        checker().export(buffer, &file);
+fn export_opaque(buffer: &Known, handle: &mut IpcHandle) -> Result<(), Refused> {
+    OWN.lock()
+        .extend(key_of(handle.fd(), 0).map(|file| (handle.fd(), file)));
+    // The program may yet pass the descriptor on itself, as it would with an older driver.
+    handle
+        .key()
+        .map_or(Ok(()), |file| checker().export(buffer, &file, &[]))?;
+    // The tracing layer's epilogue sees the handle that the driver was given.
+    checker().export(buffer, &handle.bytes, &handle.bytes)?;
+    checker().export_handle(buffer, &mut handle.bytes)
+}
+
+pub fn export_fd(buffer: &Known, fd: i32) -> Result<(), Refused> {
+    export_file(buffer, key_of(fd, 0))
+}
+
+fn export_file(buffer: &Known, file: Option<FileKey>) -> Result<(), Refused> {
+    if buffer.offset() > 0 {
+        sink::warn(
+            "the descriptor of a buffer with a front redzone was exported; unless every importer runs \
+             under devsan, this process needs front_redzone=0",
+        );
     }
+    file.map_or(Ok(()), |file| checker().export(buffer, &file, &[]))
 }
 
-/// After the driver has stored the address of an imported block in `out`.
-pub fn import(call: &Call, (context, gpu): (Handle, Handle), handle: IpcHandle, out: Out<u64>) {
-    let is_own =
-        key_of(handle.fd(), 0).is_some_and(|file| OWN.lock().get(&handle.fd()) == Some(&file));
-    let file = handle.key().filter(|_| !is_own);
-    let keys = [Some(&handle.bytes[..]), file.as_ref().map(|file| &file[..])];
-    out.set(adopt(
-        call,
-        (context, device::attach(context, gpu)),
-        FAMILY,
-        out.value(),
-        keys,
-    ));
+/// `real` stores the address of the imported block in `out`.
+pub fn import(
+    call: &Call,
+    (context, gpu): (Handle, Handle),
+    mut handle: IpcHandle,
+    out: Out<u64>,
+    real: impl FnOnce(IpcHandle) -> Status,
+) -> Status {
+    let layout = checker().resolve_handle(&mut handle.bytes);
+    real(handle).on_success(|| {
+        let is_own = |file| OWN.lock().get(&handle.fd()) == Some(&file);
+        let by_file = || {
+            Layout::of(
+                &handle
+                    .key()
+                    .filter(|_| !key_of(handle.fd(), 0).is_some_and(is_own))?,
+            )
+        };
+        let place = (context, device::attach(context, gpu));
+        out.set(adopt(
+            call,
+            place,
+            FAMILY,
+            out.value(),
+            layout.or_else(by_file),
+        ));
+    })
 }
 
 /// For an allocation call that imported a descriptor. Returns the address for the program.
 pub fn import_fd(call: &Call, context: Handle, device: DeviceId, base: u64, fd: i32) -> u64 {
-    adopt(
-        call,
-        (context, device),
-        memory::FAMILY,
-        base,
-        [key_of(fd, 0).as_ref().map(|file| &file[..])],
-    )
+    let layout = key_of(fd, 0).and_then(|file| Layout::of(&file));
+    adopt(call, (context, device), memory::FAMILY, base, layout)
 }
 
-fn adopt<const N: usize>(
+fn adopt(
     call: &Call,
     (context, device): (Handle, DeviceId),
     family: Family,
     base: u64,
-    keys: [Option<&[u8]>; N],
+    layout: Option<Layout>,
 ) -> u64 {
     let unpadded = || {
-        query::allocation_at(context, base)
-            .filter(|it| it.start == base)
-            .map(|it| Layout::unpadded(it.len))
+        let block = query::allocation_at(context, base).filter(|block| block.start == base)?;
+        Some(Layout::unpadded(block.len))
     };
-    let layout = keys
-        .into_iter()
-        .flatten()
-        .find_map(Layout::of)
-        .or_else(unpadded);
-    base + layout.map_or(0, |layout| {
-        checker().import(call, device, family, base, layout)
-    })
+    let import = |layout| checker().import(call, device, family, base, layout);
+    base + layout.or_else(unpadded).map_or(0, import)
 }

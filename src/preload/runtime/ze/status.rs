@@ -1,7 +1,10 @@
 //! What Level Zero's status codes mean to devsan.
 
+use super::API;
 use super::abi::{self, Status};
-use crate::checker::{Code, DeviceError, Progress};
+use crate::checker::{Call, Code, DeviceError, Progress};
+use crate::process::checker;
+use crate::process::hook::Watched;
 use crate::sys::library::Fallback;
 
 /// The reason of every fault: drivers tell no more.
@@ -11,6 +14,16 @@ impl Status {
     /// What a query or a wait without a timeout says.
     pub fn progress(self) -> Progress {
         Progress::of((self.is_ok() || self.0 == abi::NOT_READY).then_some(self.is_ok()))
+    }
+}
+
+impl Watched for Status {
+    #[inline]
+    fn watched(self, call: &Call) -> Self {
+        if self.0 == abi::DEVICE_LOST {
+            checker().some_device_lost(call, API.id(0).0, LOST);
+        }
+        self
     }
 }
 

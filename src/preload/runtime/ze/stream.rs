@@ -6,7 +6,7 @@ use super::abi::{self, Desc, Handle, ListDesc, QueueDesc, Status};
 use super::append::{zeCommandListAppendBarrier, zeCommandListAppendSignalEvent};
 use super::calls::calls;
 use super::objects::{self, Kind, List};
-use super::{API, context, device, graph};
+use super::{API, context, device, graph, residency};
 use crate::checker::{Call, Code, Steps};
 use crate::process::checker;
 use crate::sys::{In, Out};
@@ -84,7 +84,7 @@ pub fn submit(
             checker().forget(marker);
         }
     }
-    let submission = checker().prepare(steps);
+    let submission = residency::with_migration(|| checker().prepare(steps));
     let status = real();
     // The work that loses a device should be named in the report.
     if status.is_ok() || status.0 == abi::DEVICE_LOST {

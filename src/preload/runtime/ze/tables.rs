@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::abi::{Opaque, Status};
 use super::{
     LOADER, append, context, copy, device, event, extensions, graph, image, launch, memory, module,
-    query, sharing, stream, unchecked, virtual_memory,
+    query, residency, sharing, stream, unchecked, virtual_memory,
 };
 use crate::checker::Code;
 use crate::process::hook::{Hook, hooks};
@@ -43,7 +43,7 @@ tables! {
     }
     zeGetContextProcAddrTable {
         0: context::zeContextCreate, 1: context::zeContextDestroy, 2: context::zeContextGetStatus,
-        4: query::zeContextMakeMemoryResident, 5: query::zeContextEvictMemory,
+        4: residency::zeContextMakeMemoryResident, 5: residency::zeContextEvictMemory,
         8: context::zeContextCreateEx,
     }
     zeGetCommandQueueProcAddrTable {

@@ -20,6 +20,7 @@ use super::objects::{self, Appending};
 use super::{CORE, unchecked};
 use crate::checker::{Call, Code, Free, NOWHERE, output};
 use crate::options::{self, ZeRoute};
+use crate::process::hook::Watched;
 use crate::process::{self, contained, reentry};
 use crate::report::sink;
 use crate::sys::{self, In, Out, library};
@@ -157,7 +158,8 @@ pub unsafe fn epilogue(
     // There is nothing from a prologue that left the call alone.
     if let Some(prepared) = carried.take() {
         serve(traced, arguments, prepared.began, |serving| {
-            serving.conclude(status, *prepared)
+            serving.conclude(status, *prepared);
+            status.watched(serving.call);
         });
     }
 }

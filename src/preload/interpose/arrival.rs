@@ -1,0 +1,64 @@
+//! Looks at each module that the loader brings in, before its constructors run.
+//!
+//! The `_init` of every module calls `__gmon_start__`, if anyone defines that. `dlopen` cannot be
+//! wrapped for the purpose, since it searches the `RUNPATH` of its caller.
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::module::{Module, ever_loaded};
+use crate::sys::linkage::Import;
+use crate::{clients, runtime};
+
+#[unsafe(no_mangle)]
+extern "C" fn __gmon_start__() {
+    look_at_new_modules();
+}
+
+/// This may come before devsan's own constructor. The loader is at work in this thread, so no module
+/// is unmapped meanwhile.
+pub(super) fn look_at_new_modules() {
+    static SEEN: AtomicU64 = AtomicU64::new(0);
+    let loaded = ever_loaded();
+    let new = loaded.saturating_sub(SEEN.swap(loaded, Relaxed));
+    if new == 0 {
+        return;
+    }
+    let all = Module::all();
+    for module in all
+        .iter()
+        .rev()
+        .take(new as usize)
+        .filter(|module| !module.is_devsan())
+    {
+        clients::note_module(&module.name, |name| {
+            let mut is_imported = false;
+            // SAFETY: the module is mapped.
+            unsafe {
+                module
+                    .linkage
+                    .each_import(|import| is_imported |= import.name == name)
+            };
+            is_imported
+        });
+        let visit = |import: Import| {
+            clients::sharing::note_import(&module.name, import.name);
+            if import.is_weak && is_only_a_hook(import.name, &all) {
+                // SAFETY: null is what the loader would have stored without devsan.
+                unsafe { module.write(import.slot, 0) };
+            }
+        };
+        // SAFETY: the module is mapped.
+        unsafe { module.linkage.each_import(visit) };
+    }
+}
+
+/// Whether devsan alone defines this function of a runtime. A program that tests a weak reference to
+/// one would take the runtime for present.
+fn is_only_a_hook(name: &CStr, all: &[Module]) -> bool {
+    let is_runtimes = runtime::ALL
+        .iter()
+        .any(|runtime| name.to_bytes().starts_with(runtime.prefix.as_bytes()));
+    let defines = |module: &&Module| module.exports().any(|export| export.name == name);
+    is_runtimes && all.iter().filter(defines).map(Module::is_devsan).eq([true])
+}
