@@ -66,8 +66,12 @@ pub struct Holder {
 #[derive(Default)]
 pub struct Account {
     held: Amount,
+    in_arrays: Amount,
     peak: Amount,
+    peak_in_arrays: u64,
     peak_time: u64,
+    /// How many there have been.
+    peaks: u64,
     entries: HashMap<StackId, Entry>,
     timeline: Vec<Sample>,
     /// The logarithm of the length of a sample's interval.
@@ -77,7 +81,7 @@ pub struct Account {
 #[derive(Clone, Copy, Default)]
 struct Entry {
     holder: Holder,
-    /// The bytes of the peak that `at_peak` is of. No two peaks have the same.
+    /// The number of the peak that `at_peak` is of.
     peak: u64,
     /// Time passes in eras, each as long as all before it. `earlier` is of the start of the one before this.
     era: u32,
@@ -85,15 +89,46 @@ struct Entry {
 }
 
 impl Account {
+    /// Stands for the holder of what a framework's cache has, and has not handed out.
+    pub const UNUSED: Site = Site {
+        call: &"",
+        stack: StackId(u32::MAX),
+        thread: 0,
+    };
+
     /// `time` is in any unit, and never goes back.
     pub fn book(&mut self, site: Site, change: Change, time: u64) {
+        self.held_by(site, time).apply(change);
+        self.held.apply(change);
+        self.note_moment(time);
+    }
+
+    /// Books an array, which takes its bytes from what the cache has [unused](Self::UNUSED).
+    pub fn book_array(&mut self, site: Site, change: Change, time: u64) {
+        self.held_by(site, time).apply(change);
+        let unused = &mut self.held_by(Self::UNUSED, time).bytes;
+        // A slab that ends with its context is taken off before the arrays in it.
+        *unused = match change {
+            Change::Allocated(bytes) => unused.wrapping_sub(bytes),
+            Change::Freed(bytes) => unused.wrapping_add(bytes),
+        };
+        self.in_arrays.apply(change);
+        self.note_moment(time);
+    }
+
+    fn held_by(&mut self, site: Site, time: u64) -> &mut Amount {
         let entry = self.entries.entry(site.stack).or_default();
         (entry.holder.call, entry.holder.stack) = (site.call, site.stack);
-        entry.catch_up(self.peak.bytes, time);
-        entry.holder.held.apply(change);
-        self.held.apply(change);
-        if self.held.bytes > self.peak.bytes {
-            (self.peak, self.peak_time) = (self.held, time);
+        entry.catch_up(self.peaks, time);
+        &mut entry.holder.held
+    }
+
+    fn note_moment(&mut self, time: u64) {
+        // A cache keeps its memory, so the moment that explains its peak is when it has least to spare.
+        if (self.held.bytes, self.in_arrays.bytes) > (self.peak.bytes, self.peak_in_arrays) {
+            (self.peak, self.peak_in_arrays, self.peak_time) =
+                (self.held, self.in_arrays.bytes, time);
+            self.peaks += 1;
         }
         while time >> self.coarseness >= SAMPLES {
             self.coarseness += 1;
@@ -116,7 +151,7 @@ impl Account {
 
     pub fn statement(&self, time: u64) -> Statement {
         let holders = self.entries.values().copied().map(|mut entry| {
-            entry.catch_up(self.peak.bytes, time);
+            entry.catch_up(self.peaks, time);
             entry.holder
         });
         Statement {
@@ -147,8 +182,8 @@ impl Entry {
 impl Amount {
     fn apply(&mut self, change: Change) {
         (self.bytes, self.buffers) = match change {
-            Change::Allocated(bytes) => (self.bytes + bytes, self.buffers + 1),
-            Change::Freed(bytes) => (self.bytes - bytes, self.buffers - 1),
+            Change::Allocated(bytes) => (self.bytes.wrapping_add(bytes), self.buffers + 1),
+            Change::Freed(bytes) => (self.bytes.wrapping_sub(bytes), self.buffers - 1),
         };
     }
 }

@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 
 use crate::lifecycle::Life;
+use crate::map::HomeId;
 use crate::{Described, DeviceId, KernelId, PoolId, ScopeId, Site, Span, StackId, Zone};
 
 /// A family of allocation calls, named after the call that frees their buffers.
@@ -35,6 +36,8 @@ pub enum Origin {
     Global,
     /// A part of a pool, handed out by the program's own sub-allocator.
     Chunk,
+    /// A tensor or an array that a framework's cache has handed out. Its block is what the cache set aside.
+    Array,
     /// An image. It has no address, so its span starts at its handle.
     Image,
     /// Memory that is yet to be mapped. It has no address, so its span starts at its handle.
@@ -46,8 +49,21 @@ pub enum Origin {
 impl Origin {
     /// Whether such buffers lie inside another.
     pub fn is_inner(self) -> bool {
-        matches!(self, Self::Mapped | Self::Chunk)
+        matches!(self, Self::Mapped | Self::Chunk | Self::Array)
     }
+
+    /// Whether such buffers are parts of a pool.
+    pub fn is_pooled(self) -> bool {
+        matches!(self, Self::Chunk | Self::Array)
+    }
+}
+
+/// What a framework's cache does with a block that it has allocated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Slab {
+    Arrays,
+    /// A capture has allocated from it. A graph uses such memory whatever the cache thinks is in it.
+    Graphs,
 }
 
 /// Where a block comes from, and so where it goes back to.
@@ -177,6 +193,11 @@ pub struct Buffer {
     pub(crate) launch_scope: Option<ScopeId>,
     /// Most recent first.
     pub(crate) launches: [Option<Launch>; 3],
+    pub(crate) slab: Option<Slab>,
+    /// For an array, the one stream whose order its cache keeps when it hands the memory out again.
+    pub(crate) home: Option<HomeId>,
+    /// Another stream than that has been given the array.
+    pub(crate) has_left_home: bool,
     /// How many times it has been imported or registered, beyond the first.
     pub(crate) reopened: u16,
     /// How many forks lie between the first process and the one that made this record.
@@ -220,6 +241,9 @@ impl Buffer {
             launched: false,
             launch_scope: None,
             launches: [None; 3],
+            slab: None,
+            home: None,
+            has_left_home: false,
             reopened: 0,
             forks: 0,
         }

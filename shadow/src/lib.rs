@@ -40,8 +40,8 @@ pub use index::{Index, Located};
 pub use layout::{Footprint, PAGE, Padding, SLAB, footprint_in_slabs};
 pub use lifecycle::{Actions, CacheKey, Fit, Phase, PoolUsage};
 pub use map::{
-    Block, Claim, Corruption, FreeCall, Job, LaunchBarrier, Limits, Outcome, Shadow, StrayWrite,
-    Unfinished, Zones,
+    Array, Arrays, Block, Claim, Corruption, FreeCall, Home, Job, LaunchBarrier, Limits, Outcome,
+    Shadow, StrayWrite, Unfinished, Zones,
 };
 pub use pending::{Retired, Time, User};
 pub use span::{Region, Span};

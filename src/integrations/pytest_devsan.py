@@ -57,8 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("devsan") or config.getoption("devsan_arrays"):
         checker = _Checker.find() or _refuse("devsan is not loaded")
         os.environ.pop(_RESTARTED, None)
-        if config.getoption("devsan_arrays") and not checker.set("pools=off array_leaks=1"):
-            raise pytest.UsageError("--devsan-arrays: give `devsan run` --pools off or --strict")
+        if config.getoption("devsan_arrays"):
+            checker.set("array_leaks=1")
         config.pluginmanager.register(_Plugin(checker), "devsan-scopes")
         if config.pluginmanager.hasplugin("xdist"):
             config.pluginmanager.register(_Workers(config), "devsan-workers")
@@ -108,8 +108,8 @@ class _Checker:
         process = ctypes.CDLL(None)
         return cls(process) if hasattr(process, "devsan_scope_begin") else None
 
-    def set(self, options: str) -> bool:
-        return self._set(options.encode()) is None
+    def set(self, options: str) -> None:
+        self._set(options.encode())
 
     def begin(self, name: str) -> int:
         return int(self._begin(name.encode(errors="replace")))

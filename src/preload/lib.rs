@@ -5,6 +5,7 @@
 //! | module | job |
 //! |---|---|
 //! | [`api`], [`interpose`] | what the library exports, beside the hooks |
+//! | [`allocators`] | watching the pools of frameworks |
 //! | [`runtime`] | each vendor's ABI, hooks and device |
 //! | [`process`] | the one checker of this process, from start to exit, and how hooks enter it |
 //! | [`checker`] | every rule, once |
@@ -19,6 +20,7 @@
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("devsan runs on x86-64 only");
 
+mod allocators;
 mod api;
 mod checker;
 mod clients;

@@ -26,6 +26,14 @@ def array_bug(name: str, kind: str, options: str = "strict=1") -> list[Case]:
 
 
 ARRAY_BUGS = [
+    array_bug("long-fill", "out-of-bounds-copy", ""),
+    array_bug("stale-fill", "use-after-free", ""),
+    array_bug("stale-address", "use-after-free", ""),
+    array_bug("unrecorded-stream", "free-in-flight", ""),
+    array_bug("stale-graph", "use-after-free", ""),
+    array_bug("stale-graph-after-empty-cache", "use-after-free", ""),
+    array_bug("cupy-long-fill", "out-of-bounds-copy", ""),
+    array_bug("cupy-stale-argument", "use-after-free", ""),
     array_bug("underflow", "buffer-underflow"),
     array_bug("far-write", "device-fault"),
     array_bug("far-write", "device-fault", "strict=1 trace_faults=1"),
@@ -40,6 +48,9 @@ ARRAY_BUGS = [
 
 CASES = [
     Case("with_torch.py compile"),
+    Case("with_torch.py compile-graphs"),
+    Case("with_torch.py observed"),
+    Case("with_torch.py limits"),
     Case("with_torch.py eager"),
     Case("with_torch.py graphs"),
     Case("with_torch.py workers"),
@@ -68,6 +79,8 @@ CASES = [
     Case("with_jax.py train", "pools=off"),
     Case("with_jax.py stream-ordered"),
     Case("with_jax.py overflow", "pools=off", ("buffer-overflow",), "fill_with_ones"),
+    Case("with_nvtx.cu correct"),
+    Case("with_nvtx.cu stale", "", ("use-after-free",), "nvtxMemHeapReset"),
     Case("with_cudart.cu correct"),
     Case(
         "with_cudart.cu overflow",
@@ -91,13 +104,16 @@ CASES = [
 
 def run(bench: Bench) -> None:
     cases = [case for case in CASES if bench.wants(f"{case.workload} {case.options}")]
-    cudart = bench.nvcc("with_cudart.cu", "--default-stream=per-thread")
+    programs = {
+        "with_cudart.cu": bench.nvcc("with_cudart.cu", "--default-stream=per-thread"),
+        "with_nvtx.cu": bench.nvcc("with_nvtx.cu"),
+    }
 
     def command(workload: str) -> Command:
         file, argument = workload.split()
         return (
-            [cudart, argument]
-            if file.endswith(".cu")
+            [programs[file], argument]
+            if file in programs
             else [sys.executable, WORKLOADS / file, argument]
         )
 
@@ -150,10 +166,16 @@ def run_pytest(bench: Bench) -> None:
     expected = {"test_bug_leak[torch]", "test_bug_leak[cupy]", "test_bug_fault"}
     bench.expect(set(failed) == expected and "1 skipped" in outcome.stdout, f"pytest: {failed}")
 
+    flags += ["-k", "not fault"]
+    outcome = bench.run([*bench.checked(), *plugin, *flags, WORKLOADS / "test_arrays.py"])
+    failed = re.findall(r"^(?:FAILED|ERROR) \S*::(\S+)", outcome.stdout, re.MULTILINE)
+    bench.expect(set(failed) == expected - {"test_bug_fault"}, f"pytest with the pools on: {failed}")
+
 
 def run_operators(bench: Bench) -> None:
     """Every sample of PyTorch's own table of operators, in two orders."""
-    runs = [(mode, seed) for mode in ["pools=off", "strict=1"] for seed in [1, 2]]
+    modes = [mode for mode in ["pools=auto", "pools=off", "strict=1"] if bench.wants(mode)]
+    runs = [(mode, seed) for mode in modes for seed in [1, 2]]
     parts = [(mode, f"{seed}-{part}-{PARTS}") for mode, seed in runs for part in range(PARTS)]
     command: Command = [sys.executable, WORKLOADS / "operators.py"]
     outcomes = in_parallel(

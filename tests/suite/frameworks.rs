@@ -1,4 +1,4 @@
-//! What `pools=off` does to Python's frameworks. None of them starts without a GPU, so these are
+//! What `track_arrays` and `pools=off` do to Python's frameworks. None of them starts without a GPU, so these are
 //! stand-ins over the simulated CUDA driver; `tests/nvidia` has the real ones.
 
 use std::ffi::OsStr;
@@ -46,7 +46,7 @@ fn a_cupy_array_is_a_buffer_unless_the_user_asks_for_the_pool() {
     overflow
         .assert_finds(&["buffer-overflow"])
         .assert_says("<string>:3");
-    let hides = "CuPy's pool hides";
+    let hides = "CuPy's pool has no redzones";
     let twin = python(OFF, &[], &fill(100)).unwrap();
     assert!(!twin.assert_exit(0).stderr.contains(hides), "{twin}");
 
@@ -67,6 +67,34 @@ fn a_cupy_array_is_a_buffer_unless_the_user_asks_for_the_pool() {
             .assert_exit(24)
             .assert_says(hides)
             .assert_says("could not be honoured");
+    }
+}
+
+#[test]
+fn an_array_in_cupys_pool_has_bounds_and_an_end_in_any_thread() {
+    let clear = |array: &str, size| {
+        format!(
+            "import cupy, concurrent.futures as threads
+kept = threads.ThreadPoolExecutor().submit(cupy.empty, 100).result()
+cupy.cuda.native.array_clear({array}.address, {size})"
+        )
+    };
+    let Some(twin) = python(&[], &[], &clear("kept", 100)) else {
+        return;
+    };
+    twin.assert_clean();
+    for (script, kind) in [
+        (clear("kept", 104), "out-of-bounds-copy"),
+        (clear("cupy.empty(100)", 100), "use-after-free"),
+    ] {
+        python(&[], &[], &script)
+            .unwrap()
+            .assert_finds(&[kind])
+            .assert_says("a 100-byte array")
+            .assert_says("<string>:3");
+        python(&["--track-arrays=0"], &[], &script)
+            .unwrap()
+            .assert_clean();
     }
 }
 
@@ -211,14 +239,11 @@ fn pytest_counts_a_forgotten_array_if_it_is_asked_to() {
             .arg(repo("fixtures/clients/python/test_arrays.py"))
             .run()
     };
-    for flags in [OFF, &["--strict"]] {
+    for flags in [&[], OFF, &["--strict"]] {
         let counted = run(flags, "--devsan-arrays");
         let blames = "ERROR at teardown of test_leaves_an_array";
         assert!(counted.stdout.contains(blames), "{counted}");
         assert!(counted.stdout.contains("3 passed, 1 error"), "{counted}");
     }
     run(OFF, "--devsan").assert_exit(0);
-    run(&[], "--devsan-arrays")
-        .assert_exit(4)
-        .assert_says("--pools off");
 }

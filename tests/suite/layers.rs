@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 
 /// From the top down.
-const LAYERS: [&str; 10] = [
+const LAYERS: [&str; 11] = [
     "api",
     "interpose",
+    "allocators",
     "runtime",
     "process",
     "checker",

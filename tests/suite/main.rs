@@ -1,5 +1,6 @@
 //! The integration tests that are more than one program: a module for each area.
 
+mod arrays;
 mod baseline;
 mod cli;
 mod cuda;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::support::{self, Outcome, Run, Stack};
+use crate::support::{self, Outcome, Run, Stack, renamed};
 
 fn stacks() -> impl Iterator<Item = &'static Stack> {
     ["ze-1.33", "rocr-6", "hip-6", "cuda"]
@@ -26,15 +26,6 @@ fn share(stack: &Stack, program: PathBuf, flags: &[&str], is_importer_checked: b
 
 fn linked(stack: &Stack) -> PathBuf {
     stack.compile("fixtures/clients/share.c", &[])
-}
-
-/// devsan knows a client by the name of its file.
-fn renamed(program: PathBuf, name: &str) -> PathBuf {
-    let copy = program.with_file_name(name);
-    if !copy.exists() {
-        std::fs::hard_link(program, &copy).unwrap();
-    }
-    copy
 }
 
 #[test]

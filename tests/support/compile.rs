@@ -36,6 +36,14 @@ pub fn compile(source: impl AsRef<Path>, flags: &[&str]) -> PathBuf {
     build(&repo(source), None, flags)
 }
 
+/// The same file under another name, which is how devsan knows a client.
+pub fn renamed(built: PathBuf, name: &str) -> PathBuf {
+    let link = built.with_file_name(name);
+    // An earlier test may have made it.
+    let _ = fs::hard_link(built, &link);
+    link
+}
+
 impl Stack {
     /// Compiles a C or C++ file of the checkout against this stack's headers and libraries.
     pub fn compile(&self, source: impl AsRef<Path>, flags: &[&str]) -> PathBuf {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-pub use compile::{Binding, compile};
+pub use compile::{Binding, compile, renamed};
 pub use process::{Outcome, Run};
 pub use stack::{Stack, stack, stacks};
 

@@ -33,7 +33,7 @@ impl Tier {
 
     pub fn of(origin: Origin) -> Self {
         match origin {
-            Origin::Chunk => Self::Chunk,
+            Origin::Chunk | Origin::Array => Self::Chunk,
             Origin::Mapped => Self::Mapping,
             Origin::Heap => Self::Heap,
             _ => Self::Block,

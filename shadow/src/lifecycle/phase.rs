@@ -1,7 +1,7 @@
 //! The phases of a block, and the only code that changes one.
 
 use super::ArenaId;
-use crate::{Buffer, BufferRef, Shadow, StreamPoint};
+use crate::{Buffer, BufferRef, Origin, Shadow, StreamPoint};
 
 /// Where a block is in its life. The [module](super) has a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,7 +140,10 @@ impl Shadow {
         }
         if matches!(next, Phase::Released | Phase::Ended) {
             self.set_busy_until(buffer, None);
-            self.add_to_history(buffer);
+            // An array is remembered until its memory is handed out again, and would crowd out the rest.
+            if self[buffer].origin != Origin::Array {
+                self.add_to_history(buffer);
+            }
         }
     }
 

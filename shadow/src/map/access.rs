@@ -67,11 +67,17 @@ impl Shadow {
         self.judge(buffer, span, Role::Range).map(drop)
     }
 
-    /// Lets an access that starts in a live buffer run on into its back redzone, and no further.
+    /// Lets an access that starts in a live buffer run on into its back redzone, and no further, and
+    /// one in an array anywhere in its slab.
     /// After a write the buffer's redzones are not read again, as they no longer hold the canary.
     pub fn tolerate(&mut self, span: Span, role: Role) -> Option<BufferRef> {
         let buffer = self.innermost(span.start)?;
         let record = &self[buffer];
+        if record.origin == Origin::Array {
+            // Without devsan this reaches the cache's other memory too.
+            let slab = self.block_at(span.start)?;
+            return self[slab].user.covers(span).then_some(slab);
+        }
         let (_, back) = record.redzones().last()?;
         let is_harmless = record.phase().is_live()
             && record.user.contains(span.start)

@@ -19,8 +19,14 @@ impl Role {
 }
 
 impl Shadow {
-    /// Whether a kernel may be given `address`, and what it then uses.
-    pub fn check_argument(&self, address: u64, role: Role) -> Result<Option<Use>, Box<Finding>> {
+    /// Whether a kernel may be given `address`, and what it then uses. `takes_only_starts` is
+    /// asked of the kernel if the start of a freed array is also the end of a live buffer.
+    pub fn check_argument(
+        &self,
+        address: u64,
+        role: Role,
+        takes_only_starts: impl FnOnce() -> bool,
+    ) -> Result<Option<Use>, Box<Finding>> {
         let Some(buffer) = self.innermost(address) else {
             return Ok(None);
         };
@@ -39,9 +45,11 @@ impl Shadow {
                 before.phase().is_live() && before.user.end() == address.into()
             })
         };
+        let is_surely_meant =
+            || record.origin == Origin::Array && role.is_certain() && takes_only_starts();
         if record.phase().is_live() {
             Ok(Some(used))
-        } else if !record.user.contains(address) || is_end_of_live() {
+        } else if !record.user.contains(address) || (is_end_of_live() && !is_surely_meant()) {
             Ok(None)
         } else if self.is_certain(&used) {
             Err(Box::new(Finding {

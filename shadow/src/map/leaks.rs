@@ -112,9 +112,11 @@ impl Shadow {
             };
             match record.origin {
                 // The first two stay the program's to use; the rest end with what they lie in.
-                Origin::Registered | Origin::Global | Origin::Chunk | Origin::Mapped => {
-                    _ = self.forget(buffer)
-                }
+                Origin::Registered
+                | Origin::Global
+                | Origin::Chunk
+                | Origin::Array
+                | Origin::Mapped => _ = self.forget(buffer),
                 _ => {
                     if record.phase().is_live() {
                         record.ended = Some(site);
@@ -151,9 +153,11 @@ impl Shadow {
 
     fn is_leak(&self, record: &Buffer) -> bool {
         // A pool cannot be freed while a chunk is out: that chunk is the leak.
-        let is_busy_pool = || record.origin != Origin::Chunk && self.has_live_chunks(record.user);
+        let is_busy_pool = || !record.origin.is_pooled() && self.has_live_chunks(record.user);
         record.phase() == Phase::Live
             && record.owner != Owner::Nobody
+            // Python does not promise to free its objects at exit.
+            && (record.origin, record.owner) != (Origin::Array, Owner::Process)
             && !self.is_inherited(record)
             && !is_busy_pool()
     }

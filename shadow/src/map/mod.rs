@@ -2,6 +2,7 @@
 
 mod access;
 mod arguments;
+mod arrays;
 mod canaries;
 mod damage;
 mod free;
@@ -18,9 +19,12 @@ use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
+pub(crate) use self::arrays::HomeId;
+pub use self::arrays::{Array, Home};
 pub use self::canaries::{Claim, Job, LaunchBarrier, Outcome, Zones};
 pub use self::damage::{Corruption, StrayWrite};
 pub use self::free::{Block, FreeCall};
+pub use self::replay::Arrays;
 pub use self::work::Unfinished;
 use crate::index::{Tier, Writer};
 use crate::lifecycle::{ArenaId, Lists};
@@ -65,6 +69,7 @@ pub struct Shadow {
     objects: HashMap<Id, Buffer>,
     /// By start.
     pools: BTreeMap<u64, pools::Pool>,
+    homes: arrays::Homes,
     /// The buffers that each open scope allocated, freed or gave to a kernel, as entry and
     /// generation. With one item for each entry, even an endless scope stays bounded.
     scopes: HashMap<ScopeId, HashMap<u32, u32>>,
@@ -91,6 +96,7 @@ impl Shadow {
             history_full: false,
             objects: HashMap::new(),
             pools: BTreeMap::new(),
+            homes: arrays::Homes::default(),
             scopes: HashMap::new(),
             launches: canaries::Launches::default(),
             pending: Pending::default(),

@@ -2,7 +2,8 @@
 
 use crate::index::Tier;
 use crate::{
-    Buffer, DeviceId, Family, Finding, FreeCall, Leak, Origin, Owner, ScopeId, Shadow, Site, Span,
+    Buffer, BufferRef, DeviceId, Family, Finding, FreeCall, Leak, Origin, Owner, Phase, ScopeId,
+    Shadow, Site, Span,
 };
 
 const CHUNKS: Family = Family(&"devsan_pool_free");
@@ -84,10 +85,55 @@ impl Shadow {
         Ok(())
     }
 
+    /// Frees every chunk of the pool that starts at `base`, if one does.
+    pub fn reset_pool(&mut self, base: u64, site: Site, scope: Option<ScopeId>) {
+        let span = self.pools.get(&base).map(|pool| pool.span);
+        for chunk in span.map_or_else(Vec::new, |span| self.index.overlapping(Tier::Chunk, span)) {
+            if self.phase_of(chunk) == Some(Phase::Live) {
+                self.begin_free(chunk, site, scope);
+                self.release_at_once(chunk);
+            }
+        }
+    }
+
+    /// The chunk, live or freed, that starts at `address`.
+    pub fn chunk_at(&self, address: u64) -> Option<&Buffer> {
+        let record = &self[self.index.find(Tier::Chunk, address)?];
+        Some(record).filter(|_| (record.origin, record.user.start) == (Origin::Chunk, address))
+    }
+
+    /// Gives the live chunk at the start of `span` that size, where it is.
+    pub fn resize_chunk(&mut self, span: Span) {
+        if let Some(chunk) = self
+            .chunk_at(span.start)
+            .filter(|chunk| chunk.phase().is_live())
+        {
+            self.insert(Buffer {
+                user: span,
+                block: span,
+                ..chunk.clone()
+            });
+        }
+    }
+
+    /// The array that started at `address` has been freed. A pool that was made of it had hidden its record.
+    pub(super) fn drop_pools_of_array(&mut self, address: u64) {
+        let mut hidden = self.pools.values().filter_map(|pool| pool.chunk.as_ref());
+        let array =
+            hidden.find(|chunk| (chunk.origin, chunk.user.start) == (Origin::Array, address));
+        if let Some(block) = array.map(|array| array.block) {
+            self.clear(Tier::Chunk, block);
+            self.drop_pools_in(block);
+        }
+    }
+
+    /// Whether `span` is all of a pool, or of a cache's slab.
     pub(super) fn is_pool(&self, span: Span) -> bool {
+        let is_slab = |slab: BufferRef| self[slab].slab.is_some() && self[slab].user == span;
         self.pools
             .get(&span.start)
             .is_some_and(|pool| pool.span == span)
+            || self.block_at(span.start).is_some_and(is_slab)
     }
 
     pub(super) fn has_live_chunks(&self, span: Span) -> bool {

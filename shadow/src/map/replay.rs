@@ -6,6 +6,14 @@ use crate::{
     Buffer, BufferRef, Described, Finding, Id, Origin, Problem, Shadow, Site, Step, Use, Work,
 };
 
+/// Whether the arrays that a list names must still be live when it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrays {
+    MustLive,
+    /// The list is a batch of a stream's work, or its owner checks the addresses before each run.
+    MayChange,
+}
+
 #[derive(Default)]
 pub(super) struct Recordings {
     lists: HashMap<Id, Vec<Step>>,
@@ -19,9 +27,12 @@ pub(super) struct Recordings {
 
 impl Recordings {
     /// The record of a buffer is being dropped. A mapping or a chunk is made again on purpose for
-    /// a list to find it there, so only allocations count.
+    /// a list to find it there, so only allocations and arrays count.
     pub fn outlive(&mut self, buffer: BufferRef, record: &Buffer) {
-        let is_allocation = matches!(record.origin, Origin::Allocated | Origin::Heap);
+        let is_allocation = matches!(
+            record.origin,
+            Origin::Allocated | Origin::Array | Origin::Heap
+        );
         if self.steps == 0 || !is_allocation || record.phase().is_live() {
             return;
         }
@@ -76,16 +87,16 @@ impl Shadow {
     }
 
     /// The recorded commands of `list` whose buffers have ended since.
-    pub fn check_replay(&self, list: Id, site: Site) -> Vec<Finding> {
-        self.stale_commands(list, site, |buffer| match self.get(buffer) {
+    pub fn check_replay(&self, list: Id, site: Site, arrays: Arrays) -> Vec<Finding> {
+        self.stale_commands(list, site, arrays, |buffer| match self.get(buffer) {
             Some(record) => (!record.phase().is_live()).then(|| record.describe()),
             None => self.recordings.gone.get(&buffer).copied(),
         })
     }
 
     /// Those of them that no look at their addresses would find, as the records are gone.
-    pub fn check_forgotten(&self, list: Id, site: Site) -> Vec<Finding> {
-        self.stale_commands(list, site, |buffer| {
+    pub fn check_forgotten(&self, list: Id, site: Site, arrays: Arrays) -> Vec<Finding> {
+        self.stale_commands(list, site, arrays, |buffer| {
             self.recordings.gone.get(&buffer).copied()
         })
     }
@@ -94,12 +105,17 @@ impl Shadow {
         &self,
         list: Id,
         site: Site,
+        arrays: Arrays,
         ended: impl Fn(BufferRef) -> Option<Described>,
     ) -> Vec<Finding> {
         let stale = |work: &Work| {
             let mut operands = work.uses.iter();
             operands.find_map(|used @ &Use { buffer, role }| {
-                let buffer = ended(buffer).filter(|_| self.is_certain(used))?;
+                let matters = |buffer: &Described| {
+                    buffer.origin != Origin::Array || arrays == Arrays::MustLive
+                };
+                let buffer =
+                    ended(buffer).filter(|buffer| matters(buffer) && self.is_certain(used))?;
                 Some(Finding {
                     problem: Problem::StaleReplay {
                         role,

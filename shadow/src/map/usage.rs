@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashSet;
 
+use crate::buffer::Slab;
 use crate::index::Tier;
 use crate::{
     Account, Buffer, BufferRef, Change, DeviceId, Location, Memory, Origin, Phase, SLAB, Shadow,
-    Span, Statement,
+    Site, Span, Statement,
 };
 
 /// Tells the time, in any unit.
@@ -36,6 +37,19 @@ pub struct Inventory {
     pub quarantine: u64,
 }
 
+fn book(
+    account: &mut Account,
+    record: &Buffer,
+    holder: Site,
+    change: fn(u64) -> Change,
+    time: u64,
+) {
+    match record.origin {
+        Origin::Array => account.book_array(holder, change(record.user.len), time),
+        _ => account.book(holder, change(record.user.len), time),
+    }
+}
+
 impl Books {
     /// A child counts none of its parent's memory.
     pub(super) fn forked(&mut self) {
@@ -57,11 +71,35 @@ impl Shadow {
     /// For a record that has just become live, or is about to stop being so.
     #[inline(never)]
     pub(crate) fn book_record(&mut self, record: &Buffer, change: fn(u64) -> Change) {
-        let location = self.taken_by(record);
+        let (location, holder) = (self.taken_by(record), self.holder_of(record));
         if let Some((location, books)) = location.zip(self.books.as_mut()) {
             let account = books.accounts.entry(location).or_default();
-            account.book(record.allocated, change(record.user.len), (books.clock)());
+            book(account, record, holder, change, (books.clock)());
             books.changes += 1;
+        }
+    }
+
+    /// Makes a change to a live slab that may give it, or its mappings, another holder.
+    pub(super) fn rebook(&mut self, slab: BufferRef, change: impl FnOnce(&mut Self)) {
+        let parts = self.mappings_in(self[slab].user).into_iter().chain([slab]);
+        let parts: Vec<_> = parts.map(|part| self[part].clone()).collect();
+        parts
+            .iter()
+            .for_each(|part| self.book_record(part, Change::Freed));
+        change(self);
+        parts
+            .iter()
+            .for_each(|part| self.book_record(part, Change::Allocated));
+    }
+
+    fn holder_of(&self, record: &Buffer) -> Site {
+        let block = self
+            .block_at(record.user.start)
+            .and_then(|block| self.get(block));
+        let is_in_cache = block.is_some_and(|block| block.slab == Some(Slab::Arrays));
+        match record.origin {
+            Origin::Allocated | Origin::Mapped if is_in_cache => Account::UNUSED,
+            _ => record.allocated,
         }
     }
 
@@ -73,6 +111,10 @@ impl Shadow {
             Origin::Allocated | Origin::Image => location,
             // And not the physical memory itself, whose handle programs often release at once.
             Origin::Mapped => location.and(Some(Location::Mapped)),
+            Origin::Array => match self.index.find(Tier::Mapping, record.user.start) {
+                Some(_) => Some(Location::Mapped),
+                None => location,
+            },
             _ => None,
         }
     }
@@ -148,9 +190,15 @@ impl Shadow {
             };
             let (inventory, footprint) = (all.entry(location).or_default(), record.footprint().len);
             if record.phase().is_live() {
-                let change = Change::Allocated(record.user.len);
-                inventory.live.book(record.allocated, change, 0);
+                book(
+                    &mut inventory.live,
+                    record,
+                    self.holder_of(record),
+                    Change::Allocated,
+                    0,
+                );
                 inventory.padding += match self.devices.get(&record.device) {
+                    _ if record.origin == Origin::Array => 0,
                     Some(device) if record.memory != Memory::Host && !record.is_guarded() => {
                         (device.footprint)(footprint) - (device.footprint)(record.user.len)
                     }

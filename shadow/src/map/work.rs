@@ -85,6 +85,7 @@ impl Shadow {
         self.last_scope = scope;
         for mut step in steps {
             if let Step::Work(work) = &mut step {
+                self.note_stream_of(&work.uses, lane);
                 self.note_launch(work, scope);
             }
             let log = *log.get_or_insert_with(|| self.pending.open(device, lane));
@@ -132,8 +133,9 @@ impl Shadow {
             let (origin, start) = (record.origin, record.user.start);
             if origin == Origin::Allocated && !std::mem::replace(&mut record.launched, true) {
                 self.note_launched(buffer);
-            } else if origin == Origin::Chunk {
+            } else if origin.is_pooled() {
                 let pool = self.index.find(Tier::Block, start);
+                let pool = pool.filter(|&pool| uses.iter().all(|used| used.buffer != pool));
                 uses.extend(pool.map(|buffer| Use {
                     buffer,
                     role: Role::Indirect,
@@ -155,6 +157,9 @@ impl Shadow {
 
     /// `marker` is being reset, reused or destroyed.
     pub fn forget_marker(&mut self, marker: Marker) {
+        if let Marker::Idle(lane) = marker {
+            self.homes.forget(lane);
+        }
         self.pending.forget(marker);
         self.compact();
     }

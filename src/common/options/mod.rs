@@ -73,8 +73,10 @@ options! {
     /// Hold back the leaks of a test or other scope until exit, so that a cache which is freed in
     /// the end fails nothing.
     defer_leaks: bool = "0";
-    /// Under pools=off, report the arrays of PyTorch, CuPy and Numba that a test or other scope
-    /// leaves behind.
+    /// Know each array inside the pools of PyTorch and CuPy, and inside those that NVTX announces.
+    track_arrays: bool = "1";
+    /// Report the arrays of PyTorch and CuPy that a test or other scope leaves behind, and under
+    /// pools=off those of Numba.
     array_leaks: bool = "0";
     /// The least number of guarded bytes on each side of a buffer.
     redzone: u64 as Bounded<{ 1 << 30 }> = "4096";

@@ -7,7 +7,13 @@ use devsan_shadow::Kind;
 
 use super::{DECLARED, Options};
 
-const FOR_ALL: &[&str] = &["pools", "ze_route", "fail_alloc", "stack_depth"];
+const FOR_ALL: &[&str] = &[
+    "pools",
+    "track_arrays",
+    "ze_route",
+    "fail_alloc",
+    "stack_depth",
+];
 const FOR_LEAKS: &[&str] = &["detect_leaks", "leaks", "defer_leaks", "array_leaks"];
 #[rustfmt::skip]
 const FOR_THE_REST: &[&str] = &[

@@ -53,6 +53,9 @@ pub struct Device {
 pub struct Site {
     /// The runtime's function.
     pub call: String,
+    /// What to call it, if its frames would say little.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
     /// Indices into [`Profile::frames`], innermost first.
     pub stack: Vec<usize>,
     pub held: Amount,
@@ -132,7 +135,14 @@ impl Profile {
         frames.flatten().collect()
     }
 
-    /// The sites by one of their figures, largest first. Those with one [`place`] are added up, and
+    /// Its label, or else its [`place`].
+    pub fn name(&self, site: &Site) -> String {
+        site.label
+            .clone()
+            .unwrap_or_else(|| place(&self.stack(site)))
+    }
+
+    /// The sites by one of their figures, largest first. Those with one [name](Self::name) are added up, and
     /// the first stands for them.
     pub fn ranking<'a>(
         &self,
@@ -141,7 +151,7 @@ impl Profile {
     ) -> Vec<(&'a Site, Amount)> {
         let mut places = BTreeMap::new();
         for site in device.sites.iter().filter(|&it| figure(it).bytes > 0) {
-            let place = places.entry(place(&self.stack(site)));
+            let place = places.entry(self.name(site));
             let (_, sum) = place.or_insert((site, Amount::default()));
             sum.add(figure(site));
         }
@@ -155,7 +165,7 @@ impl Profile {
         let line = |bytes, rest| format!("    {:>10} {rest}", size(bytes));
         let (mut lines, mut left) = (Vec::new(), total);
         for (site, amount) in self.ranking(device, figure).into_iter().take(LINES) {
-            let (buffers, place) = (counted(amount.buffers, "buffer"), place(&self.stack(site)));
+            let (buffers, place) = (counted(amount.buffers, "buffer"), self.name(site));
             lines.push(line(amount.bytes, format!("in {buffers}: {place}")));
             left = left.saturating_sub(amount.bytes);
         }

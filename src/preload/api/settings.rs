@@ -38,14 +38,14 @@ pub fn set(text: &str) -> Result<(), String> {
 }
 
 fn check_in_time(old: &Options, new: &Options) -> Result<(), String> {
-    let fixed = changed!(old, new: strict, pools, host_heap, leaks, ze_route, require_device, help);
+    let fixed = changed!(old, new: strict, pools, track_arrays, host_heap, leaks, ze_route, require_device, help);
     if let Some(name) = fixed {
         let variable = options::VARIABLE;
         return Err(format!(
             "option '{name}' acts from the start of the process; set it in {variable}"
         ));
     }
-    let early = changed!(old, new: redzone, front_redzone, quarantine_mb, poison_kb, check_at,
+    let early = changed!(old, new: redzone, front_redzone, padding_mb, quarantine_mb, poison_kb, check_at,
         guard_pages, guard_align, guard_mb, trace_faults, stack_depth, suppressions, report_dir,
         fail_alloc, memory);
     match early.filter(|_| started_checker().is_some()) {

@@ -10,6 +10,11 @@ use crate::sys::{Out, thread_id};
 pub trait Caller {
     fn stack(&self) -> StackId;
 
+    /// The frames of `native`, and then the Python lines that made the call. `None` if Python did not.
+    fn python_stack(&self, _native: StackId) -> Option<StackId> {
+        None
+    }
+
     fn scope(&self) -> Option<ScopeId>;
 
     /// Whether this is a signal handler, beneath which the thread is waiting for a device.
@@ -57,6 +62,14 @@ impl<'a> Call<'a> {
             call: self.name,
             stack,
             thread: thread_id(),
+        }
+    }
+
+    /// If Python made the call, `native` stands for its native frames, which saves unwinding a framework's.
+    #[inline]
+    pub fn abridge(&self, native: StackId) {
+        if self.stack.get().is_none() {
+            self.stack.set(self.caller.python_stack(native));
         }
     }
 

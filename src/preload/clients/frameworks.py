@@ -1,4 +1,4 @@
-"""What `pools=off` changes in Python frameworks, each as it is imported.
+"""What `pools=off` and `track_arrays` do to Python frameworks, each as it is imported.
 
 This runs in the middle of an import, so at its top level it imports only what is built in.
 """
@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from typing import Any
+
+    # It is given a module, and the function that would have run it.
+    _Runner = Callable[[Any, Callable[[Any], None]], None]
 
 OUT_OF_MEMORY = 2
 
@@ -101,42 +104,104 @@ def _explain_sharing(storage: "Any") -> None:
     storage.UntypedStorage._share_cuda_ = share_or_explain
 
 
-_CHANGES: "dict[str, Callable[[Any], None]]" = {
-    "cupy.cuda": _replace_cupys_pool,
-    "torch._inductor.compile_fx": _record_no_graphs("cudagraphify"),
-    "torch._inductor.config": _plant_no_trees,
-    "torch._inductor.cudagraph_trees": _record_no_graphs("cudagraphify_impl"),
-    "torch.storage": _explain_sharing,
+def _watch_cupys_pools(hooks: "Any", run: "Callable[[Any], None]") -> None:
+    """CuPy keeps its memory hooks in a thread-local. This one gives every thread devsan's hook."""
+    import ctypes
+    import threading
+
+    word, devsan = ctypes.c_uint64, ctypes.PyDLL(None)
+    if not hasattr(devsan, "devsan_cupy_allocated_"):
+        return run(hooks)
+    allocated = ctypes.PYFUNCTYPE(None, word, word, word, word)(("devsan_cupy_allocated_", devsan))
+    freeing = ctypes.PYFUNCTYPE(None, word)(("devsan_cupy_freeing_", devsan))
+
+    class Hook:
+        # CuPy calls all six, and this is the cheapest thing that takes any keywords.
+        alloc_preprocess = alloc_postprocess = malloc_preprocess = free_postprocess = dict
+
+        def malloc_postprocess(self, *, size: int, mem_size: int, mem_ptr: int, **_: int) -> None:
+            allocated(mem_ptr, size, mem_size, self.current_stream().ptr)
+
+        def free_preprocess(self, *, mem_ptr: int, **_: int) -> None:
+            freeing(mem_ptr)
+
+        def current_stream(self) -> "Any":
+            # CuPy's streams are imported after its hooks.
+            vars(self)["current_stream"] = sys.modules["cupy.cuda.stream"].get_current_stream
+            return self.current_stream()
+
+    class WithHook(threading.local):
+        def __init__(self) -> None:
+            # The first thread comes here while the module is still running, and is served below.
+            if is_ready:
+                hooks.get_memory_hooks()["devsan"] = Hook()
+
+    def local() -> object:
+        vars(threading)["local"] = usual
+        made.append(WithHook())
+        return made[0]
+
+    made: list[WithHook] = []
+    usual, is_ready = threading.local, False
+    vars(threading)["local"] = local
+    try:
+        run(hooks)
+    finally:
+        vars(threading)["local"] = usual
+    # Were only some threads watched, an array of the others would look like freed memory.
+    is_ready = bool(made)
+    for this_thread in made:
+        WithHook.__init__(this_thread)
+
+
+def _after(change: "Callable[[Any], None]") -> "_Runner":
+    def run_and_change(module: "Any", run: "Callable[[Any], None]") -> None:
+        run(module)
+        try:
+            change(module)
+        except AttributeError as error:
+            name = module.__name__
+            print(f"devsan: pools=off leaves this {name} as it is: {error}", file=sys.stderr)
+
+    return run_and_change
+
+
+_WITHOUT_POOLS = {
+    "cupy.cuda": _after(_replace_cupys_pool),
+    "torch._inductor.compile_fx": _after(_record_no_graphs("cudagraphify")),
+    "torch._inductor.config": _after(_plant_no_trees),
+    "torch._inductor.cudagraph_trees": _after(_record_no_graphs("cudagraphify_impl")),
+    "torch.storage": _after(_explain_sharing),
 }
+_RUNNERS: "dict[str, _Runner]" = {}
 
 
 class _Finder:
-    """Finds those modules as the other finders would, and has each changed once it has run."""
+    """Finds those modules as the other finders would, and has each run by its runner."""
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "Any" = None
     ) -> "ModuleSpec | None":
-        if name not in _CHANGES:
+        if name not in _RUNNERS:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         specs = (finder.find_spec(name, path, target) for finder in others)
         spec = next(filter(None, specs), None)
         if spec and spec.loader:
             loader: Any = spec.loader
-            run = loader.exec_module
+            run: Callable[[Any], None] = loader.exec_module
 
-            def run_and_change(module: "Any") -> None:
-                run(module)
-                try:
-                    if module.__name__ in _CHANGES:
-                        _CHANGES.pop(module.__name__)(module)
-                except AttributeError as error:
-                    print(
-                        f"devsan: pools=off leaves this {name} as it is: {error}", file=sys.stderr
-                    )
+            def run_once(module: "Any") -> None:
+                runner = _RUNNERS.pop(module.__name__, None)
+                return runner(module, run) if runner else run(module)
 
-            loader.exec_module = run_and_change
+            loader.exec_module = run_once
         return spec
 
 
-sys.meta_path.insert(0, _Finder())
+def start(pools_are_off: bool, tracks_arrays: bool) -> None:
+    if pools_are_off:
+        _RUNNERS.update(_WITHOUT_POOLS)
+    if tracks_arrays:
+        _RUNNERS["cupy.cuda.memory_hook"] = _watch_cupys_pools
+    sys.meta_path.insert(0, _Finder())

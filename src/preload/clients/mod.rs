@@ -9,9 +9,9 @@ mod table;
 
 use std::ffi::CStr;
 
-pub use self::pools::{pools_left_on, turn_pools_off, would_have_pooled};
+pub use self::pools::{is_pool_on, note_watched, pools_left_on, turn_pools_off, would_have_pooled};
 use self::table::CLIENTS;
-use crate::stack;
+use crate::{options, stack};
 use devsan_common::report::record::Frame;
 use devsan_shadow::{Memory, StackId};
 
@@ -52,7 +52,11 @@ enum Owns {
 #[derive(Clone, Copy, Hash)]
 pub enum LeakOwner {
     Process,
-    Scope { counts_arrays: bool },
+    Scope {
+        counts_arrays: bool,
+    },
+    /// The scope, which counts arrays, for an array inside a pool.
+    ScopeOfPooledArray,
 }
 
 struct Pool {
@@ -122,7 +126,7 @@ fn client_at(module: &str) -> Option<&'static Client> {
     })
 }
 
-fn file_name(path: &CStr) -> &[u8] {
+pub fn file_name(path: &CStr) -> &[u8] {
     path.to_bytes()
         .rsplit(|&byte| byte == b'/')
         .next()
@@ -136,7 +140,19 @@ pub fn note_module(path: &CStr, imports: impl Fn(&CStr) -> bool) {
         name if name.starts_with(b"libc10_hip") => pytorch::is_loading(imports(c"hipMallocAsync")),
         _ => {}
     }
+    if options::get().track_arrays && path.to_string_lossy().contains(table::CUPY) {
+        python::await_interpreter();
+    }
     sharing::note_module(path);
+}
+
+/// NVTX looks for a tool in the library that this variable names, which the empty name makes the whole
+/// process. A profiler that has set it keeps it, and a child without devsan finds no tool.
+pub fn invite_nvtx() {
+    const TOOL: &str = "NVTX_INJECTION64_PATH";
+    if options::get().track_arrays && std::env::var_os(TOOL).is_none() {
+        crate::sys::set_variable(TOOL, "");
+    }
 }
 
 /// Whether the frame is in a runtime, a framework or the system, rather than in the user's code.
@@ -158,17 +174,31 @@ pub fn runtime_owns(stack: &[Frame], leak_owner: LeakOwner) -> bool {
         Owns::Everything => true,
         Owns::Beneath(functions) => functions.iter().any(|name| is_named(frame, name)),
         Owns::Slabs => client.pool.as_ref().is_some_and(Pool::is_on),
-        Owns::Arrays(workspaces) => {
-            !matches!(
-                leak_owner,
-                LeakOwner::Scope {
-                    counts_arrays: true
-                }
-            ) || client.pool.as_ref().is_some_and(Pool::is_on)
-                || workspaces.iter().any(has)
-        }
+        Owns::Arrays(workspaces) => match leak_owner {
+            LeakOwner::ScopeOfPooledArray => workspaces.iter().any(has),
+            LeakOwner::Scope {
+                counts_arrays: true,
+            } => client.pool.as_ref().is_some_and(Pool::is_on) || workspaces.iter().any(has),
+            _ => true,
+        },
         Owns::WhatOutlivesScopes => matches!(leak_owner, LeakOwner::Process),
     })
+}
+
+/// What to call the work of a thread that has none of the user's frames, if that is PyTorch's backward pass.
+pub fn backward_pass(stack: &[&Frame]) -> Option<String> {
+    let functions = || {
+        stack
+            .iter()
+            .filter_map(|frame| frame.function.as_deref()?.strip_prefix("torch::autograd::"))
+    };
+    functions()
+        .find(|name| name.starts_with("Engine::"))
+        .filter(|_| !stack.iter().any(|frame| frame.is_own()))?;
+    let node = functions().find_map(|name| name.split_once("::apply(")?.0.rsplit("::").next());
+    Some(node.map_or("the backward pass".into(), |node| {
+        format!("the backward pass, in {node}")
+    }))
 }
 
 /// Whether a call from `stack` is part of a launch by Triton.
@@ -177,28 +207,46 @@ pub fn is_launcher(stack: StackId) -> bool {
     line.is_some_and(|line| line.file.contains(table::TRITON))
 }
 
-/// Whether a call from `stack` is NCCL's.
-pub fn is_nccl(stack: StackId) -> bool {
-    first_module(stack).is_some_and(|name| name.starts_with("libnccl"))
+/// Whether each pointer that a kernel takes is the start of an array, and never the end of another.
+pub fn takes_only_starts(kernel: &str, stack: StackId) -> bool {
+    array_of_pointers(kernel).is_some() || is_launcher(stack)
 }
 
-/// The file name of the innermost module of `stack`, but for CUDA's front end.
-fn first_module(stack: StackId) -> Option<&'static str> {
-    let frames = stack::get(stack)
-        .into_iter()
-        .flat_map(|stack| &stack.frames);
-    let mut modules = frames.filter_map(|frame| Some(frame.module?.file_name()));
-    modules.find(|name| !name.starts_with("libcudart"))
+/// Whether a graph that is made from `stack` is replayed only while its inputs have their old addresses.
+/// The arrays there may well be new ones.
+pub fn checks_addresses_of_graph(stack: StackId) -> bool {
+    let mut lines = stack::get(stack).into_iter().flat_map(|stack| &stack.lines);
+    lines.any(|line| line.file.contains(table::INDUCTOR))
+}
+
+/// If a library launches its own kernel from `stack`: the frames up to the first of that library's.
+pub fn stock_launcher(stack: StackId) -> Option<StackId> {
+    let (depth, _) = first_module(stack).filter(|&(_, name)| is_stock_library(name))?;
+    Some(stack::innermost(stack, depth + 1))
+}
+
+/// Whether a call from `stack` is NCCL's.
+pub fn is_nccl(stack: StackId) -> bool {
+    first_module(stack).is_some_and(|(_, name)| name.starts_with("libnccl"))
+}
+
+/// The depth and the file name of the innermost module of `stack`, but for CUDA's front end.
+fn first_module(stack: StackId) -> Option<(usize, &'static str)> {
+    let frames = stack::get(stack)?.frames.iter().enumerate();
+    let mut modules = frames.filter_map(|(depth, frame)| Some((depth, frame.module?.file_name())));
+    modules.find(|(_, name)| !name.starts_with("libcudart"))
+}
+
+fn is_stock_library(name: &str) -> bool {
+    table::STOCK_LIBRARIES
+        .iter()
+        .any(|start| name.starts_with(start))
 }
 
 /// Whether a kernel that was launched from `stack` comes with a framework or a math library.
 pub fn is_stock_kernel(kernel: &str, stack: StackId) -> bool {
-    let is_stock = |name: &str| {
-        table::STOCK_LIBRARIES
-            .iter()
-            .any(|start| name.starts_with(start))
-    };
-    first_module(stack).is_some_and(is_stock) || kernel.starts_with(table::STOCK_KERNELS)
+    first_module(stack).is_some_and(|(_, name)| is_stock_library(name))
+        || kernel.starts_with(table::STOCK_KERNELS)
 }
 
 /// The parameter of a kernel that is an array of pointers, all of which the kernel follows.

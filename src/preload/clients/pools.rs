@@ -36,6 +36,25 @@ pub fn turn_pools_off() {
     }
 }
 
+/// The names of the pools whose arrays devsan sees.
+static WATCHED: Lock<Vec<&str>> = Lock::new(Vec::new());
+
+/// Whether the client with the module at `path` has a pool, and that is on.
+pub fn is_pool_on(path: &str) -> bool {
+    client_at(path)
+        .and_then(|client| client.pool.as_ref())
+        .is_some_and(Pool::is_on)
+}
+
+/// Whether devsan sees, from now on, the arrays in the pool of the client with the module at `path`.
+pub fn note_watched(path: &str, is_watched: bool) {
+    if let Some(pool) = client_at(path).and_then(|client| client.pool.as_ref()) {
+        let mut watched = WATCHED.lock();
+        watched.retain(|&name| name != pool.name);
+        watched.extend(is_watched.then_some(pool.name));
+    }
+}
+
 /// For each client that used the GPU with its pool on, a sentence on what that hides.
 pub fn pools_left_on() -> Vec<String> {
     // By the stacks, as clients unload their plugins and many are loaded but never used.
@@ -132,9 +151,19 @@ impl Pool {
                 format!("{name} keeps it on")
             }),
         };
-        format!(
-            "{} hides leaks, overflows and stale uses of the buffers in it ({cure})",
-            self.name
-        )
+        let can_be_watched = matches!(
+            self.switch,
+            Switch::PyTorch | Switch::Missing | Switch::InPython(_)
+        );
+        let (name, is_watched) = (self.name, WATCHED.lock().contains(&self.name));
+        if is_watched {
+            format!("{name} has no redzones, and so hides a kernel's overflow of an array ({cure})")
+        } else if can_be_watched && options::get().track_arrays {
+            format!(
+                "{name} hides leaks, overflows and stale uses of the buffers in it, as devsan does not recognize this version ({cure})"
+            )
+        } else {
+            format!("{name} hides leaks, overflows and stale uses of the buffers in it ({cure})")
+        }
     }
 }

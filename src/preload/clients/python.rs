@@ -1,18 +1,20 @@
-//! Runs `frameworks.py` in the program's interpreter, for what no variable can turn off.
+//! Runs `frameworks.py` in the program's interpreter, for what no variable or symbol can reach.
 //!
-//! The moment is when the interpreter looks up the entry point of its first extension module. It
+//! The moment is when the interpreter looks up the entry point of its first extension module, or
+//! of CuPy's first if the pools stay on. It
 //! is running by then and holds its lock, and no framework can have got far. An audit hook would be
 //! earlier, but one that is added before the interpreter starts makes `python -X dev` crash.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use crate::options::{self, Pools};
 use crate::stack;
 use crate::sys::weak;
 
 /// What its frames show as their file.
-pub(super) const FILE: &str = "<devsan>";
-const SOURCE: &str = concat!(include_str!("frameworks.py"), "\0");
+pub const FILE: &str = "<devsan>";
+const SOURCE: &str = include_str!("frameworks.py");
 /// `Py_file_input`.
 const STATEMENTS: c_int = 257;
 
@@ -23,9 +25,12 @@ weak!(RUN_AS_MODULE = "PyImport_ExecCodeModule": unsafe extern "C" fn(*const c_c
 weak!(PRINT_ERROR = "PyErr_Print": unsafe extern "C" fn());
 
 static IS_DUE: AtomicBool = AtomicBool::new(false);
+static HAS_BEEN_DUE: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn await_interpreter() {
-    IS_DUE.store(COMPILE.is_some(), Relaxed);
+    if !HAS_BEEN_DUE.swap(true, Relaxed) {
+        IS_DUE.store(COMPILE.is_some(), Relaxed);
+    }
 }
 
 /// A name that starts with `PyInit_` is being looked up.
@@ -36,10 +41,16 @@ pub fn extension_is_loading() {
         return;
     };
     if IS_DUE.load(Relaxed) && stack::is_running_python() && IS_DUE.swap(false, Relaxed) {
+        let options = options::get();
+        let (pools_are_off, tracks_arrays) = (
+            u8::from(options.pools == Pools::Off),
+            u8::from(options.track_arrays),
+        );
+        let source = format!("{SOURCE}start({pools_are_off}, {tracks_arrays})\0");
         // SAFETY: this thread holds the interpreter's lock, and the strings end in a NUL. The code
         // and the module are meant to last.
         unsafe {
-            let code = compile(SOURCE.as_ptr(), format!("{FILE}\0").as_ptr(), STATEMENTS);
+            let code = compile(source.as_ptr(), format!("{FILE}\0").as_ptr(), STATEMENTS);
             if code == 0 || run(NAME.as_ptr(), code) == 0 {
                 print_error();
             }

@@ -43,6 +43,8 @@ impl Client {
 }
 
 pub(super) const TRITON: &str = "-packages/triton/";
+pub(super) const INDUCTOR: &str = "/torch/_inductor/";
+pub(super) const CUPY: &str = "-packages/cupy/";
 
 /// How the mangled name of a kernel starts, and the index of the parameter.
 pub(super) static ARRAYS_OF_POINTERS: &[(&str, u16)] = &[
@@ -78,8 +80,8 @@ pub(super) const STOCK_KERNELS: &str = "cupy_";
 
 #[rustfmt::skip]
 const PYTORCHS_ARRAYS: Owns = Owns::Arrays(&[
-    Function("at::cuda::get*"), Function("at::cuda::set*"), Function("at::CUDAGenerator*"),
-    Function("at::native::_cudnn_init_dropout_state*"), Package("/torch/_inductor/"),
+    Function("at::cuda::get*"), Function("at::cuda::set*"), Function("at::CUDAGenerator*"), Function("at::XPUGenerator*"),
+    Function("at::native::_cudnn_init_dropout_state*"), Package(INDUCTOR),
 ]);
 
 #[rustfmt::skip]
@@ -103,7 +105,7 @@ pub(super) static CLIENTS: &[Client] = &[
         Header("/thrust/"), Function("cudaMalloc*"), Function("cudaHost*"), Function("cudaFree*"),
         Function("cudaMem*"), Function("cudaLaunch*"), Function("cudaDevice*"), Function("cudaStream*"),
         Function("cudaEvent*"), Function("__cudart*"), Function("libcudart_static_*"),
-        Function("cudaGraph*"), Header("/include/crt/"),
+        Function("cudaGraph*"), Header("/include/crt/"), Header("/nvtx3/"),
     ], Owns::Nothing),
 
     // What nvcc and hipcc generate for a launch.
@@ -146,7 +148,7 @@ pub(super) static CLIENTS: &[Client] = &[
     ])),
 
     // Frameworks.
-    client(&[Module("libc10_xpu")], Owns::Slabs).with_pool("PyTorch's cache for Intel GPUs", Switch::Missing),
+    client(&[Module("libc10_xpu")], PYTORCHS_ARRAYS).with_pool("PyTorch's cache for Intel GPUs", Switch::Missing),
     client(&[Module("libc10_cuda"), Module("libc10_hip")], PYTORCHS_ARRAYS).with_pool("PyTorch's cache", Switch::PyTorch),
     client(&[
         Module("libc10."), Module("libc10_"), Module("libtorch."), Module("libtorch_cpu"),
@@ -165,7 +167,7 @@ pub(super) static CLIENTS: &[Client] = &[
         .unless(&[("XLA_PYTHON_CLIENT_ALLOCATOR", Some("platform")), ("TF_FORCE_UNIFIED_MEMORY", None)])
         .and("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
     client(&[
-        Package("-packages/cupy/"), Package("-packages/cupy_backends/"), Package(python::FILE),
+        Package(CUPY), Package("-packages/cupy_backends/"), Package(python::FILE),
     ], Owns::Arrays(&[Package("/cupy/cuda/cufft."), Package("/cupy/random/_generator.py")]))
         .with_pool("CuPy's pool", InPython("DEVSAN_CUPY_POOL")),
     client(&[Package("-packages/numba_cuda/"), Package("-packages/numba/cuda/")], Owns::Arrays(&[]))

@@ -6,8 +6,9 @@
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::module::{Module, ever_loaded};
+use crate::allocators::torch;
 use crate::sys::linkage::Import;
+use crate::sys::loaded::{Module, ever_loaded};
 use crate::{clients, runtime};
 
 #[unsafe(no_mangle)]
@@ -21,14 +22,18 @@ pub(super) fn look_at_new_modules() {
     static SEEN: AtomicU64 = AtomicU64::new(0);
     let loaded = ever_loaded();
     let new = loaded.saturating_sub(SEEN.swap(loaded, Relaxed));
-    if new == 0 {
-        return;
+    if new > 0 {
+        look_at_last(new as usize);
     }
+    torch::watch_if_ready();
+}
+
+fn look_at_last(count: usize) {
     let all = Module::all();
     for module in all
         .iter()
         .rev()
-        .take(new as usize)
+        .take(count)
         .filter(|module| !module.is_devsan())
     {
         clients::note_module(&module.name, |name| {
@@ -41,6 +46,7 @@ pub(super) fn look_at_new_modules() {
             };
             is_imported
         });
+        torch::note_module(module);
         let visit = |import: Import| {
             clients::sharing::note_import(&module.name, import.name);
             if import.is_weak && is_only_a_hook(import.name, &all) {

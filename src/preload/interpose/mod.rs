@@ -6,7 +6,6 @@ mod dlsym;
 mod exec;
 mod libc_functions;
 mod malloc;
-mod module;
 pub mod rebind;
 
 use std::ffi::c_char;

@@ -8,12 +8,12 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::module::{Module, ever_loaded, own_bias, pin};
 use crate::report::sink;
 use crate::runtime;
 use crate::stack::module_at;
 use crate::sys::library::{self, Library, each_module};
 use crate::sys::linkage::Import;
+use crate::sys::loaded::{Module, ever_loaded, own_bias, pin};
 
 /// This library's own handle, if it has to rebind.
 static OWN: OnceLock<usize> = OnceLock::new();

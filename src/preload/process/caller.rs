@@ -32,13 +32,16 @@ pub(super) struct Program<'a> {
     pub is_interrupting_a_wait: bool,
 }
 
+/// A test that is running keeps its interpreter alive.
+fn python_stays() -> bool {
+    scope::current().is_some()
+}
+
 impl Caller for Program<'_> {
     #[inline]
     fn stack(&self) -> StackId {
         // Findings are told apart by their stacks, so one frame is always kept.
         let depth = options::get().stack_depth.max(1);
-        // A test that is running keeps its interpreter alive.
-        let python_stays = || scope::current().is_some();
         let stack = match self.entry {
             Some(entry) => stack::capture_from(entry, depth, python_stays),
             None => stack::capture(depth, python_stays),
@@ -47,6 +50,11 @@ impl Caller for Program<'_> {
             sink::warn(shortfall);
         }
         stack
+    }
+
+    #[inline]
+    fn python_stack(&self, native: StackId) -> Option<StackId> {
+        stack::capture_python(native, options::get().stack_depth.max(1), python_stays)
     }
 
     #[inline]

@@ -34,9 +34,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{DeviceId, Heap, Id, Place, RuntimeId};
 
+pub use self::cuda::home as cuda_home;
+pub use self::hip::home as hip_home;
 pub use self::hsa::tool;
 pub use self::ze::driver_aborts;
 use crate::checker::Device;
+use crate::clients;
 use crate::process::hook::Hook;
 use crate::process::{checker, exit};
 use crate::report::sink;
@@ -63,6 +66,13 @@ impl Runtime {
     }
 }
 
+/// Whether the program has used each runtime.
+static STARTED: [AtomicBool; 4] = [const { AtomicBool::new(false) }; _];
+
+pub fn has_hip() -> bool {
+    STARTED[Api::Hip as usize].load(Relaxed)
+}
+
 /// Keeps the handles of one runtime apart from those of the others.
 #[derive(Clone, Copy)]
 enum Api {
@@ -86,7 +96,6 @@ impl Api {
         heap: Heap,
         make: impl FnOnce() -> Arc<dyn Device>,
     ) -> DeviceId {
-        static STARTED: [AtomicBool; 4] = [const { AtomicBool::new(false) }; _];
         let place = Place {
             context: context.map(|context| self.id(context)),
             gpu: self.id(gpu),
@@ -96,6 +105,7 @@ impl Api {
             let device = make();
             if !STARTED[self as usize].swap(true, Relaxed) {
                 exit::before_driver_ends();
+                clients::invite_nvtx();
                 ALL[self as usize].note_imports();
                 sink::note(format_args!("checking {}", device.capabilities().runtime));
             }

@@ -122,6 +122,32 @@ pub(crate) fn capture_from(start: &Registers, depth: usize, python_stays: fn() -
     })
 }
 
+/// The frames of `native`, and then the calling thread's Python lines, if it has any.
+#[inline]
+pub(crate) fn capture_python(
+    native: StackId,
+    depth: usize,
+    python_stays: fn() -> bool,
+) -> Option<StackId> {
+    if !python::is_present() {
+        return None;
+    }
+    Thread::with(|thread| {
+        find_python_lines(thread, depth, python_stays).then(|| with_lines(native, thread))
+    })
+}
+
+/// The stack that has the innermost `count` native frames of another, and no more.
+pub(crate) fn innermost(id: StackId, count: usize) -> StackId {
+    get(id).map_or(id, |stack| {
+        intern(
+            StackId::NONE,
+            &stack.frames[..count.min(stack.frames.len())],
+            &[],
+        )
+    })
+}
+
 #[inline(never)]
 fn unwind(thread: &mut Thread, start: &Registers, limit: Limit) -> StackId {
     let mut reader = thread.reader(start);
@@ -266,7 +292,13 @@ fn with_lines(
     if with_lines.len() >= REMEMBERED {
         with_lines.clear();
     }
-    let look_up = || get(native).map_or(native, |stack| intern(native, &stack.frames, lines));
+    let look_up = || {
+        intern(
+            native,
+            get(native).map_or(&[], |stack| &stack.frames),
+            lines,
+        )
+    };
     *with_lines.entry(hash).or_insert_with(look_up)
 }
 

@@ -84,6 +84,16 @@ impl<'call, T> In<'call, T> {
         Self(pointer, PhantomData)
     }
 
+    /// # Safety
+    /// Unless it is null, there must be a `T` so many bytes further on.
+    pub unsafe fn byte_add(self, bytes: usize) -> Self {
+        if self.is_null() {
+            self
+        } else {
+            Self(self.0.wrapping_byte_add(bytes), PhantomData)
+        }
+    }
+
     /// The array that starts here. If it is null, that is empty.
     ///
     /// # Safety

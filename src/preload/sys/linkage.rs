@@ -34,6 +34,7 @@ pub struct Export<'a> {
     pub slot: usize,
     pub kind: SymbolType,
     pub address: usize,
+    pub size: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -106,6 +107,7 @@ impl Linkage {
                     slot,
                     kind: SymbolType(symbol.st_info & 0xf),
                     address: self.bias.wrapping_add(symbol.st_value as usize),
+                    size: symbol.st_size as usize,
                 })
             })
         }

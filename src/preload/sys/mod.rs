@@ -8,6 +8,7 @@ mod large_stack;
 pub mod library;
 pub mod limits;
 pub mod linkage;
+pub mod loaded;
 pub mod lock;
 mod map;
 pub mod maps;

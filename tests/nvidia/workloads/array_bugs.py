@@ -1,8 +1,11 @@
-"""Bugs inside PyTorch's cache. The argument names one; with `-fixed` added, it is the correct twin."""
+"""Bugs inside the frameworks' pools. The argument names one; with `-fixed` added, it is the correct twin."""
 
+import ctypes
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
+import cupy
 import torch
 import triton
 import triton.language as tl
@@ -59,6 +62,35 @@ def read_before_start(wrong: bool) -> None:
 def stale_address(wrong: bool) -> None:
     kept = ones()
     copy_run[(1,)](Address(ones() if wrong else kept), 0, kept, 0, 256)
+
+
+def clear(address: int, size: int) -> None:
+    ctypes.CDLL("libcuda.so.1").cuMemsetD8_v2(ctypes.c_uint64(address), 0, ctypes.c_size_t(size))
+
+
+@bug
+def long_fill(wrong: bool) -> None:
+    tensor = ones(250)
+    clear(tensor.data_ptr(), 1001 if wrong else 1000)
+
+
+@bug
+def stale_fill(wrong: bool) -> None:
+    kept = ones()
+    clear((ones() if wrong else kept).data_ptr(), 1024)
+
+
+@bug
+def cupy_long_fill(wrong: bool) -> None:
+    array = ThreadPoolExecutor().submit(cupy.empty, 1000, cupy.uint8).result()
+    array.data.memset(0, 1001 if wrong else 1000)
+
+
+@bug
+def cupy_stale_argument(wrong: bool) -> None:
+    kernel = cupy.RawKernel('extern "C" __global__ void set(int *word) { *word = 1; }', "set")
+    kept = cupy.empty(100)
+    kernel((1,), (1,), (cupy.uint64((cupy.empty(100) if wrong else kept).data.ptr),))
 
 
 @bug

@@ -11,7 +11,8 @@ def test_workspaces_are_no_leaks():
     matrix = torch.ones(64, 64, device="cuda")
     layers = torch.nn.LSTM(64, 8, 2, dropout=0.5).cuda()
     layers(torch.addmm(matrix[0], matrix, matrix @ matrix))[0].sum().backward()
-    torch.fft.fft(matrix)
+    torch.fft.fft(matrix).sum().item()
+    matrix.to("cpu", non_blocking=True).pin_memory()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         matrix.uniform_()

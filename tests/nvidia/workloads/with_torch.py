@@ -90,6 +90,19 @@ def limits() -> None:
     print(kept.sum().item())
 
 
+def observed() -> None:
+    """All that a program can learn of the cache, with each tensor's place in its segment."""
+    torch.cuda.memory._record_memory_history(stacks="python")
+    with torch.profiler.profile(profile_memory=True) as profile:
+        train("graphs")
+    print(sum(event.self_device_memory_usage > 0 for event in profile.events()))
+    print(torch.cuda.memory_stats())
+    snapshot = torch.cuda.memory._snapshot()
+    blocks = (segment["blocks"] for segment in snapshot["segments"])
+    print(sorted([(block["requested_size"], block["state"]) for block in each] for each in blocks))
+    print([(entry["action"], entry["size"]) for entry in snapshot["device_traces"][0]])
+
+
 if __name__ == "__main__":
     if sys.argv[1] in ALLOCATORS and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         # PyTorch reads it on import.
@@ -102,5 +115,7 @@ if __name__ == "__main__":
         share()
     elif sys.argv[1] == "limits":
         limits()
+    elif sys.argv[1] == "observed":
+        observed()
     else:
         train(sys.argv[1])

@@ -53,6 +53,22 @@ impl Checker {
         }
     }
 
+    /// Frees all the chunks of a pool, as an arena does.
+    pub fn reset_pool(&self, call: &Call, base: u64) {
+        let (site, scope) = (call.site(), call.scope());
+        self.state().shadow.reset_pool(base, site, scope);
+    }
+
+    pub fn resize_chunk(&self, span: Span) {
+        self.state().shadow.resize_chunk(span);
+    }
+
+    /// Whether a chunk starts at `address`, or did so last.
+    pub fn knows_chunk(&self, address: u64) -> bool {
+        let state = self.state();
+        state.shadow.chunk_at(address).is_some() || state.empty_chunks.has(address)
+    }
+
     /// Whether a chunk of no bytes accounts for this free.
     fn free_empty_chunk(&self, address: u64) -> bool {
         let crate::checker::State {
@@ -61,11 +77,9 @@ impl Checker {
             ..
         } = &mut *self.state();
         let starts_real_chunk = || {
-            let record = shadow.innermost(address).map(|buffer| &shadow[buffer]);
-            record.is_some_and(|record| {
-                (record.origin, record.user.start) == (Origin::Chunk, address)
-                    && record.phase().is_live()
-            })
+            shadow
+                .chunk_at(address)
+                .is_some_and(|chunk| chunk.phase().is_live())
         };
         if empty_chunks.has(address) && starts_real_chunk() {
             // Nothing says which is meant. One of the two is still out, and from now on it passes

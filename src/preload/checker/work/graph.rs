@@ -6,12 +6,13 @@
 use std::sync::Arc;
 
 use devsan_shadow::{
-    Id, Kernel, Located, Marker, Origin, Region, Role, Site, Span, Step, Use, Work,
+    Arrays, Id, Kernel, Located, Marker, Origin, Region, Role, Site, Span, Step, Use, Work,
 };
 use hashbrown::{HashMap, HashSet};
 
 use super::launch::words;
 use crate::checker::{Call, Checker, Param, Refused, Sides, Signature, State, Steps};
+use crate::clients;
 
 #[derive(Clone)]
 pub enum Command {
@@ -52,6 +53,7 @@ pub(in crate::checker) struct Graph {
     is_recorded: bool,
     /// The events that its nodes recorded then.
     events: Vec<Marker>,
+    arrays: Arrays,
 }
 
 impl Graph {
@@ -116,6 +118,10 @@ impl Checker {
             changed: call.site(),
             is_recorded: false,
             events: Vec::new(),
+            arrays: match clients::checks_addresses_of_graph(call.site().stack) {
+                true => Arrays::MayChange,
+                false => Arrays::MustLive,
+            },
         };
         let State { graphs, shadow, .. } = &mut *self.state();
         if let Some(old) = graphs.remove(&graph) {
@@ -220,18 +226,18 @@ impl Checker {
         if let Some(commands) = &due {
             known.events = commands.iter().filter_map(Command::event).collect();
         }
-        let (changed, events) = (known.changed, known.events.clone());
+        let (changed, events, arrays) = (known.changed, known.events.clone(), known.arrays);
         events
             .into_iter()
             .for_each(|event| state.shadow.forget_marker(event));
         drop(state);
 
         match due {
-            None => self.check_replay(call, graph)?,
+            None => self.check_recording(call, graph, arrays)?,
             Some(commands) => {
                 let forgotten = may_replay.then(|| {
                     let site = call.site();
-                    self.state().shadow.check_forgotten(graph, site)
+                    self.state().shadow.check_forgotten(graph, site, arrays)
                 });
                 let steps = self
                     .reject_replay(call, forgotten.unwrap_or_default())

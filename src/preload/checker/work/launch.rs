@@ -1,7 +1,10 @@
 //! Kernels, and which of their arguments are taken for pointers.
 
+use std::sync::OnceLock;
+
 use devsan_shadow::{
-    BufferRef, Finding, Kernel, KernelId, Located, Problem, Role, Span, Step, Use, Uses, Work,
+    BufferRef, Finding, Kernel, KernelId, Located, Problem, Role, Span, StackId, Step, Use, Uses,
+    Work,
 };
 
 use crate::checker::canaries::Reason;
@@ -53,7 +56,12 @@ pub struct Signature {
     pub params: Vec<Param>,
     /// It may also follow pointers that devsan cannot see.
     pub anywhere: bool,
+    pub launcher: Launcher,
 }
+
+/// For a framework's own kernel, the native frames that every launch of it starts with.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Launcher(OnceLock<Option<StackId>>);
 
 impl Checker {
     /// Hooks should keep the result with the kernel's handle.
@@ -74,6 +82,7 @@ impl Checker {
             name,
             params,
             anywhere,
+            launcher: Launcher::default(),
         }
     }
 
@@ -89,6 +98,7 @@ impl Checker {
     ) -> Step {
         self.sink.count(Counter::OtherCalls);
         let Signature { name, anywhere, .. } = *signature;
+        self.abridge_if_stock(call, signature);
         let (bounds, mut uses) = (self.index.bounds(), Uses::new());
         for param in &signature.params {
             let role = param.role();
@@ -116,6 +126,20 @@ impl Checker {
             kernel: Some(Kernel { name, anywhere }),
             uses,
         })
+    }
+
+    #[inline]
+    fn abridge_if_stock(&self, call: &Call, signature: &Signature) {
+        match signature.launcher.0.get() {
+            Some(&Some(native)) => call.abridge(native),
+            Some(None) => {}
+            None => {
+                _ = signature
+                    .launcher
+                    .0
+                    .set(clients::stock_launcher(call.site().stack))
+            }
+        }
     }
 
     /// A launch of which nothing is known, as a step. `name` is for reports.
@@ -155,7 +179,13 @@ impl Checker {
         role: Role,
         address: u64,
     ) -> Option<Use> {
-        let checked = self.state().shadow.check_argument(address, role);
+        let stack = call.site().stack;
+        let checked = {
+            let shadow = &self.state().shadow;
+            let takes_only_starts =
+                || clients::takes_only_starts(&shadow.kernel_name(kernel), stack);
+            shadow.check_argument(address, role, takes_only_starts)
+        };
         let finding = match checked {
             Ok(used) => {
                 let suspect = used.filter(|usage| self.state().shadow.is_suspect(usage));

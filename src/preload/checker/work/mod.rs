@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use devsan_shadow::{
-    DeviceId, Finding, Id, Lane, Marker, Problem, Role, RuntimeId, ScopeId, Step, Time, Uses, Work,
+    Arrays, DeviceId, Finding, Id, Lane, Marker, Problem, Role, RuntimeId, ScopeId, Step, Time,
+    Uses, Work,
 };
 use smallvec::SmallVec;
 
@@ -248,11 +249,16 @@ impl Checker {
     /// Checks a list again before it runs; then submit its [`recording`](Self::recording). A stale
     /// copy or fill refuses the run. A stale kernel argument is only reported, as at a launch.
     pub fn check_replay(&self, call: &Call, list: Id) -> Result<(), Refused> {
+        // SYCL batches a queue's work in lists, and runs them when its arrays may be gone.
+        self.check_recording(call, list, Arrays::MayChange)
+    }
+
+    fn check_recording(&self, call: &Call, list: Id, arrays: Arrays) -> Result<(), Refused> {
         self.sink.count(Counter::OtherCalls);
         let site = call.site();
         let (findings, suspects) = {
             let shadow = &mut self.state().shadow;
-            let findings = shadow.check_replay(list, site);
+            let findings = shadow.check_replay(list, site, arrays);
             findings
                 .iter()
                 .for_each(|finding| shadow.note_misuse(finding.address));

@@ -14,10 +14,10 @@ use devsan_shadow::Span;
 use object::elf::{STT_FUNC, STT_GNU_IFUNC};
 
 use self::functions::{STUBS, Stub};
-use super::module::Module;
 use crate::process::heap;
 use crate::stack::module_at;
 use crate::sys::linkage::Export;
+use crate::sys::loaded::Module;
 use crate::sys::{self, sanitizers};
 
 /// How much of a module's zeroed data is searched. Constructors that ran before devsan's may have

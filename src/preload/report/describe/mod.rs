@@ -323,7 +323,7 @@ fn neighbour(reach: &Reach) -> Option<Passage> {
 /// Where a buffer came from and, if it is gone, how it went.
 fn history(buffer: &Described) -> Vec<Passage> {
     let (birth, death) = match buffer.origin {
-        Origin::Allocated | Origin::Chunk | Origin::Heap => ("allocated", "freed"),
+        Origin::Allocated | Origin::Chunk | Origin::Array | Origin::Heap => ("allocated", "freed"),
         Origin::Image | Origin::Physical => ("created", "destroyed"),
         Origin::Reserved => ("reserved", "freed"),
         Origin::Mapped => ("mapped", "unmapped"),

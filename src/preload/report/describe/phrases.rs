@@ -91,6 +91,7 @@ pub fn subject(buffer: &Described) -> String {
         (Origin::Registered, _) => "range of registered host memory",
         (Origin::Global, _) => "device variable",
         (Origin::Chunk, _) => "pool chunk",
+        (Origin::Array, _) => "array",
         (Origin::Heap, _) => "heap block",
         (Origin::Image, _) => "image",
         (Origin::Physical, _) => "physical memory object",

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use devsan_common::report::memory::{self, Amount, Device, Profile, place, size};
 use devsan_common::report::record::{Event, Frame};
-use devsan_shadow::{self as shadow, Holder, Site, StackId, Statement};
+use devsan_shadow::{self as shadow, Account, Holder, Site, StackId, Statement};
 use hashbrown::HashMap;
 
 use super::{output, resolve, with_ledger};
+use crate::clients;
 use crate::report::symbolize::{self, Entry};
 use crate::sys::with_large_stack;
 
@@ -29,12 +30,15 @@ pub struct Occupancy {
     pub quarantine: u64,
 }
 
+/// The indices of a site's frames, and its label.
+type Labelled = (Vec<usize>, Option<String>);
+
 /// Makes profiles. It keeps the symbols that it has looked up, for the next one.
 #[derive(Default)]
 pub struct Profiler {
     frames: Vec<Frame>,
     indices: HashMap<Frame, usize>,
-    stacks: HashMap<(StackId, Extent), Vec<usize>>,
+    stacks: HashMap<(StackId, Extent), Labelled>,
     /// By [`Entry::key`]. Stacks are many, and share most of their entries.
     entries: HashMap<usize, Vec<Frame>>,
 }
@@ -73,6 +77,7 @@ impl Profiler {
         let site = |holder: Holder| {
             let site = memory::Site {
                 call: holder.call.into(),
+                label: None,
                 stack: Vec::new(),
                 held: stored(holder.held),
                 at_peak: stored(holder.at_peak),
@@ -83,8 +88,12 @@ impl Profiler {
         let mut rest: Vec<_> = statement.holders.into_iter().map(site).collect();
         let mut sites = Vec::new();
         for (id, site) in take_largest(&mut rest) {
-            let stack = self.stack(id, Extent::Whole);
-            sites.push(memory::Site { stack, ..site });
+            let (stack, label) = self.stack(id, Extent::Whole);
+            sites.push(memory::Site {
+                stack,
+                label,
+                ..site
+            });
         }
         let mut places = BTreeMap::<_, memory::Site>::new();
         for (id, site) in rest {
@@ -95,7 +104,11 @@ impl Profiler {
             sum.call = site.call;
         }
         let places = take_largest(&mut places.into_iter().collect()).into_iter();
-        sites.extend(places.map(|(stack, site)| memory::Site { stack, ..site }));
+        sites.extend(places.map(|((stack, label), site)| memory::Site {
+            stack,
+            label,
+            ..site
+        }));
         let timeline = statement.timeline.iter();
         Device {
             name,
@@ -110,7 +123,7 @@ impl Profiler {
         }
     }
 
-    fn stack(&mut self, id: StackId, extent: Extent) -> Vec<usize> {
+    fn stack(&mut self, id: StackId, extent: Extent) -> Labelled {
         let index = |frame: &Frame| {
             self.indices.get(frame).copied().unwrap_or_else(|| {
                 self.indices.insert(frame.clone(), self.frames.len());
@@ -127,10 +140,15 @@ impl Profiler {
             let frames: Vec<_> = Entry::all_of(id)
                 .flat_map(|entry| &self.entries[&entry.key()])
                 .collect();
-            match extent {
+            let label = match id == Account::UNUSED.stack {
+                true => Some("unused in the framework's cache".into()),
+                false => clients::backward_pass(&frames),
+            };
+            let indices = match extent {
                 Extent::Whole => frames.into_iter().map(index).collect(),
                 Extent::Place => memory::naming(&frames).map(index).collect(),
-            }
+            };
+            (indices, label)
         };
         self.stacks
             .entry((id, extent))

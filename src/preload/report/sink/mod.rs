@@ -23,7 +23,7 @@ use devsan_common::report::record::{
 use devsan_common::report::suppressions::Suppressions;
 use devsan_common::report::text::LEAK_REMEDIES;
 use devsan_common::unchecked;
-use devsan_shadow::{self as shadow, Described, Kind, Leak, Memory, ScopeId, Site};
+use devsan_shadow::{self as shadow, Described, Kind, Leak, Memory, Origin, ScopeId, Site};
 
 use self::case::Case;
 pub use self::counters::Counter;
@@ -142,7 +142,11 @@ pub fn excuses(leak: &Leak, scope: Option<ScopeId>) -> bool {
 fn leak_owner(leak: &Leak, scope: Option<ScopeId>) -> LeakOwner {
     // Frameworks cache pinned memory whatever their settings, and use it for their own transfers.
     let counts_arrays = options::get().array_leaks && leak.first.memory != Memory::Host;
-    scope.map_or(LeakOwner::Process, |_| LeakOwner::Scope { counts_arrays })
+    match scope {
+        None => LeakOwner::Process,
+        Some(_) if leak.first.origin == Origin::Array => LeakOwner::ScopeOfPooledArray,
+        Some(_) => LeakOwner::Scope { counts_arrays },
+    }
 }
 
 /// Remembers that `scope` left these buffers, so that the report of their leak can name it.
@@ -294,19 +298,27 @@ pub fn exit_status(status: i32, ending: Ending) -> i32 {
     if idle && ending == Ending::Orderly {
         with_large_stack(warn_of_other_apis);
     }
+    let mut has_unwanted_pool = false;
+    let is_checked = !idle && ending != Ending::Interrupted;
+    let pools = with_large_stack(|| {
+        if is_checked {
+            clients::pools_left_on()
+        } else {
+            Vec::new()
+        }
+    });
     // The thread that holds the ledger may be waiting for a lock of the interrupted `malloc`.
     let ledger = match ending {
         Ending::Orderly => Some(LEDGER.lock()),
         Ending::Abrupt => LEDGER.lock_within(Duration::from_secs(1)),
         Ending::Interrupted => None,
     };
-    let mut has_unwanted_pool = false;
     let closed = ledger
         .filter(|ledger| !idle || ledger.is_some())
         .map(|mut ledger| {
             with_large_stack(|| {
                 let ledger = ledger.get_or_insert_default();
-                for message in clients::pools_left_on().into_iter().filter(|_| !idle) {
+                for message in pools {
                     has_unwanted_pool = options::get().pools == Pools::Off;
                     if has_unwanted_pool {
                         ledger.warn(format!("{POOL_STAYED_ON}: {message}"));

@@ -95,9 +95,9 @@ unsafe fn launch(
 
 fn unseen_arguments(call: &Call, function: Handle) -> Step {
     let signature = Signature {
-        name: signature(function).name,
         params: Vec::new(),
         anywhere: true,
+        ..Signature::clone(&signature(function))
     };
     checker().launch(call, &signature, |_| &[])
 }

@@ -32,6 +32,7 @@ mod status;
 mod stream;
 mod virtual_memory;
 
+pub use self::stream::home;
 use super::{Api, Runtime};
 use crate::sys::library::Library;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::{Lane, Marker, Step};
+use devsan_shadow::{Home, Lane, Marker, Step};
 use smallvec::smallvec;
 
 use super::abi::*;
@@ -110,6 +110,15 @@ impl Stream {
             checker().waited(call, Marker::Idle(lane));
         }
         status
+    }
+}
+
+pub fn home(call: &Call, handle: Handle) -> Home {
+    match Stream::named(call, handle) {
+        stream if stream.is_capturing() => Home::Graph,
+        stream => stream.context().map_or(Home::Unknown, |context| {
+            Home::Stream(stream.lane_in(&context))
+        }),
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use devsan_shadow::{Lane, Marker, Step};
+use devsan_shadow::{Home, Lane, Marker, Step};
 use smallvec::smallvec;
 
 use super::abi::*;
@@ -192,6 +192,13 @@ impl Stream {
     /// `None` unless it also runs what it is given.
     pub fn running(call: &Call, handle: Handle) -> Option<Self> {
         Self::named(call, handle).filter(|stream| !is_capturing(stream.lane.handle))
+    }
+}
+
+pub fn home(call: &Call, handle: Handle) -> Home {
+    match quietly(|| Stream::named(call, handle)) {
+        Some(stream) if is_capturing(stream.lane.handle) => Home::Graph,
+        stream => stream.map_or(Home::Unknown, |stream| Home::Stream(stream.lane)),
     }
 }
 

@@ -38,8 +38,15 @@ pub(super) fn graph(profile: &Profile, device: &Device) -> Markup {
         let frames: Vec<_> = profile.stack(site).into_iter().cloned().collect();
         let callers = fold::rows(&frames).into_iter().rev().take(DEEPEST);
         let callers = callers.map(|row| Call::of(row, &frames));
+        let calls: Vec<_> = match &site.label {
+            Some(label) => label
+                .split(", in ")
+                .map(|part| Call::foreign(part.into()))
+                .collect(),
+            None => callers.chain([Call::foreign(site.call.clone())]).collect(),
+        };
         let mut node = &mut root;
-        for call in callers.chain([Call::foreign(site.call.clone())]) {
+        for call in calls {
             node = node.calls.entry(call).or_default();
             node.amount.add(site.at_peak);
         }

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::{Stacks, card, flames, percent, timeline};
 use crate::report::format::summary;
-use crate::report::memory::{Amount, Device, Profile, Site, duration, place, size};
+use crate::report::memory::{Amount, Device, Profile, Site, duration, size};
 use crate::report::merge::Merged;
 use crate::report::text::{counted, inert};
 
@@ -49,7 +49,7 @@ fn body(profile: &Profile, device: &Device, stacks: &mut Stacks) -> Markup {
                     summary style={ "--share:" (percent(amount.bytes, total, 1)) } {
                         b { (size(amount.bytes)) }
                         span.muted { (counted(amount.buffers, "buffer")) }
-                        span { (inert(&place(&stack))) }
+                        span { (inert(&profile.name(site))) }
                     }
                     (stacks.show(&stack.into_iter().cloned().collect::<Vec<_>>()))
                 }
