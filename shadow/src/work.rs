@@ -46,6 +46,8 @@ pub struct Kernel {
     pub name: KernelId,
     /// It may reach buffers that are not among its uses.
     pub anywhere: bool,
+    /// It comes with a framework or a math library.
+    pub is_stock: bool,
 }
 
 /// A launch, or else a copy or a fill.

@@ -151,10 +151,10 @@ def run(bench: Bench) -> None:
 def run_manual(bench: Bench) -> None:
     page = (REPO / "docs/python.md").read_text()
     program, _command, report, *_ = re.findall(r"```\w+\n(.*?)\n```", page, re.DOTALL)
-    example = bench.scratch / "fill.py"
+    example = bench.scratch / "replay.py"
     example.write_text(program)
-    outcome = bench.run([*bench.checked("pools=off"), sys.executable, example])
-    is_right = outcome.kinds == {"buffer-overflow"} and report in outcome.stderr
+    outcome = bench.run([*bench.checked(), sys.executable, example])
+    is_right = outcome.kinds == {"use-after-free"} and report in outcome.stderr
     bench.expect(is_right, f"the manual's example: {outcome}")
 
 

@@ -223,6 +223,11 @@ impl Shadow {
         self.pending.lanes().collect()
     }
 
+    /// Whether no other lane has pending work.
+    pub fn is_alone(&self, lane: Lane) -> bool {
+        self.pending.is_alone(lane)
+    }
+
     /// Whether a lane has a step that can take long.
     pub fn is_occupied(&self, lane: Lane) -> bool {
         self.pending.is_occupied(lane)

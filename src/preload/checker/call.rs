@@ -15,6 +15,11 @@ pub trait Caller {
         None
     }
 
+    /// The first few native frames, if they show that a framework makes the call for one of its arrays.
+    fn frameworks_frames(&self) -> Option<StackId> {
+        None
+    }
+
     fn scope(&self) -> Option<ScopeId>;
 
     /// Whether this is a signal handler, beneath which the thread is waiting for a device.
@@ -70,6 +75,14 @@ impl<'a> Call<'a> {
     pub fn abridge(&self, native: StackId) {
         if self.stack.get().is_none() {
             self.stack.set(self.caller.python_stack(native));
+        }
+    }
+
+    /// [Abridges](Self::abridge) the call if a framework makes it for one of its arrays.
+    #[inline]
+    pub fn abridge_for_array(&self) {
+        if let Some(native) = self.caller.frameworks_frames() {
+            self.abridge(native);
         }
     }
 

@@ -8,6 +8,7 @@ pub mod sharing;
 mod table;
 
 use std::ffi::CStr;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub use self::pools::{is_pool_on, note_watched, pools_left_on, turn_pools_off, would_have_pooled};
 use self::table::CLIENTS;
@@ -223,6 +224,20 @@ pub fn checks_addresses_of_graph(stack: StackId) -> bool {
 pub fn stock_launcher(stack: StackId) -> Option<StackId> {
     let (depth, _) = first_module(stack).filter(|&(_, name)| is_stock_library(name))?;
     Some(stack::innermost(stack, depth + 1))
+}
+
+/// Whether a call from `stack` is that of PyTorch's allocator.
+#[inline]
+pub fn is_pytorchs_allocator(stack: StackId) -> bool {
+    /// It calls from few places, and each is asked about for every tensor.
+    static KNOWN: [AtomicU32; 16] = [const { AtomicU32::new(u32::MAX) }; _];
+    let known = &KNOWN[stack.0 as usize % KNOWN.len()];
+    known.load(Relaxed) == stack.0 || {
+        let is_allocator = first_module(stack).is_some_and(|(_, name)| name.starts_with("libc10_"));
+        is_allocator
+            .then(|| known.store(stack.0, Relaxed))
+            .is_some()
+    }
 }
 
 /// Whether a call from `stack` is NCCL's.

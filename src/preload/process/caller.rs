@@ -4,7 +4,8 @@ use devsan_shadow::{ScopeId, Site, StackId, Time};
 
 use super::{injection, reentry, scope, started_checker};
 use crate::checker::{Call, Caller};
-use crate::options;
+use crate::clients;
+use crate::options::{self, Pools};
 use crate::report::sink;
 use crate::stack::{self, Registers};
 
@@ -55,6 +56,22 @@ impl Caller for Program<'_> {
     #[inline]
     fn python_stack(&self, native: StackId) -> Option<StackId> {
         stack::capture_python(native, options::get().stack_depth.max(1), python_stays)
+    }
+
+    #[inline]
+    fn frameworks_frames(&self) -> Option<StackId> {
+        /// Enough to get through CUDA's front end.
+        const FEW: usize = 6;
+        let options = options::get();
+        // Only all the frames tell a forgotten array from a library's workspace.
+        let entry = self.entry.filter(|_| {
+            options.pools == Pools::Off && !options.array_leaks && stack::has_python()
+        })?;
+        Some(stack::capture_native(
+            entry,
+            FEW.min(options.stack_depth.max(1)),
+        ))
+        .filter(|&native| clients::is_pytorchs_allocator(native))
     }
 
     #[inline]

@@ -107,18 +107,28 @@ pub(crate) fn capture(depth: usize, python_stays: fn() -> bool) -> StackId {
 pub(crate) fn capture_from(start: &Registers, depth: usize, python_stays: fn() -> bool) -> StackId {
     sys::lock::assert_none_held();
     Thread::with(|thread| {
-        let at_interpreter = python::is_present() && find_python_lines(thread, depth, python_stays);
+        let python = python_frames(thread, python_stays);
         let limit = Limit {
             depth,
-            at_interpreter,
+            at_interpreter: python.is_some(),
         };
-        let recalled = thread.memo.recall(start, limit);
-        let native = recalled.unwrap_or_else(|| unwind(thread, start, limit));
-        if at_interpreter {
-            with_lines(native, thread)
-        } else {
-            native
-        }
+        let native = native_stack(thread, start, limit);
+        python.map_or(native, |python| with_lines(thread, native, python, depth))
+    })
+}
+
+/// Captures no more than `depth` native frames, and no Python lines.
+#[inline]
+pub(crate) fn capture_native(start: &Registers, depth: usize) -> StackId {
+    Thread::with(|thread| {
+        native_stack(
+            thread,
+            start,
+            Limit {
+                depth,
+                at_interpreter: false,
+            },
+        )
     })
 }
 
@@ -129,11 +139,8 @@ pub(crate) fn capture_python(
     depth: usize,
     python_stays: fn() -> bool,
 ) -> Option<StackId> {
-    if !python::is_present() {
-        return None;
-    }
     Thread::with(|thread| {
-        find_python_lines(thread, depth, python_stays).then(|| with_lines(native, thread))
+        python_frames(thread, python_stays).map(|python| with_lines(thread, native, python, depth))
     })
 }
 
@@ -146,6 +153,12 @@ pub(crate) fn innermost(id: StackId, count: usize) -> StackId {
             &[],
         )
     })
+}
+
+#[inline(always)]
+fn native_stack(thread: &mut Thread, start: &Registers, limit: Limit) -> StackId {
+    let recalled = thread.memo.recall(start, limit);
+    recalled.unwrap_or_else(|| unwind(thread, start, limit))
 }
 
 #[inline(never)]
@@ -265,41 +278,36 @@ pub(crate) fn ancestry(here: usize, earlier: usize) -> Ancestry {
     Ancestry::Caller
 }
 
-#[inline(never)]
-fn find_python_lines(thread: &mut Thread, depth: usize, python_stays: fn() -> bool) -> bool {
-    thread.lines.clear();
+#[inline(always)]
+fn python_frames(thread: &Thread, python_stays: fn() -> bool) -> Option<python::Frames> {
     // It is the main thread that ends an interpreter.
-    let cannot_be_ending = || thread.is_main || python_stays();
-    python::collect(
-        (&mut thread.lines, &mut thread.recent),
-        depth,
-        cannot_be_ending,
-    )
-    .is_some()
+    python::is_present()
+        .then(|| python::Frames::of_this_thread(|| thread.is_main || python_stays()))?
 }
 
 #[inline(never)]
 fn with_lines(
+    thread: &mut Thread,
     native: StackId,
-    Thread {
-        lines, with_lines, ..
-    }: &mut Thread,
+    python: python::Frames,
+    depth: usize,
 ) -> StackId {
     /// One more, and the thread starts afresh.
-    const REMEMBERED: usize = 7_000;
-    let addresses = lines.iter().map(|&line| std::ptr::from_ref(line).addr());
-    let hash = addresses.fold(mix(0, native.0 as usize), mix);
-    if with_lines.len() >= REMEMBERED {
-        with_lines.clear();
+    const REMEMBERED: usize = 28_000;
+    if thread.with_lines.len() >= REMEMBERED {
+        thread.with_lines.clear();
     }
     let look_up = || {
         intern(
             native,
             get(native).map_or(&[], |stack| &stack.frames),
-            lines,
+            &python.lines(depth),
         )
     };
-    *with_lines.entry(hash).or_insert_with(look_up)
+    *thread
+        .with_lines
+        .entry(mix(python.key(depth), native.0 as usize))
+        .or_insert_with(look_up)
 }
 
 /// `native` stands for `frames`, unless it is [`StackId::NONE`].

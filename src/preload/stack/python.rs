@@ -32,6 +32,8 @@ struct Layout {
     frame_position: Position,
     /// The function's name is the next field.
     code_file: usize,
+    /// A number that no other code object has had, in the versions that keep one.
+    code_version: Option<usize>,
     /// Where the characters of an ASCII string start, and of any other.
     text: (usize, usize),
 }
@@ -48,12 +50,12 @@ enum Position {
 static LAYOUTS: [Layout; 6] = {
     use Position::{Index, Pointer};
     [
-        Layout { version: "3.9.",  top_frame: &[24],    frame_previous: 24, frame_code: 32, frame_position: Index(104, 1),    code_file: 104, text: (48, 72) },
-        Layout { version: "3.10.", top_frame: &[24],    frame_previous: 24, frame_code: 32, frame_position: Index(96, 2),     code_file: 104, text: (48, 72) },
-        Layout { version: "3.11.", top_frame: &[56, 8], frame_previous: 48, frame_code: 32, frame_position: Pointer(56, 184), code_file: 112, text: (48, 72) },
-        Layout { version: "3.12.", top_frame: &[56, 0], frame_previous: 8,  frame_code: 0,  frame_position: Pointer(56, 192), code_file: 112, text: (40, 56) },
-        Layout { version: "3.13.", top_frame: &[72],    frame_previous: 8,  frame_code: 0,  frame_position: Pointer(56, 200), code_file: 112, text: (40, 56) },
-        Layout { version: "3.14.", top_frame: &[72],    frame_previous: 8,  frame_code: 0,  frame_position: Pointer(56, 208), code_file: 112, text: (40, 56) },
+        Layout { version: "3.9.",  top_frame: &[24],    frame_previous: 24, frame_code: 32, frame_position: Index(104, 1),    code_file: 104, code_version: None,     text: (48, 72) },
+        Layout { version: "3.10.", top_frame: &[24],    frame_previous: 24, frame_code: 32, frame_position: Index(96, 2),     code_file: 104, code_version: None,     text: (48, 72) },
+        Layout { version: "3.11.", top_frame: &[56, 8], frame_previous: 48, frame_code: 32, frame_position: Pointer(56, 184), code_file: 112, code_version: None,     text: (48, 72) },
+        Layout { version: "3.12.", top_frame: &[56, 0], frame_previous: 8,  frame_code: 0,  frame_position: Pointer(56, 192), code_file: 112, code_version: Some(92), text: (40, 56) },
+        Layout { version: "3.13.", top_frame: &[72],    frame_previous: 8,  frame_code: 0,  frame_position: Pointer(56, 200), code_file: 112, code_version: Some(92), text: (40, 56) },
+        Layout { version: "3.14.", top_frame: &[72],    frame_previous: 8,  frame_code: 0,  frame_position: Pointer(56, 208), code_file: 112, code_version: Some(92), text: (40, 56) },
     ]
 };
 
@@ -91,39 +93,9 @@ impl Runner {
 /// An instruction whose line has been looked up. The names are there because a code object's
 /// address is reused once it is freed.
 struct Instruction {
-    place: (usize, c_int),
+    place: Place,
     names: [Box<[u8]>; 2],
     line: Option<&'static Line>,
-}
-
-/// What one thread has seen lately, which saves it a look at [`INSTRUCTIONS`] and at the names.
-#[derive(Default)]
-pub(super) struct Recent(Vec<Sighting>);
-
-#[derive(Clone, Copy, Default)]
-struct Sighting {
-    /// A hash of the instruction's place, and of enough of its names to tell when that is reused.
-    key: u64,
-    line: Option<&'static Line>,
-    runner: Option<Runner>,
-}
-
-impl Recent {
-    const LEN: usize = 1 << 10;
-
-    #[inline]
-    fn find(&mut self, key: u64, look_up: impl FnOnce() -> Option<&'static Line>) -> Sighting {
-        if self.0.is_empty() {
-            self.0.resize(Self::LEN, Sighting::default());
-        }
-        let sighting = &mut self.0[key as usize % Self::LEN];
-        if sighting.key != key {
-            let line = look_up();
-            let runner = line.and_then(|it| it.runner);
-            *sighting = Sighting { key, line, runner };
-        }
-        *sighting
-    }
 }
 
 static INSTRUCTIONS: Table<Instruction, { 1 << 16 }> = Table::new();
@@ -138,40 +110,77 @@ pub(super) fn is_free_threaded() -> bool {
     FREE_THREADED.is_some()
 }
 
-/// Collects the calling thread's lines, innermost first. `None` if Python did not call.
-///
-/// An interpreter that shuts down frees the frames of its daemon threads under their feet. So
-/// a thread without the GIL is looked at only if the caller knows that it `cannot_be_ending`.
-pub(super) fn collect(
-    (lines, recent): (&mut Vec<&'static Line>, &mut Recent),
-    depth: usize,
-    cannot_be_ending: impl FnOnce() -> bool,
-) -> Option<()> {
-    // SAFETY: none of these functions needs the GIL. The layout is this version's, and what it
-    // leads to is alive and constant, for the reasons given above.
-    unsafe {
-        if IS_INITIALIZED?() == 0 || !(cannot_be_ending() || HOLDS_GIL?() == 1) {
-            return None;
-        }
-        let layout = layout()?;
-        let follow = |object: usize, offset: &usize| (object != 0).then(|| field(object, *offset));
-        let mut frame = layout.top_frame.iter().try_fold(THREAD_STATE?(), follow)?;
-        if frame == 0 {
-            return None;
-        }
-        while frame != 0 && lines.len() < depth {
-            match layout.line(frame, recent) {
-                Some(Sighting {
-                    runner: Some(Runner::Pluggy),
-                    ..
-                }) => break,
-                sighting => lines.extend(sighting.and_then(|it| it.line)),
+/// The calling thread's Python frames.
+#[derive(Clone, Copy)]
+pub(super) struct Frames {
+    layout: &'static Layout,
+    innermost: usize,
+}
+
+/// The code object that a frame is running, and the offset of its instruction.
+type Place = (usize, c_int);
+
+impl Frames {
+    /// `None` if Python did not make the call.
+    ///
+    /// An interpreter that shuts down frees the frames of its daemon threads under their feet. So
+    /// a thread without the GIL is looked at only if the caller knows that it `cannot_be_ending`.
+    #[inline]
+    pub fn of_this_thread(cannot_be_ending: impl FnOnce() -> bool) -> Option<Self> {
+        // SAFETY: none of these functions needs the GIL. The layout is this version's, and what it
+        // leads to is alive and constant, for the reasons given above.
+        unsafe {
+            if IS_INITIALIZED?() == 0 || !(cannot_be_ending() || HOLDS_GIL?() == 1) {
+                return None;
             }
-            frame = field(frame, layout.frame_previous);
+            let layout = layout()?;
+            let follow =
+                |object: usize, offset: &usize| (object != 0).then(|| field(object, *offset));
+            let innermost = layout.top_frame.iter().try_fold(THREAD_STATE?(), follow)?;
+            (innermost != 0).then_some(Self { layout, innermost })
         }
     }
-    while lines.pop_if(|line| line.runner.is_some()).is_some() {}
-    Some(())
+
+    /// Innermost first, without the interpreter's own trampolines and frames that have not started.
+    #[inline]
+    fn places(self) -> impl Iterator<Item = Place> {
+        // SAFETY: the frames are the calling thread's, and each names the one before it.
+        let previous = move |frame| unsafe { field(frame, self.layout.frame_previous) };
+        let previous = move |&frame: &usize| Some(previous(frame)).filter(|&frame| frame != 0);
+        // SAFETY: each is a frame of the calling thread.
+        let place = move |frame| unsafe { self.layout.place(frame) };
+        std::iter::successors(Some(self.innermost), previous).filter_map(place)
+    }
+
+    /// A hash that stands for [`lines`](Self::lines), and takes far fewer loads.
+    #[inline]
+    pub fn key(self, depth: usize) -> u64 {
+        // Each line may come with a frame that has none.
+        self.places()
+            .take(2 * depth)
+            .fold(0, |key, (code, offset)| {
+                // SAFETY: the frame holds its code object.
+                let identity = unsafe { self.layout.identity(code) };
+                mix(
+                    key,
+                    code ^ (offset as usize).rotate_right(16) ^ identity.rotate_left(24),
+                )
+            })
+    }
+
+    /// Innermost first.
+    pub fn lines(self, depth: usize) -> Vec<&'static Line> {
+        // SAFETY: each frame holds its code object.
+        let lines = self
+            .places()
+            .filter_map(|place| unsafe { self.layout.line(place) });
+        let mut lines: Vec<_> = lines
+            .take_while(|line| line.runner != Some(Runner::Pluggy))
+            .take(depth)
+            .collect();
+        while lines.pop_if(|line| line.runner.is_some()).is_some() {}
+        lines
+    }
 }
 
 /// Whether the calling thread holds the lock of a running interpreter.
@@ -223,12 +232,11 @@ unsafe fn field<T>(object: usize, offset: usize) -> T {
 }
 
 impl Layout {
-    /// `None` for the interpreter's own trampolines, and for a frame that has not started.
-    ///
     /// # Safety
     /// `frame` must be a frame of the calling thread.
-    unsafe fn line(&self, frame: usize, recent: &mut Recent) -> Option<Sighting> {
-        // SAFETY: the frame holds its code object, whose names and line table never change.
+    #[inline]
+    unsafe fn place(&self, frame: usize) -> Option<Place> {
+        // SAFETY: the frame holds its code object.
         unsafe {
             // From 3.14, the low bits are tags.
             let code = field::<usize>(frame, self.frame_code) & !3;
@@ -242,26 +250,44 @@ impl Layout {
                     .try_into()
                     .ok()?,
             };
-            let file = self.text(field(code, self.code_file))?;
-            let function: usize = field(code, self.code_file + 8);
+            Some((code, offset))
+        }
+    }
+
+    /// Tells a code object from an earlier one at its address.
+    ///
+    /// # Safety
+    /// `code` must be a live code object.
+    #[inline]
+    unsafe fn identity(&self, code: usize) -> usize {
+        // SAFETY: a code object's version and names never change.
+        unsafe {
+            if let Some(at) = self.code_version {
+                return field::<u32>(code, at) as usize;
+            }
+            let file = self
+                .text(field(code, self.code_file))
+                .map_or(&[][..], |file| file.bytes);
+            let short = || {
+                file.iter()
+                    .fold(0, |sum, &byte| sum << 8 | usize::from(byte))
+            };
+            let end = file
+                .last_chunk()
+                .map_or_else(short, |&end| usize::from_ne_bytes(end))
+                ^ file.len();
             // A function's name is interned, and so has its hash.
-            let end = file.bytes.last_chunk().map_or_else(
-                || {
-                    file.bytes
-                        .iter()
-                        .fold(0, |sum, &byte| sum << 8 | usize::from(byte))
-                },
-                |&end| usize::from_ne_bytes(end),
-            );
-            let parts = [
-                code,
-                offset as usize,
-                field(function, TEXT_HASH),
-                file.bytes.len(),
-                end,
-            ];
-            let look_up = || Instruction::line((code, offset), file, self.text(function)?);
-            Some(recent.find(parts.into_iter().fold(0, mix), look_up))
+            end ^ field::<usize>(field(code, self.code_file + 8), TEXT_HASH)
+        }
+    }
+
+    /// # Safety
+    /// `place` must be in a live code object.
+    unsafe fn line(&self, place: Place) -> Option<&'static Line> {
+        // SAFETY: a code object's names and line table never change.
+        unsafe {
+            let name = |at| self.text(field(place.0, at));
+            Instruction::line(place, name(self.code_file)?, name(self.code_file + 8)?)
         }
     }
 
@@ -290,7 +316,7 @@ impl Instruction {
     /// # Safety
     /// `place` must be a live code object with these names, and an offset in it.
     #[inline(never)]
-    unsafe fn line(place: (usize, c_int), file: Text, function: Text) -> Option<&'static Line> {
+    unsafe fn line(place: Place, file: Text, function: Text) -> Option<&'static Line> {
         if matches!(file.bytes, b"<shim>" | b"__init__") {
             return None;
         }

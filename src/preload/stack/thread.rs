@@ -14,7 +14,6 @@ use devsan_shadow::StackId;
 use hashbrown::HashMap;
 
 use super::memo::Memo;
-use super::python::{Line, Recent};
 use super::walk::{Reader, Registers, Walk};
 use crate::sys::own_stack;
 
@@ -25,8 +24,6 @@ pub(super) struct Thread {
     pub is_main: bool,
     pub memo: Memo,
     pub walk: Walk,
-    pub lines: Vec<&'static Line>,
-    pub recent: Recent,
     /// Stacks with Python lines, by a hash of all that they have.
     pub with_lines: HashMap<u64, StackId>,
 }

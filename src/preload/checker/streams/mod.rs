@@ -10,6 +10,7 @@
 
 pub(super) mod async_check;
 pub(super) mod captures;
+pub(super) mod late_poison;
 
 use devsan_shadow::{Block, Buffer, BufferRef, Lane, Memory, Pattern, Piece, Role, Span, Use};
 
@@ -137,6 +138,9 @@ impl Checker {
             state.shadow.poison_of(record),
         );
         let may_quarantine = state.shadow.may_quarantine(record);
+        let may_put_off = self.stands_in_for_pools
+            && !record.exposed
+            && state.unpoisoned.may_join(&state.shadow, lane);
         // Only the buffer's own GPU has written redzones, so those prove that it can reach the buffer.
         let is_home = state
             .devices
@@ -154,7 +158,8 @@ impl Checker {
         if !keeps && is_checked && self.check_in_stream(attached.id, own, &[buffer]) {
             return false;
         }
-        let poisons = may_quarantine && is_checked && poison.len > 0;
+        let wants_poison = may_quarantine && is_checked && poison.len > 0;
+        let poisons = wants_poison && !may_put_off;
         let enqueue = || {
             if poisons {
                 // SAFETY: the block will be held, and is devsan's once the stream gets to the free.
@@ -178,6 +183,9 @@ impl Checker {
             state.shadow.poisoned_in_order(buffer);
         }
         let actions = state.shadow.hold(buffer);
+        if wants_poison && !poisons {
+            state.put_off_poison(lane, buffer);
+        }
         drop(state);
         let stream = reaches.then_some((own, record.device, record.memory));
         self.reclaim(

@@ -168,7 +168,11 @@ impl Checker {
                 let certain = words.filter(|word| word.1.is_certain());
                 let Signature { name, anywhere, .. } = **signature;
                 (
-                    Some(Kernel { name, anywhere }),
+                    Some(Kernel {
+                        name,
+                        anywhere,
+                        is_stock: false,
+                    }),
                     certain.filter_map(|word| used(word.0, word.1)).collect(),
                 )
             }
@@ -214,6 +218,7 @@ impl Checker {
 
     /// Checks a launch, and returns its steps. A bad copy or fill refuses it.
     pub fn launch_graph(&self, call: &Call, graph: Id) -> Result<Steps, Refused> {
+        self.poison_freed_arrays();
         let mut state = self.state();
         // Where nothing is held, a program may count on a new buffer at the address of the old one.
         let may_replay = state.shadow.has_quarantine() && !state.pools.has_exact_one;

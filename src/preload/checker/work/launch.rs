@@ -63,6 +63,18 @@ pub struct Signature {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Launcher(OnceLock<Option<StackId>>);
 
+impl Launcher {
+    /// Returns whether the kernel is a framework's own. A first launch finds that out.
+    #[inline]
+    fn abridge_if_stock(&self, call: &Call) -> bool {
+        let Some(&native) = self.0.get() else {
+            let _ = self.0.set(clients::stock_launcher(call.site().stack));
+            return false;
+        };
+        native.inspect(|&native| call.abridge(native)).is_some()
+    }
+}
+
 impl Checker {
     /// Hooks should keep the result with the kernel's handle.
     pub fn signature(&self, name: &str, mut params: Vec<Param>, anywhere: bool) -> Signature {
@@ -98,7 +110,7 @@ impl Checker {
     ) -> Step {
         self.sink.count(Counter::OtherCalls);
         let Signature { name, anywhere, .. } = *signature;
-        self.abridge_if_stock(call, signature);
+        let is_stock = signature.launcher.abridge_if_stock(call);
         let (bounds, mut uses) = (self.index.bounds(), Uses::new());
         for param in &signature.params {
             let role = param.role();
@@ -123,23 +135,13 @@ impl Checker {
         }
         Step::Work(Work {
             site: call.site(),
-            kernel: Some(Kernel { name, anywhere }),
+            kernel: Some(Kernel {
+                name,
+                anywhere,
+                is_stock,
+            }),
             uses,
         })
-    }
-
-    #[inline]
-    fn abridge_if_stock(&self, call: &Call, signature: &Signature) {
-        match signature.launcher.0.get() {
-            Some(&Some(native)) => call.abridge(native),
-            Some(None) => {}
-            None => {
-                _ = signature
-                    .launcher
-                    .0
-                    .set(clients::stock_launcher(call.site().stack))
-            }
-        }
     }
 
     /// A launch of which nothing is known, as a step. `name` is for reports.
@@ -149,6 +151,7 @@ impl Checker {
 
     /// Sees to it that a write anywhere in a freed buffer is found, from the next launch on.
     pub(in crate::checker) fn poison_whole(&self, buffer: BufferRef) {
+        self.poison_freed_arrays();
         let state = self.state();
         let record = state
             .shadow

@@ -85,6 +85,11 @@ impl Checker {
     /// could reach is in place.
     #[inline]
     pub fn prepare(&self, steps: Steps) -> Submission<'_> {
+        self.prepare_for(None, steps)
+    }
+
+    #[inline]
+    fn prepare_for(&self, lane: Option<Lane>, steps: Steps) -> Submission<'_> {
         let is_under_way = steps.iter().any(Step::needs_canaries);
         let submission = Submission {
             checker: self,
@@ -96,8 +101,12 @@ impl Checker {
             let mut state = self.state();
             state.shadow.begin_launch();
             let barrier = state.shadow.launch_barrier();
+            let needs_poison = state.unpoisoned.is_due_before(lane, &submission.steps);
             drop(state);
             self.pass_barrier(barrier);
+            if needs_poison {
+                self.poison_freed_arrays();
+            }
         }
         submission
     }
@@ -111,7 +120,7 @@ impl Checker {
         steps: Steps,
         real: impl FnOnce() -> E,
     ) -> E {
-        let submission = self.prepare(steps);
+        let submission = self.prepare_for(lane, steps);
         let status = real();
         if let Some(lane) = lane.filter(|_| status.is_ok()) {
             submission.accepted(call, lane);

@@ -80,6 +80,9 @@ impl Checker {
 
     /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work.
     pub fn forget(&self, marker: Marker) {
+        if self.stands_in_for_pools && matches!(marker, Marker::Idle(_)) {
+            self.poison_freed_arrays();
+        }
         let mut state = self.state();
         state.shadow.forget_marker(marker);
         if let Marker::Idle(lane) = marker {

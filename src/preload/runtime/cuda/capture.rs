@@ -75,6 +75,8 @@ fn follow(id: u64, graph: Handle) {
 }
 
 fn begin_capture(call: &Call, stream: Handle, real: impl FnOnce() -> Status) -> Status {
+    // Once it is being captured, a stream can run no fill of devsan's.
+    checker().poison_freed_arrays();
     if !MAY_BE_CAPTURING.swap(true, SeqCst) {
         // A concurrent `cuCtxSynchronize` would invalidate the capture, so it gets a moment to finish.
         // Waiting longer could deadlock, and it is harmless once it has begun to wait.

@@ -38,6 +38,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 }
 
 fn free(call: &Call, address: Pointer, stream: Handle, real: impl Fn(Pointer) -> Status) -> Status {
+    call.abridge_for_array();
     let Some(mut running) = Running::of(call, stream) else {
         let capturing = capture::followed(Stream::named(call, stream));
         let is_kept =
@@ -62,6 +63,7 @@ fn allocate(
     handle: Handle,
     real: impl Fn(Out<Pointer>, u64) -> Status,
 ) -> Status {
+    call.abridge_for_array();
     let untracked =
         || real(out, size).on_success(|| checker().note_untracked(Span::new(out.value(), size)));
     let stream = Stream::named(call, handle);

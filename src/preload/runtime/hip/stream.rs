@@ -87,6 +87,8 @@ fn may_be_capturing() -> bool {
 }
 
 fn begin_capture(real: impl FnOnce() -> Status) -> Status {
+    // Once it is being captured, a stream can run no fill of devsan's.
+    checker().poison_freed_arrays();
     CAPTURES.fetch_add(1, SeqCst);
     let status = real();
     if status != SUCCESS {
