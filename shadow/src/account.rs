@@ -112,7 +112,9 @@ impl Account {
             Change::Allocated(bytes) => unused.wrapping_sub(bytes),
             Change::Freed(bytes) => unused.wrapping_add(bytes),
         };
+        let before = self.in_arrays.buffers;
         self.in_arrays.apply(change);
+        self.held.buffers = self.held.buffers + self.in_arrays.buffers - before;
         self.note_moment(time);
     }
 

@@ -110,6 +110,13 @@ fn a_tensor_may_be_dropped_under_another_stream_only_if_that_is_recorded() {
 }
 
 #[test]
+fn a_dropped_tensors_stream_may_wait_for_the_other_until_it_next_allocates() {
+    for build in builds().filter(Build::has_streams) {
+        build.assert_finds(&[], "late-wait", "free-in-flight");
+    }
+}
+
+#[test]
 fn a_graph_needs_its_inputs_but_not_its_own_tensors() {
     for build in builds().filter(Build::has_streams) {
         build

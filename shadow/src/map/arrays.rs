@@ -128,15 +128,9 @@ impl Shadow {
         Some(lane)
     }
 
-    /// Does nothing if no array starts at `address`, as a cache also takes back what is none.
-    pub fn free_array(&mut self, address: u64, site: Site, scope: Option<ScopeId>) {
-        match self.array_at(address) {
-            Some(array) => {
-                self.begin_free(array, site, scope);
-                self.release_at_once(array);
-            }
-            None => self.drop_pools_of_array(address),
-        }
+    pub fn free_array(&mut self, array: BufferRef, site: Site, scope: Option<ScopeId>) {
+        self.begin_free(array, site, scope);
+        self.release_at_once(array);
     }
 
     /// Notes which arrays a stream other than their own is given.

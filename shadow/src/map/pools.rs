@@ -117,7 +117,7 @@ impl Shadow {
     }
 
     /// The array that started at `address` has been freed. A pool that was made of it had hidden its record.
-    pub(super) fn drop_pools_of_array(&mut self, address: u64) {
+    pub fn drop_pools_of_array(&mut self, address: u64) {
         let mut hidden = self.pools.values().filter_map(|pool| pool.chunk.as_ref());
         let array =
             hidden.find(|chunk| (chunk.origin, chunk.user.start) == (Origin::Array, address));

@@ -58,6 +58,15 @@ impl<'a> Call<'a> {
         Self { began, ..self }
     }
 
+    /// For an earlier call that can only be judged in this one.
+    pub(super) fn made_at(&self, site: Site) -> Self {
+        Self {
+            name: site.call,
+            stack: Cell::new(Some(site.stack)),
+            ..*self
+        }
+    }
+
     /// The stack is captured on first use, which must not be under a lock.
     #[inline(always)]
     pub fn site(&self) -> Site {

@@ -188,6 +188,7 @@ struct State {
     globals: HashMap<Id, Vec<Span>>,
     /// Where the host has registered memory, by the other address that devices know it by.
     aliases: HashMap<u64, u64>,
+    dropped_arrays: foreign::arrays::Dropped,
     exports: ipc::Exports,
     timelines: timeline::Timelines,
     result_buffers: streams::async_check::ResultBuffers,
@@ -235,6 +236,7 @@ impl Checker {
                 empty_chunks: Tally::default(),
                 globals: HashMap::new(),
                 aliases: HashMap::new(),
+                dropped_arrays: HashMap::new(),
                 exports: ipc::Exports::default(),
                 timelines: Default::default(),
                 result_buffers: Default::default(),

@@ -107,6 +107,7 @@ def unrecorded_stream(wrong: bool) -> None:
     if not wrong:
         source.record_stream(side)
     del source
+    ones()
     torch.cuda.synchronize()
 
 

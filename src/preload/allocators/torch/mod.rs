@@ -51,7 +51,7 @@ struct Cache {
 }
 
 static CACHE: OnceLock<Cache> = OnceLock::new();
-/// The library's frame that stands for all the native frames of a call, once a tensor has passed the trial.
+/// The library's frame that stands for all the native frames of an allocation, once a tensor has passed the trial.
 static PROVEN: OnceLock<StackId> = OnceLock::new();
 static HAS_FAILED_TRIAL: AtomicBool = AtomicBool::new(false);
 static OPEN_GRAPH_POOLS: AtomicUsize = AtomicUsize::new(0);
@@ -162,9 +162,9 @@ extern "C" fn before_report(
             true => ALLOCATION.set(Allocation::Reported(block, (device >> 8) as i8)),
             false => forget_arrays_in(block),
         }
-    } else if let Some(&native) = PROVEN.get() {
+    } else if PROVEN.get().is_some() {
         checked(NAME, |call| {
-            call.abridge(native);
+            call.abridge(StackId::NONE);
             checker().free_array(call, address);
         });
     }

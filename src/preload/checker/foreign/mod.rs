@@ -1,6 +1,6 @@
 //! Memory that devsan did not allocate. It has bounds, and never redzones of this process's.
 
-mod arrays;
+pub(super) mod arrays;
 mod chunks;
 pub(super) mod host;
 pub mod ipc;

@@ -87,6 +87,7 @@ impl Checker {
         state.shadow.forget_marker(marker);
         if let Marker::Idle(lane) = marker {
             state.timelines.end_stream(lane);
+            state.dropped_arrays.remove(&lane);
         }
         self.publish_time(&state);
     }
