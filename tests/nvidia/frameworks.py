@@ -169,7 +169,9 @@ def run_pytest(bench: Bench) -> None:
     flags += ["-k", "not fault"]
     outcome = bench.run([*bench.checked(), *plugin, *flags, WORKLOADS / "test_arrays.py"])
     failed = re.findall(r"^(?:FAILED|ERROR) \S*::(\S+)", outcome.stdout, re.MULTILINE)
-    bench.expect(set(failed) == expected - {"test_bug_fault"}, f"pytest with the pools on: {failed}")
+    bench.expect(
+        set(failed) == expected - {"test_bug_fault"}, f"pytest with the pools on: {failed}"
+    )
 
 
 def run_operators(bench: Bench) -> None:

@@ -91,13 +91,67 @@ struct Entry {
     turn: Turn,
 }
 
+fn shelf_of(record: &Buffer) -> Option<Shelf> {
+    // A slot cannot be unmapped in a stream's order, so giving up a busy one would gain nothing.
+    let is_busy_slot = record.is_guarded() && record.busy_until().is_some();
+    (record.phase() == Phase::Cached && !is_busy_slot)
+        .then(|| (record.is_guarded(), record.user.len.max(PAGE).ilog2()))
+}
+
 #[derive(Default)]
-pub(super) struct BlockCache {
-    entries: HashMap<BufferRef, Entry>,
+struct Lists {
     /// And then by the size of the last buffer. Nothing in here is empty.
     by_key: HashMap<CacheKey, HashMap<u64, Fifo>>,
     /// The blocks that are given up when the cache is too full.
     by_age: HashMap<Shelf, Fifo>,
+}
+
+impl Lists {
+    /// Moves a block from the lists that its `entry` names to those of `key` and `shelf`.
+    fn file(
+        &mut self,
+        buffer: BufferRef,
+        entry: &mut Entry,
+        key: Option<CacheKey>,
+        shelf: Option<Shelf>,
+    ) {
+        let Entry { size, turn, .. } = *entry;
+        if entry.key != key {
+            if let Some(old) = std::mem::replace(&mut entry.key, key) {
+                let sizes = self.by_key.get_mut(&old).expect("it was filed");
+                let blocks = sizes.get_mut(&size).expect("it was filed");
+                blocks.remove(turn);
+                if blocks.0.is_empty() && sizes.remove(&size).is_some() && sizes.is_empty() {
+                    self.by_key.remove(&old);
+                }
+            }
+            if let Some(key) = key {
+                self.by_key
+                    .entry(key)
+                    .or_default()
+                    .entry(size)
+                    .or_default()
+                    .insert(turn, buffer);
+            }
+        }
+        if entry.shelf != shelf {
+            if let Some(old) = std::mem::replace(&mut entry.shelf, shelf) {
+                self.by_age
+                    .get_mut(&old)
+                    .expect("it was filed")
+                    .remove(turn);
+            }
+            if let Some(shelf) = shelf {
+                self.by_age.entry(shelf).or_default().insert(turn, buffer);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct BlockCache {
+    entries: HashMap<BufferRef, Entry>,
+    lists: Lists,
     turns: Turn,
 }
 
@@ -116,7 +170,14 @@ impl BlockCache {
 
     pub fn insert(&mut self, buffer: BufferRef, record: &Buffer, key: Option<CacheKey>) {
         self.turns.1 += 1;
-        self.insert_at(self.turns, buffer, record, key);
+        let mut entry = Entry {
+            key: None,
+            size: record.user.len,
+            shelf: None,
+            turn: self.turns,
+        };
+        self.lists.file(buffer, &mut entry, key, shelf_of(record));
+        self.entries.insert(buffer, entry);
     }
 
     /// The program has freed a buffer, which makes every block older.
@@ -126,63 +187,15 @@ impl BlockCache {
 
     /// Lists a block under the stream that it is busy in now, if it is here. It keeps its age.
     pub fn rekey(&mut self, buffer: BufferRef, record: &Buffer) {
-        if let Some(&Entry { turn, .. }) = self.entries.get(&buffer) {
-            self.remove(buffer);
-            self.insert_at(turn, buffer, record, CacheKey::of(record));
+        if let Some(entry) = self.entries.get_mut(&buffer) {
+            self.lists
+                .file(buffer, entry, CacheKey::of(record), shelf_of(record));
         }
-    }
-
-    fn insert_at(&mut self, turn: Turn, buffer: BufferRef, record: &Buffer, key: Option<CacheKey>) {
-        let size = record.user.len;
-        // A slot cannot be unmapped in a stream's order, so giving up a busy one would gain nothing.
-        let is_busy_slot = record.is_guarded() && record.busy_until().is_some();
-        let shelf = (record.phase() == Phase::Cached && !is_busy_slot)
-            .then(|| (record.is_guarded(), size.max(PAGE).ilog2()));
-        if let Some(key) = key {
-            self.by_key
-                .entry(key)
-                .or_default()
-                .entry(size)
-                .or_default()
-                .insert(turn, buffer);
-        }
-        if let Some(shelf) = shelf {
-            self.by_age.entry(shelf).or_default().insert(turn, buffer);
-        }
-        self.entries.insert(
-            buffer,
-            Entry {
-                key,
-                size,
-                shelf,
-                turn,
-            },
-        );
     }
 
     pub fn remove(&mut self, buffer: BufferRef) {
-        let Some(Entry {
-            key,
-            size,
-            shelf,
-            turn,
-        }) = self.entries.remove(&buffer)
-        else {
-            return;
-        };
-        if let Some(key) = key {
-            let sizes = self.by_key.get_mut(&key).expect("it was inserted");
-            let blocks = sizes.get_mut(&size).expect("it was inserted");
-            blocks.remove(turn);
-            if blocks.0.is_empty() && sizes.remove(&size).is_some() && sizes.is_empty() {
-                self.by_key.remove(&key);
-            }
-        }
-        if let Some(shelf) = shelf {
-            self.by_age
-                .get_mut(&shelf)
-                .expect("it was inserted")
-                .remove(turn);
+        if let Some(mut entry) = self.entries.remove(&buffer) {
+            self.lists.file(buffer, &mut entry, None, None);
         }
     }
 
@@ -202,13 +215,14 @@ impl BlockCache {
         };
         let sizes = match fit {
             Fit::LongEnough => {
-                &self.by_key[self
+                &self.lists.by_key[self
+                    .lists
                     .by_key
                     .keys()
                     .filter(is_longer)
                     .min_by_key(|key| key.len)?]
             }
-            Fit::SameSize | Fit::SameLength => self.by_key.get(&key)?,
+            Fit::SameSize | Fit::SameLength => self.lists.by_key.get(&key)?,
         };
         let oldest = |blocks: &Fifo| {
             blocks
@@ -230,7 +244,11 @@ impl BlockCache {
             let &(turn, block) = blocks.0.front()?;
             Some((u128::from(self.turns.0 - turn.0) << magnitude, block))
         };
-        let shelves = self.by_age.iter().filter(|(shelf, _)| shelf.0 == is_slot);
+        let shelves = self
+            .lists
+            .by_age
+            .iter()
+            .filter(|(shelf, _)| shelf.0 == is_slot);
         shelves.filter_map(waste).max().map(|(_, block)| block)
     }
 }
