@@ -1,0 +1,174 @@
+//! Adds bounds checks to a kernel: code in, and checked code with a table of its accesses out.
+//!
+//! A checked kernel takes one more parameter, an array of [`Word`]s that the host fills in for each launch.
+//! It compares each access with the object that the address derives from. If the access leaves that, it
+//! stores a [`Record`], and then carries the access out all the same.
+
+#![forbid(unsafe_code)]
+
+pub mod ptx;
+mod record;
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+pub use self::record::{Record, Violation};
+
+#[derive(Clone, Debug, Default)]
+pub struct Checked {
+    /// A module that has just this kernel, and what the kernel needs.
+    pub code: String,
+    /// What its last parameter holds.
+    pub table: Vec<Word>,
+    pub pointers: Vec<Pointer>,
+    pub checks: Vec<Check>,
+    pub coverage: Coverage,
+    /// The original was built for a debugger. Optimizing this one would round its results otherwise.
+    pub is_unoptimized: bool,
+}
+
+/// Eight bytes that the host passes to a checked kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// The address of room for [`Checked::records`] records.
+    Records,
+    /// The address of 32 bits that become 1 once a record is whole.
+    Flag,
+    /// Any number of 32 bits, which comes back as [`Record::launch`].
+    Launch,
+    /// The first address of the buffer behind one of [`Checked::pointers`], or 0 if it has none.
+    Start(usize),
+    /// The [`limit`] for that buffer, or [`UNBOUNDED`].
+    Limit { pointer: usize, width: u64 },
+    /// The address of a variable in the original module, which the two kernels must share.
+    Variable(String),
+}
+
+/// The size of an unknown object. Every access passes.
+pub const UNBOUNDED: u64 = u64::MAX;
+
+/// The first offset at which `width` bytes do not fit in an object of `size` bytes.
+pub const fn limit(size: u64, width: u64) -> u64 {
+    size.saturating_sub(width - 1)
+}
+
+/// Eight bytes of a kernel's argument, which may be a structure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Argument {
+    pub index: usize,
+    pub offset: usize,
+}
+
+/// The arguments that went into an address. The code does not say which are pointers and which offsets, but
+/// their values do: it has a buffer if one of the added is a pointer, and no other is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pointer {
+    pub added: BTreeSet<Argument>,
+    pub subtracted: BTreeSet<Argument>,
+}
+
+/// One comparison, for all the accesses at fixed distances from one address.
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub object: Object,
+    pub sites: Vec<Site>,
+}
+
+/// What an address derives from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Object {
+    /// One of [`Checked::pointers`].
+    Buffer(usize),
+    Variable(String),
+    Shared(String),
+    /// The shared memory that the launch has asked for.
+    DynamicShared,
+    Local,
+    /// It differs from one access to the next.
+    Varying,
+}
+
+/// One instruction's access.
+#[derive(Clone, Debug)]
+pub struct Site {
+    /// From the lowest address of its check.
+    pub offset: u64,
+    pub width: u64,
+    pub kind: AccessKind,
+    pub doubts: Doubts,
+    /// The symbol of the function that has it.
+    pub function: String,
+    /// Its line in the original code, counted from 1.
+    pub code_line: u32,
+    /// Its own line, and then that of each call which it was inlined into. Empty if the code does not say.
+    pub source: Vec<SourceLine>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AccessKind {
+    Read,
+    Write,
+    Atomic,
+}
+
+/// The ways in which a correct program could have made an address that leaves its object.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Doubts {
+    /// One of its offsets may be the distance to another buffer.
+    pub may_be_distance: bool,
+    /// It has been rounded down, as for an atomic on the word around a byte.
+    pub is_realigned: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceLine {
+    pub file: String,
+    pub line: u32,
+}
+
+/// Counts the accesses in the code, however often each runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Coverage {
+    /// With those that are surely in bounds.
+    pub checked: usize,
+    pub unchecked: usize,
+}
+
+/// Why a kernel has to run as it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// At this line, counted from 1.
+    Unreadable(u32),
+    NoSuchKernel,
+    /// The text completes "it".
+    Unsupported(String),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unreadable(line) => write!(out, "line {line} of its code cannot be read"),
+            Self::NoSuchKernel => write!(out, "its module's code does not have it"),
+            Self::Unsupported(what) => write!(out, "it {what}"),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Checked {
+    /// Where `word` is in the table, to which it is added if need be.
+    fn position_of(&mut self, word: Word) -> usize {
+        intern(&mut self.table, word)
+    }
+}
+
+fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+    items
+        .iter()
+        .position(|other| *other == item)
+        .unwrap_or_else(|| {
+            items.push(item);
+            items.len() - 1
+        })
+}

@@ -1,0 +1,182 @@
+//! The code of the checks.
+//!
+//! Several share one branch, around the code that stores their records. A store among a kernel's own loads, even
+//! one that never runs, keeps the assembler from starting those loads together.
+
+use std::mem::offset_of;
+
+use super::builder::Builder;
+use super::context::{Bounds, Context};
+use super::syntax::Operand::{self, Number};
+use crate::record::THREAD_BITS;
+use crate::{Record, Word, limit};
+
+/// A check, with operands that hold its values where it is to stand.
+pub struct Test {
+    /// Its place in [`Checked::checks`](crate::Checked::checks).
+    pub check: usize,
+    /// 32 for an address in a window, and else 64.
+    pub bits: u32,
+    pub base: Operand,
+    /// It covers `width` bytes at this distance from the base.
+    pub offset: i64,
+    pub width: u64,
+    /// A register that says how many of those are touched.
+    pub length: Option<Operand>,
+    /// The accesses are made only if all these hold.
+    pub guards: Vec<Operand>,
+    pub bounds: Bounds,
+    /// The pointer that the bounds are of, if the host gives them.
+    pub pointer: Option<usize>,
+}
+
+pub fn emit(tests: &[Test], context: &mut Context) {
+    let mut any = None;
+    for test in tests {
+        let fails = test.may_fail(context);
+        any = Some(context.code.join("or", any, fails));
+    }
+    let Some(any) = any else { return };
+    let [records, flag, launch] =
+        [Word::Records, Word::Flag, Word::Launch].map(|word| context.word(word));
+    let code = &mut context.code;
+    let done = code.skip_unless(any);
+    let (thread, launch) = (thread_number(code), code.resize(32, 'u', &launch));
+    for test in tests {
+        test.record(&records, &thread, &launch, code);
+    }
+    // The records must have left the GPU before the flag does, and before an access that may fault.
+    code.push(None, "membar.sys", &[]);
+    code.push(
+        None,
+        "st.volatile.global.u32",
+        &[&Operand::Address(flag.into(), 0), &Number(1)],
+    );
+    code.statements.push(done);
+}
+
+fn thread_number(code: &mut Builder) -> Operand {
+    let mut fold = |index: &str, extent: &str| {
+        let mut read = |name: &str, axis| {
+            let value = code.resize(32, 'u', &Operand::name(&format!("%{name}.{axis}")));
+            code.resize(64, 'u', &value)
+        };
+        let ([x, y, z], [columns, rows]) = (
+            ['x', 'y', 'z'].map(|axis| read(index, axis)),
+            ['x', 'y'].map(|axis| read(extent, axis)),
+        );
+        let row = code.integer(64, "mad.lo", &[&z, &rows, &y]);
+        code.integer(64, "mad.lo", &[&row, &columns, &x])
+    };
+    let (block, thread) = (fold("ctaid", "nctaid"), fold("tid", "ntid"));
+    code.integer(64, "mad.lo", &[&block, &Number(1 << THREAD_BITS), &thread])
+}
+
+impl Test {
+    fn address(&self, code: &mut Builder) -> Operand {
+        let base = code.resize(self.bits, 'u', &self.base);
+        code.offset(self.bits, &base, self.offset)
+    }
+
+    /// An address below the object wraps round, so one comparison does for both ends.
+    fn may_fail(&self, context: &mut Context) -> Operand {
+        let (bits, width) = (self.bits, self.width);
+        let limit = match (self.pointer, &self.bounds.size) {
+            (Some(pointer), _) => context.word(Word::Limit { pointer, width }),
+            (None, &Number(size)) => Number(limit(size as u64, width) as i64),
+            (None, size) => {
+                let (code, rest) = (&mut context.code, width as i64 - 1);
+                let size = code.resize(bits, 'u', size);
+                let size = code.compute(bits, &format!("max.u{bits}"), &[&size, &Number(rest)]);
+                code.offset(bits, &size, -rest)
+            }
+        };
+        let code = &mut context.code;
+        let (address, start) = (
+            self.address(code),
+            code.resize(bits, 'u', &self.bounds.start),
+        );
+        let offset = code.integer(bits, "sub", &[&address, &start]);
+        let fails = code.compute(1, &format!("setp.ge.u{bits}"), &[&offset, &limit]);
+        self.if_made(fails, code)
+    }
+
+    fn if_made(&self, predicate: Operand, code: &mut Builder) -> Operand {
+        let has_length = self
+            .length
+            .as_ref()
+            .map(|length| code.compute(1, "setp.ne.u32", &[length, &Number(0)]));
+        self.guards
+            .iter()
+            .cloned()
+            .chain(has_length)
+            .fold(predicate, |all, guard| code.join("and", Some(all), guard))
+    }
+
+    /// This finds out anew whether the check fails, and in another way. Had it anything in common with
+    /// [`may_fail`](Self::may_fail), the assembler would keep that in a register.
+    fn record(&self, records: &Operand, thread: &Operand, launch: &Operand, code: &mut Builder) {
+        let (address, start) = (
+            self.address(code),
+            code.resize(self.bits, 'u', &self.bounds.start),
+        );
+        let [address, start] = [address, start].map(|value| code.resize(64, 's', &value));
+        let size = code.compute(64, "mov.b64", &[&self.bounds.size]);
+        let width = self
+            .length
+            .as_ref()
+            .map_or(Number(self.width as i64), |length| {
+                code.resize(64, 'u', length)
+            });
+        let (end, limit) = (
+            code.integer(64, "add", &[&address, &width]),
+            code.integer(64, "add", &[&start, &size]),
+        );
+        let is_outside = |low: &Operand, high: &Operand, code: &mut Builder| {
+            let is_below = code.compute(1, "setp.lt.s64", &[low, &start]);
+            code.compute(1, "setp.gt.or.s64", &[high, &limit, &is_below])
+        };
+        let leaves = is_outside(&address, &end, code);
+        let fails = code.compute(
+            1,
+            "setp.ne.and.s64",
+            &[&size, &Bounds::UNKNOWN.size, &leaves],
+        );
+        let fails = self.if_made(fails, code);
+        let next = code.skip_unless(fails);
+        let is_far = is_outside(&end, &address, code);
+
+        let [near, far] =
+            [0, 1].map(|which| Number(((2 * self.check + which) * size_of::<Record>()) as i64));
+        let place = code.integer(64, "selp", &[&far, &near, &is_far]);
+        let record = code.integer(64, "add", &[records, &place]);
+        let check = code.compute(32, "mov.b32", &[&Number(self.check as i64 + 1)]);
+        for (opcode, field, pair) in [
+            (
+                "st.volatile.global.v2.u64",
+                offset_of!(Record, address),
+                [address, thread.clone()],
+            ),
+            (
+                "st.volatile.global.v2.u64",
+                offset_of!(Record, start),
+                [start, size],
+            ),
+            (
+                "st.volatile.global.v2.u32",
+                offset_of!(Record, launch),
+                [launch.clone(), check],
+            ),
+        ] {
+            code.push(
+                None,
+                opcode,
+                &[
+                    &Operand::Address(record.clone().into(), field as i64),
+                    &Operand::Vector(pair.into()),
+                ],
+            );
+        }
+        code.statements.push(next);
+    }
+}

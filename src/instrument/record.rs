@@ -1,0 +1,81 @@
+//! What a checked kernel says of a bad access, and what that means.
+
+use crate::{Checked, Object, Site};
+
+/// The bits of [`Record::thread`] that tell the threads of a block apart.
+pub(crate) const THREAD_BITS: u32 = 10;
+
+/// Threads race to store these, sixteen bytes at a time, so only such a pair is surely one thread's.
+///
+/// A check has two. The first is for an access that touches its object, which is the most telling of a run of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C, align(16))]
+pub struct Record {
+    /// The lowest that the check covers.
+    pub address: u64,
+    /// The number of the block in its grid, and below it that of the thread in its block.
+    pub thread: u64,
+    /// Of the object.
+    pub start: u64,
+    pub size: u64,
+    pub launch: u32,
+    /// One more than its place in [`Checked::checks`], so that zeroed memory holds no record.
+    pub check: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Violation<'a> {
+    pub object: &'a Object,
+    pub site: &'a Site,
+    /// From the start of the object.
+    pub offset: i64,
+}
+
+impl Record {
+    /// The indices of the block and of the thread, in a launch of these dimensions.
+    pub fn position(&self, grid: [u32; 3], block: [u32; 3]) -> [[u32; 3]; 2] {
+        let unfold = |mut number: u64, extents: [u32; 3]| {
+            extents.map(|extent| {
+                let extent = u64::from(extent.max(1));
+                let index = number % extent;
+                number /= extent;
+                index as u32
+            })
+        };
+        [
+            unfold(self.thread >> THREAD_BITS, grid),
+            unfold(self.thread % (1 << THREAD_BITS), block),
+        ]
+    }
+}
+
+impl Checked {
+    /// How many records a launch needs room for.
+    pub fn records(&self) -> usize {
+        2 * self.checks.len()
+    }
+
+    /// Those accesses of a record's check that leave their object.
+    pub fn violations(&self, record: Record) -> impl Iterator<Item = Violation<'_>> {
+        let check = (record.check as usize)
+            .checked_sub(1)
+            .and_then(|index| self.checks.get(index));
+        check.into_iter().flat_map(move |check| {
+            check.sites.iter().filter_map(move |site| {
+                let offset = record
+                    .address
+                    .wrapping_add(site.offset)
+                    .wrapping_sub(record.start);
+                let (object, is_bad) = (
+                    &check.object,
+                    offset >= crate::limit(record.size, site.width),
+                );
+                is_bad.then_some(Violation {
+                    object,
+                    site,
+                    offset: offset as i64,
+                })
+            })
+        })
+    }
+}
