@@ -34,6 +34,7 @@ mod page;
 mod pytest;
 mod reading;
 mod report;
+mod rewriter;
 mod runners;
 mod sharing;
 mod signals;

@@ -1,5 +1,7 @@
 //! Passes a function the bounds of its arguments, and the words of the table that it needs.
 
+use std::collections::HashMap;
+
 use super::context::{Bounds, Extra};
 use super::shadows::Shadows;
 use super::syntax::{Instruction, Operand, Space, Statement, bits_of};
@@ -43,33 +45,39 @@ pub fn arguments(statements: &[Statement], at: usize) -> Vec<(Argument, Operand)
     words.flatten().collect()
 }
 
-/// What a call with these `arguments` passes for each parameter that its function has gained.
-pub fn extra_arguments(
-    extras: &[Extra],
-    arguments: &[(Argument, Operand)],
+/// Gives each call the arguments for the parameters that its function has `gained`.
+pub fn complete(
+    statements: &mut [Statement],
+    gained: &HashMap<&str, Vec<Extra>>,
     caller: &mut Shadows,
-) -> Vec<Operand> {
-    let value = |extra: &Extra| {
-        let mut bounds = |wanted: &Argument| {
-            let given = arguments.iter().find(|argument| argument.0 == *wanted);
-            given.map_or(Bounds::UNKNOWN, |argument| caller.bounds(&argument.1))
+) {
+    for at in 0..statements.len() {
+        let given = arguments(statements, at);
+        let Statement::Instruction(call) = &mut statements[at] else {
+            continue;
         };
-        match extra {
-            Extra::Start(argument) => bounds(argument).start,
-            Extra::Size(argument) => bounds(argument).size,
-            Extra::Word(word) => caller.context.word(word.clone()),
+        let Some((Operand::Name(callee), _)) = call.call() else {
+            continue;
+        };
+        let Some(extras) = gained.get(&**callee).filter(|extras| !extras.is_empty()) else {
+            continue;
+        };
+        let extras = extras.iter().map(|extra| value_of(extra, &given, caller));
+        match call.operands.last_mut() {
+            Some(Operand::List(list)) => list.extend(extras),
+            _ => call.operands.push(Operand::List(extras.collect())),
         }
-    };
-    extras.iter().map(value).collect()
+    }
 }
 
-pub fn append(call: &mut Instruction, extra: Vec<Operand>) {
-    let has_list = call
-        .call()
-        .is_some_and(|(callee, _)| call.operands.last() != Some(callee));
-    match call.operands.last_mut() {
-        Some(Operand::List(arguments)) if has_list => arguments.extend(extra),
-        _ if extra.is_empty() => {}
-        _ => call.operands.push(Operand::List(extra)),
+fn value_of(extra: &Extra, given: &[(Argument, Operand)], caller: &mut Shadows) -> Operand {
+    let mut bounds = |wanted: &Argument| {
+        let argument = given.iter().find(|argument| argument.0 == *wanted);
+        argument.map_or(Bounds::UNKNOWN, |argument| caller.bounds(&argument.1))
+    };
+    match extra {
+        Extra::Start(argument) => bounds(argument).start,
+        Extra::Size(argument) => bounds(argument).size,
+        Extra::Word(word) => caller.context.word(word.clone()),
     }
 }

@@ -52,11 +52,6 @@ pub struct Placer<'a> {
     pub files: &'a HashMap<i64, &'a str>,
     pub mentions: &'a HashMap<Rc<str>, usize>,
     pub is_constant: &'a dyn Fn(&str) -> bool,
-    pub is_tritons: bool,
-}
-
-pub fn is_tritons(mentions: &HashMap<Rc<str>, usize>) -> bool {
-    mentions.contains_key(TRITON_SHARED)
 }
 
 fn is_brace(statement: &Statement) -> bool {
@@ -332,7 +327,7 @@ impl Placer<'_> {
             .filter_map(|(at, statement)| Some((at, statement.instruction()?)))
         {
             for access in accesses(instruction) {
-                if self.is_tritons
+                if self.mentions.contains_key(TRITON_SHARED)
                     && access
                         .as_ref()
                         .map_or(instruction.space(), |access| access.space)

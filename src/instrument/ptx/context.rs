@@ -150,9 +150,6 @@ impl Context {
                 8 * checked.table.len().max(1)
             ));
         }
-        (
-            parameters,
-            [start, self.code.statements, self.prologue].concat(),
-        )
+        (parameters, [start, self.code.statements].concat())
     }
 }

@@ -8,6 +8,9 @@ use super::module::{Function, Module, Variable};
 use super::syntax::{Instruction, Operand, Space};
 use crate::{Error, Word};
 
+/// A longer chain of calls is taken for recursion, so that following it cannot overflow the host's stack.
+const DEEPEST_CALL: usize = 100;
+
 /// What the driver gives every module.
 const BUILT_IN: [&str; 4] = ["vprintf", "__assertfail", "malloc", "free"];
 
@@ -22,8 +25,9 @@ const LITERALS: [&str; 7] = [
     "printfFormat",
 ];
 
+#[derive(Default)]
 pub struct Needs<'m, 'a> {
-    /// The kernel comes first.
+    /// Each comes after those that it calls, so the kernel is the last.
     pub functions: Vec<(&'m Function<'a>, Body<'a>)>,
     pub built_in: BTreeMap<&'a str, &'m Function<'a>>,
     /// In the order of their declarations, which decides how shared memory is laid out.
@@ -38,38 +42,52 @@ fn unsupported<T>(what: impl Into<String>) -> Result<T, Error> {
 
 impl<'m, 'a> Needs<'m, 'a> {
     pub fn of(module: &'m Module<'a>, kernel: &'m Function<'a>) -> Result<Self, Error> {
-        let mut needs = Self {
-            functions: Vec::new(),
-            built_in: BTreeMap::new(),
-            own_variables: BTreeMap::new(),
-            imports: BTreeSet::new(),
-        };
-        let (mut waiting, mut seen) = (vec![kernel], BTreeSet::from([kernel.name]));
-        while let Some(function) = waiting.pop() {
-            let Some(lexer) = function.body.clone() else {
-                if !BUILT_IN.contains(&function.name) {
-                    return unsupported(format!(
-                        "calls {}, which is in another module",
-                        function.name
-                    ));
-                }
-                needs.built_in.insert(function.name, function);
-                continue;
-            };
-            let body = Body::read(lexer)?;
-            for instruction in body.instructions() {
-                waiting
-                    .extend(callee(module, instruction)?.filter(|callee| seen.insert(callee.name)));
-            }
-            body.outer_names()
-                .filter_map(|name| module.variables.get(name))
-                .for_each(|variable| needs.add(variable));
-            needs.functions.push((function, body));
-        }
+        let mut needs = Self::default();
+        needs.add_function(module, kernel, &mut Vec::new())?;
         Ok(needs)
     }
 
-    fn add(&mut self, variable: &'m Variable<'a>) {
+    fn add_function(
+        &mut self,
+        module: &'m Module<'a>,
+        function: &'m Function<'a>,
+        callers: &mut Vec<&'a str>,
+    ) -> Result<(), Error> {
+        // The driver cannot size the stack for recursion, and a checked function's larger frames could overflow it.
+        if callers.contains(&function.name) || callers.len() > DEEPEST_CALL {
+            return unsupported("is recursive");
+        }
+        let Some(lexer) = function.body.clone() else {
+            if !BUILT_IN.contains(&function.name) {
+                return unsupported(format!(
+                    "calls {}, which is in another module",
+                    function.name
+                ));
+            }
+            self.built_in.insert(function.name, function);
+            return Ok(());
+        };
+        let body = Body::read(lexer)?;
+        callers.push(function.name);
+        for instruction in body.instructions() {
+            if let Some(callee) = callee(module, instruction)?
+                && self
+                    .functions
+                    .iter()
+                    .all(|known| known.0.name != callee.name)
+            {
+                self.add_function(module, callee, callers)?;
+            }
+        }
+        callers.pop();
+        body.outer_names()
+            .filter_map(|name| module.variables.get(name))
+            .for_each(|variable| self.add_variable(variable));
+        self.functions.push((function, body));
+        Ok(())
+    }
+
+    fn add_variable(&mut self, variable: &'m Variable<'a>) {
         let is_literal = variable.is_initialized
             && LITERALS
                 .iter()

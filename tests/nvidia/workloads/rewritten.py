@@ -1,5 +1,8 @@
-"""Runs the kernels of fixtures/kernels as the rewriter has checked them: `kinds` or `speed`."""
+"""Runs the kernels of fixtures/kernels as the rewriter has checked them: `kinds`, `loops` or `speed`."""
 
+import itertools
+import operator
+import random
 import struct
 import subprocess
 import sys
@@ -19,6 +22,17 @@ WRITES = {
     "swapped_pointers": "Write",
     "atomic": "Atomic",
 }
+LOOP = """.version 8.0
+.target sm_75
+.address_size 64
+.entry loop(.param .u64 array, .param .s32 start, .param .s32 bound) {{
+    .reg .pred %p; .reg .b32 %i, %bound, %value; .reg .b64 %array, %at;
+    ld.param.u64 %array, [array]; ld.param.s32 %i, [start]; ld.param.s32 %bound, [bound];
+again:
+    mad.wide.s32 %at, %i, 4, %array; ld.global.u32 %value, [%at];
+    add.s32 %i, %i, {step}; setp.{test}; @{bang}%p bra again;
+    ret;
+}}"""
 Launch = tuple[Path, Kernel, Sequence[Argument]]
 
 
@@ -59,6 +73,47 @@ def kinds(folder: Path) -> bool:
     return is_right
 
 
+def loops(folder: Path) -> bool:
+    """A check that has left its loop must fail just if an access in the loop is bad."""
+    (_, array, _), file, wrong, runs = (
+        [torch.zeros(16) for _ in range(3)],
+        folder / "loop.ptx",
+        [],
+        0,
+    )
+    random.seed(1)
+    comparisons = ["ne", "lt", "le", "gt", "ge"]
+    for comparison, step, sign, is_mirrored, bang in itertools.product(
+        comparisons, [1, 3, -2], "su", [0, 1], ["", "!"]
+    ):
+        operands = "%bound, %i" if is_mirrored else "%i, %bound"
+        file.write_text(
+            LOOP.format(step=step, test=f"{comparison}.{sign}32 %p, {operands}", bang=bang)
+        )
+        twin = Twin(file, Kernel(file.read_bytes(), "loop", Shape((1,), (1,))), None)
+        for start, bound in ((random.randint(-2, 17), random.randint(-6, 21)) for _ in range(60)):
+            indices = [start]
+            while len(indices) < 30:
+                pair = [
+                    value % 2**32 if sign == "u" else value for value in (indices[-1] + step, bound)
+                ]
+                if getattr(operator, comparison)(*pair[:: -1 if is_mirrored else 1]) == bool(bang):
+                    break
+                indices.append(indices[-1] + step)
+            else:
+                continue
+            twin.checked_launcher([array, start, bound], [array])()
+            found, bad = (
+                {each.offset for each in twin.violations()},
+                {4 * i for i in indices if not 0 <= i < 16},
+            )
+            runs += 1
+            if bool(found) != bool(bad) or found - bad:
+                wrong.append((comparison, step, sign, is_mirrored, bang, start, bound, found))
+    print(runs, "loops, and wrong:", wrong[:5])
+    return not wrong
+
+
 def from_nvcc(folder: Path) -> Iterator[Launch]:
     file, n, side = nvcc("common.cu", folder), 1 << 25, 2048
     x, y, z = (torch.randn(n) for _ in range(3))
@@ -85,19 +140,19 @@ def from_nvcc(folder: Path) -> Iterator[Launch]:
 
 def from_triton(folder: Path) -> Iterator[Launch]:
     sys.path.append(str(KERNELS))
-    import with_triton
+    import tiles
 
     n, scratch = 1 << 25, bytes(8)
     x, y, z = (torch.randn(n) for _ in range(3))
     a, b, c, d = (torch.randn(4096 * 4096, dtype=torch.half) for _ in range(4))
     for function, grid, arguments in [
-        (with_triton.add, (n // 1024,), [x, z, y, n]),
-        (with_triton.softmax, (8192,), [x, y, 4096]),
-        (with_triton.gather, (1 << 16,), [x, torch.randperm(1 << 16, dtype=torch.int32), y]),
-        (with_triton.product, (32, 32), [a, b, c, 4096]),
-        (with_triton.attention, (64, 16), [a, b, d, c, 4096]),
+        (tiles.add, (n // 1024,), [x, z, y, n]),
+        (tiles.softmax, (8192,), [x, y, 4096]),
+        (tiles.gather, (1 << 16,), [x, torch.randperm(1 << 16, dtype=torch.int32), y]),
+        (tiles.product, (32, 32), [a, b, c, 4096]),
+        (tiles.attention, (64, 16), [a, b, d, c, 4096]),
     ]:
-        compiled, file = with_triton.compiled(function), folder / f"{function.__name__}.ptx"
+        compiled, file = tiles.compiled(function), folder / f"{function.__name__}.ptx"
         file.write_text(compiled.asm["ptx"])
         shape = Shape(grid, (32 * compiled.metadata.num_warps,), compiled.metadata.shared)
         yield (
@@ -155,4 +210,4 @@ if __name__ == "__main__":
     torch.set_default_device("cuda")
     torch.zeros(1)
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not {"kinds": kinds, "speed": speed}[sys.argv[1]](Path(scratch)))
+        sys.exit(not {"kinds": kinds, "loops": loops, "speed": speed}[sys.argv[1]](Path(scratch)))

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import os
 import struct
 import subprocess
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-REWRITER = os.environ.get("INSTRUMENT", "target/release/examples/instrument")
+REWRITER = Path(__file__).resolve().parents[3] / "target/release/examples/instrument"
 RECORD = struct.Struct("<QQQQII8x")
 UNBOUNDED = 2**64 - 1
 MAX_DYNAMIC_SHARED_SIZE = 8
