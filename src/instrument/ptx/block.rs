@@ -1,12 +1,18 @@
 //! A run of statements with one way in and one out, and how to compute a value of it ahead of time.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::builder::Builder;
-use super::syntax::{Instruction, Operand, Register, Space, Statement};
+use super::syntax::{Instruction, Operand, Register, Space, Statement, bits_of};
 
 /// The longest chain of instructions that is repeated for one value.
 pub const DEEPEST: usize = 48;
+
+#[rustfmt::skip]
+const CHEAP: [&str; 18] = [
+    "mov", "cvt", "cvta", "add", "sub", "neg", "mul", "mad", "shl", "shr", "and", "or", "xor", "not", "min", "max", "setp", "selp",
+];
 
 pub struct Block<'a> {
     pub statements: &'a [Statement],
@@ -22,6 +28,22 @@ pub struct Value {
     pub operand: Operand,
     /// The statement of the block that wrote it, if one did.
     pub definition: Option<usize>,
+}
+
+impl Value {
+    /// For an address: its base and its offset.
+    fn base(&self) -> Option<(Self, i64)> {
+        let Operand::Address(base, offset) = &self.operand else {
+            return None;
+        };
+        Some((
+            Self {
+                operand: (**base).clone(),
+                ..*self
+            },
+            *offset,
+        ))
+    }
 }
 
 impl<'a> Block<'a> {
@@ -49,7 +71,12 @@ impl<'a> Block<'a> {
     }
 
     pub fn value(&self, operand: &Operand, at: usize) -> Value {
-        let all = operand
+        let read = if let Operand::Address(base, _) = operand {
+            base
+        } else {
+            operand
+        };
+        let all = read
             .register()
             .and_then(|register| self.definitions.get(register));
         let definition = all.and_then(|all| {
@@ -63,12 +90,39 @@ impl<'a> Block<'a> {
         }
     }
 
+    /// The loads of one integer in this range that would read the same at its start.
+    pub fn movable_loads(&self, range: Range<usize>) -> impl Iterator<Item = usize> {
+        let is_plain_load = |load: &Instruction| {
+            load.mnemonic() == "ld"
+                && load.qualifiers().all(|part| {
+                    ["global", "nc", "v2", "v4"].contains(&part) || bits_of(part).is_some()
+                })
+        };
+        let may_pass = move |other: &Instruction| {
+            is_plain_load(other) || other.mnemonic() == "fma" || CHEAP.contains(&other.mnemonic())
+        };
+        let is_index = move |load: &Instruction| {
+            is_plain_load(load)
+                && load.guard.is_none()
+                && load.is_integral()
+                && matches!(
+                    load.operands[..],
+                    [
+                        Operand::Register(Register { bits: 16.., .. }),
+                        Operand::Address(..)
+                    ]
+                )
+        };
+        let instructions =
+            range.map_while(|at| Some((at, self.statements.get(at)?.instruction()?)));
+        instructions
+            .take_while(move |(_, next)| may_pass(next))
+            .filter(move |(_, next)| is_index(next))
+            .map(|(at, _)| at)
+    }
+
     /// The instruction at `at`, if it costs little and its one result depends on its operands alone.
     pub fn repeatable(&self, at: usize) -> Option<&'a Instruction> {
-        #[rustfmt::skip]
-        const CHEAP: [&str; 18] = [
-            "mov", "cvt", "cvta", "add", "sub", "neg", "mul", "mad", "shl", "shr", "and", "or", "xor", "not", "min", "max", "setp", "selp",
-        ];
         let instruction = self.statements[at].instruction().filter(|instruction| {
             instruction.guard.is_none()
                 && (instruction.is_integral() || instruction.mnemonic() == "mov")
@@ -101,6 +155,8 @@ pub struct Lookahead<'a> {
     start: usize,
     /// What stands in for some of the registers that the block starts with.
     pub inputs: HashMap<Register, Operand>,
+    /// The loads that it may repeat too. The originals must then use [what it has loaded](Self::loaded).
+    pub early_loads: Vec<usize>,
     reachable: HashMap<usize, bool>,
     computed: HashMap<usize, Operand>,
 }
@@ -111,9 +167,23 @@ impl<'a> Lookahead<'a> {
             block,
             start,
             inputs: HashMap::new(),
+            early_loads: Vec::new(),
             reachable: HashMap::new(),
             computed: HashMap::new(),
         }
+    }
+
+    fn repeatable(&self, at: usize) -> Option<&'a Instruction> {
+        let load = self.block.statements[at]
+            .instruction()
+            .filter(|_| self.early_loads.contains(&at));
+        load.or_else(|| self.block.repeatable(at))
+    }
+
+    pub fn loaded(&self) -> impl Iterator<Item = (usize, Operand)> {
+        self.early_loads
+            .iter()
+            .filter_map(|&at| Some((at, self.computed.get(&at)?.clone())))
     }
 
     pub fn can_compute(&mut self, value: &Value) -> bool {
@@ -121,6 +191,9 @@ impl<'a> Lookahead<'a> {
     }
 
     fn can_reach(&mut self, value: &Value, depth: usize) -> bool {
+        if let Some((base, _)) = value.base() {
+            return self.can_reach(&base, depth);
+        }
         let Some(at) = value.definition.filter(|&at| at >= self.start) else {
             let is_visible = value
                 .operand
@@ -133,7 +206,7 @@ impl<'a> Lookahead<'a> {
         }
         let block = self.block;
         let is_reachable = depth > 0
-            && block.repeatable(at).is_some_and(|instruction| {
+            && self.repeatable(at).is_some_and(|instruction| {
                 instruction.operands[1..]
                     .iter()
                     .all(|source| self.can_reach(&block.value(source, at), depth - 1))
@@ -171,13 +244,16 @@ impl<'a> Lookahead<'a> {
 
     /// The value must be one that it [can compute](Self::can_compute), or that the statement at its start reads.
     pub fn compute(&mut self, value: &Value, code: &mut Builder) -> Operand {
+        if let Some((base, offset)) = value.base() {
+            return Operand::Address(self.compute(&base, code).into(), offset);
+        }
         let Some(register) = value.operand.register() else {
             return value.operand.clone();
         };
         let repeated = value
             .definition
             .filter(|&at| at >= self.start)
-            .and_then(|at| Some((at, self.block.repeatable(at)?)));
+            .and_then(|at| Some((at, self.repeatable(at)?)));
         let result = match repeated {
             None => self
                 .inputs

@@ -3,33 +3,20 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::access::{Access, accesses};
 use super::block::{Block, DEEPEST, Lookahead, Value};
 use super::context::Bounds;
 use super::emit::{Test, emit};
 use super::loops::{Change, Loop};
-use super::provenance::Base;
 use super::shadows::Shadows;
-use super::syntax::{Instruction, Operand, Space, Statement};
-use crate::{Check, Object, Site, SourceLine, intern};
+use super::sites::Due;
+use super::syntax::{Instruction, Operand, Statement};
+use crate::{Check, Object, Site};
 
 /// The most checks before one branch. Each keeps an address in registers from there to its access.
 const MOST_TOGETHER: usize = 8;
 /// How many statements ahead a check is made, and how far ahead accesses may join one that is made anyway.
 const AHEAD: usize = 160;
 const FAR_AHEAD: usize = 2048;
-
-/// Triton's name for all its shared memory. Its compiler alone makes the addresses in there.
-const TRITON_SHARED: &str = "global_smem";
-
-/// An access that needs a check.
-struct Due {
-    at: usize,
-    access: Access,
-    object: Object,
-    bounds: Bounds,
-    site: Site,
-}
 
 /// What accesses must have in common to share a check.
 #[derive(PartialEq)]
@@ -137,7 +124,7 @@ impl Placer<'_> {
         for run in statements.chunk_by(is_one_block) {
             start += run.len();
             let block = Block::new(run, self.is_constant);
-            let mut due = self.due(run);
+            let (mut due, mut loaded) = (self.due(run), HashMap::new());
             if let Some(predicate) = self
                 .loops_while(run, statements.get(start))
                 .filter(|_| depth == 0 && !due.is_empty())
@@ -150,11 +137,30 @@ impl Placer<'_> {
                     let brace = (depth > 0)
                         .then(|| run[at..].iter().position(is_brace))
                         .flatten();
-                    self.check_ahead(&block, at, at + brace.unwrap_or(FAR_AHEAD), &mut due);
+                    self.check_ahead(
+                        &block,
+                        at,
+                        at + brace.unwrap_or(FAR_AHEAD),
+                        &mut due,
+                        &mut loaded,
+                    );
                 }
                 depth += i32::from(matches!(statement, Statement::Open))
                     - i32::from(matches!(statement, Statement::Close));
-                self.shadows.context.code.statements.push(statement.clone());
+                let code = &mut self.shadows.context.code;
+                match (
+                    loaded.get(&at),
+                    statement
+                        .instruction()
+                        .and_then(|load| load.results().next()),
+                ) {
+                    (Some(early), Some(result)) => code.push(
+                        None,
+                        &format!("mov.b{}", result.bits),
+                        &[&Operand::Register(result.clone()), early],
+                    ),
+                    _ => code.statements.push(statement.clone()),
+                }
             }
         }
         std::mem::take(&mut self.shadows.context.code.statements)
@@ -179,8 +185,24 @@ impl Placer<'_> {
         }
     }
 
-    fn check_ahead(&mut self, block: &Block, start: usize, reach: usize, due: &mut Vec<Due>) {
+    /// Loads of indices that need no further check are made early, so that what they index can be checked here too.
+    /// Otherwise each gather of an unrolled loop would wait for the one before it. `loaded` gets their results.
+    fn check_ahead(
+        &mut self,
+        block: &Block,
+        start: usize,
+        reach: usize,
+        due: &mut Vec<Due>,
+        loaded: &mut HashMap<usize, Operand>,
+    ) {
         let mut ahead = Lookahead::new(block, start);
+        let is_checked = |at: &usize| {
+            !loaded.contains_key(at) && due.binary_search_by_key(at, |due| due.at).is_err()
+        };
+        ahead.early_loads = block
+            .movable_loads(start..reach.min(start + AHEAD))
+            .filter(is_checked)
+            .collect();
         let groups = group(due, block, &mut ahead, reach, |key, due, count, ahead| {
             due.at == start
                 || count < MOST_TOGETHER
@@ -196,6 +218,7 @@ impl Placer<'_> {
             .map(|(check, group)| self.test(check, group, &mut ahead))
             .collect();
         emit(&tests, self.shadows.context);
+        loaded.extend(ahead.loaded());
     }
 
     fn check_before_loop(&mut self, block: &Block, predicate: &Operand, due: &mut Vec<Due>) {
@@ -315,127 +338,6 @@ impl Placer<'_> {
             } else {
                 None
             },
-        }
-    }
-
-    /// Counts the accesses of a block, and returns those that have to be checked as it runs.
-    fn due(&mut self, run: &[Statement]) -> Vec<Due> {
-        let mut due = Vec::new();
-        for (at, instruction) in run
-            .iter()
-            .enumerate()
-            .filter_map(|(at, statement)| Some((at, statement.instruction()?)))
-        {
-            for access in accesses(instruction) {
-                if self.mentions.contains_key(TRITON_SHARED)
-                    && access
-                        .as_ref()
-                        .map_or(instruction.space(), |access| access.space)
-                        == Space::Shared
-                {
-                    continue;
-                }
-                let Some((object, access)) =
-                    access.and_then(|access| Some((self.object(&access)?, access)))
-                else {
-                    self.shadows.checked.coverage.unchecked += 1;
-                    continue;
-                };
-                self.shadows.checked.coverage.checked += 1;
-                if !self.surely_fits(&access) {
-                    let (bounds, site) = (
-                        self.shadows.bounds(&access.base),
-                        self.site(instruction, &access),
-                    );
-                    due.push(Due {
-                        at,
-                        access,
-                        object,
-                        bounds,
-                        site,
-                    });
-                }
-            }
-        }
-        due
-    }
-
-    /// `None` if the address is not known to be one of the space that the access is in.
-    fn object(&mut self, access: &Access) -> Option<Object> {
-        let is_wide = access
-            .base
-            .register()
-            .is_none_or(|register| register.bits == 64);
-        if !is_wide && !access.space.is_window() {
-            return None;
-        }
-        match self.shadows.provenance.base(&access.base) {
-            Base::Varying => Some(Object::Varying),
-            Base::Arguments(pointer) if matches!(access.space, Space::Generic | Space::Global) => {
-                Some(Object::Buffer(intern(
-                    &mut self.shadows.checked.pointers,
-                    pointer,
-                )))
-            }
-            Base::Array {
-                array, is_generic, ..
-            } => {
-                let is_its_space = match array.space.is_window() {
-                    true => {
-                        access.space
-                            == if is_generic {
-                                Space::Generic
-                            } else {
-                                array.space
-                            }
-                    }
-                    false => !access.space.is_window(),
-                };
-                is_its_space.then(|| match (array.space, array.size) {
-                    (Space::Shared, None) => Object::DynamicShared,
-                    (Space::Shared, Some(_)) => Object::Shared(array.symbol.to_string()),
-                    (Space::Local, _) => Object::Local,
-                    _ => Object::Variable(array.symbol.to_string()),
-                })
-            }
-            _ => None,
-        }
-    }
-
-    fn surely_fits(&self, access: &Access) -> bool {
-        let Base::Array {
-            array,
-            offset: Some(offset),
-            ..
-        } = self.shadows.provenance.base(&access.base)
-        else {
-            return false;
-        };
-        array.size.is_some_and(|size| {
-            (offset.wrapping_add(access.offset) as u64) < crate::limit(size, access.width)
-        })
-    }
-
-    fn site(&self, instruction: &Instruction, access: &Access) -> Site {
-        let locations = std::iter::successors(instruction.location.as_deref(), |location| {
-            location.inlined_at.as_deref()
-        });
-        let source = locations
-            .filter(|location| location.line > 0)
-            .filter_map(|location| {
-                Some(SourceLine {
-                    file: self.files.get(&location.file)?.to_string(),
-                    line: location.line,
-                })
-            });
-        Site {
-            offset: 0,
-            width: access.width,
-            kind: access.kind,
-            doubts: self.shadows.provenance.value(&access.base).doubts,
-            function: self.function.into(),
-            code_line: instruction.line,
-            source: source.collect(),
         }
     }
 }

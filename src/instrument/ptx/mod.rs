@@ -19,6 +19,7 @@ mod loops;
 mod module;
 mod provenance;
 mod shadows;
+mod sites;
 mod syntax;
 
 use std::collections::{BTreeSet, HashMap};
@@ -47,8 +48,8 @@ struct Rewriter<'m, 'a> {
 }
 
 impl Module<'_> {
-    /// `registers` limits those of each thread, unless the kernel has a limit of its own. Without one the assembler
-    /// is lavish with them in the code that stores records, and fewer threads can run at once.
+    /// `registers` limits those of each thread, unless the kernel has a limit of its own. The checks take more
+    /// of them, which a large block or a cooperative grid may not have. A tight limit is slower than none.
     pub fn instrument(&self, kernel: &str, registers: Option<u32>) -> Result<Checked, Error> {
         let kernel = self
             .functions

@@ -178,6 +178,24 @@ fn a_check_leaves_its_loop_only_if_both_ends_are_sure_to_be_reached() {
 }
 
 #[test]
+fn an_index_is_loaded_early_unless_it_could_change_or_be_out_of_bounds() {
+    let branches = |between: &str, second: &str| {
+        let gather = |from| {
+            format!(
+                "ld.global.u32 %r, [{from}]; mad.wide.s32 %x, %r, 4, %b; ld.global.u32 %i, [%x];"
+            )
+        };
+        let code = kernel(&format!("{} {between} {}", gather("%a"), gather(second))).code;
+        assert_eq!(code.matches("ld.global").count(), 4);
+        code.matches("membar").count()
+    };
+    assert_eq!(branches("", "%a+4"), 2);
+    assert_eq!(branches("st.global.u32 [%c], 0;", "%a+4"), 3);
+    assert_eq!(branches("bar.sync 0;", "%a+4"), 3);
+    assert_eq!(branches("", "%x+4"), 3);
+}
+
+#[test]
 fn a_copy_that_reads_nothing_is_checked_only_where_it_writes() {
     let checks = |rest: &str| {
         kernel(&format!(

@@ -1,0 +1,143 @@
+//! Which accesses can be checked, against what, and what a report says of each.
+
+use super::access::{Access, accesses};
+use super::checks::Placer;
+use super::context::Bounds;
+use super::provenance::Base;
+use super::syntax::{Instruction, Space, Statement};
+use crate::{Object, Site, SourceLine, intern};
+
+/// Triton's name for all its shared memory. Its compiler alone makes the addresses in there.
+const TRITON_SHARED: &str = "global_smem";
+
+/// An access that needs a check.
+pub struct Due {
+    pub at: usize,
+    pub access: Access,
+    pub object: Object,
+    pub bounds: Bounds,
+    pub site: Site,
+}
+
+impl Placer<'_> {
+    /// Counts the accesses of a block, and returns those that have to be checked as it runs.
+    pub(super) fn due(&mut self, run: &[Statement]) -> Vec<Due> {
+        let mut due = Vec::new();
+        for (at, instruction) in run
+            .iter()
+            .enumerate()
+            .filter_map(|(at, statement)| Some((at, statement.instruction()?)))
+        {
+            for access in accesses(instruction) {
+                if self.mentions.contains_key(TRITON_SHARED)
+                    && access
+                        .as_ref()
+                        .map_or(instruction.space(), |access| access.space)
+                        == Space::Shared
+                {
+                    continue;
+                }
+                let Some((object, access)) =
+                    access.and_then(|access| Some((self.object(&access)?, access)))
+                else {
+                    self.shadows.checked.coverage.unchecked += 1;
+                    continue;
+                };
+                self.shadows.checked.coverage.checked += 1;
+                if !self.surely_fits(&access) {
+                    let (bounds, site) = (
+                        self.shadows.bounds(&access.base),
+                        self.site(instruction, &access),
+                    );
+                    due.push(Due {
+                        at,
+                        access,
+                        object,
+                        bounds,
+                        site,
+                    });
+                }
+            }
+        }
+        due
+    }
+
+    /// `None` if the address is not known to be one of the space that the access is in.
+    fn object(&mut self, access: &Access) -> Option<Object> {
+        let is_wide = access
+            .base
+            .register()
+            .is_none_or(|register| register.bits == 64);
+        if !is_wide && !access.space.is_window() {
+            return None;
+        }
+        match self.shadows.provenance.base(&access.base) {
+            Base::Varying => Some(Object::Varying),
+            Base::Arguments(pointer) if matches!(access.space, Space::Generic | Space::Global) => {
+                Some(Object::Buffer(intern(
+                    &mut self.shadows.checked.pointers,
+                    pointer,
+                )))
+            }
+            Base::Array {
+                array, is_generic, ..
+            } => {
+                let is_its_space = match array.space.is_window() {
+                    true => {
+                        access.space
+                            == if is_generic {
+                                Space::Generic
+                            } else {
+                                array.space
+                            }
+                    }
+                    false => !access.space.is_window(),
+                };
+                is_its_space.then(|| match (array.space, array.size) {
+                    (Space::Shared, None) => Object::DynamicShared,
+                    (Space::Shared, Some(_)) => Object::Shared(array.symbol.to_string()),
+                    (Space::Local, _) => Object::Local,
+                    _ => Object::Variable(array.symbol.to_string()),
+                })
+            }
+            _ => None,
+        }
+    }
+
+    fn surely_fits(&self, access: &Access) -> bool {
+        let Base::Array {
+            array,
+            offset: Some(offset),
+            ..
+        } = self.shadows.provenance.base(&access.base)
+        else {
+            return false;
+        };
+        array.size.is_some_and(|size| {
+            (offset.wrapping_add(access.offset) as u64) < crate::limit(size, access.width)
+        })
+    }
+
+    fn site(&self, instruction: &Instruction, access: &Access) -> Site {
+        let locations = std::iter::successors(instruction.location.as_deref(), |location| {
+            location.inlined_at.as_deref()
+        });
+        let source = locations
+            .filter(|location| location.line > 0)
+            .filter_map(|location| {
+                Some(SourceLine {
+                    file: self.files.get(&location.file)?.to_string(),
+                    line: location.line,
+                })
+            });
+        Site {
+            offset: 0,
+            width: access.width,
+            kind: access.kind,
+            doubts: self.shadows.provenance.value(&access.base).doubts,
+            function: self.function.into(),
+            code_line: instruction.line,
+            source: source.collect(),
+        }
+    }
+}
