@@ -1,5 +1,7 @@
 //! Writing canaries and reading them back, a batch at a time.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use devsan_shadow::{
     BufferRef, Claim, Corruption, Damage, Job, LaunchBarrier, Memory, Outcome, Pattern, ScopeId,
     Site, Span, StrayWrite, Zone,
@@ -211,12 +213,18 @@ impl Checker {
         self.catch_up(&buffers) + self.verify(&buffers, Reason::asked_by(call))
     }
 
+    /// Grows while canaries are being read, which tells a slow device from a thread that is stuck.
+    pub fn batches_verified(&self) -> u64 {
+        self.batches_verified.load(Relaxed)
+    }
+
     /// Reads the canaries of these buffers. Returns the number of findings.
     pub(super) fn verify(&self, buffers: &[BufferRef], reason: Reason) -> usize {
         let mut damaged = Vec::new();
         for batch in buffers.chunks(BATCH) {
             let corruptions = Claims::take(self, batch, reason.job()).read();
             damaged.extend(corruptions.iter().map(|corruption| corruption.buffer));
+            self.batches_verified.fetch_add(1, Relaxed);
         }
         if damaged.is_empty() {
             0

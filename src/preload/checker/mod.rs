@@ -165,6 +165,7 @@ pub struct Checker {
     index: Arc<Index>,
     /// A copy of the map's time, which needs no lock.
     now: AtomicU64,
+    batches_verified: AtomicU64,
     /// A bit for each runtime that the program may be calling unseen.
     distrusted: AtomicU32,
     /// An address below this may be an offset from a null pointer.
@@ -224,6 +225,7 @@ impl Checker {
             sink,
             index: shadow.index(),
             now: AtomicU64::new(0),
+            batches_verified: AtomicU64::new(0),
             distrusted: AtomicU32::new(0),
             null_range: AtomicU64::new(PAGE),
             shutdown: shutdown::Shutdown::default(),

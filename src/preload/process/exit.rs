@@ -132,6 +132,7 @@ pub fn wait_while_closing() {
 /// Has the checker's last device work done before an `_exit` or an `exec`.
 fn before_abrupt_end() {
     /// The caller may hold a lock of the driver's, as in a callback, so another thread does the work.
+    /// It is given up once it has got no further for this long.
     const TIMEOUT: Duration = Duration::from_secs(10);
     let may_work =
         |_: &_| is_own_process() && reentry::can_call_drivers() && !FINISHED.load(Relaxed);
@@ -144,7 +145,14 @@ fn before_abrupt_end() {
             let worker = sys::spawn("devsan-exit", || {
                 _ = contained(|| checker.before_abrupt_end())
             });
-            if !worker.is_ok_and(|worker| Backoff::until(TIMEOUT, || worker.is_finished())) {
+            let finishes = |worker: std::thread::JoinHandle<()>| loop {
+                let before = checker.batches_verified();
+                let is_finished = Backoff::until(TIMEOUT, || worker.is_finished());
+                if is_finished || checker.batches_verified() == before {
+                    break is_finished;
+                }
+            };
+            if !worker.is_ok_and(finishes) {
                 sink::warn(
                     "the redzones of live buffers could not be read before the process ended",
                 );
