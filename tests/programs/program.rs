@@ -164,7 +164,9 @@ impl Program {
 
     pub fn runs_on(&self, stack: &Stack) -> bool {
         let named = |name: &String| *name == stack.name || *name == stack.api;
+        let sets_up_simulator = self.env.iter().any(|(name, _)| name.starts_with("SIM_"));
         self.api.as_ref().is_none_or(named)
+            && !(sets_up_simulator && stack.is_hardware())
             && (self.stacks.is_empty() || self.stacks.iter().any(named))
             && self.needs.iter().all(|feature| stack.has(feature))
     }
