@@ -20,6 +20,11 @@ extern "C" fn __gmon_start__() {
 /// is unmapped meanwhile.
 pub(super) fn look_at_new_modules() {
     static SEEN: AtomicU64 = AtomicU64::new(0);
+    // A library that needs no C library, such as ICU's data, starts before there is an environment. Options that
+    // were read then would all be defaults.
+    if SEEN.load(Relaxed) == 0 && !crate::sys::has_environment() {
+        return;
+    }
     let loaded = ever_loaded();
     let new = loaded.saturating_sub(SEEN.swap(loaded, Relaxed));
     if new > 0 {

@@ -60,12 +60,18 @@ macro_rules! weak {
 
 pub(crate) use weak;
 
+unsafe extern "C" {
+    safe static environ: AtomicPtr<*mut c_char>;
+}
+
+/// `false` until the C library has started, and after `clearenv`.
+pub fn has_environment() -> bool {
+    !environ.load(Acquire).is_null()
+}
+
 /// Sets a variable of the environment. Unlike `setenv`, this frees nothing that another thread may
 /// be reading: the library may have been loaded with a plugin, when there are threads already.
 pub fn set_variable(name: &str, value: impl AsRef<OsStr>) {
-    unsafe extern "C" {
-        safe static environ: AtomicPtr<*mut c_char>;
-    }
     let prefix = format!("{name}=");
     let Ok(new) = CString::new([prefix.as_bytes(), value.as_ref().as_encoded_bytes()].concat())
     else {
