@@ -169,6 +169,8 @@ impl Case {
         }
         if *mode == Mode::Warm {
             command.env("GPU_WARM_UP", WARM_UP.to_string());
+            // On HSA each launch allocates its arguments too.
+            let allocations = WARM_UP * if self.stack.api == "hsa" { 2 } else { 1 };
             for nth in program
                 .options
                 .iter()
@@ -176,7 +178,7 @@ impl Case {
             {
                 command.checked(&format!(
                     "fail_alloc={}",
-                    WARM_UP + nth.parse::<u64>().unwrap()
+                    allocations + nth.parse::<u64>().unwrap()
                 ));
             }
         }
