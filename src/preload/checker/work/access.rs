@@ -146,6 +146,9 @@ impl Checker {
         pageable: Pageable,
     ) -> Result<Uses, Refused> {
         self.sink.count(Counter::Copies);
+        if self.is_probe(Sides { to, from }) {
+            return Ok(Uses::new());
+        }
         let mut uses = Uses::new();
         if let Some(to) = to {
             self.check_side(call, to, Role::Destination, pageable, &mut uses)?;

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{Finding, PAGE, Problem, Role, Site, Span};
+use devsan_shadow::{Finding, PAGE, Problem, Region, Role, Site, Span};
 
-use crate::checker::{Call, Checker, Refused, State};
+use crate::checker::{Call, Checker, Refused, Sides, State};
 use crate::sys;
 
 /// After so many more allocations, a failed one is too old to explain a null pointer.
@@ -41,6 +41,14 @@ impl Checker {
         if state.failed_allocation.take_if(is_old).is_some() {
             self.null_range.store(PAGE, Relaxed);
         }
+    }
+
+    /// Whether a copy names no memory at all, as one does that tries whether its runtime rejects that. After a failed
+    /// allocation it is more likely a bug.
+    #[inline]
+    pub(super) fn is_probe(&self, Sides { to, from }: Sides) -> bool {
+        let is_null = |side: Option<Region>| side.is_some_and(|side| side.start == 0);
+        is_null(to) && is_null(from) && self.state().failed_allocation.is_none()
     }
 
     /// Checks a side of a copy that is in no buffer.
