@@ -267,14 +267,7 @@ impl Provenance {
     /// Returns whether that was news.
     fn learn(&mut self, instruction: &Instruction) -> bool {
         let mut has_changed = false;
-        let results = instruction
-            .operands
-            .first()
-            .map_or(&[][..], Operand::elements)
-            .iter()
-            .enumerate();
-        for (lane, result) in results.filter_map(|(lane, result)| Some((lane, result.register()?)))
-        {
+        for (lane, result) in instruction.lanes() {
             let (base, doubts) = (
                 self.result(instruction, lane),
                 self.doubts(instruction, result),

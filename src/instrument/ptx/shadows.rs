@@ -20,16 +20,8 @@ impl Shadows<'_> {
         self.allot(&statements, wanted);
         for statement in statements {
             if let Statement::Instruction(instruction) = &statement {
-                let results = instruction
-                    .operands
-                    .first()
-                    .map_or(&[][..], Operand::elements);
-                for (lane, result) in results.iter().enumerate() {
-                    if let Some(shadow) = result
-                        .register()
-                        .and_then(|result| self.context.shadows.get(result))
-                        .cloned()
-                    {
+                for (lane, result) in instruction.lanes() {
+                    if let Some(shadow) = self.context.shadows.get(result).cloned() {
                         self.update(instruction, lane, &shadow);
                     }
                 }

@@ -195,13 +195,16 @@ impl Instruction {
         !self.qualifiers().any(is_other)
     }
 
-    /// The registers that it may write. Every instruction has its results first.
+    /// The registers that it may write, each with its place in their vector. Every instruction has its results first.
+    pub fn lanes(&self) -> impl Iterator<Item = (usize, &Register)> {
+        let results = self.operands.iter().take(1).flat_map(Operand::elements);
+        results
+            .enumerate()
+            .filter_map(|(lane, result)| Some((lane, result.register()?)))
+    }
+
     pub fn results(&self) -> impl Iterator<Item = &Register> {
-        self.operands
-            .iter()
-            .take(1)
-            .flat_map(Operand::elements)
-            .filter_map(Operand::register)
+        self.lanes().map(|(_, result)| result)
     }
 
     /// Whether the next statement may fail to run after it.
