@@ -15,7 +15,12 @@ const LIBRARY: &str = "libdevsan.so";
 /// Cargo's name for it.
 const BUILT: &str = "libdevsan_preload.so";
 /// The crates of this project that it is made of.
-const PARTS: [&str; 3] = ["devsan-preload", "devsan-common", "devsan-shadow"];
+const PARTS: [&str; 4] = [
+    "devsan-preload",
+    "devsan-common",
+    "devsan-instrument",
+    "devsan-shadow",
+];
 /// The folders of `src/sim`.
 const SIMULATORS: [&str; 2] = ["ze", "kfd"];
 
@@ -61,6 +66,7 @@ fn nothing_will_run() -> bool {
 fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
     for input in [
         "src/common",
+        "src/instrument",
         "src/preload",
         "shadow/src",
         "Cargo.toml",

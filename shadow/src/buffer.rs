@@ -141,7 +141,7 @@ pub(crate) enum Canary {
 }
 
 /// A kernel launch that was given a buffer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Launch {
     pub kernel: KernelId,
     pub stack: StackId,
@@ -193,6 +193,8 @@ pub struct Buffer {
     pub(crate) launch_scope: Option<ScopeId>,
     /// Most recent first.
     pub(crate) launches: [Option<Launch>; 3],
+    /// The first that was not a framework's. It is often the one that fills the buffer.
+    pub(crate) first_launch: Option<Launch>,
     pub(crate) slab: Option<Slab>,
     /// For an array, the one stream whose order its cache keeps when it hands the memory out again.
     pub(crate) home: Option<HomeId>,
@@ -241,6 +243,7 @@ impl Buffer {
             launched: false,
             launch_scope: None,
             launches: [None; 3],
+            first_launch: None,
             slab: None,
             home: None,
             has_left_home: false,

@@ -1,6 +1,6 @@
 //! Findings as plain values. Wording, symbols and formats are the reporter's business.
 
-use crate::{Damage, Family, Id, Memory, Origin, Phase, Site, Span};
+use crate::{BadAccess, Damage, Family, Id, Memory, Origin, Phase, Site, Span};
 
 /// The kinds that users see, and name in suppression files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -18,10 +18,11 @@ pub enum Kind {
     DeviceFault,
     WrongContext,
     InvalidPointer,
+    OutOfBoundsRead,
 }
 
 impl Kind {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Leak,
         Self::DoubleFree,
         Self::BadFree,
@@ -35,6 +36,7 @@ impl Kind {
         Self::DeviceFault,
         Self::WrongContext,
         Self::InvalidPointer,
+        Self::OutOfBoundsRead,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -52,6 +54,7 @@ impl Kind {
             Self::DeviceFault => "device-fault",
             Self::WrongContext => "wrong-context",
             Self::InvalidPointer => "invalid-pointer",
+            Self::OutOfBoundsRead => "out-of-bounds-read",
         }
     }
 }
@@ -115,6 +118,8 @@ pub enum Problem {
         destination: Span,
         shared: Span,
     },
+    /// The guilty call is the launch, and the buffer the one that the pointer came from.
+    BadAccess(Box<BadAccess>),
     /// The canary was overwritten. `kernels` had the buffer, most recent first; if `certain`, the
     /// canary was whole before the first of them, and the guilty call is its launch.
     Written {
@@ -122,6 +127,8 @@ pub enum Problem {
         damage: Damage,
         reach: Reach,
         kernels: Vec<Operation>,
+        /// The first of the program's own kernels to have the buffer, if that is not among them.
+        first: Option<Box<Operation>>,
         certain: bool,
     },
     /// `confirmed` if the runtime says that the work is unfinished; otherwise the program merely
@@ -246,9 +253,9 @@ pub struct Threads {
     pub last: [u32; 3],
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SourceLine {
-    /// A symbol.
+    /// A symbol. Empty if it is not known.
     pub function: String,
     pub file: String,
     pub line: u32,
@@ -282,6 +289,7 @@ impl Finding {
             Problem::OutOfBounds { .. } | Problem::HostPoisoned { .. } => Kind::OutOfBoundsCopy,
             Problem::NullPointer { .. } => Kind::InvalidPointer,
             Problem::Overlap { .. } => Kind::CopyOverlap,
+            Problem::BadAccess(ref access) => access.kind(),
             Problem::Written {
                 zone: Zone::Front, ..
             } => Kind::BufferUnderflow,

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod account;
+mod bad_access;
 mod buffer;
 mod canary;
 mod finding;
@@ -25,6 +26,7 @@ mod span;
 mod work;
 
 pub use account::{Account, Amount, Change, Holder, Location, Sample, Statement};
+pub use bad_access::{BadAccess, Effect, Shape, Target};
 pub use buffer::{Backing, Buffer, Family, Memory, Origin, Owner, Placement};
 pub use canary::{Damage, Pattern, Piece};
 pub use finding::{
@@ -40,8 +42,8 @@ pub use index::{Index, Located};
 pub use layout::{Footprint, PAGE, Padding, SLAB, footprint_in_slabs};
 pub use lifecycle::{Actions, CacheKey, Fit, Phase, PoolUsage};
 pub use map::{
-    Array, Arrays, Block, Claim, Corruption, FreeCall, Home, Job, LaunchBarrier, Limits, Outcome,
-    Shadow, StrayWrite, Unfinished, Zones,
+    Array, Arrays, Block, Claim, Corruption, Extent, FreeCall, Home, Job, LaunchBarrier, Limits,
+    Occupant, Outcome, Shadow, StrayWrite, Unfinished, Zones,
 };
 pub use pending::{Retired, Time, User};
 pub use span::{Region, Span};

@@ -44,15 +44,15 @@ kinds! {
     BadFree,
     /// A copy or fill left its buffer.
     OutOfBoundsCopy,
-    /// A freed buffer was named in a call, or written.
+    /// A freed buffer was named in a call, or used by a kernel.
     UseAfterFree,
     /// A buffer was used after its context or runtime ended.
     UseAfterShutdown,
     /// The source and destination of a copy share bytes.
     CopyOverlap,
-    /// The redzone after a buffer was written.
+    /// Something was written past the end of a buffer, an array or a variable.
     BufferOverflow,
-    /// The redzone before a buffer was written.
+    /// Something was written before the start of one.
     BufferUnderflow,
     /// A buffer was freed while work that uses it was unfinished.
     FreeInFlight,
@@ -60,8 +60,10 @@ kinds! {
     DeviceFault,
     /// A copy, fill or launch used a buffer of another context.
     WrongContext = 12,
-    /// A copy or fill went through a null pointer.
+    /// A copy, fill or kernel went through a null pointer.
     InvalidPointer = 13,
+    /// A kernel read outside a buffer, an array or a variable.
+    OutOfBoundsRead = 14,
 }
 
 impl fmt::Display for Kind {

@@ -9,7 +9,7 @@
 pub mod ptx;
 mod record;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 pub use self::record::{Record, Violation};
@@ -22,9 +22,15 @@ pub struct Checked {
     pub table: Vec<Word>,
     pub pointers: Vec<Pointer>,
     pub checks: Vec<Check>,
+    /// The accesses that go through a descriptor among the arguments, which the host has to check.
+    pub described: Vec<(Argument, Site)>,
+    /// The calls of each function.
+    pub calls: BTreeMap<String, Vec<Place>>,
     pub coverage: Coverage,
     /// The original was built for a debugger. Optimizing this one would round its results otherwise.
     pub is_unoptimized: bool,
+    /// Its language passes only pointers that lead into the array which they are in: no end, and none with a bias.
+    pub has_plain_pointers: bool,
 }
 
 /// Eight bytes that the host passes to a checked kernel.
@@ -39,7 +45,14 @@ pub enum Word {
     /// The first address of the buffer behind one of [`Checked::pointers`], or 0 if it has none.
     Start(usize),
     /// The [`limit`] for that buffer, or [`UNBOUNDED`].
-    Limit { pointer: usize, width: u64 },
+    Limit {
+        pointer: usize,
+        width: u64,
+    },
+    /// The first address of one of the distinct buffers that the arguments point into, and its size. Both are 0 if
+    /// there are not so many.
+    StartOfNth(usize),
+    SizeOfNth(usize),
     /// The address of a variable in the original module, which the two kernels must share.
     Variable(String),
 }
@@ -93,9 +106,16 @@ pub enum Object {
 pub struct Site {
     /// From the lowest address of its check.
     pub offset: u64,
+    /// The least, if its [record](Record::length) tells.
     pub width: u64,
     pub kind: AccessKind,
     pub doubts: Doubts,
+    pub place: Place,
+}
+
+/// Where an instruction is.
+#[derive(Clone, Debug)]
+pub struct Place {
     /// The symbol of the function that has it.
     pub function: String,
     /// Its line in the original code, counted from 1.
@@ -104,7 +124,7 @@ pub struct Site {
     pub source: Vec<SourceLine>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AccessKind {
     Read,
     Write,
@@ -116,8 +136,17 @@ pub enum AccessKind {
 pub struct Doubts {
     /// One of its offsets may be the distance to another buffer.
     pub may_be_distance: bool,
+    /// A bit for each argument that has been added to it, and that the host may find to be such a distance. The last
+    /// stands for all later ones too.
+    pub added_arguments: u64,
     /// It has been rounded down, as for an atomic on the word around a byte.
     pub is_realigned: bool,
+}
+
+impl Doubts {
+    pub fn bit_of_argument(index: usize) -> u64 {
+        1 << index.min(63)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -131,6 +160,7 @@ pub struct SourceLine {
 pub struct Coverage {
     /// With those that are surely in bounds.
     pub checked: usize,
+    /// With those through a pointer from memory, which are checked only if it leads into an argument's buffer.
     pub unchecked: usize,
 }
 
@@ -157,6 +187,16 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 impl Checked {
+    /// `place`, and then the calls that lead there, as far as each function has just one.
+    pub fn stack<'a>(&'a self, place: &'a Place) -> impl Iterator<Item = &'a Place> {
+        std::iter::successors(Some(place), |place| {
+            match &self.calls.get(&place.function)?[..] {
+                [only] => Some(only),
+                _ => None,
+            }
+        })
+    }
+
     /// Where `word` is in the table, to which it is added if need be.
     fn position_of(&mut self, word: Word) -> usize {
         intern(&mut self.table, word)

@@ -5,7 +5,7 @@ use crate::{Checked, Object, Site};
 /// The bits of [`Record::thread`] that tell the threads of a block apart.
 pub(crate) const THREAD_BITS: u32 = 10;
 
-/// Threads race to store these, sixteen bytes at a time, so only such a pair is surely one thread's.
+/// Threads race to store these, sixteen bytes at a time, so only such a group is surely one thread's.
 ///
 /// A check has two. The first is for an access that touches its object, which is the most telling of a run of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,6 +21,8 @@ pub struct Record {
     pub launch: u32,
     /// One more than its place in [`Checked::checks`], so that zeroed memory holds no record.
     pub check: u32,
+    /// The bytes that were touched, if only the running kernel could tell. Else 0.
+    pub length: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +31,7 @@ pub struct Violation<'a> {
     pub site: &'a Site,
     /// From the start of the object.
     pub offset: i64,
+    pub width: u64,
 }
 
 impl Record {
@@ -66,14 +69,16 @@ impl Checked {
                     .address
                     .wrapping_add(site.offset)
                     .wrapping_sub(record.start);
-                let (object, is_bad) = (
-                    &check.object,
-                    offset >= crate::limit(record.size, site.width),
-                );
-                is_bad.then_some(Violation {
-                    object,
+                let width = if record.length > 0 {
+                    record.length.into()
+                } else {
+                    site.width.max(1)
+                };
+                (offset >= crate::limit(record.size, width)).then_some(Violation {
+                    object: &check.object,
                     site,
                     offset: offset as i64,
+                    width,
                 })
             })
         })

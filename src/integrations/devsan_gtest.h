@@ -30,7 +30,7 @@ class Listener : public testing::EmptyTestEventListener {
             return;
         const std::string report = devsan_scope_report();
         ADD_FAILURE_AT(test.file(), test.line()) << report;
-        if (report.find("ERROR: DevSanitizer: device-fault") != report.npos)
+        if (report.find("\nthe device faulted") != report.npos)
             faulted_in_ = &test;
     }
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -20,7 +21,8 @@ from typing import Any, NoReturn
 import pytest
 
 _PROCESS = 0
-_FAULT = "ERROR: DevSanitizer: device-fault"
+_REPORT = re.compile(r"==\d+==ERROR: DevSanitizer: .*?^SUMMARY: [^\n]*\n", re.DOTALL | re.MULTILINE)
+_FAULT = "\nthe device faulted"
 _RESTARTED = "DEVSAN_PYTEST_RESTARTED"
 
 
@@ -236,11 +238,11 @@ def _drop_references(item: pytest.Item) -> None:
 
 def _fail(report: pytest.TestReport, reports: str) -> None:
     if report.failed:
-        report.sections.append(("devsan", reports))
-        return
+        reports += f"\nThe test failed too:\n{report.longreprtext}"
     # The first line is what pytest's summary and a JUnit file show.
     summaries = [line for line in reports.splitlines() if line.startswith("SUMMARY: ")]
     headline = summaries[0].removeprefix("SUMMARY: ") if summaries else "DevSanitizer"
     report.outcome, report.longrepr = "failed", f"{headline}\n\n{reports}"
+    report.sections = [(title, _REPORT.sub("", text)) for title, text in report.sections]
     # An expected failure excuses an assertion, not a memory bug.
     vars(report).pop("wasxfail", None)

@@ -6,12 +6,14 @@ machine's drift reaches each alike. A time is the median over their rounds, and 
 median of the ratios between neighbouring turns.
 """
 
+import re
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
-from statistics import median
+from statistics import geometric_mean, median
 
-from bench import PEER, WORKLOADS, Bench, Command, print_table
+from bench import PEER, REPO, WORKLOADS, Bench, Command, print_table
 
 # Two processes of one program differ by a few percent, for as long as they live.
 PROCESSES = 4
@@ -48,11 +50,11 @@ def cell(rounds: list[float], plain: list[float]) -> str:
 
 def compare(
     bench: Bench, works: list[str], plain: Command, modes: list[str], processes: int = PROCESSES
-) -> None:
+) -> list[list[str]]:
     """Prints a table with a column for each of devsan's `modes`, which are options."""
     works = [work for work in works if bench.wants(f"{work} {plain[-1]}")]
     if not works:
-        return
+        return []
     tools = {"plain": plain}
     builds = {"devsan": bench.devsan, **({"earlier": bench.earlier} if bench.earlier else {})}
     for mode in modes:
@@ -91,6 +93,32 @@ def compare(
     for tool, worker in workers:
         bench.expect(tool in peer or worker.returncode == 0, f"{works} under {tool}")
     print_table(["work", *tools, *peer], rows)
+    return rows
+
+
+def compare_kernels(bench: Bench) -> None:
+    source, worker = REPO / "fixtures/kernels/common.cu", WORKLOADS / "time_kernels.py"
+    image = bench.build(["nvcc", "-arch=native", "-fatbin", source], "kernels.fatbin")
+    works = re.findall(r'^ +\(?"(\w+)"[,:]', worker.read_text(), re.MULTILINE)
+    rows = compare(bench, works, [sys.executable, worker, image], [""], 1)
+    for column in list(zip(*rows, strict=True))[2:]:
+        ratios = [float(cell.split()[-1].removesuffix("×")) for cell in column]
+        print(f"geometric mean {geometric_mean(ratios):.2f}×, most {max(ratios):.2f}×")
+
+
+def compare_runs(bench: Bench) -> None:
+    """Whole runs of a compiled model. The first of each pair fills the caches of compiled code."""
+    caches = [f"{name}={bench.scratch / name}" for name in ["CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR"]]
+    command: Command = ["env", *caches, sys.executable, WORKLOADS / "with_torch.py", "compile"]
+
+    def seconds(tool: list[str]) -> str:
+        started = time.monotonic()
+        bench.expect(bench.run([*tool, *command]).code == 0, f"a compiled model under {tool}")
+        return f"{time.monotonic() - started:.1f} s"
+
+    tools = {"plain": [], "devsan": bench.checked()}
+    rows = [[name, seconds(tool), seconds(tool)] for name, tool in tools.items()]
+    print_table(["compiled model", "first run", "second run"], rows)
 
 
 def run(bench: Bench) -> None:
@@ -103,6 +131,9 @@ def run(bench: Bench) -> None:
         "kernel",
     ]
     compare(bench, works, [bench.nvcc("time_calls.cu", "-O2")], ["", "guard_pages=back"])
+    compare_kernels(bench)
+    if bench.wants("compiled-model"):
+        compare_runs(bench)
     for model in STEPS:
         command: Command = [sys.executable, WORKLOADS / "time_steps.py", model]
         compare(

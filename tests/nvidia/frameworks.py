@@ -8,6 +8,7 @@ from bench import REPO, WORKLOADS, Bench, Command, in_parallel, print_table
 
 SECONDS = 150
 PARTS = 4
+UNCHECKED = "strict=1 kernel_checks=off"
 
 
 @dataclass
@@ -34,11 +35,15 @@ ARRAY_BUGS = [
     array_bug("stale-graph-after-empty-cache", "use-after-free", ""),
     array_bug("cupy-long-fill", "out-of-bounds-copy", ""),
     array_bug("cupy-stale-argument", "use-after-free", ""),
+    array_bug("underflow", "buffer-underflow", ""),
+    array_bug("far-write", "buffer-overflow", ""),
+    array_bug("read-past-end", "out-of-bounds-read", ""),
+    array_bug("read-before-start", "out-of-bounds-read", ""),
     array_bug("underflow", "buffer-underflow"),
-    array_bug("far-write", "device-fault"),
-    array_bug("far-write", "device-fault", "strict=1 trace_faults=1"),
-    array_bug("read-past-end", "device-fault"),
-    array_bug("read-before-start", "device-fault", "strict=1 guard_pages=front"),
+    array_bug("far-write", "buffer-overflow"),
+    array_bug("far-write", "device-fault", f"{UNCHECKED} trace_faults=1"),
+    array_bug("read-past-end", "device-fault", UNCHECKED),
+    array_bug("read-before-start", "device-fault", f"{UNCHECKED} guard_pages=front"),
     array_bug("stale-address", "use-after-free"),
     array_bug("unrecorded-stream", "free-in-flight"),
     array_bug("stale-graph", "use-after-free"),
@@ -68,6 +73,7 @@ CASES = [
     Case("with_triton.py 1000", "pools=off"),
     Case("with_triton.py 1001", "pools=off", ("buffer-overflow",), "fill_with_ones"),
     Case("with_cupy.py 1000"),
+    Case("with_cupy.py 1001", "", ("buffer-overflow",), ".cu:2 in fill_with_ones"),
     Case("with_cupy.py 1000", "strict=1"),
     Case("with_cupy.py 1000", "pools=off"),
     Case("with_cupy.py 1001", "pools=off", ("buffer-overflow",), "fill_with_ones"),
@@ -98,7 +104,7 @@ CASES = [
     Case("with_cudart.cu leak", "", ("leak",), "with_cudart.cu:"),
     Case("with_cudart.cu late-free"),
     Case("with_cudart.cu reset", "", ("leak", "use-after-shutdown"), "with_cudart.cu:"),
-    Case("with_cudart.cu fault", "", ("device-fault",), "fill_with_ones(float*, int)"),
+    Case("with_cudart.cu fault", "kernel_checks=off", ("device-fault",), "fill_with_ones(float*, int)"),
 ]
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import benchmarks
 import faults
 import frameworks
-import rewriter
+import kernels
 from bench import REPO, Bench
 
 PARTS = {
     "faults": faults.run,
     "frameworks": frameworks.run,
     "operators": frameworks.run_operators,
-    "rewriter": rewriter.run,
+    "kernels": kernels.run,
     "benchmarks": benchmarks.run,
 }
 

@@ -50,6 +50,7 @@ fn main() -> ExitCode {
                     Mode::Cold => binding.name(),
                     Mode::Warm => "warm",
                     Mode::Guarded => "guarded",
+                    Mode::Unchecked => "unchecked",
                     Mode::Across => "across",
                     Mode::Peer => "peer",
                 };

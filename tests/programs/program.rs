@@ -33,6 +33,7 @@ pub struct Program {
     pub vram_mb: Option<String>,
     warm: bool,
     stays_cold: bool,
+    needs_kernel_checks: bool,
     needs_one_gpu: bool,
     is_unguardable: bool,
     /// It has no buffer that could have guard pages.
@@ -119,6 +120,7 @@ impl Program {
             ("binding", "linked") => self.binding = Some(Binding::Linked),
             ("binding", "dlsym") => self.binding = Some(Binding::Dlsym),
             ("warm", "") => self.warm = true,
+            ("only-checked", "") => self.needs_kernel_checks = true,
             ("cold", reason) if !reason.is_empty() => self.stays_cold = true,
             ("one-gpu", reason) if !reason.is_empty() => self.needs_one_gpu = true,
             ("unguarded", reason) if !reason.is_empty() => self.is_unguardable = true,
@@ -188,6 +190,12 @@ impl Program {
         let others = [
             (Mode::Warm, self.runs_warm_on(stack)),
             (Mode::Guarded, self.runs_guarded_on(stack)),
+            (
+                Mode::Unchecked,
+                stack.api == "cuda"
+                    && !self.needs_kernel_checks
+                    && self.checked_snapshot().exists(),
+            ),
             (Mode::Across, self.runs_across_on(stack)),
             (
                 Mode::Peer,
@@ -233,6 +241,10 @@ impl Program {
             .find(|stack| self.runs_on(stack))
             .unwrap()
             .api
+    }
+
+    pub fn checked_snapshot(&self) -> PathBuf {
+        self.source.with_extension("checked.stderr")
     }
 
     pub fn file_name(&self) -> &str {

@@ -1,6 +1,7 @@
 //! Reports with everything removed that differs between runs, machines and stacks.
 //!
 //! `NAME.stderr` serves all stacks. Where an API's report has to differ, `NAME.API.stderr` wins.
+//! `NAME.checked.stderr` is for runs in which a kernel has told of its own access.
 
 use std::fs;
 use std::sync::LazyLock;
@@ -20,7 +21,7 @@ static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"==\d+==", ""),
         (r"DEDUP_TOKEN: .*\n", ""),
         (r"(?m)^ +\d+ \| .*\n", ""),
-        (r", block \(.*\)", ", block B, thread T"),
+        (r"(,|in) block \(.*\)", "$1 block B, thread T"),
         (r"0x[0-9a-f]{7,}", "ADDRESS"),
         (r"allocate [\d.]+ GiB", "allocate THE WHOLE GPU"),
         (r"\+0x[0-9a-f]+\)", "+OFFSET)"),
@@ -64,7 +65,10 @@ pub fn compare(program: &Program, api: &str, stderr: &str, bless: bool) -> Resul
     let actual = normalize(program, stderr);
     let shared = program.source.with_extension("stderr");
     let own = program.source.with_extension(format!("{api}.stderr"));
-    if bless {
+    let is_checked = actual.contains("\na grid of ");
+    if bless && is_checked {
+        fs::write(program.checked_snapshot(), &actual).unwrap();
+    } else if bless {
         if own.exists() {
             fs::remove_file(&own).unwrap();
         }
@@ -74,7 +78,11 @@ pub fn compare(program: &Program, api: &str, stderr: &str, bless: bool) -> Resul
             fs::write(&own, &actual).unwrap();
         }
     }
-    let file = if own.exists() { own } else { shared };
+    let file = match own.exists() {
+        _ if is_checked => program.checked_snapshot(),
+        true => own,
+        false => shared,
+    };
     let expected = fs::read_to_string(&file).unwrap_or_default();
     if expected == actual {
         return Ok(());

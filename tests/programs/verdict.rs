@@ -23,6 +23,8 @@ pub enum Mode {
     Cold,
     Warm,
     Guarded,
+    /// With `kernel_checks=off`, so that the other checks have to find what a kernel does.
+    Unchecked,
     /// With its buffers on one GPU and its work on another.
     Across,
     /// Under Compute Sanitizer, which is described and not judged.
@@ -52,6 +54,7 @@ impl Case {
                     .map_err(|why| format!("the twin: {why}"))
             }
             Mode::Cold | Mode::Across => self.repeat(&[], Self::expect_none),
+            Mode::Unchecked => self.repeat(&[], Self::expect_findings),
             Mode::Warm => self.repeat(&[], |case, outcome| {
                 ensure(outcome.stderr.contains("warmed up"), || {
                     "no gpu_init".into()
@@ -160,6 +163,9 @@ impl Case {
         if *mode == Mode::Guarded {
             command.checked("guard_pages=back verbosity=1");
         }
+        if *mode == Mode::Unchecked {
+            command.checked("kernel_checks=off");
+        }
         if *mode == Mode::Across {
             let setting = |name| self.stack.variable(name).split_once('=');
             let if_guarded = setting("GPU_SECOND_GUARDED").filter(|_| program.has_guard_pages());
@@ -238,7 +244,7 @@ impl Case {
             program,
             &self.stack.api,
             &outcome.stderr,
-            flag("BLESS") && self.mode == Mode::Cold,
+            flag("BLESS") && (self.mode != Mode::Warm || outcome.stderr.contains("\na grid of ")),
         )
     }
 

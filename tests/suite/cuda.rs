@@ -70,18 +70,6 @@ fn the_abi_is_that_of_the_header() {
                 "offsetof(CUDA_RESOURCE_DESC, res.linear.devPtr)",
                 offset_of!(Resource, address),
             ),
-            (
-                "offsetof(CUDA_RESOURCE_DESC, res.linear.sizeInBytes)",
-                offset_of!(Resource, width),
-            ),
-            (
-                "offsetof(CUDA_RESOURCE_DESC, res.pitch2D.height)",
-                offset_of!(Resource, height),
-            ),
-            (
-                "offsetof(CUDA_RESOURCE_DESC, res.pitch2D.pitchInBytes)",
-                offset_of!(Resource, pitch),
-            ),
         ],
         layout!("CUDA_MEM_ALLOC_NODE_PARAMS" = AllocationNode { "bytesize": size, "dptr": address }),
         layout!("CUDA_MEMCPY_NODE_PARAMS" = CopyNode { "copyParams": copy }),

@@ -22,6 +22,7 @@ mod hip;
 mod host_heap;
 mod hsa;
 mod installed;
+mod kernels;
 mod layers;
 mod library;
 mod manual;

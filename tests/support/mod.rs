@@ -4,6 +4,7 @@
 mod compile;
 mod process;
 mod stack;
+mod toolkit;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use std::sync::LazyLock;
 pub use compile::{Binding, compile, renamed};
 pub use process::{Outcome, Run};
 pub use stack::{Stack, stack, stacks};
+pub use toolkit::Toolkit;
 
 /// A path in the checkout.
 pub fn repo(path: impl AsRef<Path>) -> PathBuf {

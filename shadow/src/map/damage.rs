@@ -1,5 +1,6 @@
 //! What damaged canaries mean: how many writes there were, whose they were, and who made them.
 
+use crate::buffer::Launch;
 use crate::index::Tier;
 use crate::{
     Buffer, BufferRef, Damage, Finding, Operation, Problem, Reach, ScopeId, Shadow, Site, Span,
@@ -193,7 +194,12 @@ impl Shadow {
             // The record of a freed buffer names the free already.
             false => seen_at.filter(|_| record.phase().is_live()),
         };
+        let is_named = |launch: &Launch| kernels.iter().any(|work| work.site.stack == launch.stack);
+        let first = record
+            .first_launch
+            .filter(|launch| suspects.is_empty() && !is_named(launch));
         let problem = Problem::Written {
+            first: first.map(|launch| self.past_launch(launch).into()),
             zone,
             damage,
             reach,
@@ -234,21 +240,20 @@ impl Shadow {
             let certain = kernels.len() == 1 && self.pending.is_complete();
             return (kernels, certain);
         }
-        let past = corruption
-            .record
-            .launches
-            .iter()
-            .flatten()
-            .map(|launch| Operation {
-                site: Site {
-                    call: &"",
-                    stack: launch.stack,
-                    thread: 0,
-                },
-                kernel: Some(self.kernel_name(launch.kernel)),
-                buffers: Vec::new(),
-            });
-        (past.collect(), false)
+        let past = corruption.record.launches.into_iter().flatten();
+        (past.map(|launch| self.past_launch(launch)).collect(), false)
+    }
+
+    fn past_launch(&self, Launch { kernel, stack }: Launch) -> Operation {
+        Operation {
+            site: Site {
+                call: &"",
+                stack,
+                thread: 0,
+            },
+            kernel: Some(self.kernel_name(kernel)),
+            buffers: Vec::new(),
+        }
     }
 }
 

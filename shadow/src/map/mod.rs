@@ -5,6 +5,7 @@ mod arguments;
 mod arrays;
 mod canaries;
 mod damage;
+mod extents;
 mod free;
 mod host;
 mod leaks;
@@ -23,6 +24,7 @@ pub(crate) use self::arrays::HomeId;
 pub use self::arrays::{Array, Home};
 pub use self::canaries::{Claim, Job, LaunchBarrier, Outcome, Zones};
 pub use self::damage::{Corruption, StrayWrite};
+pub use self::extents::{Extent, Occupant};
 pub use self::free::{Block, FreeCall};
 pub use self::replay::Arrays;
 pub use self::work::Unfinished;
@@ -65,6 +67,8 @@ pub struct Shadow {
     /// Records that only remain to explain stale pointers, oldest first.
     history: VecDeque<BufferRef>,
     history_full: bool,
+    /// How many records have made way for others.
+    displaced: u64,
     /// Memory that has a handle, and no address.
     objects: HashMap<Id, Buffer>,
     /// By start.
@@ -94,6 +98,7 @@ impl Shadow {
             lists: Lists::default(),
             history: VecDeque::new(),
             history_full: false,
+            displaced: 0,
             objects: HashMap::new(),
             pools: BTreeMap::new(),
             homes: arrays::Homes::default(),
@@ -370,6 +375,7 @@ impl Shadow {
                 continue;
             }
             for old in self.index.overlapping(tier, span) {
+                self.displaced += 1;
                 self.forget(old);
             }
         }

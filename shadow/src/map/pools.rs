@@ -136,6 +136,10 @@ impl Shadow {
             || self.block_at(span.start).is_some_and(is_slab)
     }
 
+    pub(super) fn starts_pool(&self, address: u64) -> bool {
+        self.pools.contains_key(&address)
+    }
+
     pub(super) fn has_live_chunks(&self, span: Span) -> bool {
         let chunks = self.index.overlapping(Tier::Chunk, span);
         chunks

@@ -130,6 +130,7 @@ impl Shadow {
             };
             let [first, second, _] = record.launches;
             (record.launches, record.launch_scope) = ([Some(launch), first, second], scope);
+            record.first_launch = record.first_launch.or((!kernel.is_stock).then_some(launch));
             let (origin, start) = (record.origin, record.user.start);
             if origin == Origin::Allocated && !std::mem::replace(&mut record.launched, true) {
                 self.note_launched(buffer);

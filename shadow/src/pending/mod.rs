@@ -102,8 +102,8 @@ pub struct Retired {
     pub incomplete: bool,
     /// Freed buffers that no work can use any more.
     pub frees: Vec<BufferRef>,
-    /// The lanes that have got further.
-    pub lanes: SmallVec<[Lane; 2]>,
+    /// The lanes that have got further, and how far.
+    pub lanes: SmallVec<[(Lane, Time); 2]>,
 }
 
 #[derive(Default)]
@@ -245,7 +245,7 @@ impl Pending {
             let Some(log) = self.logs.get_mut(&id) else {
                 continue;
             };
-            retired.lanes.extend(log.lane);
+            retired.lanes.extend(log.lane.map(|lane| (lane, end)));
             while let Some(entry) = log.entries.pop_front_if(|entry| entry.time <= end) {
                 let is_marked = |marker| {
                     self.marks

@@ -19,7 +19,8 @@ pub const VARIABLE: &str = "DEVSAN_OPTIONS";
 pub const USAGE_EXIT: u8 = 2;
 
 /// What `strict` stands for.
-const STRICT: [(&str, &str); 3] = [
+const STRICT: [(&str, &str); 4] = [
+    ("kernel_checks", "on"),
     ("pools", "off"),
     ("guard_pages", "back"),
     ("host_heap", "1"),
@@ -56,8 +57,8 @@ macro_rules! options {
 }
 
 options! {
-    /// Check as much as can be: pools=off, guard_pages=back and host_heap=1. An option that you give
-    /// yourself wins.
+    /// Check as much as can be: kernel_checks=on, pools=off, guard_pages=back and host_heap=1. An
+    /// option that you give yourself wins.
     strict: bool = "0";
     /// Stop at the first finding.
     halt_on_error: bool = "0";
@@ -73,6 +74,10 @@ options! {
     /// Hold back the leaks of a test or other scope until exit, so that a cache which is freed in
     /// the end fails nothing.
     defer_leaks: bool = "0";
+    /// Check each access of the program's own kernels. auto is on for CUDA.
+    kernel_checks: KernelChecks = "auto";
+    /// Comma-separated patterns of kernels to leave as they are.
+    skip_kernels: String = "";
     /// Know each array inside the pools of PyTorch and CuPy, and inside those that NVTX announces.
     track_arrays: bool = "1";
     /// Report the arrays of PyTorch and CuPy that a test or other scope leaves behind, and under
@@ -150,6 +155,7 @@ options! {
 choices! {
     CheckAt { Free = "free", Sync = "sync", Launch = "launch" }
     GuardPages { Off = "off", Back = "back", Front = "front" }
+    KernelChecks { Auto = "auto", On = "on", Off = "off" }
     Leaks { All = "all", Lost = "lost" }
     Pools { Auto = "auto", Off = "off", Keep = "keep" }
     ZeRoute { Symbols = "symbols", Tracer = "tracer" }
@@ -218,6 +224,10 @@ impl Options {
             .flatten()
             .filter(|(key, _)| !is_overridden(key))
             .try_for_each(|(key, value)| self.set(key, value.unwrap_or_default()))
+    }
+
+    pub fn checks_kernels(&self) -> bool {
+        self.kernel_checks != KernelChecks::Off
     }
 
     pub fn knows_host_heap(&self) -> bool {

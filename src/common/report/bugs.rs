@@ -12,6 +12,8 @@ pub struct Bug {
     pub finding: Finding,
     /// The same with each buffer that was allocated elsewhere, by its [`fingerprint::buffer`].
     pub other_buffers: BTreeMap<(String, Position), Finding>,
+    /// What other checks made of it, by their fingerprints.
+    pub(super) echoes: BTreeMap<Option<String>, Finding>,
     pub count: u64,
     /// For a leak, the most that one occurrence lost.
     pub most_leaked: Option<u64>,
@@ -168,6 +170,7 @@ impl Bug {
             .for_each(|finding| self.meet(finding));
         self.count = self.count.saturating_add(other.count);
         self.most_leaked = self.most_leaked.max(other.most_leaked);
+        self.echoes.extend(other.echoes);
         self.processes.extend(other.processes);
         self.scopes.extend(other.scopes);
         self

@@ -101,7 +101,8 @@ impl Merged {
                 let rule = rules.claim_for(finding, bug.most_leaked, &bug.processes);
                 rule.map(|rule| used.insert(rule.to_string())).is_some()
             };
-            let is_first_hidden = is_hidden(&bug.finding);
+            let is_first_hidden = is_hidden(&bug.finding)
+                || !bug.echoes.is_empty() && bug.echoes.values().all(&mut is_hidden);
             bug.other_buffers.retain(|_, other| !is_hidden(other));
             for rule in used {
                 let count = self.suppressed.entry(rule).or_default();
@@ -264,6 +265,13 @@ impl Merger {
             Event::OtherBuffer { id, finding } => {
                 if let Some(&(site, _)) = run.findings.get(&id) {
                     self.shown.sites[site].meet(*finding);
+                }
+            }
+            Event::Echo { id, finding } => {
+                if let Some(&(site, _)) = run.findings.get(&id) {
+                    self.shown.sites[site]
+                        .echoes
+                        .insert(finding.fingerprint_v2.clone(), *finding);
                 }
             }
             Event::Suppressed { rule, count } => {

@@ -73,6 +73,11 @@ pub enum Event {
         id: usize,
         finding: Box<Finding>,
     },
+    /// A redzone or a fault has shown the bug of finding `id` again. A rule that hides either hides both.
+    Echo {
+        id: usize,
+        finding: Box<Finding>,
+    },
     /// This rule has now hidden `count` distinct findings.
     Suppressed {
         rule: String,
@@ -148,6 +153,16 @@ pub struct Totals {
     /// The allocations that got less padding, as `padding_mb` was used up.
     #[serde(default, skip_serializing_if = "is_none")]
     pub over_budget: u64,
+    /// The launches of the program's own kernels that ran with checks, and without.
+    #[serde(default, skip_serializing_if = "is_none")]
+    pub checked_launches: u64,
+    #[serde(default, skip_serializing_if = "is_none")]
+    pub unchecked_launches: u64,
+    /// The accesses in the code of the checked kernels, however often each ran.
+    #[serde(default, skip_serializing_if = "is_none")]
+    pub checked_accesses: u64,
+    #[serde(default, skip_serializing_if = "is_none")]
+    pub unchecked_accesses: u64,
 }
 
 fn is_none(count: &u64) -> bool {
@@ -167,6 +182,10 @@ impl Totals {
             other_calls: operation(self.other_calls, other.other_calls),
             guarded: operation(self.guarded, other.guarded),
             over_budget: operation(self.over_budget, other.over_budget),
+            checked_launches: operation(self.checked_launches, other.checked_launches),
+            unchecked_launches: operation(self.unchecked_launches, other.unchecked_launches),
+            checked_accesses: operation(self.checked_accesses, other.checked_accesses),
+            unchecked_accesses: operation(self.unchecked_accesses, other.unchecked_accesses),
         }
     }
 }
@@ -186,7 +205,7 @@ pub struct Finding {
     /// For a leak, the program is known to have no pointer to some of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lost: bool,
-    /// The runtime's function that was misused, without the suffixes of its variants.
+    /// The runtime's function that was misused, without the suffixes of its variants, or else `kernel`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub call: Option<String>,
     /// In an [`Event::Hidden`], the rule.

@@ -179,7 +179,12 @@ impl Style {
                 let _ = write!(text, " in {}", self.name(function));
             }
         }
-        if let Some(kernel) = &finding.suspect {
+        let is_named = |kernel: &&String| {
+            finding
+                .site()
+                .is_some_and(|site| site.function.as_ref() == Some(kernel))
+        };
+        if let Some(kernel) = finding.suspect.as_ref().filter(|kernel| !is_named(kernel)) {
             let _ = write!(text, ", kernel {}", self.name(kernel));
         }
         inert(&text)
@@ -239,7 +244,7 @@ pub fn counted(count: u64, noun: &str) -> String {
     match (count, noun.strip_suffix('y')) {
         (1, _) => format!("1 {noun}"),
         (_, Some(stem)) => format!("{count} {stem}ies"),
-        _ if noun.ends_with('s') => format!("{count} {noun}es"),
+        _ if noun.ends_with('s') || noun.ends_with("ch") => format!("{count} {noun}es"),
         _ => format!("{count} {noun}s"),
     }
 }

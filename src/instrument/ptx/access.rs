@@ -1,6 +1,8 @@
 //! Which instructions touch memory, and where.
 
-use super::syntax::{Instruction, Operand, Space, bytes_of};
+use std::num::NonZeroU8;
+
+use super::syntax::{Instruction, Operand, Register, Space, bytes_of};
 use crate::AccessKind::{self, Atomic, Read, Write};
 
 #[derive(Clone, Debug)]
@@ -12,6 +14,43 @@ pub struct Access {
     pub width: u64,
     /// A predicate that must hold as well as the instruction's guard, or else how many of the bytes are read.
     pub condition: Option<Operand>,
+    /// If the condition is a number with no known limit: the access covers that many times this, and its width more.
+    pub pitch: Option<u64>,
+}
+
+impl Access {
+    /// The same with `count` times `pitch` more bytes.
+    fn extended(self, count: &Operand, pitch: u64) -> Option<Self> {
+        match *count {
+            Operand::Number(count @ 0..0x100_0000) => {
+                let width = self.width + count as u64 * pitch;
+                (width > 0).then_some(Self { width, ..self })
+            }
+            Operand::Register(Register { bits: 32, .. }) => Some(Self {
+                condition: Some(count.clone()),
+                pitch: Some(pitch),
+                ..self
+            }),
+            _ => None,
+        }
+    }
+}
+
+/// For a copy of a tensor: the address of its descriptor, and what it does to the tensor.
+pub fn described(copy: &Instruction) -> Option<(&Operand, AccessKind)> {
+    let kind = match copy.operands.first()? {
+        _ if copy.mnemonic() != "cp" || !copy.has("tensor") || copy.has("prefetch") => return None,
+        Operand::Address(..) => Read,
+        _ if copy.has("reduce") => Atomic,
+        _ => Write,
+    };
+    Some((
+        copy.operands
+            .get(usize::from(kind == Read))?
+            .elements()
+            .first()?,
+        kind,
+    ))
 }
 
 /// `None` stands for an access whose bytes cannot be told.
@@ -28,6 +67,7 @@ pub fn accesses(instruction: &Instruction) -> Vec<Option<Access>> {
             offset: *offset,
             width: width?,
             condition: None,
+            pitch: None,
         }),
         _ => None,
     };
@@ -58,13 +98,34 @@ pub fn accesses(instruction: &Instruction) -> Vec<Option<Access>> {
                 }))
                 .collect();
         }
-        "cp" if instruction.has("bulk")
-            && space != Space::Generic
-            && !instruction.has("prefetch") =>
-        {
-            None
+        "cp" if instruction.has("prefetch") || space == Space::Generic => return Vec::new(),
+        "cp" if instruction.has("tensor") => None,
+        "cp" if instruction.has("bulk") => {
+            let mut spaces = instruction.qualifiers().filter_map(Space::named);
+            let side = |kind| {
+                next(kind, spaces.next()?, Some(0))?.extended(instruction.operands.get(2)?, 1)
+            };
+            return [
+                if instruction.has("reduce") {
+                    Atomic
+                } else {
+                    Write
+                },
+                Read,
+            ]
+            .map(side)
+            .into();
         }
-        "wmma" if !instruction.has("mma") => None,
+        "wmma" if !instruction.has("mma") => {
+            tile(instruction).and_then(|(lines, length, element)| {
+                let kind = if instruction.has("load") { Read } else { Write };
+                let packed = Operand::Number(length as i64);
+                next(kind, space, Some(length * element))?.extended(
+                    instruction.operands.get(2).unwrap_or(&packed),
+                    (lines - 1) * element,
+                )
+            })
+        }
         _ => return Vec::new(),
     };
     vec![single]
@@ -94,4 +155,30 @@ fn source_of_copy(copy: &Instruction, whole: Access) -> Option<Access> {
             ..whole
         }),
     }
+}
+
+/// The matrix that a warp loads or stores: how many rows or columns lie a stride apart, the elements of each, and
+/// their size.
+fn tile(instruction: &Instruction) -> Option<(u64, u64, u64)> {
+    let [m, n, k] = instruction.qualifiers().find_map(|shape| {
+        let (m, rest) = shape.strip_prefix('m')?.split_once('n')?;
+        let (n, k) = rest.split_once('k')?;
+        let [m, n, k] = [m, n, k].map(|extent| extent.parse::<NonZeroU8>().ok());
+        Some([m?, n?, k?].map(|extent| u64::from(extent.get())))
+    })?;
+    let (rows, columns) = match instruction.qualifiers().nth(1)? {
+        "a" => (m, k),
+        "b" => (k, n),
+        _ => (m, n),
+    };
+    let element = if instruction.has("tf32") {
+        4
+    } else {
+        bytes_of(instruction.qualifiers())?
+    };
+    Some(if instruction.has("col") {
+        (columns, rows, element)
+    } else {
+        (rows, columns, element)
+    })
 }

@@ -23,7 +23,7 @@ pub struct Block<'a> {
 }
 
 /// An operand, as the statement at some position reads it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Value {
     pub operand: Operand,
     /// The statement of the block that wrote it, if one did.

@@ -153,10 +153,15 @@ impl<'a> Reader<'a> {
             _ => {}
         }
         let directive = Statement::Directive(self.lexer.text_of(tokens).into());
-        if self.body.statements.is_empty() {
-            self.body
-                .variables
-                .extend(Variable::read(tokens, &self.lexer));
+        let variable = Variable::read(tokens, &self.lexer);
+        // A build for a debugger has a label before its variables.
+        if self
+            .body
+            .statements
+            .iter()
+            .all(|statement| matches!(statement, Statement::Label(_)) && variable.is_some())
+        {
+            self.body.variables.extend(variable);
             self.body.declarations.push(directive);
         } else {
             self.body.statements.push(directive);

@@ -1,6 +1,6 @@
 //! Where the checks of a function go, and which accesses share one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use super::block::{Block, DEEPEST, Lookahead, Value};
@@ -87,6 +87,32 @@ impl Group {
     }
 }
 
+/// An unrolled loop may make the very same access hundreds of times, and the first check does for all.
+fn drop_repeats(due: &mut Vec<Due>, block: &Block) {
+    let mut seen = HashSet::new();
+    due.retain(
+        |Due {
+             at, access, bounds, ..
+         }| {
+            let guard = block.statements[*at]
+                .instruction()
+                .and_then(|instruction| instruction.guard.as_ref());
+            let operands = [&access.base, &bounds.start, &bounds.size]
+                .into_iter()
+                .chain(guard)
+                .chain(&access.condition);
+            let values: Vec<_> = operands.map(|operand| block.value(operand, *at)).collect();
+            seen.insert((
+                values,
+                access.offset,
+                access.width,
+                access.pitch,
+                access.kind,
+            ))
+        },
+    );
+}
+
 /// Puts accesses in groups, and leaves in `due` the ones that `may_start` none and join none.
 fn group(
     due: &mut Vec<Due>,
@@ -116,15 +142,12 @@ fn group(
 impl Placer<'_> {
     /// Returns the statements with their checks.
     pub fn place(&mut self, statements: &[Statement]) -> Vec<Statement> {
-        let is_one_block = |a: &Statement, b: &Statement| {
-            !a.instruction().is_some_and(Instruction::ends_block)
-                && !matches!(b, Statement::Label(_))
-        };
         let (mut depth, mut start) = (0, 0);
-        for run in statements.chunk_by(is_one_block) {
+        for run in statements.chunk_by(Statement::runs_into) {
             start += run.len();
             let block = Block::new(run, self.is_constant);
             let (mut due, mut loaded) = (self.due(run), HashMap::new());
+            drop_repeats(&mut due, &block);
             if let Some(predicate) = self
                 .loops_while(run, statements.get(start))
                 .filter(|_| depth == 0 && !due.is_empty())
@@ -145,8 +168,7 @@ impl Placer<'_> {
                         &mut loaded,
                     );
                 }
-                depth += i32::from(matches!(statement, Statement::Open))
-                    - i32::from(matches!(statement, Statement::Close));
+                depth += statement.nesting();
                 let code = &mut self.shadows.context.code;
                 match (
                     loaded.get(&at),
@@ -328,6 +350,7 @@ impl Placer<'_> {
                 .max()
                 .unwrap_or(1),
             length: lengths.pop(),
+            pitch: members[0].1.access.pitch,
             guards,
             bounds: Bounds {
                 start: compute(&key.bounds[0]),

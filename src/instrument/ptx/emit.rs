@@ -11,6 +11,10 @@ use super::syntax::Operand::{self, Number};
 use crate::record::THREAD_BITS;
 use crate::{Record, Word, limit};
 
+/// So many checks store their records behind branches of their own, which saves registers. Later ones use guards, as
+/// the assembler's time grows with the square of the branches.
+const MOST_BRANCHES: usize = 128;
+
 /// A check, with operands that hold its values where it is to stand.
 pub struct Test {
     /// Its place in [`Checked::checks`](crate::Checked::checks).
@@ -23,6 +27,8 @@ pub struct Test {
     pub width: u64,
     /// A register that says how many of those are touched.
     pub length: Option<Operand>,
+    /// If the length has no limit: it covers that many times this, and its width more.
+    pub pitch: Option<u64>,
     /// The accesses are made only if all these hold.
     pub guards: Vec<Operand>,
     pub bounds: Bounds,
@@ -80,7 +86,7 @@ impl Test {
 
     /// An address below the object wraps round, so one comparison does for both ends.
     fn may_fail(&self, context: &mut Context) -> Operand {
-        let (bits, width) = (self.bits, self.width);
+        let (bits, width) = (self.bits, if self.pitch.is_some() { 1 } else { self.width });
         let limit = match (self.pointer, &self.bounds.size) {
             (Some(pointer), _) => context.word(Word::Limit { pointer, width }),
             (None, &Number(size)) => Number(limit(size as u64, width) as i64),
@@ -97,8 +103,27 @@ impl Test {
             code.resize(bits, 'u', &self.bounds.start),
         );
         let offset = code.integer(bits, "sub", &[&address, &start]);
-        let fails = code.compute(1, &format!("setp.ge.u{bits}"), &[&offset, &limit]);
+        let mut fails = code.compute(1, &format!("setp.ge.u{bits}"), &[&offset, &limit]);
+        if self.pitch.is_some() {
+            let (room, length) = (
+                code.integer(bits, "sub", &[&limit, &offset]),
+                self.bytes(bits, code),
+            );
+            fails = code.compute(1, &format!("setp.gt.or.u{bits}"), &[&length, &room, &fails]);
+        }
         self.if_made(fails, code)
+    }
+
+    fn bytes(&self, bits: u32, code: &mut Builder) -> Operand {
+        let width = Number(self.width as i64);
+        let Some(length) = &self.length else {
+            return width;
+        };
+        let length = code.resize(bits, 'u', length);
+        match self.pitch {
+            Some(pitch) => code.integer(bits, "mad.lo", &[&length, &Number(pitch as i64), &width]),
+            None => length,
+        }
     }
 
     fn if_made(&self, predicate: Operand, code: &mut Builder) -> Operand {
@@ -122,12 +147,7 @@ impl Test {
         );
         let [address, start] = [address, start].map(|value| code.resize(64, 's', &value));
         let size = code.compute(64, "mov.b64", &[&self.bounds.size]);
-        let width = self
-            .length
-            .as_ref()
-            .map_or(Number(self.width as i64), |length| {
-                code.resize(64, 'u', length)
-            });
+        let width = self.bytes(64, code);
         let (end, limit) = (
             code.integer(64, "add", &[&address, &width]),
             code.integer(64, "add", &[&start, &size]),
@@ -143,7 +163,8 @@ impl Test {
             &[&size, &Bounds::UNKNOWN.size, &leaves],
         );
         let fails = self.if_made(fails, code);
-        let next = code.skip_unless(fails);
+        let guard = (self.check >= MOST_BRANCHES).then(|| fails.clone());
+        let next = guard.is_none().then(|| code.skip_unless(fails));
         let is_far = is_outside(&end, &address, code);
 
         let [near, far] =
@@ -151,32 +172,34 @@ impl Test {
         let place = code.integer(64, "selp", &[&far, &near, &is_far]);
         let record = code.integer(64, "add", &[records, &place]);
         let check = code.compute(32, "mov.b32", &[&Number(self.check as i64 + 1)]);
-        for (opcode, field, pair) in [
+        let length = self.length.as_ref().map_or(Number(0), |_| width.clone());
+        let length = code.compute(32, "cvt.u32.u64", &[&length]);
+        for (opcode, field, values) in [
             (
                 "st.volatile.global.v2.u64",
                 offset_of!(Record, address),
-                [address, thread.clone()],
+                vec![address, thread.clone()],
             ),
             (
                 "st.volatile.global.v2.u64",
                 offset_of!(Record, start),
-                [start, size],
+                vec![start, size],
             ),
             (
-                "st.volatile.global.v2.u32",
+                "st.volatile.global.v4.u32",
                 offset_of!(Record, launch),
-                [launch.clone(), check],
+                vec![launch.clone(), check, length.clone(), length],
             ),
         ] {
             code.push(
-                None,
+                guard.as_ref(),
                 opcode,
                 &[
                     &Operand::Address(record.clone().into(), field as i64),
-                    &Operand::Vector(pair.into()),
+                    &Operand::Vector(values),
                 ],
             );
         }
-        code.statements.push(next);
+        code.statements.extend(next);
     }
 }

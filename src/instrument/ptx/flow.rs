@@ -26,6 +26,8 @@ pub enum Flow<'a> {
     Select(&'a Operand, &'a Operand, &'a Operand),
     /// The results are the words at this offset from a parameter.
     Parameter(&'a Operand, i64),
+    /// The results are words from memory.
+    Load,
     /// The result points into nothing that is known.
     Opaque,
 }
@@ -40,10 +42,11 @@ impl<'a> Flow<'a> {
             instruction.is_integral() && sizes.clone().all(|bits| bits == 32 || bits == 64);
         match (instruction.mnemonic(), sources) {
             _ if !is_address_sized => Self::Opaque,
-            ("ld", [Operand::Address(base, offset)])
-                if instruction.space() == Space::Param && sizes.next() == Some(64) =>
-            {
-                Self::Parameter(base, *offset)
+            ("ld", [Operand::Address(base, offset), ..]) if sizes.next() == Some(64) => {
+                match instruction.space() {
+                    Space::Param => Self::Parameter(base, *offset),
+                    _ => Self::Load,
+                }
             }
             _ if result.register().is_none() => Self::Opaque,
             ("mov", [from]) => Self::Copy(from),

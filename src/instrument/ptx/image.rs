@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use object::elf::ELFMAG;
 use object::{Object, ObjectSection};
 
 const FAT_BINARY: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
@@ -16,6 +17,12 @@ const FLAG_EXACT_TARGET: u64 = 0x10_0000;
 /// A damaged header must not make devsan ask for more memory than this.
 const LARGEST: u64 = 1 << 30;
 
+pub struct Code {
+    pub text: String,
+    /// The cubin that the text is from, if it is. Only its tables then have the lines of the source.
+    pub cubin: Option<Vec<u8>>,
+}
+
 /// One of the images in a fat binary.
 struct Entry<'a> {
     kind: u64,
@@ -29,9 +36,9 @@ struct Entry<'a> {
 /// The PTX of the code that a GPU runs, in a fat binary, a cubin or PTX itself. `capability` is 90 for `sm_90`.
 ///
 /// PTX for another target will not do: its source may have been another, by `__CUDA_ARCH__`.
-pub fn code_in(image: &[u8], capability: u32) -> Option<String> {
+pub fn code_in(image: &[u8], capability: u32) -> Option<Code> {
     if !image.starts_with(&FAT_BINARY) {
-        return text_in(image);
+        return text_in(image.into());
     }
     let entries: Vec<_> = entries(image)?.collect();
     let best = |kind, fits: &dyn Fn(&Entry) -> bool| {
@@ -45,20 +52,43 @@ pub fn code_in(image: &[u8], capability: u32) -> Option<String> {
         Some(cubin) => best(KIND_PTX, &|ptx| ptx.rank() == cubin.rank()).unwrap_or(cubin),
         None => best(KIND_PTX, &|_| true)?,
     };
-    text_in(&entry.contents()?)
+    text_in(entry.contents()?)
 }
 
 /// A cubin that was built with `-lineinfo` or `-G` has its PTX, with a zero for each line's end.
-fn text_in(image: &[u8]) -> Option<String> {
-    if !image.starts_with(&object::elf::ELFMAG) {
-        return Some(String::from_utf8_lossy(image.split(|&byte| byte == 0).next()?).into());
+fn text_in(image: Vec<u8>) -> Option<Code> {
+    if !image.starts_with(&ELFMAG) {
+        let text = String::from_utf8_lossy(image.split(|&byte| byte == 0).next()?).into();
+        return Some(Code { text, cubin: None });
     }
-    let text = object::File::parse(image)
+    let text = object::File::parse(&*image)
         .ok()?
         .section_by_name(".nv_debug_ptx_txt")?
         .data()
         .ok()?;
-    Some(String::from_utf8_lossy(text).replace('\0', "\n"))
+    Some(Code {
+        text: String::from_utf8_lossy(text).replace('\0', "\n"),
+        cubin: Some(image),
+    })
+}
+
+/// The driver is not told the size of an image. `first` gives so many of its bytes, and is asked for none that a
+/// whole image of its kind lacks. `None` stands for text, which ends at a zero.
+pub fn size_of_image<'a>(first: impl Fn(usize) -> &'a [u8]) -> Option<usize> {
+    let size = if first(4) == FAT_BINARY {
+        field::<8>(first(16), 8)?.checked_add(field::<2>(first(16), 6)?)
+    } else if first(4) == ELFMAG {
+        // The tables of its segments and its sections come last.
+        let header = first(64);
+        let end = |table, entry, count| {
+            field::<8>(header, table)?
+                .checked_add(field::<2>(header, entry)? * field::<2>(header, count)?)
+        };
+        end(32, 54, 56).max(end(40, 58, 60))
+    } else {
+        None
+    };
+    size.map(|size| size as usize)
 }
 
 fn field<const SIZE: usize>(header: &[u8], at: usize) -> Option<u64> {

@@ -12,6 +12,7 @@ mod checks;
 mod context;
 mod emit;
 mod flow;
+mod fusion;
 mod image;
 mod lex;
 mod link;
@@ -27,7 +28,7 @@ use std::collections::{BTreeSet, HashMap};
 use self::body::Body;
 use self::checks::Placer;
 use self::context::{Context, Extra};
-pub use self::image::code_in;
+pub use self::image::{Code, code_in, size_of_image};
 use self::link::Needs;
 use self::module::Function;
 pub use self::module::Module;
@@ -39,9 +40,13 @@ use crate::{Checked, Error};
 /// The hardware's registers that keep their values while a thread runs.
 const FIXED: [&str; 5] = ["%tid.", "%ntid.", "%ctaid.", "%nctaid.", "%laneid"];
 
+/// Each buffer that a pointer from memory may lead into costs a comparison at each such load.
+const MOST_SEARCHED: usize = 8;
+
 struct Rewriter<'m, 'a> {
     module: &'m Module<'a>,
     imports: BTreeSet<&'a str>,
+    buffers: usize,
     /// The parameters that each function so far has gained.
     gained: HashMap<&'a str, Vec<Extra>>,
     checked: Checked,
@@ -55,7 +60,8 @@ impl Module<'_> {
             .functions
             .get(kernel)
             .filter(|function| function.is_kernel && function.body.is_some());
-        let needs = Needs::of(self, kernel.ok_or(Error::NoSuchKernel)?)?;
+        let kernel = kernel.ok_or(Error::NoSuchKernel)?;
+        let needs = Needs::of(self, kernel)?;
         let mut lines = self.header.clone();
         lines.extend(
             needs
@@ -73,6 +79,7 @@ impl Module<'_> {
         let mut rewriter = Rewriter {
             module: self,
             imports: needs.imports,
+            buffers: kernel.words().min(MOST_SEARCHED),
             gained: HashMap::new(),
             checked: Checked::default(),
         };
@@ -92,6 +99,7 @@ impl Module<'_> {
         Ok(Checked {
             code: lines.join("\n") + "\n",
             is_unoptimized: self.is_for_debugger,
+            has_plain_pointers: kernel.is_tritons(),
             ..rewriter.checked
         })
     }
@@ -138,8 +146,9 @@ impl<'a> Rewriter<'_, 'a> {
             provenance: &provenance,
             context: &mut context,
             checked: &mut self.checked,
+            buffers: self.buffers,
         };
-        let mut statements = shadows.maintain(body.statements, pointers);
+        let mut statements = shadows.maintain(fusion::preserve(body.statements), pointers);
         calls::complete(&mut statements, &self.gained, &mut shadows);
 
         let is_constant = |name: &str| {

@@ -61,6 +61,22 @@ impl<'a> Module<'a> {
         kernels.map(|kernel| kernel.name)
     }
 
+    /// Claims no newer a version than this, which is the newest that a driver takes. Compilers name their own
+    /// version, although most code needs nothing new.
+    pub fn limit_version(&mut self, newest: (u32, u32)) {
+        let version = |line: &str| {
+            let (major, minor) = line.strip_prefix(".version ")?.split_once('.')?;
+            major.parse().ok().zip(minor.parse().ok())
+        };
+        for line in self
+            .header
+            .iter_mut()
+            .filter(|line| version(line) > Some(newest))
+        {
+            *line = format!(".version {}.{}", newest.0, newest.1);
+        }
+    }
+
     fn read_item(&mut self, first: Token<'a>, lexer: &mut Lexer<'a>) -> Option<()> {
         match first.text {
             ".version" | ".target" | ".address_size" => {
@@ -177,6 +193,27 @@ impl<'a> Variable<'a> {
 }
 
 impl<'a> Function<'a> {
+    /// Triton alone says both how many threads a block has and that its pointers are to global memory.
+    pub fn is_tritons(&self) -> bool {
+        self.tail.contains(".reqntid")
+            && self
+                .parameters
+                .last()
+                .is_some_and(|(_, declaration)| declaration.contains(".ptr .global"))
+    }
+
+    /// How many pointers there is room for in its parameters.
+    pub fn words(&self) -> usize {
+        let size = |&(_, declaration): &(_, &'a str)| {
+            let lexer = Lexer::new(declaration);
+            Variable::read(&Vec::from_iter(lexer.clone()), &lexer)?.size
+        };
+        self.parameters
+            .iter()
+            .filter_map(size)
+            .fold(0, |words, size| words.saturating_add(size as usize / 8))
+    }
+
     /// `keyword` is where `.entry` or `.func` is among the tokens.
     fn read(
         tokens: &[Token<'a>],

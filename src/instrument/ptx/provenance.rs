@@ -29,8 +29,10 @@ pub enum Base {
     #[default]
     Unset,
     Constant,
-    /// An offset, or a pointer that came from memory.
+    /// An offset, or a pointer that cannot be followed.
     Unknown,
+    /// A word from memory. If it is used as a pointer, it is looked for among the buffers of the launch.
+    Loaded,
     Arguments(Pointer),
     Array {
         array: Array,
@@ -69,6 +71,7 @@ impl Base {
             (a, b) if a == b => a,
             // A null pointer, or an offset of zero.
             (Constant, other) | (other, Constant) => other.moved(None),
+            (Loaded, Unknown) | (Unknown, Loaded) => Loaded,
             (Arguments(a), Arguments(b))
                 if a.added.is_subset(&b.added) || b.added.is_subset(&a.added) =>
             {
@@ -98,6 +101,7 @@ impl Base {
             (Varying, _) | (_, Varying) => Varying,
             (Arguments(a), Arguments(b)) => Arguments(a.plus(b)),
             (base @ Arguments(_), _) | (_, base @ Arguments(_)) => base,
+            (Loaded, _) | (_, Loaded) => Loaded,
             (Constant, Constant) => Constant,
             _ => Unknown,
         }
@@ -116,6 +120,7 @@ impl Base {
                     subtracted,
                 }))
             }
+            (Loaded, Arguments(_) | Varying) => Unknown,
             (_, Varying) => Varying,
             (base, _) => base.moved(None),
         }
@@ -134,7 +139,8 @@ impl Base {
                     offset,
                 }
             }
-            Self::Arguments(_) if to == Space::Global => self,
+            Self::Arguments(_) | Self::Loaded if to == Space::Global => self,
+            Self::Parameter { .. } if to == Space::Param => self,
             Self::Unset | Self::Varying => self,
             _ => Self::Unknown,
         }
@@ -150,6 +156,11 @@ impl Base {
             Self::Unset | Self::Constant | Self::Varying => self,
             _ => Self::Unknown,
         }
+    }
+
+    /// Whether its bounds have to travel beside it.
+    pub fn needs_shadow(&self) -> bool {
+        matches!(self, Self::Varying | Self::Loaded)
     }
 
     pub fn may_point(&self) -> bool {
@@ -172,6 +183,7 @@ impl Doubts {
     pub(super) fn or(self, other: Self) -> Self {
         Self {
             may_be_distance: self.may_be_distance | other.may_be_distance,
+            added_arguments: self.added_arguments | other.added_arguments,
             is_realigned: self.is_realigned | other.is_realigned,
         }
     }
@@ -311,8 +323,9 @@ impl Provenance {
                     ..Pointer::default()
                 }),
                 Some(_) => Base::Varying,
-                None => Base::Unknown,
+                None => Base::Loaded,
             },
+            Flow::Load => Base::Loaded,
             Flow::Opaque => Base::Unknown,
         }
     }
@@ -329,6 +342,17 @@ impl Provenance {
             index,
             offset: usize::try_from(offset?).ok()? + 8 * lane,
         })
+    }
+
+    /// The kernel's argument that this is the address of.
+    pub fn argument_at(&self, address: &Operand) -> Option<Argument> {
+        match self.base(address) {
+            Base::Parameter { index, offset } if self.is_kernel => Some(Argument {
+                index,
+                offset: usize::try_from(offset?).ok()?,
+            }),
+            _ => None,
+        }
     }
 
     fn array_in_frame(&self, frame: Base, start: i64) -> Base {
@@ -359,6 +383,22 @@ impl Provenance {
         }
     }
 
+    /// As [`Doubts::added_arguments`] has them. A called function may be given any of its kernel's.
+    fn arguments_read_by(&self, load: &Instruction) -> u64 {
+        match (load.mnemonic(), load.operands.get(1)) {
+            ("ld", Some(Operand::Address(from, _)))
+                if let Base::Parameter { index, .. } = self.base(from) =>
+            {
+                if self.is_kernel {
+                    Doubts::bit_of_argument(index)
+                } else {
+                    u64::MAX
+                }
+            }
+            _ => 0,
+        }
+    }
+
     fn doubts(&self, instruction: &Instruction, result: &Register) -> Doubts {
         let sources = &instruction.operands[1..];
         let of_all = |sources: &[Operand]| {
@@ -379,6 +419,7 @@ impl Provenance {
         inherited.or(Doubts {
             may_be_distance: result.bits == 64
                 && (is_loaded || matches!(Flow::of(instruction), Flow::Difference(a, b) if may_point(a) && may_point(b))),
+            added_arguments: self.arguments_read_by(instruction),
             is_realigned: instruction.mnemonic() == "and" && sources.iter().any(may_point),
         })
     }

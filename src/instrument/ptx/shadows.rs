@@ -6,12 +6,14 @@ use super::context::{Bounds, Context, Extra};
 use super::flow::Flow;
 use super::provenance::{Base, Provenance};
 use super::syntax::{Instruction, Operand, Register, Statement};
-use crate::Checked;
+use crate::{Checked, Word};
 
 pub struct Shadows<'a> {
     pub provenance: &'a Provenance,
     pub context: &'a mut Context,
     pub checked: &'a mut Checked,
+    /// Among how many of the launch's buffers a pointer from memory is looked for.
+    pub buffers: usize,
 }
 
 impl Shadows<'_> {
@@ -19,14 +21,34 @@ impl Shadows<'_> {
     pub fn maintain(&mut self, statements: Vec<Statement>, wanted: Vec<Operand>) -> Vec<Statement> {
         self.allot(&statements, wanted);
         for statement in statements {
-            if let Statement::Instruction(instruction) = &statement {
-                for (lane, result) in instruction.lanes() {
-                    if let Some(shadow) = self.context.shadows.get(result).cloned() {
-                        self.update(instruction, lane, &shadow);
+            let Statement::Instruction(instruction) = &statement else {
+                self.context.code.statements.push(statement);
+                continue;
+            };
+            let mut loaded = Vec::new();
+            for (lane, result) in instruction.lanes() {
+                let Some(shadow) = self.context.shadows.get(result).cloned() else {
+                    continue;
+                };
+                match self.provenance.result(instruction, lane) {
+                    Base::Loaded if instruction.mnemonic() == "ld" => {
+                        loaded.push((Operand::Register(result.clone()), shadow))
+                    }
+                    base if base.needs_shadow() => {
+                        let new = self.varying_result(instruction, lane);
+                        self.assign(&shadow, &new, instruction);
+                    }
+                    fixed => {
+                        let new = self.context.bounds(&fixed, self.checked);
+                        self.assign(&shadow, &new, instruction);
                     }
                 }
             }
-            self.context.code.statements.push(statement);
+            self.context.code.statements.push(statement.clone());
+            for (pointer, shadow) in loaded {
+                let found = self.search(&pointer);
+                self.assign(&shadow, &found, instruction);
+            }
         }
         std::mem::take(&mut self.context.code.statements)
     }
@@ -42,7 +64,7 @@ impl Shadows<'_> {
         while let Some(operand) = wanted.pop() {
             let Some(register) = operand
                 .register()
-                .filter(|_| self.provenance.base(&operand) == Base::Varying)
+                .filter(|_| self.provenance.base(&operand).needs_shadow())
             else {
                 continue;
             };
@@ -53,14 +75,23 @@ impl Shadows<'_> {
             self.context
                 .shadows
                 .insert(register.clone(), Bounds { start, size });
-            let flowing = definitions
-                .iter()
-                .filter(|definition| !matches!(Flow::of(definition), Flow::Opaque));
-            wanted.extend(
-                flowing
-                    .flat_map(|definition| &definition.operands[1..])
-                    .cloned(),
-            );
+            for definition in definitions {
+                let base = self.provenance.result(definition, 0);
+                // Beside a pointer, a loaded word is an index, and to look for its buffer would only be slow.
+                let is_index = |source: &&Operand| {
+                    base == Base::Varying
+                        && matches!(Flow::of(definition), Flow::Sum(..))
+                        && self.provenance.base(source) == Base::Loaded
+                };
+                if base.needs_shadow() {
+                    wanted.extend(
+                        definition.operands[1..]
+                            .iter()
+                            .filter(|source| !is_index(source))
+                            .cloned(),
+                    );
+                }
+            }
         }
     }
 
@@ -75,18 +106,28 @@ impl Shadows<'_> {
         })
     }
 
-    fn update(&mut self, instruction: &Instruction, lane: usize, shadow: &Bounds) {
-        let new = match self.provenance.result(instruction, lane) {
-            Base::Varying => self.varying_result(instruction, lane),
-            fixed => self.context.bounds(&fixed, self.checked),
-        };
-        if new != *shadow {
+    fn assign(&mut self, shadow: &Bounds, new: &Bounds, instruction: &Instruction) {
+        if new != shadow {
             for (to, from) in [(&shadow.start, &new.start), (&shadow.size, &new.size)] {
                 self.context
                     .code
                     .push(instruction.guard.as_ref(), "mov.b64", &[to, from]);
             }
         }
+    }
+
+    /// The bounds of the launch's buffer that `pointer` leads into, if there is one.
+    fn search(&mut self, pointer: &Operand) -> Bounds {
+        (0..self.buffers).fold(Bounds::UNKNOWN, |found, nth| {
+            let [start, size] =
+                [Word::StartOfNth(nth), Word::SizeOfNth(nth)].map(|word| self.context.word(word));
+            let offset = self.context.code.integer(64, "sub", &[pointer, &start]);
+            let is_inside = self
+                .context
+                .code
+                .compute(1, "setp.lt.u64", &[&offset, &size]);
+            self.select(&Bounds { start, size }, &found, &is_inside)
+        })
     }
 
     fn varying_result(&mut self, instruction: &Instruction, lane: usize) -> Bounds {
@@ -119,7 +160,7 @@ impl Shadows<'_> {
                 let [a, b] = [a, b].map(|operand| self.bounds(operand));
                 self.select(&a, &b, predicate)
             }
-            Flow::Parameter(..) | Flow::Opaque => self
+            Flow::Parameter(..) | Flow::Load | Flow::Opaque => self
                 .provenance
                 .argument(instruction, lane)
                 .map_or(Bounds::UNKNOWN, |argument| Bounds {

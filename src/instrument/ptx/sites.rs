@@ -1,11 +1,11 @@
 //! Which accesses can be checked, against what, and what a report says of each.
 
-use super::access::{Access, accesses};
+use super::access::{Access, accesses, described};
 use super::checks::Placer;
 use super::context::Bounds;
 use super::provenance::Base;
-use super::syntax::{Instruction, Space, Statement};
-use crate::{Object, Site, SourceLine, intern};
+use super::syntax::{Instruction, Operand, Space, Statement};
+use crate::{AccessKind, Object, Place, Site, SourceLine, intern};
 
 /// Triton's name for all its shared memory. Its compiler alone makes the addresses in there.
 const TRITON_SHARED: &str = "global_smem";
@@ -28,12 +28,25 @@ impl Placer<'_> {
             .enumerate()
             .filter_map(|(at, statement)| Some((at, statement.instruction()?)))
         {
+            if let Some((Operand::Name(callee), _)) = instruction.call() {
+                let place = self.place_of(instruction);
+                self.shadows
+                    .checked
+                    .calls
+                    .entry(callee.to_string())
+                    .or_default()
+                    .push(place);
+            }
+            if self.note_descriptor(instruction) {
+                continue;
+            }
             for access in accesses(instruction) {
-                if self.mentions.contains_key(TRITON_SHARED)
-                    && access
-                        .as_ref()
-                        .map_or(instruction.space(), |access| access.space)
-                        == Space::Shared
+                let space = access
+                    .as_ref()
+                    .map_or(instruction.space(), |access| access.space);
+                if space == Space::Shared
+                    && self.mentions.contains_key(TRITON_SHARED)
+                    && !instruction.has("tensor")
                 {
                     continue;
                 }
@@ -43,11 +56,14 @@ impl Placer<'_> {
                     self.shadows.checked.coverage.unchecked += 1;
                     continue;
                 };
-                self.shadows.checked.coverage.checked += 1;
+                match self.shadows.provenance.base(&access.base) {
+                    Base::Loaded => self.shadows.checked.coverage.unchecked += 1,
+                    _ => self.shadows.checked.coverage.checked += 1,
+                }
                 if !self.surely_fits(&access) {
                     let (bounds, site) = (
                         self.shadows.bounds(&access.base),
-                        self.site(instruction, &access),
+                        self.site(instruction, access.kind, &access.base, access.width),
                     );
                     due.push(Due {
                         at,
@@ -62,6 +78,20 @@ impl Placer<'_> {
         due
     }
 
+    /// Returns whether the instruction copies a tensor whose descriptor is among the kernel's arguments.
+    fn note_descriptor(&mut self, copy: &Instruction) -> bool {
+        let Some((descriptor, kind)) = described(copy) else {
+            return false;
+        };
+        let Some(argument) = self.shadows.provenance.argument_at(descriptor) else {
+            return false;
+        };
+        let site = self.site(copy, kind, descriptor, 0);
+        self.shadows.checked.described.push((argument, site));
+        self.shadows.checked.coverage.checked += 1;
+        true
+    }
+
     /// `None` if the address is not known to be one of the space that the access is in.
     fn object(&mut self, access: &Access) -> Option<Object> {
         let is_wide = access
@@ -73,6 +103,9 @@ impl Placer<'_> {
         }
         match self.shadows.provenance.base(&access.base) {
             Base::Varying => Some(Object::Varying),
+            Base::Loaded if matches!(access.space, Space::Generic | Space::Global) => {
+                Some(Object::Varying)
+            }
             Base::Arguments(pointer) if matches!(access.space, Space::Generic | Space::Global) => {
                 Some(Object::Buffer(intern(
                     &mut self.shadows.checked.pointers,
@@ -113,12 +146,31 @@ impl Placer<'_> {
         else {
             return false;
         };
-        array.size.is_some_and(|size| {
-            (offset.wrapping_add(access.offset) as u64) < crate::limit(size, access.width)
-        })
+        array
+            .size
+            .filter(|_| access.pitch.is_none())
+            .is_some_and(|size| {
+                (offset.wrapping_add(access.offset) as u64) < crate::limit(size, access.width)
+            })
     }
 
-    fn site(&self, instruction: &Instruction, access: &Access) -> Site {
+    fn site(
+        &self,
+        instruction: &Instruction,
+        kind: AccessKind,
+        base: &Operand,
+        width: u64,
+    ) -> Site {
+        Site {
+            offset: 0,
+            width,
+            kind,
+            doubts: self.shadows.provenance.value(base).doubts,
+            place: self.place_of(instruction),
+        }
+    }
+
+    fn place_of(&self, instruction: &Instruction) -> Place {
         let locations = std::iter::successors(instruction.location.as_deref(), |location| {
             location.inlined_at.as_deref()
         });
@@ -130,11 +182,7 @@ impl Placer<'_> {
                     line: location.line,
                 })
             });
-        Site {
-            offset: 0,
-            width: access.width,
-            kind: access.kind,
-            doubts: self.shadows.provenance.value(&access.base).doubts,
+        Place {
             function: self.function.into(),
             code_line: instruction.line,
             source: source.collect(),

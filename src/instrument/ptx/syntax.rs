@@ -197,7 +197,13 @@ impl Instruction {
 
     /// The registers that it may write, each with its place in their vector. Every instruction has its results first.
     pub fn lanes(&self) -> impl Iterator<Item = (usize, &Register)> {
-        let results = self.operands.iter().take(1).flat_map(Operand::elements);
+        let is_place = |operand: &&Operand| matches!(operand, Operand::Other(text, _) if text.starts_with('['));
+        let results = self
+            .operands
+            .first()
+            .filter(|first| !is_place(first))
+            .map_or(&[][..], Operand::elements)
+            .iter();
         results
             .enumerate()
             .filter_map(|(lane, result)| Some((lane, result.register()?)))
@@ -227,6 +233,16 @@ impl Instruction {
 }
 
 impl Statement {
+    /// Whether the two are in one block.
+    pub fn runs_into(&self, next: &Self) -> bool {
+        !self.instruction().is_some_and(Instruction::ends_block) && !matches!(next, Self::Label(_))
+    }
+
+    /// How much deeper in braces the next statement is.
+    pub fn nesting(&self) -> i32 {
+        i32::from(matches!(self, Self::Open)) - i32::from(matches!(self, Self::Close))
+    }
+
     pub fn instruction(&self) -> Option<&Instruction> {
         match self {
             Self::Instruction(instruction) => Some(instruction),

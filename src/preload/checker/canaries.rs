@@ -279,9 +279,9 @@ impl Checker {
         let report = |stray: StrayWrite| {
             let is_askers = !stray.by_launch && buffers.contains(&stray.buffer);
             let scope = reason.asker.filter(|_| is_askers).or(stray.scope);
-            self.sink.finding(stray.finding, scope)
+            self.report_stray(stray, scope)
         };
-        strays.into_iter().map(report).sum()
+        self.judge_all_launches() + strays.into_iter().map(report).sum::<usize>()
     }
 
     /// The zones that are damaged. `None` if they cannot be read.

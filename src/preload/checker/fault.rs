@@ -94,7 +94,7 @@ impl Checker {
             site: call.map(Call::site),
             buffer,
         };
-        self.sink.finding(finding, call.map_or(scope, Call::scope));
+        self.report_fault(finding, reason, call.map_or(scope, Call::scope));
     }
 
     /// The device to blame for a fault. Stream-ordered memory runs nothing, and outlives the context
@@ -118,6 +118,7 @@ impl Checker {
 
     /// A kernel has given up on purpose. That is no finding, but its runtime refuses every free from now on.
     pub fn device_stopped(&self) {
+        self.judge_all_launches();
         self.give_up_on_leaks();
     }
 }

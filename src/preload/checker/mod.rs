@@ -13,6 +13,7 @@ mod device;
 mod fault;
 mod foreign;
 mod free;
+mod kernels;
 mod poll;
 mod query;
 mod reclaim;
@@ -47,6 +48,7 @@ pub use self::device::{
 pub use self::foreign::host::HostHeap;
 pub use self::foreign::ipc;
 pub use self::free::{Free, Timing};
+pub use self::kernels::{CheckedKernel, CheckedLaunch, Descriptor, LineTable, Loaded, Mailbox};
 pub use self::query::{Known, NOWHERE, View};
 pub use self::streams::async_check::{Reader, ResultBuffer, check_by_copying};
 pub use self::streams::captures::Capturing;
@@ -117,6 +119,19 @@ pub trait Sink: Send + Sync {
     /// Returns 1, or 0 if the finding is suppressed.
     fn finding(&self, finding: Finding, scope: Option<ScopeId>) -> usize;
 
+    /// Whether a rule may hide a kernel's bug by what its canaries show.
+    fn may_hide_echoes(&self) -> bool {
+        false
+    }
+
+    /// Whether a rule hides this finding, which is not reported either way.
+    fn hides(&self, _finding: &Finding) -> bool {
+        false
+    }
+
+    /// `echo` is the bug of a finding again, as another check has seen it.
+    fn echo(&self, _first: &Finding, _echo: &Finding) {}
+
     fn leaks(&self, leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>);
 
     /// Whether a runtime or a library keeps these buffers for itself, so that no report will name them.
@@ -146,6 +161,8 @@ pub trait Sink: Send + Sync {
     fn note(&self, message: &str);
 
     fn count(&self, counter: Counter);
+
+    fn count_many(&self, _counter: Counter, _count: u64) {}
 }
 
 pub struct Checker {
@@ -166,6 +183,8 @@ pub struct Checker {
     /// A copy of the map's time, which needs no lock.
     now: AtomicU64,
     batches_verified: AtomicU64,
+    /// How many times a checked kernel has been found to have raised its flag.
+    alarms: AtomicU64,
     /// A bit for each runtime that the program may be calling unseen.
     distrusted: AtomicU32,
     /// An address below this may be an offset from a null pointer.
@@ -198,6 +217,7 @@ struct State {
     slots: backing::slot::Slots,
     pools: backing::pool::Pools,
     graphs: HashMap<Id, work::graph::Graph>,
+    kernels: kernels::Kernels,
     usage: usage::Usage,
     failed_allocation: Option<work::null::FailedAllocation>,
     /// The GPUs whose fault has been reported.
@@ -226,6 +246,7 @@ impl Checker {
             index: shadow.index(),
             now: AtomicU64::new(0),
             batches_verified: AtomicU64::new(0),
+            alarms: AtomicU64::new(0),
             distrusted: AtomicU32::new(0),
             null_range: AtomicU64::new(PAGE),
             shutdown: shutdown::Shutdown::default(),
@@ -247,6 +268,7 @@ impl Checker {
                 slots: Default::default(),
                 pools: Default::default(),
                 graphs: HashMap::new(),
+                kernels: Default::default(),
                 retired_kernels: Vec::new(),
                 usage: usage::Usage::default(),
                 failed_allocation: None,

@@ -45,6 +45,7 @@ impl Checker {
         let is_busy = !self.state().shadow.lanes().is_empty();
         if is_busy {
             self.look_for_faults(Some(call), None);
+            self.judge_all_launches();
         }
         let (buffers, leaks) = self.state().shadow.end_scope(scope);
         if !buffers.is_empty() || !leaks.is_empty() {
@@ -56,5 +57,6 @@ impl Checker {
             self.verify(&buffers, reason);
             self.report_leaks(leaks, reason.seen_at, Some(scope));
         }
+        self.stop_awaiting_echoes(Some(scope));
     }
 }

@@ -28,7 +28,7 @@ impl Drop for ShortageGuard<'_> {
 
 /// Why blocks are still withheld, from the reason that passes soonest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Obstacle {
+pub(super) enum Obstacle {
     /// Another thread is verifying or releasing them.
     Thread,
     RunningWork,
@@ -203,7 +203,7 @@ impl Checker {
 
     /// What a release on `device` would wait for. Work that other threads have submitted since `began`
     /// counts only if it may stall, or else they could keep this one waiting for ever.
-    fn unfinished_work_on(&self, device: DeviceId, began: Time) -> Option<Obstacle> {
+    pub(super) fn unfinished_work_on(&self, device: DeviceId, began: Time) -> Option<Obstacle> {
         let lanes = self.state().shadow.lanes_beside(device, began);
         let obstacle = |(lane, may_stall): (Option<devsan_shadow::Lane>, bool)| match lane
             .map(|lane| self.progress(lane.device, Marker::Idle(lane)))

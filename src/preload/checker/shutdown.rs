@@ -69,6 +69,7 @@ impl Checker {
                 .filter(|block| block.device == attached.id)
                 .collect();
             self.give_back(attached, &own, true);
+            self.forget_launches_on(attached.id);
         }
         self.report_leaks(leaks, Some(site), call.scope());
     }
@@ -115,6 +116,8 @@ impl Checker {
             },
         );
         self.look_for_faults(None, device);
+        self.judge_all_launches();
+        self.stop_awaiting_echoes(None);
     }
 
     /// Whether [`before_abrupt_end`](Self::before_abrupt_end) has anything to do.
@@ -182,6 +185,8 @@ impl Checker {
     /// The last moment of all.
     pub fn finish(&self, call: &Call) {
         self.exiting(false);
+        self.judge_all_launches();
+        self.stop_awaiting_echoes(None);
         let (exports, leaks) = {
             let state = &mut *self.state();
             (state.exports.withdraw_all(), state.shadow.leaks())
@@ -198,6 +203,8 @@ impl Checker {
         self.publish_time(state);
         state.timelines = Default::default();
         state.retired_kernels.clear();
+        // The mailboxes are the parent's to read.
+        forget(std::mem::take(&mut state.kernels));
         state.usage.has_run_short = false;
         // The notes are the parent's to remove.
         state.exports.withdraw_all();

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU32;
 
-use devsan_shadow::{BufferRef, DeviceId, Lane, StreamId, StreamPoint};
+use devsan_shadow::{BufferRef, DeviceId, Lane, StreamId, StreamPoint, Time};
 use hashbrown::HashMap;
 
 use super::device::Attached;
@@ -111,13 +111,13 @@ impl Timelines {
     }
 
     /// The streams to poll after a wait that has retired steps of these lanes.
-    pub fn due_after_wait(&mut self, lanes: &[Lane]) -> Vec<StreamId> {
+    pub fn due_after_wait(&mut self, lanes: &[(Lane, Time)]) -> Vec<StreamId> {
         if self.active.is_empty() {
             return Vec::new();
         }
         let mut streams: Vec<_> = lanes
             .iter()
-            .filter_map(|lane| self.ids.get(lane))
+            .filter_map(|(lane, _)| self.ids.get(lane))
             .copied()
             .collect();
         for _ in 0..POLLED_IN_TURN.min(self.active.len()) {

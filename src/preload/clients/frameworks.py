@@ -1,4 +1,4 @@
-"""What `pools=off` and `track_arrays` do to Python frameworks, each as it is imported.
+"""What `pools=off`, `track_arrays` and `kernel_checks` do to frameworks, each as it is imported.
 
 This runs in the middle of an import, so at its top level it imports only what is built in.
 """
@@ -154,6 +154,38 @@ def _watch_cupys_pools(hooks: "Any", run: "Callable[[Any], None]") -> None:
         WithHook.__init__(this_thread)
 
 
+def _compile_with_lines(compiler: "Any") -> None:
+    """A cubin has its PTX only with line information. As an option, that is in the cache's key."""
+    compile_or_load = compiler._compile_with_cache_cuda
+
+    def with_lines(source: str, options: "tuple[str, ...]", *rest: object, **more: object) -> "Any":
+        if not {"-lineinfo", "--generate-line-info", "-G", "--device-debug"} & set(options):
+            options = (*options, "-lineinfo")
+        return compile_or_load(source, options, *rest, **more)
+
+    compiler._compile_with_cache_cuda = with_lines
+
+
+def _make_with_lines(name: str) -> "Callable[[Any], None]":
+    """The same for a class of Numba's. A kernel that is built for a debugger has them already."""
+
+    def change(module: "Any") -> None:
+        import functools
+        import inspect
+
+        made = getattr(module, name)
+        initialize = made.__init__
+
+        @functools.wraps(initialize)
+        def with_lines(*arguments: object, **keywords: object) -> None:
+            initialize(*arguments, **{**keywords, "lineinfo": not keywords.get("debug")})
+
+        if "lineinfo" in inspect.signature(initialize).parameters:
+            made.__init__ = with_lines
+
+    return change
+
+
 def _after(change: "Callable[[Any], None]") -> "_Runner":
     def run_and_change(module: "Any", run: "Callable[[Any], None]") -> None:
         run(module)
@@ -161,7 +193,7 @@ def _after(change: "Callable[[Any], None]") -> "_Runner":
             change(module)
         except AttributeError as error:
             name = module.__name__
-            print(f"devsan: pools=off leaves this {name} as it is: {error}", file=sys.stderr)
+            print(f"devsan: this {name} is left as it is: {error}", file=sys.stderr)
 
     return run_and_change
 
@@ -172,6 +204,11 @@ _WITHOUT_POOLS = {
     "torch._inductor.config": _after(_plant_no_trees),
     "torch._inductor.cudagraph_trees": _after(_record_no_graphs("cudagraphify_impl")),
     "torch.storage": _after(_explain_sharing),
+}
+_WITH_LINES = {
+    "cupy.cuda.compiler": _after(_compile_with_lines),
+    "numba.cuda.cudadrv.driver": _after(_make_with_lines("_Linker")),
+    "numba.cuda.dispatcher": _after(_make_with_lines("_Kernel")),
 }
 _RUNNERS: "dict[str, _Runner]" = {}
 
@@ -199,7 +236,9 @@ class _Finder:
         return spec
 
 
-def start(pools_are_off: bool, tracks_arrays: bool) -> None:
+def start(pools_are_off: bool, tracks_arrays: bool, checks_kernels: bool) -> None:
+    if checks_kernels:
+        _RUNNERS.update(_WITH_LINES)
     if pools_are_off:
         _RUNNERS.update(_WITHOUT_POOLS)
     if tracks_arrays:

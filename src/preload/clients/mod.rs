@@ -141,7 +141,12 @@ pub fn note_module(path: &CStr, imports: impl Fn(&CStr) -> bool) {
         name if name.starts_with(b"libc10_hip") => pytorch::is_loading(imports(c"hipMallocAsync")),
         _ => {}
     }
-    if options::get().track_arrays && path.to_string_lossy().contains(table::CUPY) {
+    let is_in = |package| path.to_string_lossy().contains(package);
+    let (tracks_arrays, checks_kernels) =
+        (options::get().track_arrays, options::get().checks_kernels());
+    if (tracks_arrays || checks_kernels) && is_in(table::CUPY)
+        || checks_kernels && is_in(table::NUMBA)
+    {
         python::await_interpreter();
     }
     sharing::note_module(path);
@@ -159,6 +164,18 @@ pub fn invite_nvtx() {
 /// Whether the frame is in a runtime, a framework or the system, rather than in the user's code.
 pub fn is_vendor_frame(frame: &Frame) -> bool {
     client_of(frame).is_some()
+}
+
+/// The same for a file of a kernel's source.
+pub fn is_vendors_kernel_source(path: &str) -> bool {
+    let frame = Frame {
+        file: Some(path.into()),
+        ..Frame::default()
+    };
+    is_vendor_frame(&frame)
+        || table::TOOLKIT_HEADERS
+            .iter()
+            .any(|folder| path.contains(folder))
 }
 
 /// Whether a buffer that was allocated from `stack` belongs to a client, and so is no leak.
@@ -262,6 +279,33 @@ fn is_stock_library(name: &str) -> bool {
 pub fn is_stock_kernel(kernel: &str, stack: StackId) -> bool {
     first_module(stack).is_some_and(|(_, name)| is_stock_library(name))
         || kernel.starts_with(table::STOCK_KERNELS)
+}
+
+/// Whose kernels an image has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loader {
+    /// They come precompiled, or from a compiler of a library's own.
+    Library,
+    /// PyTorch has compiled them as it ran.
+    Framework,
+    Program,
+}
+
+/// `home` is the module that the image lies in, if any, and `stack` gives that of the call which loads it.
+pub fn loader_of_code(home: Option<&str>, stack: impl FnOnce() -> StackId) -> Loader {
+    if let Some(home) = home {
+        return client_at(home).map_or(Loader::Program, |_| Loader::Library);
+    }
+    match first_module(stack()) {
+        Some((_, name)) if is_self_contained(name) => Loader::Library,
+        Some((_, name)) if is_stock_library(name) => Loader::Framework,
+        _ => Loader::Program,
+    }
+}
+
+/// Whether the module at `path` is a library whose buffers and kernels are all its own business.
+pub fn is_self_contained(path: &str) -> bool {
+    client_at(path).is_some_and(|client| matches!(client.owns, Owns::Everything))
 }
 
 /// The parameter of a kernel that is an array of pointers, all of which the kernel follows.

@@ -157,7 +157,9 @@ impl Pool {
         );
         let (name, is_watched) = (self.name, WATCHED.lock().contains(&self.name));
         if is_watched {
-            format!("{name} has no redzones, and so hides a kernel's overflow of an array ({cure})")
+            format!(
+                "{name} has no redzones, and so hides an overflow by a kernel that is not checked ({cure})"
+            )
         } else if can_be_watched && options::get().track_arrays {
             format!(
                 "{name} hides leaks, overflows and stale uses of the buffers in it, as devsan does not recognize this version ({cure})"

@@ -1,7 +1,7 @@
 //! Runs `frameworks.py` in the program's interpreter, for what no variable or symbol can reach.
 //!
 //! The moment is when the interpreter looks up the entry point of its first extension module, or
-//! of CuPy's first if the pools stay on. It
+//! of CuPy's or Numba's first if the pools stay on. It
 //! is running by then and holds its lock, and no framework can have got far. An audit hook would be
 //! earlier, but one that is added before the interpreter starts makes `python -X dev` crash.
 
@@ -42,11 +42,12 @@ pub fn extension_is_loading() {
     };
     if IS_DUE.load(Relaxed) && stack::is_running_python() && IS_DUE.swap(false, Relaxed) {
         let options = options::get();
-        let (pools_are_off, tracks_arrays) = (
-            u8::from(options.pools == Pools::Off),
-            u8::from(options.track_arrays),
-        );
-        let source = format!("{SOURCE}start({pools_are_off}, {tracks_arrays})\0");
+        let settings = [
+            options.pools == Pools::Off,
+            options.track_arrays,
+            options.checks_kernels(),
+        ];
+        let source = format!("{SOURCE}start(*{:?})\0", settings.map(u8::from));
         // SAFETY: this thread holds the interpreter's lock, and the strings end in a NUL. The code
         // and the module are meant to last.
         unsafe {

@@ -44,7 +44,11 @@ impl Client {
 
 pub(super) const TRITON: &str = "-packages/triton/";
 pub(super) const INDUCTOR: &str = "/torch/_inductor/";
+pub(super) const NUMBA: &str = "-packages/numba";
 pub(super) const CUPY: &str = "-packages/cupy/";
+
+/// Parts of the paths of CUDA's own headers, as its installer, conda and its wheels lay them out.
+pub(super) static TOOLKIT_HEADERS: &[&str] = &["-linux/include/", "-packages/nvidia/"];
 
 /// How the mangled name of a kernel starts, and the index of the parameter.
 pub(super) static ARRAYS_OF_POINTERS: &[(&str, u16)] = &[

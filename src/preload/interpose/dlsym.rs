@@ -8,12 +8,12 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
 use super::{by_caller, rebind};
-use crate::clients;
 use crate::process::hook::Hook;
 use crate::process::{contained, reentry};
-use crate::runtime::{self, Runtime};
+use crate::runtime::{self, Runtime, nvrtc};
 use crate::stack::module_at;
 use crate::sys::library::real_dlsym;
+use crate::{clients, options};
 
 /// # Safety
 /// The arguments must be valid for the C library's `dlsym`.
@@ -50,6 +50,11 @@ unsafe extern "C" fn pick(handle: *mut c_void, name: *const c_char) -> *const ()
                 && (starts_with(name, b"OnLoad\0") || starts_with(name, b"OnUnload\0")) =>
             {
                 return by_caller::find_tool_function as _;
+            }
+            _ if ![libc::RTLD_NEXT, libc::RTLD_DEFAULT].contains(&handle)
+                && starts_with(name, nvrtc::COMPILE.to_bytes_with_nul()) =>
+            {
+                return find_compiler as _;
             }
             _ if starts_with(name, b"PyInit_") => clients::python::extension_is_loading(),
             _ => {}
@@ -110,5 +115,25 @@ unsafe extern "C" fn redirect(
         // Our export must not make a program believe in a runtime, or a function, that is absent.
         None if found == hook.entry().as_ptr() => ask(libc::RTLD_NEXT),
         _ => found,
+    }
+}
+
+/// `dlsym`, for the function that compiles CUDA as the program runs.
+unsafe extern "C" fn find_compiler(
+    handle: *mut c_void,
+    name: *const c_char,
+    caller: usize,
+) -> *mut c_void {
+    let is_checked = contained(|| {
+        let is_librarys = module_at(caller)
+            .is_some_and(|module| clients::is_self_contained(&module.path.to_string_lossy()));
+        options::get().checks_kernels() && !is_librarys
+    });
+    // SAFETY: the caller passed a C string, and a handle that it vouches for.
+    let found = unsafe { real_dlsym()(handle, name) };
+    if is_checked == Some(true) {
+        nvrtc::with_line_information(found)
+    } else {
+        found
     }
 }

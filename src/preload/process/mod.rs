@@ -88,6 +88,18 @@ impl Sink for Reports {
         sink::finding(finding, scope)
     }
 
+    fn may_hide_echoes(&self) -> bool {
+        sink::may_hide_echoes()
+    }
+
+    fn hides(&self, finding: &Finding) -> bool {
+        sink::hides(finding)
+    }
+
+    fn echo(&self, first: &Finding, echo: &Finding) {
+        sink::echo(first, echo);
+    }
+
     fn leaks(&self, leaks: Vec<Leak>, ended_by: Option<Site>, scope: Option<ScopeId>) {
         if options::get().detect_leaks {
             sink::leaks(leaks, ended_by, scope);
@@ -124,6 +136,11 @@ impl Sink for Reports {
 
     fn note(&self, message: &str) {
         sink::note(message);
+    }
+
+    #[inline]
+    fn count_many(&self, counter: Counter, count: u64) {
+        sink::count_many(counter, count);
     }
 
     #[inline]

@@ -10,6 +10,7 @@ pub(super) fn of(finding: &Finding) -> Vec<&str> {
         Problem::StaleUse { kernel, .. } | Problem::WrongContext { kernel, .. } => {
             return kernel.as_deref().into_iter().collect();
         }
+        Problem::BadAccess(access) => return vec![&access.kernel],
         Problem::StaleReplay { recorded: one, .. } | Problem::FreeInFlight { pending: one, .. } => {
             std::slice::from_ref(one)
         }
@@ -29,32 +30,44 @@ pub(super) fn of(finding: &Finding) -> Vec<&str> {
 
 /// The likelier of the launches that had a buffer with a stray write, most recent first. A framework's
 /// own kernels fill and read nearly every array, and are suspected only if no other kernel had it.
-pub(super) fn writers(launches: &[Operation], is_certain: bool) -> Vec<&Operation> {
+pub(super) fn writers(problem: &Problem) -> Vec<&Operation> {
+    let Problem::Written {
+        kernels,
+        first,
+        certain,
+        ..
+    } = problem
+    else {
+        return Vec::new();
+    };
+    let all = kernels.iter().chain(first.as_deref());
     let is_users = |work: &&Operation| {
         !clients::is_stock_kernel(work.kernel.as_deref().unwrap_or_default(), work.site.stack)
     };
-    let users: Vec<_> = launches.iter().filter(is_users).collect();
-    if is_certain || users.is_empty() {
-        launches.iter().collect()
-    } else {
-        users
+    match all.clone().filter(is_users).collect::<Vec<_>>() {
+        _ if *certain => all.take(1).collect(),
+        users if users.is_empty() => all.collect(),
+        users => users,
     }
 }
 
-/// The launch to lead with: the likeliest to have made a stray write, or the only work that was
+/// The launch to lead with: that of the only kernel which may have made a stray write, or the only work that was
 /// unfinished at a fault.
 pub(super) fn suspect(finding: &Finding) -> Option<&Operation> {
     let work = match &finding.problem {
-        Problem::Written {
-            kernels, certain, ..
-        } => writers(kernels, *certain).first().copied(),
         Problem::DeviceFault { pending, .. } if pending.len() == 1 => pending.first(),
-        _ => None,
+        problem => {
+            let writers = writers(problem);
+            writers
+                .first()
+                .copied()
+                .filter(|first| writers.iter().all(|other| other.kernel == first.kernel))
+        }
     };
     work.filter(|work| work.kernel.is_some())
 }
 
-pub(super) fn demangled(symbol: &str) -> String {
+pub fn demangled(symbol: &str) -> String {
     // Without the prefix a short name such as `f` would be read as a type.
     let mangled = symbol
         .starts_with("_Z")

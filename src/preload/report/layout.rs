@@ -14,6 +14,7 @@ pub(super) fn of(finding: &Finding) -> Option<Layout> {
         } => return Some(between(source, destination, false)),
         Problem::OutOfBounds { span, .. } => span,
         Problem::Written { ref damage, .. } => damage.span,
+        Problem::BadAccess(ref access) => at(access.width),
         Problem::StaleUse { len, .. } => at(len.unwrap_or(0)),
         Problem::StaleFree
         | Problem::StaleReplay { .. }

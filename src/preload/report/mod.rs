@@ -4,8 +4,9 @@
 //! and stores it.
 
 mod describe;
-mod kernels;
+pub mod kernels;
 mod layout;
+mod parameters;
 pub mod sink;
 mod split_dwarf;
 pub mod symbolize;

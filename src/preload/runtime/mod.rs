@@ -17,6 +17,7 @@
 //! | `sharing`, `virtual_memory` | memory that is imported, registered or mapped |
 //! | `copy` | copies and fills |
 //! | `module`, `launch` | loaded code and its variables; kernels |
+//! | `checked/` | the program's own kernels, with their accesses checked |
 //! | `stream`, `event`, `graph` | lanes, markers and recordings |
 
 mod census;
@@ -34,7 +35,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use devsan_shadow::{DeviceId, Heap, Id, Place, RuntimeId};
 
-pub use self::cuda::home as cuda_home;
+pub use self::cuda::{home as cuda_home, nvrtc};
 pub use self::hip::home as hip_home;
 pub use self::hsa::tool;
 pub use self::ze::driver_aborts;

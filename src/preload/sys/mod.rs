@@ -15,6 +15,7 @@ pub mod maps;
 mod memory;
 pub mod registers;
 pub mod sanitizers;
+mod shared_words;
 mod sparse;
 mod thread;
 
@@ -35,6 +36,7 @@ pub use self::map::{Map, map};
 pub use self::memory::{
     can_peek, is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word,
 };
+pub use self::shared_words::SharedWords;
 pub use self::sparse::Sparse;
 pub use self::thread::{Backoff, forget_thread_id, spawn, thread_id, without_cancellation};
 

@@ -1,58 +1,17 @@
 //! The rewriter on what real compilers write, and NVIDIA's assembler on what the rewriter writes.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use devsan_instrument::ptx::{Module, code_in};
 use devsan_instrument::{Coverage, Error};
-use tempfile::TempDir;
 
 use super::properties;
-use crate::support::{self, Run, repo};
-
-struct Toolkit {
-    python: PathBuf,
-    tools: PathBuf,
-    folder: TempDir,
-}
+use crate::support::{Run, Toolkit, repo};
 
 impl Toolkit {
-    fn new() -> Option<Self> {
-        let python = support::dependency("kernels/bin/python")?;
-        let packages = Command::new(&python)
-            .args(["-c", "import site; print(*site.getsitepackages()[:1])"])
-            .run()
-            .stdout;
-        let tools = Path::new(packages.trim_end()).join("nvidia/cu13/bin");
-        Some(Self {
-            python,
-            tools,
-            folder: TempDir::new().unwrap(),
-        })
-    }
-
-    fn build(&self, tool: &str, source: &Path, flags: &str) -> Vec<u8> {
-        let (mut command, built) = (
-            Command::new(self.tools.join(tool)),
-            self.folder.path().join("built"),
-        );
-        command
-            .args(flags.split(' '))
-            .arg(source)
-            .arg("-o")
-            .arg(&built)
-            .run()
-            .assert_exit(0);
-        std::fs::read(built).unwrap()
-    }
-
-    fn nvcc(&self, source: &str, flags: &str) -> Vec<u8> {
-        self.build("nvcc", &repo("fixtures/kernels").join(source), flags)
-    }
-
     /// Checks and assembles every kernel, and returns the sum of their coverage.
     fn assemble(&self, image: &[u8]) -> Coverage {
-        let (code, mut all) = (code_in(image, 90).unwrap(), Coverage::default());
+        let (code, mut all) = (code_in(image, 90).unwrap().text, Coverage::default());
         let (module, file) = (
             Module::parse(&code).unwrap(),
             self.folder.path().join("checked.ptx"),
@@ -74,12 +33,18 @@ fn every_access_of_nvccs_kernels_is_checked() {
     let Some(toolkit) = Toolkit::new() else {
         return;
     };
-    for source in ["common.cu", "kinds.cu", "library.cu"] {
+    // One of the kinds is a pointer from memory.
+    for (source, unchecked) in [
+        ("common.cu", 0),
+        ("kinds.cu", 1),
+        ("hopper.cu", 0),
+        ("library.cu", 0),
+    ] {
         assert_eq!(
             toolkit
                 .assemble(&toolkit.nvcc(source, "-arch=sm_90 -fatbin -lineinfo"))
                 .unchecked,
-            0,
+            unchecked,
             "{source}"
         );
     }
@@ -113,7 +78,7 @@ fn a_build_for_a_debugger_is_checked_too() {
     };
     let image = toolkit.nvcc("kinds.cu", "-arch=sm_90 -cubin -G");
     toolkit.assemble(&image);
-    let code = code_in(&image, 90).unwrap();
+    let code = code_in(&image, 90).unwrap().text;
     assert!(
         Module::parse(&code)
             .unwrap()
@@ -128,7 +93,9 @@ fn a_kernel_whose_copy_could_fail_is_refused() {
     let Some(toolkit) = Toolkit::new() else {
         return;
     };
-    let code = code_in(&toolkit.nvcc("refused.cu", "-arch=sm_90 -ptx"), 90).unwrap();
+    let code = code_in(&toolkit.nvcc("refused.cu", "-arch=sm_90 -ptx"), 90)
+        .unwrap()
+        .text;
     let refusal = |kernel| {
         Module::parse(&code)
             .unwrap()
@@ -163,7 +130,9 @@ fn the_code_that_is_found_is_that_which_the_gpu_runs() {
             properties::check(&damaged);
         }
         [86, 90, 100].map(|gpu| {
-            let code = code_in(&image, gpu).unwrap_or_default();
+            let code = code_in(&image, gpu)
+                .map(|code| code.text)
+                .unwrap_or_default();
             code.lines()
                 .find_map(|line| line.strip_prefix(".target sm_"))
                 .unwrap_or("none")
@@ -183,4 +152,49 @@ fn the_code_that_is_found_is_that_which_the_gpu_runs() {
     let mixed = "-gencode=arch=compute_80,code=compute_80 -gencode=arch=compute_90,code=sm_90";
     assert_eq!(targets(mixed), ["80", "none", "80"]);
     assert_eq!(targets(&format!("{mixed} -lineinfo")), ["80", "90", "80"]);
+}
+
+/// Each address is made of a float, so its check cannot come early.
+#[test]
+fn the_assembler_fuses_the_same_products_with_checks_as_without() {
+    let Some(toolkit) = Toolkit::new() else {
+        return;
+    };
+    let load = "cvt.rzi.s32.f32 %i, %a; mad.wide.s32 %at, %i, 4, %p; ld.global.f32 %c, [%at];";
+    let store = |value| {
+        format!(
+            "cvt.rzi.s32.f32 %i, %d; mad.wide.s32 %at, %i, 4, %p; @%some st.global.f32 [%at], {value};"
+        )
+    };
+    let shared = format!(
+        "add.f32 %x, %m, %c; rsqrt.approx.ftz.f32 %x, %x; mul.f32 %y, %m, %c; {} {}",
+        store("%x"),
+        store("%y")
+    );
+    let fused = |code: &str| {
+        let file = toolkit.folder.path().join("fused.ptx");
+        std::fs::write(&file, code).unwrap();
+        toolkit.machine_code(&file).matches("FFMA").count()
+    };
+    for product in [
+        "mul.f32 %m, %a, %b;",
+        "div.full.f32 %m, %a, %b;",
+        "div.full.f32 %m, %a, 0f42340000;",
+    ] {
+        for (uses, count) in [
+            (format!("{load} add.f32 %x, %m, %c; {}", store("%x")), 1),
+            (shared.clone(), 0),
+        ] {
+            let code = format!(
+                ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry kernel(.param .u64 p) {{
+                .reg .pred %some; .reg .b64 %p, %at; .reg .b32 %a, %b, %c, %d, %i, %m, %x, %y; ld.param.u64 %p, [p];
+                ld.global.v4.f32 {{%a, %b, %c, %d}}, [%p]; mov.u32 %i, %tid.x; setp.lt.u32 %some, %i, 32; {product} {uses} ret; }}"
+            );
+            assert_eq!(
+                [fused(&code), fused(&super::checked(&code).code)],
+                [count; 2],
+                "{product} {uses}"
+            );
+        }
+    }
 }

@@ -1,11 +1,11 @@
-//! The rewriter of PTX. What its code does as it runs is tested on a GPU, by `tests/nvidia/run.py rewriter`.
+//! The rewriter of PTX. What its code does as it runs is tested in `kernels.rs`.
 
 mod compilers;
 #[path = "../../../fixtures/fuzz/ptx/properties.rs"]
 mod properties;
 
 use devsan_instrument::ptx::Module;
-use devsan_instrument::{Argument, Checked, Doubts, Object, Record, UNBOUNDED, Word};
+use devsan_instrument::{AccessKind, Argument, Checked, Doubts, Object, Record, UNBOUNDED, Word};
 
 use crate::support::{self, repo};
 
@@ -53,7 +53,7 @@ fn an_unknown_instruction_passes_through_and_a_site_has_its_lines() {
             .code
             .contains("levitate.aligned::high.b32 {%r0, _}, [%rd0, {%r1}], 0f3F800000, -1.5e-3;")
     );
-    let site = &checked.checks[0].sites[0];
+    let site = &checked.checks[0].sites[0].place;
     let lines = site.source.iter().map(|place| (&*place.file, place.line));
     assert_eq!(
         Vec::from_iter(lines),
@@ -207,6 +207,38 @@ fn a_copy_that_reads_nothing_is_checked_only_where_it_writes() {
     assert_eq!(widths(""), [16, 16]);
     assert_eq!(widths(", 4"), [16, 4]);
     assert_eq!(widths(", 0"), [16]);
+}
+
+#[test]
+fn an_access_that_is_repeated_is_checked_once() {
+    let sites = |between| {
+        let checked = kernel(&format!(
+            "ld.global.u32 %r, [%a+4]; bar.sync 0; {between} ld.global.u32 %r, [%a+4];"
+        ));
+        checked
+            .checks
+            .iter()
+            .map(|check| check.sites.len())
+            .sum::<usize>()
+    };
+    assert_eq!([sites(""), sites("add.s64 %a, %a, %b;")], [1, 2]);
+}
+
+#[test]
+fn a_descriptor_among_the_arguments_is_left_to_the_host() {
+    let checked = kernel(
+        "mov.b64 %x, b; cvta.param.u64 %y, %x; mov.b64 %z, c;
+        cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%y, {%i}], [%r];
+        cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [%r], [%z, {%i}], [%r];",
+    );
+    let described = checked
+        .described
+        .iter()
+        .map(|(argument, site)| (argument.index, site.kind));
+    assert_eq!(
+        Vec::from_iter(described),
+        [(1, AccessKind::Write), (2, AccessKind::Read)]
+    );
 }
 
 #[test]

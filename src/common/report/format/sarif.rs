@@ -26,6 +26,7 @@ struct Log<R> {
 struct Run<R> {
     tool: Value,
     original_uri_base_ids: Value,
+    invocations: Value,
     results: R,
 }
 
@@ -39,6 +40,10 @@ pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
     let run = Run {
         tool: json!({ "driver": { "name": "devsan", "version": env!("CARGO_PKG_VERSION"), "rules": rules } }),
         original_uri_base_ids: json!({ "SRCROOT": { "uri": format!("file://{}", encode(&root.join(""))) } }),
+        invocations: json!([{
+            "executionSuccessful": true,
+            "toolExecutionNotifications": [{ "level": "note", "message": message(&super::summary::verdict(merged)) }],
+        }]),
         results: Streamed(merged.bugs.iter().map(|bug| result(bug, &root))),
     };
     let schema = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json";

@@ -2,6 +2,7 @@
 
 use crate::report::memory::Profile;
 use crate::report::merge::{Merged, Run};
+use crate::report::record::Totals;
 use crate::report::text::{GREEN, RED, Style, counted, headline};
 
 /// How many processes or programs are named in one place.
@@ -133,9 +134,34 @@ pub(super) fn verdict(merged: &Merged) -> String {
             "; {share}% of the allocations had short redzones or none, as padding_mb was used up"
         );
     }
+    text += &kernels(totals);
     text += &simulation(merged);
     let gaps = merged.limits.iter().chain(&merged.pools);
     gaps.fold(text, |text, gap| text + "; " + gap)
+}
+
+/// How much of the program's own kernels was checked.
+fn kernels(totals: Totals) -> String {
+    let launches = totals
+        .checked_launches
+        .saturating_add(totals.unchecked_launches);
+    let accesses = totals
+        .checked_accesses
+        .saturating_add(totals.unchecked_accesses);
+    let share = totals
+        .checked_accesses
+        .saturating_mul(100)
+        .checked_div(accesses)
+        .unwrap_or(100);
+    let all = counted(launches, "launch");
+    match (totals.checked_launches, totals.unchecked_launches) {
+        (0, 0) => String::new(),
+        (0, _) => format!("; checked no access in {all} of its own kernels"),
+        (_, 0) => format!("; checked {share}% of the accesses in {all} of its own kernels"),
+        (some, _) => {
+            format!("; checked {share}% of the accesses in {some} of {all} of its own kernels")
+        }
+    }
 }
 
 /// What a closing line adds if the GPU was not real.

@@ -6,6 +6,8 @@ mod rule;
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use devsan_shadow::Kind;
+
 use self::claims::{Claims, Sighting};
 pub use self::rule::Rule;
 use super::record::Finding;
@@ -57,6 +59,19 @@ impl Suppressions {
 
     pub fn rules(&self) -> &[Rule] {
         &self.rules
+    }
+
+    /// Whether a rule may name a kernel's bug by what a redzone made of it.
+    pub fn may_name_echoes(&self) -> bool {
+        let kinds = [
+            Kind::BufferOverflow,
+            Kind::BufferUnderflow,
+            Kind::UseAfterFree,
+        ]
+        .map(Kind::name);
+        self.rules.iter().any(|rule| {
+            rule.fingerprint().is_some() && rule.call.is_none() && kinds.contains(&rule.kind)
+        })
     }
 
     /// The rule that hides a finding of this process, if one does.
@@ -116,6 +131,13 @@ pub fn glob(pattern: &str, text: &str) -> bool {
     middle
         .and_then(|middle| parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)))
         .is_some()
+}
+
+/// The patterns in the value of an option.
+pub fn patterns(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',')
+        .map(str::trim)
+        .filter(|pattern| !pattern.is_empty())
 }
 
 /// The lines of a file, as rules number them.

@@ -68,8 +68,9 @@ impl Launcher {
     #[inline]
     fn abridge_if_stock(&self, call: &Call) -> bool {
         let Some(&native) = self.0.get() else {
-            let _ = self.0.set(clients::stock_launcher(call.site().stack));
-            return false;
+            let native = clients::stock_launcher(call.site().stack);
+            let _ = self.0.set(native);
+            return native.is_some();
         };
         native.inspect(|&native| call.abridge(native)).is_some()
     }

@@ -7,6 +7,7 @@ pub(super) mod launch;
 pub(super) mod null;
 mod wait;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use devsan_shadow::{
 };
 use smallvec::SmallVec;
 
-use super::{Call, Checker, Code, Counter, Progress, Refused, State};
+use super::kernels::Logged;
+use super::{Call, CheckedLaunch, Checker, Code, Counter, Progress, Refused, State};
 use crate::options::CheckAt;
 use crate::sys::Backoff;
 
@@ -31,6 +33,8 @@ pub struct Submission<'a> {
     steps: Steps,
     /// The map counts them as a launch that is under way.
     is_under_way: bool,
+    /// The checked kernels among them.
+    checked: Option<Logged>,
 }
 
 impl Drop for Submission<'_> {
@@ -62,8 +66,14 @@ impl Submission<'_> {
         if std::mem::take(&mut self.is_under_way) {
             state.shadow.end_launch();
         }
+        let evidence = lane
+            .zip(self.checked.take())
+            .map(|(lane, entry)| checker.log_launches(&mut state, lane, entry));
         let overflowed = state.shadow.take_overflow();
         drop(state);
+        if let Some(evidence) = evidence {
+            checker.judge_launches(evidence);
+        }
         if overflowed {
             checker.warn(
                 "too many queues and copies are pending at once; a free under the oldest of them is \
@@ -95,6 +105,7 @@ impl Checker {
             checker: self,
             steps,
             is_under_way,
+            checked: None,
         };
         if is_under_way {
             let _proof = self.driver_still_works();
@@ -120,7 +131,21 @@ impl Checker {
         steps: Steps,
         real: impl FnOnce() -> E,
     ) -> E {
-        let submission = self.prepare_for(lane, steps);
+        self.submit_checked(call, lane, steps, None, real)
+    }
+
+    /// [Submits](Self::submit) steps that have these `launches` of checked kernels among them.
+    #[inline]
+    pub fn submit_checked<E: Code>(
+        &self,
+        call: &Call,
+        lane: Option<Lane>,
+        steps: Steps,
+        launches: Option<Arc<[CheckedLaunch]>>,
+        real: impl FnOnce() -> E,
+    ) -> E {
+        let mut submission = self.prepare_for(lane, steps);
+        submission.checked = launches.map(|launches| self.announce(call, launches));
         let status = real();
         if let Some(lane) = lane.filter(|_| status.is_ok()) {
             submission.accepted(call, lane);

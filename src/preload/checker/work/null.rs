@@ -10,7 +10,7 @@ use crate::sys;
 /// After so many more allocations, a failed one is too old to explain a null pointer.
 const RECENT: u32 = 16;
 /// No runtime places memory that the host cannot read below this address.
-const LOWEST_DEVICE_ADDRESS: u64 = 4 << 30;
+pub(in crate::checker) const LOWEST_DEVICE_ADDRESS: u64 = 4 << 30;
 
 #[derive(Clone, Copy)]
 pub(in crate::checker) struct FailedAllocation {

@@ -88,6 +88,7 @@ impl Checker {
         if let Marker::Idle(lane) = marker {
             state.timelines.end_stream(lane);
             state.dropped_arrays.remove(&lane);
+            state.orphan_launches(lane);
         }
         self.publish_time(&state);
     }
@@ -132,7 +133,9 @@ impl Checker {
             .filter(|kernels| incomplete || !kernels.is_empty())
             .map(Arc::from);
         state.retired_kernels.extend(kernels.clone());
+        let evidence = self.finish_launches(&mut state, &lanes);
         drop(state);
+        self.judge_launches(evidence);
 
         streams
             .into_iter()

@@ -1,5 +1,6 @@
 //! Puts the shadow map's findings into words.
 
+mod bad_access;
 mod phrases;
 
 use devsan_shadow::{
@@ -10,7 +11,7 @@ use devsan_shadow::{
 use devsan_common::report::text::counted;
 
 use self::phrases::{
-    by, bytes, fate, kernel_named, overrun, range, subject, transfer, usage, whereabouts,
+    by, bytes, fate, index, kernel_named, overrun, range, subject, transfer, usage, whereabouts,
 };
 use super::kernels::writers;
 
@@ -27,11 +28,15 @@ pub(super) fn guilty_stack(finding: &Finding) -> StackId {
 
 /// The allocation of a buffer that a call misused. One call may be given many.
 pub(super) fn allocation_stack(finding: &Finding) -> Option<StackId> {
-    // The call that sees a fault has nothing to do with the buffer near it.
-    let is_fault = matches!(finding.problem, Problem::DeviceFault { .. });
+    // The call that sees a fault has nothing to do with the buffer near it, and a kernel's line is wrong whichever
+    // buffer shows that.
+    let is_incidental = matches!(
+        finding.problem,
+        Problem::DeviceFault { .. } | Problem::BadAccess(_)
+    );
     let buffer = guilty_site(finding)
         .and(finding.buffer)
-        .filter(|_| !is_fault);
+        .filter(|_| !is_incidental);
     buffer.map(|buffer| buffer.allocated.stack)
 }
 
@@ -73,6 +78,9 @@ fn reachability(leak: &Leak) -> Option<String> {
 
 /// What went wrong and where, then what led up to it.
 pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
+    if let Problem::BadAccess(access) = &finding.problem {
+        return bad_access::passages(finding, access);
+    }
     let stack = guilty_site(finding).map_or(StackId::NONE, |site| site.stack);
     let mut passages = vec![(sentence(finding), stack)];
     match &finding.problem {
@@ -96,6 +104,7 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
         Problem::Written {
             reach,
             kernels,
+            first,
             certain,
             ..
         } => {
@@ -105,6 +114,11 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
                 .extend(earlier.map(|kernel| operation("the buffer was last given to", kernel)));
             let noticed = finding.site.filter(|_| !certain);
             passages.extend(noticed.map(|site| (format!("found{}", by(&site)), site.stack)));
+            passages.extend(
+                first
+                    .iter()
+                    .map(|kernel| operation("the buffer was first given to", kernel)),
+            );
         }
         Problem::DeviceFault {
             pending, culprit, ..
@@ -214,25 +228,30 @@ fn sentence(finding: &Finding) -> String {
             range(*destination),
             bytes(shared.len),
         ),
+        Problem::BadAccess(access) => bad_access::sentence(access, buffer),
         Problem::Written {
             zone,
             damage,
             reach,
-            kernels,
             certain,
+            ..
         } => {
-            let kernels = writers(kernels, *certain);
-            let kernel = kernels.first().and_then(|work| work.kernel.as_ref());
+            let mut kernels: Vec<_> = writers(&finding.problem)
+                .iter()
+                .filter_map(|work| work.kernel.as_deref())
+                .collect();
+            kernels.sort_unstable();
+            kernels.dedup();
             // The host can write other memory, and any kernel may have kept a stale pointer.
             let is_likely = *zone != Zone::Freed
-                && buffer.is_some_and(|buffer| buffer.memory == Memory::Device)
-                && kernels.iter().all(|work| work.kernel.as_ref() == kernel);
-            let writer = match kernel.map(|name| kernel_named(name)) {
-                Some(kernel) if *certain => kernel,
-                Some(kernel) if is_likely => kernel + " probably",
-                Some(kernel) => kernel + " possibly",
-                None if *certain => call.into(),
-                None => "something".into(),
+                && buffer.is_some_and(|buffer| buffer.memory == Memory::Device);
+            let writer = match kernels[..] {
+                [] if *certain => call.into(),
+                [] => "something".into(),
+                [kernel] if *certain => kernel_named(kernel),
+                [kernel] if is_likely => kernel_named(kernel) + " probably",
+                [kernel] => kernel_named(kernel) + " possibly",
+                _ => format!("one of {} kernels possibly", kernels.len()),
             };
             stray_write(&writer, *zone, (damage, reach), buffer)
         }
@@ -358,7 +377,6 @@ fn operation(lead: &str, work: &Operation) -> Passage {
 
 /// Where in its grid a kernel faulted.
 pub(super) fn culprit(culprit: &Culprit) -> String {
-    let index = |[x, y, z]: [u32; 3]| format!("({x},{y},{z})");
     let threads = culprit.threads.map(|Threads { block, first, last }| {
         let (block, first, last) = (index(block), index(first), index(last));
         match first == last {

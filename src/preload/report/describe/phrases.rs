@@ -110,6 +110,10 @@ pub fn fate(buffer: &Described) -> &'static str {
     }
 }
 
+pub fn index([x, y, z]: [u32; 3]) -> String {
+    format!("({x},{y},{z})")
+}
+
 pub fn range(span: Span) -> String {
     format!("[{:#x},{:#x})", span.start, span.end())
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use devsan_common::report::fingerprint::blames_kernels;
-use devsan_shadow::{Kind, StackId};
+use devsan_shadow::{Kind, SourceLine, StackId};
 
 /// One bug: a kind, a stack, and a digest of the suspect kernels.
 pub(super) type Key = (Kind, StackId, u64);
@@ -28,6 +28,13 @@ impl Case {
             history: 0,
             allocation: None,
             leaked_bytes: None,
+        }
+    }
+
+    pub fn in_kernel(kind: Kind, kernel: &str, source: &[SourceLine]) -> Self {
+        Self {
+            key: (kind, StackId::NONE, digest((kernel, source))),
+            ..Self::new(kind, StackId::NONE, &[])
         }
     }
 

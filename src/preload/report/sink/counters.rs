@@ -16,31 +16,39 @@ pub enum Counter {
     Guarded,
     /// Allocations that got less padding, as `padding_mb` was used up.
     OverBudget,
+    /// Of the program's own kernels.
+    CheckedLaunches,
+    UncheckedLaunches,
+    /// In the code of the checked kernels.
+    CheckedAccesses,
+    UncheckedAccesses,
 }
 
+const COUNTERS: usize = Counter::UncheckedAccesses as usize + 1;
+
 #[repr(align(128))]
-struct Slot([AtomicU64; 5]);
+struct Slot([AtomicU64; COUNTERS]);
 
 /// This many threads get a slot to themselves, and need no atomic addition. Later ones share the rest.
 const OWNED: usize = 192;
 const SHARED: usize = 64;
 
-static SLOTS: [Slot; OWNED + SHARED] = [const { Slot([const { AtomicU64::new(0) }; 5]) }; _];
+static SLOTS: [Slot; OWNED + SHARED] = [const { Slot([const { AtomicU64::new(0) }; COUNTERS]) }; _];
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static SLOT: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
-/// Adds one, and returns the count of this thread's slot.
+/// Returns the new count of this thread's slot.
 #[inline]
-pub(super) fn add(counter: Counter) -> u64 {
+pub(super) fn add(counter: Counter, more: u64) -> u64 {
     let slot = SLOT.get().unwrap_or_else(assign_slot);
     let count = &SLOTS[slot].0[counter as usize];
     if slot >= OWNED {
-        return count.fetch_add(1, Relaxed) + 1;
+        return count.fetch_add(more, Relaxed) + more;
     }
-    let new = count.load(Relaxed) + 1;
+    let new = count.load(Relaxed) + more;
     count.store(new, Relaxed);
     new
 }
@@ -57,7 +65,7 @@ fn assign_slot() -> usize {
     slot
 }
 
-fn in_use() -> impl Iterator<Item = &'static [AtomicU64; 5]> {
+fn in_use() -> impl Iterator<Item = &'static [AtomicU64; COUNTERS]> {
     SLOTS.iter().take(THREADS.load(Relaxed)).map(|slot| &slot.0)
 }
 
@@ -73,6 +81,10 @@ pub(super) fn totals() -> Totals {
         other_calls: sum(Counter::OtherCalls),
         guarded: sum(Counter::Guarded),
         over_budget: sum(Counter::OverBudget),
+        checked_launches: sum(Counter::CheckedLaunches),
+        unchecked_launches: sum(Counter::UncheckedLaunches),
+        checked_accesses: sum(Counter::CheckedAccesses),
+        unchecked_accesses: sum(Counter::UncheckedAccesses),
     }
 }
 

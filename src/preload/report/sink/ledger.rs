@@ -29,6 +29,8 @@ pub(super) struct Ledger {
     printed: Vec<Printed>,
     /// The allocation stacks with which each bug has been stored.
     buffers: HashSet<(Key, StackId)>,
+    /// The echoes that have been stored, each with the id of its finding.
+    echoes: HashSet<(usize, Key)>,
     /// The bugs that each rule has hidden.
     suppressed: HashMap<String, HashSet<Key>>,
     /// Under `defer_leaks`, the scope that left a buffer, by its allocation stack and address.
@@ -134,7 +136,15 @@ impl Ledger {
         true
     }
 
-    fn suppress(&mut self, key: Key, finding: &Finding, is_fuzzed: bool) -> bool {
+    /// The id of the finding that `echo` is one of, the first time.
+    pub fn new_echo(&mut self, first: Key, echo: Key) -> Option<usize> {
+        self.ids
+            .get(&first)
+            .copied()
+            .filter(|&id| self.echoes.insert((id, echo)))
+    }
+
+    pub fn suppress(&mut self, key: Key, finding: &Finding, is_fuzzed: bool) -> bool {
         let rule = if is_fuzzed {
             self.suppressions.claim_fuzzed(finding)
         } else {

@@ -40,6 +40,8 @@ use crate::{clients, options};
 const TRACING: &str =
     "HINT: trace_faults=1 names the one kernel, its thread and its source line.\n";
 
+const LINE_INFO: &str = "HINT: compile the kernel with -lineinfo, and the report names its line.\n";
+
 static LEDGER: Lock<Option<Ledger>> = Lock::new(None);
 /// What the ledger knows too, for an exit that cannot wait for its lock.
 static FOUND: AtomicBool = AtomicBool::new(false);
@@ -80,17 +82,11 @@ pub fn set_suppressions(rules: Suppressions) {
 
 /// Reports a finding. Returns 1, or 0 if it is suppressed.
 pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
-    let kind = finding.kind();
-    let stack = describe::guilty_stack(&finding);
-    let kernels = kernels::of(&finding);
-    let mut case =
-        Case::new(kind, stack, &kernels).with_allocation(describe::allocation_stack(&finding));
-    if HAS_RULES.load(Relaxed) {
-        let stacks = describe::finding(&finding)
-            .into_iter()
-            .map(|(_, stack)| stack);
-        case = case.with_history((stacks.collect::<Vec<_>>(), &kernels));
-    }
+    let (kind, stack, case) = (
+        finding.kind(),
+        describe::guilty_stack(&finding),
+        case_of(&finding),
+    );
     let counted = submit(case, scope, || {
         // Libraries such as MPI's copy in a context of their own, and know that their driver allows it.
         let is_on_purpose = kind == Kind::WrongContext
@@ -107,7 +103,63 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
     if counted && is_traceable && !options::get().trace_faults {
         with_ledger(|ledger| ledger.hint(TRACING));
     }
+    if counted
+        && matches!(&finding.problem, shadow::Problem::BadAccess(access) if access.source.is_empty())
+    {
+        with_ledger(|ledger| ledger.hint(LINE_INFO));
+    }
     halt_if_asked(usize::from(counted))
+}
+
+fn case_of(finding: &shadow::Finding) -> Case {
+    let (kind, stack, kernels) = (
+        finding.kind(),
+        describe::guilty_stack(finding),
+        kernels::of(finding),
+    );
+    let case = match &finding.problem {
+        // The line is the bug, wherever its kernel is launched.
+        shadow::Problem::BadAccess(access) if resolve::has_users_line(&access.source) => {
+            Case::in_kernel(kind, &access.kernel, &access.source)
+        }
+        _ => Case::new(kind, stack, &kernels).with_allocation(describe::allocation_stack(finding)),
+    };
+    if !HAS_RULES.load(Relaxed) {
+        return case;
+    }
+    let stacks = describe::finding(finding)
+        .into_iter()
+        .map(|(_, stack)| stack);
+    case.with_history((stacks.collect::<Vec<_>>(), &kernels))
+}
+
+/// Whether a rule may hide a kernel's bug by what its canaries show.
+pub fn may_hide_echoes() -> bool {
+    HAS_RULES.load(Relaxed) && with_ledger(|ledger| ledger.suppressions.may_name_echoes())
+}
+
+/// Whether a rule hides this finding, which is not reported either way.
+pub fn hides(finding: &shadow::Finding) -> bool {
+    HAS_RULES.load(Relaxed) && {
+        let (key, resolved) = (
+            case_of(finding).key,
+            with_large_stack(|| resolve::finding(finding)),
+        );
+        with_ledger(|ledger| ledger.suppress(key, &resolved, false))
+    }
+}
+
+/// Stores what another check has made of the bug in `first`, for the rules that a report may be read with.
+pub fn echo(first: &shadow::Finding, echo: &shadow::Finding) {
+    let (first, key) = (case_of(first).key, case_of(echo).key);
+    if let Some(id) = is_kept()
+        .then(|| with_ledger(|ledger| ledger.new_echo(first, key)))
+        .flatten()
+    {
+        let mut finding = Box::new(with_large_stack(|| resolve::finding(echo)));
+        resolve::shorten_paths(finding.frames_mut());
+        with_ledger(|ledger| ledger.store(Event::Echo { id, finding }));
+    }
 }
 
 /// Reports leaks, largest first. Returns how many are neither suppressed nor a runtime's own.
@@ -221,22 +273,28 @@ pub fn attached() {
     HAS_DEVICE.store(true, Relaxed);
 }
 
-/// Totals are stored each time that one doubles, so a killed process accounts for half its work.
 #[inline]
 pub fn count(counter: Counter) {
-    #[cold]
-    fn store_totals() {
-        with_ledger(Ledger::store_totals);
-    }
     // On a machine with no GPU, programs still call the runtime, if only to learn that.
     if !HAS_DEVICE.load(Relaxed) {
         match counter {
             Counter::Allocations => attached(),
             Counter::Copies | Counter::OtherCalls => return,
-            Counter::Guarded | Counter::OverBudget => {}
+            _ => {}
         }
     }
-    if counters::add(counter).is_power_of_two() {
+    count_many(counter, 1);
+}
+
+/// Totals are stored each time that one doubles, so a killed process accounts for half its work.
+#[inline]
+pub fn count_many(counter: Counter, more: u64) {
+    #[cold]
+    fn store_totals() {
+        with_ledger(Ledger::store_totals);
+    }
+    let count = counters::add(counter, more);
+    if count.leading_zeros() < (count - more).leading_zeros() {
         store_totals();
     }
 }

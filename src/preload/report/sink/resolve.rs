@@ -4,13 +4,13 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use devsan_shadow::{self as shadow, Kind, Leak, Site, StackId};
+use devsan_shadow::{self as shadow, Kind, Leak, Site, SourceLine, StackId};
 
 use crate::report::describe::{self, Passage};
-use crate::report::{kernels, layout, symbolize};
+use crate::report::{kernels, layout, parameters, symbolize};
 use crate::{clients, options};
 use devsan_common::report::record::{Finding, Frame, Note};
-use devsan_common::report::suppressions::glob;
+use devsan_common::report::suppressions::{glob, patterns};
 use devsan_common::report::{fingerprint, source};
 
 /// Patterns of what calls tests, or lies between Python and native code. These frames are passed
@@ -68,13 +68,34 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
         };
         finding.notes.insert(place, in_kernel(culprit));
     }
+    if let shadow::Problem::BadAccess(access) = &found.problem {
+        finding.stack = source_frames(&access.source);
+        finding.suspect = Some(kernels::demangled(&access.kernel));
+        if let Some(name) = parameters::name(access) {
+            finding.notes[0].message += &format!(" ({name})");
+        }
+    }
+    // A compiler's stub for a launch has the name of its kernel, and the line of that kernel's first brace.
+    let kernels = finding.kernels.clone();
+    for frame in finding
+        .frames_mut()
+        .filter(|frame| frame.address.is_some() && !frame.vendor)
+    {
+        frame.wrapper |= frame
+            .function
+            .as_ref()
+            .is_some_and(|name| kernels.contains(name));
+    }
     complete(finding)
 }
 
 /// The call that notices a stray write or a fault is not to blame. Which variant of a function a program
 /// gets depends on its toolkit and its flags.
 fn misused_call(found: &shadow::Finding) -> Option<&'static str> {
-    use shadow::Problem::{DeviceFault, Written};
+    use shadow::Problem::{BadAccess, DeviceFault, Written};
+    if let BadAccess(_) = found.problem {
+        return Some("kernel");
+    }
     let site = found
         .site
         .filter(|_| !matches!(found.problem, Written { .. } | DeviceFault { .. }))?;
@@ -87,18 +108,41 @@ fn misused_call(found: &shadow::Finding) -> Option<&'static str> {
 }
 
 fn in_kernel(culprit: &shadow::Culprit) -> Note {
-    let frames = culprit.source.iter().map(|it| Frame {
-        function: Some(kernels::demangled(&it.function)),
-        file: Some(it.file.clone()),
-        line: Some(it.line),
-        ..Frame::default()
-    });
     Note {
         message: describe::culprit(culprit),
-        stack: classified(frames.collect()),
+        stack: source_frames(&culprit.source),
         leads: true,
         ..Note::default()
     }
+}
+
+fn source_frames(source: &[SourceLine]) -> Vec<Frame> {
+    let frames = source.iter().map(
+        |SourceLine {
+             function,
+             file,
+             line,
+         }| Frame {
+            function: (!function.is_empty()).then(|| kernels::demangled(function)),
+            file: Some(file.clone()),
+            line: Some(*line),
+            ..Frame::default()
+        },
+    );
+    let mut frames = classified(frames.collect());
+    for frame in &mut frames {
+        frame.vendor = frame
+            .file
+            .as_deref()
+            .is_some_and(clients::is_vendors_kernel_source);
+    }
+    frames
+}
+
+pub(super) fn has_users_line(source: &[SourceLine]) -> bool {
+    source
+        .iter()
+        .any(|place| !clients::is_vendors_kernel_source(&place.file))
 }
 
 pub(super) fn leak(leak: &Leak, ended_by: Option<Site>) -> Finding {
@@ -167,8 +211,7 @@ fn classified(mut frames: Vec<Frame>) -> Vec<Frame> {
 }
 
 fn is_wrapper(frame: &Frame) -> bool {
-    let patterns = options::get().skip_frames.split(',').map(str::trim);
-    let mut patterns = patterns.filter(|it| !it.is_empty()).chain(PLUMBING);
+    let mut patterns = patterns(&options::get().skip_frames).chain(PLUMBING);
     let is_pythons_own = |path: &str| path.contains("/lib/python3") && !path.contains("-packages/");
     frame
         .module

@@ -52,7 +52,9 @@ fn imports(runtime: &Runtime) -> Vec<(String, Vec<usize>)> {
     let folder = ["ze", "hsa", "hip", "cuda"][runtime.api as usize];
     let files = fs::read_dir(format!("{}/runtime/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let source: String = files
-        .map(|file| fs::read_to_string(file.unwrap().path()).unwrap())
+        .map(|file| file.unwrap().path())
+        .filter(|path| path.is_file())
+        .map(|path| fs::read_to_string(path).unwrap())
         .collect();
     let declaration = Regex::new(r"\bfn (\w+)\(([^{}=]*?)\) -> ([^{}=;]+);").unwrap();
     let size_of = |name: &str| match name.trim() {

@@ -39,6 +39,7 @@ pub const STREAM_CAPTURE_STATUS_ACTIVE: u32 = 1;
 pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: u32 = 1;
 pub const GRAPH_USER_OBJECT_MOVE: u32 = 1;
 pub const MEMHOSTALLOC_DEVICEMAP: u32 = 2;
+pub const MEMHOSTREGISTER_DEVICEMAP: u32 = 2;
 pub const MEM_ATTACH_GLOBAL: u32 = 1;
 
 pub const MEMORYTYPE_HOST: u32 = 1;
@@ -53,6 +54,19 @@ pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: u32 = 9;
 pub const GRAPH_NODE_TYPE_MEMCPY: u32 = 1;
 pub const GRAPH_NODE_TYPE_MEM_ALLOC: u32 = 10;
 pub const LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE: u32 = 13;
+pub const JIT_OPTIMIZATION_LEVEL: u32 = 7;
+pub const FUNC_ATTRIBUTE_NUM_REGS: u32 = 4;
+pub const FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+pub const FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
+pub const FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH: u32 = 11;
+pub const FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT: u32 = 12;
+pub const FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH: u32 = 13;
+pub const FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: u32 = 14;
+pub const FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: u32 = 15;
+
+pub const DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: u32 = 16;
+pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: u32 = 75;
+pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: u32 = 76;
 pub const DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: u32 = 89;
 pub const DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: u32 = 115;
 pub const DEVICE_ATTRIBUTE_MPS_ENABLED: u32 = 133;
@@ -94,11 +108,6 @@ pub struct CopyNode {
 pub struct Resource {
     pub kind: u32,
     pub address: Pointer,
-    pub format: u64,
-    /// In bytes if linear, and in elements if pitched.
-    pub width: u64,
-    pub height: u64,
-    pub pitch: u64,
 }
 
 /// `CUstreamBatchMemOpParams`. Only waits and writes have their address there.

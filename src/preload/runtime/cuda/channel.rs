@@ -4,7 +4,6 @@
 //! the host. Unlike a memset, the kernel can then be called off: it takes its jobs from host
 //! memory, where they can still be erased.
 
-use std::ffi::CStr;
 use std::time::Duration;
 
 use devsan_shadow::{Pattern, Piece, Span};
@@ -20,11 +19,7 @@ use crate::checker::{Code, DeviceError, Progress, output};
 use crate::runtime::cuda_like::Dialect;
 use crate::sys::{Backoff, In, Out, Text};
 
-const KERNEL: &CStr =
-    match CStr::from_bytes_with_nul(concat!(include_str!("sweep.ptx"), "\0").as_bytes()) {
-        Ok(text) => text,
-        Err(_) => panic!("the text has a NUL"),
-    };
+const KERNEL: &str = concat!(include_str!("sweep.ptx"), "\0");
 const THREADS: u32 = 128;
 /// A span is cut into jobs of this size, or into `JOBS` larger ones.
 const JOB_BYTES: u64 = 8 << 10;
@@ -84,13 +79,13 @@ impl Channel {
         let (mut stream, mut mailbox) = (0, 0);
         // SAFETY: a context is current.
         let (sweep, inspect) = unsafe {
-            let module =
-                output(|module| cuModuleLoadData(module, Text::of(KERNEL))).map_err(|status| {
-                    DeviceError::Failed(format!(
-                        "the driver cannot compile PTX (error {})",
-                        status.0
-                    ))
-                })?;
+            let module = output(|module| cuModuleLoadData(module, In::to_all(KERNEL.as_bytes())))
+                .map_err(|status| {
+                DeviceError::Failed(format!(
+                    "the driver cannot compile PTX (error {})",
+                    status.0
+                ))
+            })?;
             // The driver clamps the priority to its highest.
             cuStreamCreateWithPriority(Out::to(&mut stream), STREAM_NON_BLOCKING, -100).result()?;
             cuMemHostAlloc(

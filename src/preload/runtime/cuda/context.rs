@@ -1,18 +1,18 @@
 //! Contexts: which there are, working in one, and their ends.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use devsan_shadow::DeviceId;
+use devsan_shadow::{DeviceId, Span};
 use parking_lot::{Mutex, RwLock};
 
 use super::abi::*;
 use super::channel::Channel;
 use super::device::Gpu;
 use super::driver::*;
-use super::{API, DRIVER, core_dump, launch, memory};
-use crate::checker::{Call, Code, DeviceError, output};
+use super::{API, DRIVER, checked, core_dump, launch, memory, query, sharing};
+use crate::checker::{Call, Code, DeviceError, Mailbox, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::runtime::cuda_like::Dialect;
@@ -39,6 +39,7 @@ pub struct Shared {
     /// The host may not touch managed memory here while any kernel runs, and the program has some.
     bars_kernels: AtomicBool,
     pub release_stream: ReleaseStream,
+    mailbox: OnceLock<Option<Arc<Mailbox>>>,
 }
 
 static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
@@ -63,6 +64,20 @@ impl Shared {
             return Err(DeviceError::Failed(why.into()));
         }
         self.channel.as_ref().map_err(DeviceError::clone)
+    }
+
+    /// The context must be current.
+    pub fn mailbox(&self) -> Option<Arc<Mailbox>> {
+        // SAFETY: the mailbox keeps the memory until the context has ended, and the registration with it.
+        let register = |Span { start, len }| unsafe {
+            sharing::cuMemHostRegister_v2(start, len, MEMHOSTREGISTER_DEVICEMAP)
+                .result()
+                .ok()?;
+            output(|out| query::cuMemHostGetDevicePointer_v2(out, start, 0)).ok()
+        };
+        self.mailbox
+            .get_or_init(|| Mailbox::new(register).map(Arc::new))
+            .clone()
     }
 
     pub fn is_alive(&self) -> bool {
@@ -149,6 +164,7 @@ impl Context {
             channel,
             bars_kernels: AtomicBool::new(false),
             release_stream: ReleaseStream::default(),
+            mailbox: OnceLock::new(),
         });
         let device = Gpu::attach_context(&shared, ordinal);
         let references = AtomicU32::new((!is_primary).into());
@@ -190,6 +206,7 @@ impl Context {
             drop(is_alive);
             CONTEXTS.lock().remove(&self.handle);
             launch::forget_kernels();
+            checked::image::forget_modules_in(self.handle);
             checker().shut_down(call, API.id(self.handle));
         }
         status

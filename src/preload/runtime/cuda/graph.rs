@@ -1,6 +1,7 @@
 //! Graphs: the hooks, and the parameters of CUDA's nodes.
 
 use super::abi::*;
+use super::checked::{self, graph::Replay};
 use super::driver::*;
 use super::stream::{Stream, enqueue};
 use super::{DRIVER, launch};
@@ -14,18 +15,26 @@ use crate::sys::{In, Out};
 hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuGraphInstantiate | cuGraphInstantiate_v2(
         out: Out<Handle>, graph: Handle, failed: Pointer, log: Pointer, log_size: usize,
-    ) -> Status = |call, pass, _| graph::instantiate(call, out, graph, pass);
+    ) -> Status = |call, pass, _| instantiate(call, out, graph, pass);
     fn cuGraphInstantiateWithFlags | cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(
         out: Out<Handle>, graph: Handle, how: u64,
-    ) -> Status = |call, pass, _| graph::instantiate(call, out, graph, pass);
+    ) -> Status = |call, pass, _| instantiate(call, out, graph, pass);
     fn cuGraphExecUpdate(executable: Handle, graph: Handle, failed: Pointer, outcome: Pointer) -> Status =
-        |call, pass, _| pass().on_success(|| graph::define::<Status>(call, executable, graph));
-    fn cuGraphExecUpdate_v2(executable: Handle, graph: Handle, outcome: Pointer) -> Status =
-        |call, pass, _| pass().on_success(|| graph::define::<Status>(call, executable, graph));
-    fn cuGraphExecDestroy(executable: Handle) -> Status = |_, pass, _| graph::destroy(executable, pass);
+        |call, pass, _| pass().on_success(|| update(call, executable, graph));
+    fn cuGraphExecUpdate_v2(executable: Handle, graph: Handle, outcome: Out<[u64; 3]>) -> Status =
+        |call, pass, _| pass().on_success(|| update(call, executable, graph));
+    fn cuGraphExecDestroy(executable: Handle) -> Status = |_, pass, _| {
+        checked::graph::forget(executable);
+        graph::destroy(executable, pass)
+    };
 
     fn cuGraphLaunch | cuGraphLaunch_ptsz(executable: Handle, stream: Handle) -> Status = |call, pass, _| {
-        graph::launch(call, executable, |steps| Stream::named(call, stream).submit(call, steps, || checker().with_memory(pass)))
+        graph::launch(call, executable, |steps| {
+            let (lane, replay) = (Stream::named(call, stream).lane(), Replay::of(executable));
+            let checked = replay.as_ref().map(|replay| replay.checked.clone()).filter(|checked| !checked.is_empty());
+            let real = || checker().with_memory(pass).on_success(|| replay.iter().for_each(Replay::count));
+            checker().submit_checked(call, lane, steps, checked, real)
+        })
     };
     fn cuGraphUpload | cuGraphUpload_ptsz(executable: Handle, stream: Handle) -> Status =
         |call, pass, _| enqueue(call, stream, call.other_work(), || checker().with_memory(pass));
@@ -55,21 +64,21 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         |call, pass, _| ExecNode { executable, node }.set_transfer(call, copying(copy), pass);
     fn cuGraphExecMemsetNodeSetParams(executable: Handle, node: Handle, memset: In<Memset>, context: Handle) -> Status =
         |call, pass, _| ExecNode { executable, node }.set_transfer(call, setting(memset), pass);
-    fn cuGraphExecKernelNodeSetParams(executable: Handle, node: Handle, start: In<KernelNodeStart>) -> Status =
-    |call, pass, _| ExecNode { executable, node }.edit(call, pass, || {
-        // SAFETY: the driver has accepted these parameters.
-        vec![unsafe { launching(node, start.get().map(|start| KernelNode { start, ..KernelNode::default() })) }]
-    });
+    fn cuGraphExecKernelNodeSetParams(executable: Handle, node: Handle, start: In<KernelNodeStart>) -> Status = |call, pass, _| {
+        let kernel = start.get().map(|start| KernelNode { start, ..KernelNode::default() });
+        // SAFETY: the closure runs once the driver has accepted these parameters.
+        ExecNode { executable, node }.edit(call, pass, || unsafe { edit_kernel(call, executable, node, kernel) })
+    };
     fn cuGraphExecKernelNodeSetParams_v2(executable: Handle, node: Handle, kernel: In<KernelNode>) -> Status =
-        // SAFETY: the driver has accepted these parameters.
-        |call, pass, _| ExecNode { executable, node }.edit(call, pass, || vec![unsafe { launching(node, kernel.get()) }]);
+        // SAFETY: the closure runs once the driver has accepted these parameters.
+        |call, pass, _| ExecNode { executable, node }.edit(call, pass, || unsafe { edit_kernel(call, executable, node, kernel.get()) });
     fn cuGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, child: Handle) -> Status =
-        |call, pass, _| ExecNode { executable, node }.edit(call, pass, || graph::child::<Status>(child));
+        |call, pass, _| ExecNode { executable, node }.edit(call, pass, || edit_child(call, executable, node, child));
     fn cuGraphExecEventRecordNodeSetEvent(executable: Handle, node: Handle, event: Handle) -> Status =
         |call, pass, _| ExecNode { executable, node }.edit(call, pass, || vec![graph::record::<Status>(event)]);
     fn cuGraphExecNodeSetParams(executable: Handle, node: Handle, any: Any) -> Status = |call, pass, _| {
         // SAFETY: the driver has accepted these parameters.
-        admit(call, transferring(any), || ExecNode { executable, node }.edit(call, pass, || unsafe { commands_from(node, any) }))
+        admit(call, transferring(any), || ExecNode { executable, node }.edit(call, pass, || unsafe { edit_any(call, executable, node, any) }))
     };
     fn cuGraphNodeSetEnabled(executable: Handle, node: Handle, enabled: u32) -> Status =
         |call, pass, _| ExecNode { executable, node }.set_enabled(call, enabled != 0, pass);
@@ -77,6 +86,45 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 
 /// A `CUgraphNodeParams`.
 type Any<'call> = In<'call, AnyNode<()>>;
+
+fn instantiate(call: &Call, out: Out<Handle>, graph: Handle, real: impl Fn() -> Status) -> Status {
+    graph::instantiate(call, out, graph, real)
+        .on_success(|| checked::graph::instantiated(call, out.value(), graph))
+}
+
+fn update(call: &Call, executable: Handle, graph: Handle) {
+    graph::define::<Status>(call, executable, graph);
+    checked::graph::updated(call, executable, graph);
+}
+
+/// # Safety
+/// The parameters must be ones that the driver has accepted for `node`.
+unsafe fn edit_kernel(
+    call: &Call,
+    executable: Handle,
+    node: Handle,
+    parameters: Option<KernelNode>,
+) -> Vec<Command> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        checked::graph::edited(call, executable, node, parameters);
+        vec![launching(node, parameters)]
+    }
+}
+
+fn edit_child(call: &Call, executable: Handle, node: Handle, child: Handle) -> Vec<Command> {
+    checked::graph::child_edited(call, executable, node, child);
+    graph::child::<Status>(child)
+}
+
+/// Kernels can change the arguments of such a node, or disable it.
+pub fn is_device_updatable(node: Handle) -> bool {
+    // SAFETY: there is room for any attribute.
+    let attribute = output(|out| unsafe {
+        cuGraphKernelNodeGetAttribute(node, LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE, out)
+    });
+    attribute.is_ok_and(|value| value[0] as u32 != 0)
+}
 
 fn add(call: &Call, any: Any, real: impl FnOnce() -> Status) -> Status {
     admit(call, transferring(any), real).on_success(|| {
@@ -96,20 +144,17 @@ fn setting(memset: In<Memset>) -> Option<Sides> {
 /// # Safety
 /// The parameters must be ones that the driver has accepted for `node`.
 unsafe fn launching(node: Handle, parameters: Option<KernelNode>) -> Command {
-    // SAFETY: there is room for any attribute.
-    let attribute = output(|out| unsafe {
-        cuGraphKernelNodeGetAttribute(node, LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE, out)
-    });
-    // Kernels can change the arguments of such a node, or disable it.
-    let is_device_updatable = attribute.is_ok_and(|value| value[0] as u32 != 0);
-    let Some(KernelNode { start, kernel, .. }) = parameters.filter(|_| !is_device_updatable) else {
+    let Some(KernelNode { start, kernel, .. }) = parameters.filter(|_| !is_device_updatable(node))
+    else {
         return Command::Unknown;
     };
-    let signature = launch::signature(if start.function == 0 {
+    let signature = launch::known(if start.function == 0 {
         kernel
     } else {
         start.function
-    });
+    })
+    .signature
+    .clone();
     // SAFETY: the caller's promise. A node has its arguments as a launch takes them.
     unsafe {
         arguments::command(
@@ -140,15 +185,15 @@ fn transferring(any: Any) -> Option<Sides> {
 
 /// # Safety
 /// The parameters must be ones that the driver has accepted for `node`.
-unsafe fn commands_from(node: Handle, any: Any) -> Vec<Command> {
+unsafe fn edit_any(call: &Call, executable: Handle, node: Handle, any: Any) -> Vec<Command> {
     // SAFETY: that is what such nodes have, and the caller's promise.
     unsafe {
         if let Some(child) = parameters(any, GRAPH_NODE_TYPE_GRAPH) {
-            graph::child::<Status>(child)
+            edit_child(call, executable, node, child)
         } else if let Some(event) = parameters(any, GRAPH_NODE_TYPE_EVENT_RECORD) {
             vec![graph::record::<Status>(event)]
         } else if let Some(kernel) = parameters(any, GRAPH_NODE_TYPE_KERNEL) {
-            vec![launching(node, Some(kernel))]
+            edit_kernel(call, executable, node, Some(kernel))
         } else {
             vec![graph::transfer(transferring(any))]
         }

@@ -1,7 +1,7 @@
 //! Calls that name memory and copy none. The driver would refuse a freed or an oversized range, but
 //! it takes the quarantine and the padding for allocated.
 
-use devsan_shadow::{Region, Span};
+use devsan_shadow::Span;
 
 use super::DRIVER;
 use super::abi::*;
@@ -43,8 +43,13 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuMemMapArrayAsync | cuMemMapArrayAsync_ptsz(mappings: Pointer, count: u32, stream: Handle) -> Status =
         |call, pass, _| migrate(call, Ok(()), stream, pass);
 
-    fn cuTexObjectCreate(out: Pointer, resource: In<Resource>, texture: Pointer, view: Pointer) -> Status =
-        |call, pass, _| unless_refused(checker().range(call, resource.get().map(Resource::least).unwrap_or_default()), pass);
+    /// The driver lets a texture be larger than its buffer, and correct programs leave the rest unread.
+    fn cuTexObjectCreate(out: Pointer, resource: In<Resource>, texture: Pointer, view: Pointer) -> Status = |call, pass, _| {
+        match resource.get() {
+            Some(Resource { kind: RESOURCE_TYPE_LINEAR | RESOURCE_TYPE_PITCH2D, address }) => unless_refused(pointer(call, address), pass),
+            _ => pass(),
+        }
+    };
     fn cuTexRefSetAddress_v2(offset: Pointer, texture: Handle, start: Pointer, size: u64) -> Status =
         |call, pass, _| unless_refused(pointer(call, start), pass);
     fn cuTexRefSetAddress2D_v2 | cuTexRefSetAddress2D_v3(texture: Handle, shape: Pointer, start: Pointer, pitch: u64) -> Status =
@@ -53,19 +58,6 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     /// A network card keeps the pages for as long as it has the file.
     fn cuMemGetHandleForAddressRange(out: Pointer, start: Pointer, size: u64, kind: u32, flags: u64) -> Status =
         |call, pass, _| unless_refused(pages(call, start, size), pass).on_success(|| checker().share(start));
-}
-
-impl Resource {
-    /// The memory that a texture needs at least.
-    fn least(self) -> Span {
-        match self.kind {
-            RESOURCE_TYPE_LINEAR => Span::new(self.address, self.width),
-            RESOURCE_TYPE_PITCH2D => {
-                Region::planar(self.address, self.width, self.height, self.pitch).hull()
-            }
-            _ => Span::default(),
-        }
-    }
 }
 
 fn pages(call: &Call, start: Pointer, size: u64) -> Result<(), Refused> {

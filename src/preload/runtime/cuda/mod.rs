@@ -7,6 +7,7 @@ pub(super) mod abi;
 mod async_check;
 mod capture;
 mod channel;
+mod checked;
 mod context;
 mod copy;
 mod core_dump;
@@ -32,6 +33,7 @@ mod status;
 mod stream;
 mod virtual_memory;
 
+pub use self::checked::nvrtc;
 pub use self::stream::home;
 use super::{Api, Runtime};
 use crate::sys::library::Library;
@@ -47,6 +49,8 @@ pub static RUNTIME: Runtime = Runtime {
     prefix: "cu",
     hooks: &[
         capture::HOOKS,
+        checked::descriptor::HOOKS,
+        checked::twin::HOOKS,
         context::HOOKS,
         copy::HOOKS,
         core_dump::HOOKS,

@@ -29,7 +29,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 
     fn cuMemHostGetFlags(out: Pointer, address: Pointer) -> Status =
         |_, _, next| checker().query(address, |at| next(out, at), drop);
-    fn cuMemHostGetDevicePointer_v2(out: Pointer, address: Pointer, flags: u32) -> Status =
+    fn cuMemHostGetDevicePointer_v2(out: Out<Pointer>, address: Pointer, flags: u32) -> Status =
         |_, _, next| checker().query(address, |at| next(out, at, flags), drop);
 
     fn cuPointerGetAttributes(count: u32, names: In<u32>, outs: In<Out<u64>>, address: Pointer) -> Status =

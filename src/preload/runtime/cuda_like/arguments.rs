@@ -46,7 +46,10 @@ pub unsafe fn command(signature: Arc<Signature>, each: Each, extra: Extra) -> Co
 /// # Safety
 /// It must be asked only for parameters of the kernel that these are the arguments of.
 #[inline]
-unsafe fn reader<'call>(each: Each<'call>, extra: Extra<'call>) -> impl Fn(&Param) -> &'call [u8] {
+pub unsafe fn reader<'call>(
+    each: Each<'call>,
+    extra: Extra<'call>,
+) -> impl Fn(&Param) -> &'call [u8] {
     // SAFETY: the caller's promise. The runtime reads the same bytes.
     let block = unsafe { packed(extra) };
     move |param| {

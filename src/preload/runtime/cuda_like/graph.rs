@@ -117,23 +117,25 @@ impl ExecNode {
     }
 }
 
-/// What cannot be read is unknown.
-fn nodes_of<S: Dialect>(graph: Handle) -> Vec<Node> {
+pub fn handles_of<S: Dialect>(graph: Handle) -> Result<Vec<Handle>, S> {
     // SAFETY: the program has just passed the graph, and there is room for `count` nodes.
     let list =
         |out: Out<Handle>, count: Out<usize>| unsafe { (S::CALLS.graph_nodes)(graph, out, count) };
-    let handles = output(|count| list(Out::NULL, count)).and_then(|mut count| {
-        let mut handles = vec![0; count];
-        if count > 0 {
-            list(Out::to_all(&mut handles), Out::to(&mut count)).result()?;
-        }
-        Ok(handles)
-    });
+    let mut count = output(|count| list(Out::NULL, count))?;
+    let mut handles = vec![0; count];
+    if count > 0 {
+        list(Out::to_all(&mut handles), Out::to(&mut count)).result()?;
+    }
+    Ok(handles)
+}
+
+/// What cannot be read is unknown.
+fn nodes_of<S: Dialect>(graph: Handle) -> Vec<Node> {
     let node = |handle| Node {
         handle,
         commands: commands_of::<S>(graph, handle).unwrap_or_else(|_| vec![Command::Unknown]),
     };
-    handles.map_or_else(
+    handles_of::<S>(graph).map_or_else(
         |_| vec![Node::unknown()],
         |handles| handles.into_iter().map(node).collect(),
     )

@@ -1,0 +1,73 @@
+//! What a checked kernel has done outside the object that its address came from.
+
+use crate::{Described, Kind, SourceLine};
+
+#[derive(Clone, Debug)]
+pub struct BadAccess {
+    /// Its symbol.
+    pub kernel: String,
+    /// Of the instruction, and then of each call that it was inlined into. Empty if the code does not say.
+    pub source: Vec<SourceLine>,
+    pub effect: Effect,
+    pub width: u64,
+    pub target: Target,
+    /// From the start of the target.
+    pub offset: i64,
+    /// Of the target.
+    pub size: u64,
+    /// The indices of the block and of one thread that did it. `None` if a descriptor covers these bytes, which
+    /// the kernel may or may not get to.
+    pub position: Option<[[u32; 3]; 2]>,
+    pub shape: Shape,
+    /// The index of the argument that had the pointer, and how many the kernel takes.
+    pub argument: Option<(usize, usize)>,
+    /// The other buffer that has the address.
+    pub victim: Option<Described>,
+    /// The reason, if it has made the device fault.
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Read,
+    Write,
+    Atomic,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// That of the finding.
+    Buffer,
+    /// That of the finding, which had been freed by the launch.
+    FreedBuffer,
+    Null,
+    /// A module's, by its symbol.
+    Variable(String),
+    Shared(String),
+    /// The shared memory that the launch has asked for.
+    DynamicShared,
+    Local,
+    /// A variable, or one in shared or local memory: the kernel has not said which.
+    Array,
+}
+
+/// The dimensions of a launch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Shape {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+}
+
+impl BadAccess {
+    pub fn kind(&self) -> Kind {
+        match (&self.target, self.effect) {
+            (Target::Null, _) => Kind::InvalidPointer,
+            (Target::FreedBuffer, _) => Kind::UseAfterFree,
+            (_, Effect::Read) => Kind::OutOfBoundsRead,
+            _ if self.offset < 0 => Kind::BufferUnderflow,
+            _ => Kind::BufferOverflow,
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! What a checked kernel is told of its pointers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use devsan_instrument::{Argument, Pointer, UNBOUNDED, Word, limit};
+use devsan_shadow::{Extent, Role, Shadow, Shape, Span};
+use smallvec::SmallVec;
+
+use super::CheckedKernel;
+use super::mailbox::Slip;
+use crate::checker::work::null::LOWEST_DEVICE_ADDRESS;
+use crate::checker::{Call, Checker};
+
+/// The bounds of a null pointer. A kernel may add a whole address to one.
+pub(super) const NOT_NULL: Span = Span::new(
+    LOWEST_DEVICE_ADDRESS,
+    i64::MAX as u64 - LOWEST_DEVICE_ADDRESS,
+);
+
+/// The last argument of a checked kernel.
+pub type Table = SmallVec<[u64; 32]>;
+
+/// One launch, or one node of a graph, with all that its records will need to be understood.
+#[derive(Clone)]
+pub struct CheckedLaunch {
+    pub(super) kernel: Arc<CheckedKernel>,
+    pub(super) slip: Slip,
+    pub(super) shape: Shape,
+    pub(super) arguments: SmallVec<[u8; 128]>,
+    /// For each of the kernel's pointers, and then for each buffer that it searches.
+    pub(super) bounds: SmallVec<[Bound; 4]>,
+    /// See [`Shadow::displaced`].
+    pub(super) displaced: u64,
+    /// It is a node, which keeps its bounds however its buffers change.
+    pub(super) is_replayed: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Bound {
+    None,
+    Null(Argument),
+    Buffer(Argument, Extent),
+}
+
+impl Bound {
+    #[inline]
+    pub fn span(&self) -> Option<Span> {
+        match self {
+            Self::None => None,
+            Self::Null(_) => Some(NOT_NULL),
+            Self::Buffer(_, extent) => Some(extent.usable()),
+        }
+    }
+}
+
+impl CheckedLaunch {
+    /// The bytes of each argument of the original.
+    #[inline]
+    pub fn arguments(&self) -> impl Iterator<Item = &[u8]> {
+        self.kernel
+            .params()
+            .iter()
+            .map(|param| &self.arguments[param.clone()])
+    }
+
+    /// Those of an argument from its offset on.
+    #[inline]
+    pub(super) fn bytes(&self, Argument { index, offset }: Argument) -> &[u8] {
+        let param = self.kernel.params().get(index);
+        param
+            .and_then(|param| self.arguments[param.clone()].get(offset..))
+            .unwrap_or_default()
+    }
+
+    #[inline]
+    pub(super) fn word(&self, argument: Argument) -> Option<u64> {
+        self.bytes(argument)
+            .first_chunk()
+            .map(|&bytes| u64::from_ne_bytes(bytes))
+    }
+
+    #[inline]
+    pub(super) fn extent_of(
+        &self,
+        shadow: &Shadow,
+        argument: Argument,
+        address: u64,
+    ) -> Option<Extent> {
+        let is_whole = self.kernel.params()[argument.index].len() == size_of::<u64>();
+        let role = if is_whole {
+            Role::Argument(argument.index as u16)
+        } else {
+            Role::Indirect
+        };
+        // A graph's stale pointers are found when it is launched.
+        shadow
+            .extent_of(address, role, self.kernel.loaded.checked.has_plain_pointers)
+            .filter(|extent| extent.described.phase.is_live() || !self.is_replayed)
+    }
+
+    /// An address has a buffer if just one of the arguments in it is a pointer.
+    #[inline]
+    fn bound_of(&self, shadow: &Shadow, pointer: &Pointer) -> Bound {
+        let is_address = |&argument: &Argument| {
+            self.word(argument)
+                .is_some_and(|word| NOT_NULL.contains(word))
+        };
+        let mut addresses = pointer.added.iter().copied().filter(is_address);
+        match (addresses.next(), addresses.next()) {
+            _ if pointer.subtracted.iter().any(is_address) => Bound::None,
+            (Some(argument), None) => {
+                let extent = self
+                    .word(argument)
+                    .and_then(|address| self.extent_of(shadow, argument, address));
+                extent.map_or(Bound::None, |extent| Bound::Buffer(argument, extent))
+            }
+            (Some(_), Some(_)) => Bound::None,
+            (None, _) => {
+                let null = pointer
+                    .added
+                    .iter()
+                    .find(|&&argument| self.word(argument) == Some(0));
+                null.map_or(Bound::None, |&argument| Bound::Null(argument))
+            }
+        }
+    }
+
+    /// Adds the distinct live buffers that the arguments point into, as many as the kernel searches.
+    fn add_searched(&mut self, shadow: &Shadow) {
+        let (first, kernel) = (self.bounds.len(), self.kernel.clone());
+        let words = kernel
+            .params()
+            .iter()
+            .enumerate()
+            .flat_map(|(index, param)| {
+                (0..param.len())
+                    .step_by(size_of::<u64>())
+                    .map(move |offset| Argument { index, offset })
+            });
+        for argument in words {
+            let address = self.word(argument).filter(|&word| NOT_NULL.contains(word));
+            let extent = address.and_then(|address| self.extent_of(shadow, argument, address));
+            let is_new = |extent: &Extent| {
+                self.bounds[first..]
+                    .iter()
+                    .all(|bound| bound.span() != Some(extent.usable()))
+            };
+            let extent = extent.filter(|extent| extent.described.phase.is_live() && is_new(extent));
+            self.bounds
+                .extend(extent.map(|extent| Bound::Buffer(argument, extent)));
+        }
+        self.bounds.resize(first + kernel.searched, Bound::None);
+    }
+
+    #[inline]
+    pub fn table(&self) -> Table {
+        let (kernel, loaded) = (&self.kernel, &self.kernel.loaded);
+        let span = |slot: usize| {
+            self.bounds[slot]
+                .span()
+                .filter(|_| !kernel.is_excused(slot))
+        };
+        let searched = |nth: usize| span(loaded.checked.pointers.len() + nth).unwrap_or_default();
+        let value = |word: &Word| match *word {
+            Word::Records => loaded.mailbox.address_of(self.slip),
+            Word::Flag => loaded.mailbox.address_of_flag(),
+            Word::Launch => self.slip.launch.into(),
+            Word::Start(pointer) => span(pointer).map_or(0, |span| span.start),
+            Word::Limit { pointer, width } => {
+                span(pointer).map_or(UNBOUNDED, |span| limit(span.len, width))
+            }
+            Word::StartOfNth(nth) => searched(nth).start,
+            Word::SizeOfNth(nth) => searched(nth).len,
+            Word::Variable(ref name) => loaded.variables[name],
+        };
+        let mut table: Table = loaded.checked.table.iter().map(value).collect();
+        // A parameter cannot be empty.
+        table.resize(table.len().max(1), 0);
+        table
+    }
+}
+
+impl Checker {
+    /// Finds the bounds for a launch, or for a node of a graph if it `is_replayed`. `read` gives the bytes of an
+    /// argument, by its index and its place among all. `None` if the launch lacks some, which is for the runtime to say.
+    #[inline]
+    pub fn bind<'a>(
+        &self,
+        call: &Call,
+        kernel: Arc<CheckedKernel>,
+        (shape, is_replayed): (Shape, bool),
+        read: impl Fn(usize, &Range<usize>) -> &'a [u8],
+    ) -> Option<CheckedLaunch> {
+        let mut arguments = SmallVec::new();
+        for (index, param) in kernel.params().iter().enumerate() {
+            arguments.resize(param.start, 0);
+            arguments.extend_from_slice(read(index, param).get(..param.len())?);
+        }
+        let slip = kernel
+            .loaded
+            .mailbox
+            .reserve(kernel.loaded.checked.records());
+        let mut launch = CheckedLaunch {
+            kernel,
+            slip,
+            shape,
+            arguments,
+            bounds: SmallVec::new(),
+            displaced: 0,
+            is_replayed,
+        };
+        let state = self.state();
+        launch.displaced = state.shadow.displaced();
+        for pointer in &launch.kernel.loaded.checked.pointers {
+            launch.bounds.push(launch.bound_of(&state.shadow, pointer));
+        }
+        if launch.kernel.searched > 0 {
+            launch.add_searched(&state.shadow);
+        }
+        drop(state);
+        if !launch.kernel.loaded.checked.described.is_empty() {
+            self.check_descriptors(call, &launch);
+        }
+        Some(launch)
+    }
+}

@@ -1,0 +1,161 @@
+//! Kernels that check their own accesses.
+//!
+//! A runtime has a [`CheckedKernel`] compiled, and launches that in place of the original. The host tells it the
+//! [`bounds`] of its pointers, and it leaves records of bad accesses in a [`mailbox`]. Launches stay in a [`log`]
+//! until a wait covers them. Then their records get a [`verdict`], of which other checks may find an [`echo`].
+
+mod bounds;
+mod descriptors;
+mod echo;
+mod log;
+mod mailbox;
+mod verdict;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use devsan_instrument::{Checked, Place, Site, Word};
+use devsan_shadow::{DeviceId, SourceLine, Time};
+use hashbrown::HashMap;
+
+pub use self::bounds::CheckedLaunch;
+pub use self::descriptors::Descriptor;
+pub(super) use self::log::Logged;
+pub use self::mailbox::Mailbox;
+use super::shortage::Obstacle;
+use super::{Checker, Counter, WORK_TIMEOUT};
+use crate::sys::{Backoff, Lock};
+
+/// Leaving its buffer is slow for a checked kernel. A pointer that has had an excuse so many times is no
+/// longer checked.
+const MOST_EXCUSES: u8 = 4;
+
+/// Finds the source of an instruction, if the code that was rewritten does not have it.
+pub type LineTable = Box<dyn Fn(&Place) -> Vec<SourceLine> + Send + Sync>;
+
+/// What a runtime knows of a kernel that it has loaded with checks.
+pub struct Loaded {
+    pub symbol: String,
+    pub checked: Checked,
+    /// The bytes of each parameter of the original, among all of them.
+    pub params: Vec<Range<usize>>,
+    /// The address of each [`Word::Variable`].
+    pub variables: HashMap<String, u64>,
+    pub lines: Option<LineTable>,
+    pub mailbox: Arc<Mailbox>,
+}
+
+pub struct CheckedKernel {
+    loaded: Loaded,
+    /// How many buffers it searches for the pointers that it loads.
+    searched: usize,
+    /// For each of its pointers, and then for each of those buffers.
+    excuses: Box<[AtomicU8]>,
+    /// What its line table has said, by the line of the code.
+    sources: Lock<HashMap<u32, Vec<SourceLine>>>,
+}
+
+#[derive(Default)]
+pub(super) struct Kernels {
+    log: log::Log,
+    echoes: echo::Echoes,
+    descriptors: descriptors::Descriptors,
+}
+
+impl CheckedKernel {
+    pub fn params(&self) -> &[Range<usize>] {
+        &self.loaded.params
+    }
+
+    #[inline]
+    fn is_excused(&self, slot: usize) -> bool {
+        self.excuses[slot].load(Relaxed) >= MOST_EXCUSES
+    }
+
+    fn source_of(&self, site: &Site) -> Vec<SourceLine> {
+        self.loaded
+            .checked
+            .stack(&site.place)
+            .flat_map(|place| self.lines_of(place))
+            .collect()
+    }
+
+    fn lines_of(&self, place: &Place) -> Vec<SourceLine> {
+        let Some(lines) = &self.loaded.lines else {
+            // Only the outermost has a name.
+            let line = |(index, line): (usize, &devsan_instrument::SourceLine)| SourceLine {
+                function: if index + 1 == place.source.len() {
+                    place.function.clone()
+                } else {
+                    String::new()
+                },
+                file: line.file.clone(),
+                line: line.line,
+            };
+            return place.source.iter().enumerate().map(line).collect();
+        };
+        self.sources
+            .lock_as_it_is()
+            .entry(place.code_line)
+            .or_insert_with(|| lines(place))
+            .clone()
+    }
+}
+
+impl Checker {
+    pub fn adopt_kernel(&self, loaded: Loaded) -> Arc<CheckedKernel> {
+        let Checked {
+            table,
+            pointers,
+            coverage,
+            ..
+        } = &loaded.checked;
+        self.sink
+            .count_many(Counter::CheckedAccesses, coverage.checked as u64);
+        self.sink
+            .count_many(Counter::UncheckedAccesses, coverage.unchecked as u64);
+        self.state().kernels.log.watch(&loaded.mailbox);
+        let searched = table
+            .iter()
+            .filter(|word| matches!(word, Word::StartOfNth(_)))
+            .count();
+        let excuses = (0..pointers.len() + searched)
+            .map(|_| AtomicU8::new(0))
+            .collect();
+        Arc::new(CheckedKernel {
+            loaded,
+            searched,
+            excuses,
+            sources: Lock::new(HashMap::new()),
+        })
+    }
+
+    /// Counts launches of the program's own kernels.
+    #[inline]
+    pub fn count_launches(&self, checked: u64, unchecked: u64) {
+        for (counter, count) in [
+            (Counter::CheckedLaunches, checked),
+            (Counter::UncheckedLaunches, unchecked),
+        ] {
+            if count > 0 {
+                self.sink.count_many(counter, count);
+            }
+        }
+    }
+
+    /// Whether code can be loaded now, by a driver that first waits for all the work of the device. That work may
+    /// be waiting for the very launch that needs the code. `is_patient` allows it some time to finish.
+    pub fn may_load_code(&self, device: DeviceId, is_patient: bool) -> bool {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.unfinished_work_on(device, Time::MAX) {
+                None => return true,
+                Some(Obstacle::RunningWork) if is_patient && backoff.elapsed() < WORK_TIMEOUT => {
+                    backoff.pause()
+                }
+                Some(_) => return false,
+            }
+        }
+    }
+}

@@ -1,0 +1,340 @@
+//! Which records are bugs, and how many bugs they are.
+//!
+//! A correct kernel may leave the buffer that its pointer is in: by an end pointer, by one with a bias, or by the
+//! distance to another buffer. Each of those ends up in another buffer, so an access that lands in none is a bug.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use devsan_instrument::{AccessKind, Argument, Doubts, Object, Record, Site, Violation};
+use devsan_shadow::{
+    BadAccess, BufferRef, Effect, Extent, Finding, Occupant, Origin, Problem, ScopeId, Span, Target,
+};
+
+use super::bounds::{Bound, NOT_NULL};
+use super::log::Evidence;
+use super::{CheckedLaunch, MOST_EXCUSES};
+use crate::checker::Checker;
+use crate::sys;
+
+/// What every runtime aligns a buffer to, and every framework an array.
+const ALIGNMENT: u64 = 256;
+
+/// One bug of one launch.
+pub(in crate::checker) struct Verdict {
+    pub(super) finding: Finding,
+    pub(super) scope: Option<ScopeId>,
+    /// The blocks whose canaries it may have changed.
+    pub(super) damaged: Vec<BufferRef>,
+    /// It has touched an address that may have no memory.
+    pub(super) may_fault: bool,
+}
+
+/// A violation that has no excuse.
+struct Offence {
+    access: BadAccess,
+    address: u64,
+    bound: Bound,
+}
+
+impl Offence {
+    fn start(&self) -> u64 {
+        self.address.wrapping_sub(self.access.offset as u64)
+    }
+
+    /// How far it is from its target.
+    fn distance(&self) -> u64 {
+        Span::new(self.start(), self.access.size).distance(self.address)
+    }
+
+    /// An update is a read and a write, and unrolling makes many of either.
+    fn is_part_of(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.access, &other.access);
+        let is_same_line = ours.source == theirs.source;
+        let is_same_object = self.start() == other.start() && ours.target == theirs.target;
+        let is_update = ours.effect == Effect::Read
+            && is_same_object
+            && (self.address == other.address || is_same_line && !ours.source.is_empty());
+        is_update && theirs.effect != Effect::Read || is_same_line && ours.kind() == theirs.kind()
+    }
+}
+
+impl CheckedLaunch {
+    /// Where the bounds of a record are among the launch's.
+    fn slot_of(&self, object: &Object, record: &Record) -> Option<usize> {
+        match *object {
+            Object::Buffer(pointer) => Some(pointer),
+            // A searched buffer comes last, and has the most excuses.
+            Object::Varying => self
+                .bounds
+                .iter()
+                .rposition(|bound| bound.span() == Some(Span::new(record.start, record.size))),
+            _ => None,
+        }
+    }
+
+    /// An access to `span` through `bound`, by no thread in particular.
+    pub(super) fn describe(&self, site: &Site, span: Span, bound: &Bound) -> BadAccess {
+        let (target, argument, object) = match *bound {
+            Bound::Buffer(argument, Extent { described, .. }) => {
+                let target = if described.phase.is_live() {
+                    Target::Buffer
+                } else {
+                    Target::FreedBuffer
+                };
+                (target, Some(argument), described.span)
+            }
+            Bound::Null(argument) => (Target::Null, Some(argument), Span::default()),
+            Bound::None => (Target::Array, None, Span::default()),
+        };
+        BadAccess {
+            kernel: self.kernel.loaded.symbol.clone(),
+            source: self.kernel.source_of(site),
+            effect: match site.kind {
+                AccessKind::Read => Effect::Read,
+                AccessKind::Write => Effect::Write,
+                AccessKind::Atomic => Effect::Atomic,
+            },
+            width: span.len,
+            target,
+            offset: span.start.wrapping_sub(object.start) as i64,
+            size: object.len,
+            position: None,
+            shape: self.shape,
+            argument: argument.map(|argument| (argument.index, self.kernel.params().len())),
+            victim: None,
+            fault: None,
+        }
+    }
+
+    /// The addresses that one of the arguments in `added` leads to from `pointer`, as a count of bytes or of elements.
+    fn reached_by_arguments(&self, pointer: u64, added: u64) -> impl Iterator<Item = u64> {
+        let arguments = self.arguments().enumerate();
+        let arguments =
+            arguments.filter(move |&(index, _)| added & Doubts::bit_of_argument(index) != 0);
+        let numbers = arguments.flat_map(|(_, bytes)| {
+            let narrow = bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&bytes| i32::from_ne_bytes(bytes).into());
+            narrow.chain(
+                bytes
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|&bytes| i64::from_ne_bytes(bytes)),
+            )
+        });
+        numbers.flat_map(move |number: i64| {
+            (0..5).map(move |shift| pointer.wrapping_add_signed(number << shift))
+        })
+    }
+}
+
+impl Checker {
+    /// What a correct kernel could have meant by an address.
+    fn occupant_of(&self, launch: &CheckedLaunch, address: u64) -> Occupant {
+        let known = self.state().shadow.occupant(address, launch.displaced);
+        match known {
+            Occupant::Unknown
+                if self.allocation_at(address).is_none() && !sys::is_readable(address) =>
+            {
+                Occupant::Nothing
+            }
+            known => known,
+        }
+    }
+
+    /// Whether a correct kernel could have touched `span` through the argument that has the bounds in `slot`.
+    fn has_excuse(
+        &self,
+        launch: &CheckedLaunch,
+        slot: usize,
+        (argument, own): (Argument, &Extent),
+        doubts: Doubts,
+        span: Span,
+    ) -> bool {
+        let (pointer, kernel) = (
+            launch.word(argument).unwrap_or_default(),
+            &launch.kernel.loaded,
+        );
+        if launch.is_replayed {
+            let now = launch.extent_of(&self.state().shadow, argument, pointer);
+            if now.is_none_or(|now| now.usable().covers(span)) {
+                return true;
+            }
+        }
+        let other = match self.occupant_of(launch, span.start) {
+            _ if own.block.contains(span.start) => return false,
+            Occupant::Nothing => return false,
+            Occupant::Buffer(other) => Some(other.span),
+            Occupant::Forgotten | Occupant::Unknown => None,
+        };
+        let is_stale = self.state().shadow.displaced() != launch.displaced;
+        let other = other.filter(|_| !is_stale);
+        let starts_other = |address: u64| match other {
+            Some(other) => address == other.start,
+            None => {
+                address <= span.start
+                    && address.is_multiple_of(ALIGNMENT)
+                    && !own.block.contains(address)
+            }
+        };
+        let may_be_end =
+            span.start < pointer && other.is_none_or(|other| other.end() == pointer.into());
+        let may_be_biased =
+            pointer != own.described.span.start || slot >= kernel.checked.pointers.len();
+        doubts.may_be_distance
+            || !kernel.checked.has_plain_pointers && (may_be_end || may_be_biased)
+            || launch
+                .reached_by_arguments(pointer, doubts.added_arguments)
+                .any(starts_other)
+    }
+
+    /// The error is the slot of the bounds, if those are in doubt.
+    fn judge_violation(
+        &self,
+        launch: &CheckedLaunch,
+        record: &Record,
+        violation: Violation,
+    ) -> Result<Offence, Option<usize>> {
+        let Violation {
+            object,
+            site,
+            offset,
+            width,
+        } = violation;
+        let span = Span::new(record.start.wrapping_add_signed(offset), width);
+        let slot = launch.slot_of(object, record);
+        let bound = slot.map_or(Bound::None, |slot| launch.bounds[slot]);
+        let is_excused = match (slot, &bound) {
+            // The word around the last byte reaches past it.
+            _ if site.doubts.is_realigned
+                && Span::new(record.start, record.size)
+                    .intersection(span)
+                    .is_some() =>
+            {
+                return Err(None);
+            }
+            (Some(slot), Bound::Buffer(argument, own)) => {
+                self.has_excuse(launch, slot, (*argument, own), site.doubts, span)
+            }
+            (_, Bound::Null(_)) => span.start >= NOT_NULL.start || sys::is_mapped(span.start),
+            _ => false,
+        };
+        if is_excused {
+            return Err(slot);
+        }
+        let mut access = launch.describe(site, span, &bound);
+        access.position = Some(record.position(launch.shape.grid, launch.shape.block));
+        if let Bound::None = bound {
+            (access.offset, access.size) = (offset, record.size);
+            access.target = match object {
+                Object::Variable(symbol) => Target::Variable(symbol.clone()),
+                Object::Shared(symbol) => Target::Shared(symbol.clone()),
+                Object::DynamicShared => Target::DynamicShared,
+                Object::Local => Target::Local,
+                Object::Buffer(_) | Object::Varying => Target::Array,
+            };
+        }
+        Ok(Offence {
+            access,
+            address: span.start,
+            bound,
+        })
+    }
+
+    pub(super) fn judge_launch(
+        &self,
+        Evidence {
+            launch,
+            records,
+            site,
+            scope,
+            is_preview,
+        }: Evidence,
+    ) -> Vec<Verdict> {
+        let (mut offences, mut doubted) = (Vec::new(), Vec::new());
+        for record in &records {
+            for violation in launch.kernel.loaded.checked.violations(*record) {
+                match self.judge_violation(&launch, record, violation) {
+                    Ok(offence) => offences.push(offence),
+                    Err(slot) => doubted.extend(slot.filter(|slot| !doubted.contains(slot))),
+                }
+            }
+        }
+        for slot in doubted.into_iter().filter(|_| offences.is_empty()) {
+            launch.kernel.excuses[slot]
+                .update(Relaxed, Relaxed, |count| MOST_EXCUSES.min(count + 1));
+        }
+        if is_preview {
+            return Vec::new();
+        }
+        // Each bug goes by its write, if it has one, and by the access that is nearest to its target.
+        offences.sort_by_key(|offence| (offence.access.effect == Effect::Read, offence.distance()));
+        let mut bugs: Vec<Vec<Offence>> = Vec::new();
+        for offence in offences {
+            match bugs
+                .iter_mut()
+                .find(|bug| bug.iter().any(|known| offence.is_part_of(known)))
+            {
+                Some(bug) => bug.push(offence),
+                None => bugs.push(vec![offence]),
+            }
+        }
+        let shadow = &self.state().shadow;
+        let verdict = |bug: Vec<Offence>| {
+            let Offence {
+                access,
+                address,
+                bound,
+            } = &bug[0];
+            let own = if let Bound::Buffer(_, own) = bound {
+                Some(own)
+            } else {
+                None
+            };
+            let victim = match shadow.occupant(*address, launch.displaced) {
+                Occupant::Buffer(other) if shadow.displaced() == launch.displaced => Some(other),
+                _ => None,
+            };
+            let victim = victim.filter(|other| {
+                other.phase.is_live()
+                    && own.is_some_and(|own| !own.block.contains(other.span.start))
+            });
+            let writes = bug
+                .iter()
+                .filter(|offence| offence.access.effect != Effect::Read);
+            let damaged = writes.flat_map(|write| {
+                let own = if let Bound::Buffer(_, own) = write.bound {
+                    Some(own)
+                } else {
+                    None
+                };
+                let own = own
+                    .filter(|own| own.described.origin == Origin::Allocated)
+                    .map(|own| own.buffer);
+                own.into_iter()
+                    .chain(shadow.canaries_under(Span::new(write.address, write.access.width)))
+            });
+            Verdict {
+                finding: Finding {
+                    problem: Problem::BadAccess(
+                        BadAccess {
+                            victim,
+                            ..access.clone()
+                        }
+                        .into(),
+                    ),
+                    address: *address,
+                    site: Some(site),
+                    buffer: own.map(|own| own.described),
+                },
+                scope,
+                damaged: damaged.collect(),
+                may_fault: bug.iter().any(|offence| !shadow.is_backed(offence.address)),
+            }
+        };
+        bugs.into_iter().map(verdict).collect()
+    }
+}

@@ -1,0 +1,116 @@
+//! Puts a checked kernel's access into words.
+
+use devsan_shadow::{BadAccess, Described, Effect, Finding, Shape, StackId, Target};
+
+use super::phrases::{by, bytes, index, kernel_named, range, subject};
+use super::{Passage, history};
+use crate::report::kernels::demangled;
+
+/// The second ends with the argument, if there is one.
+pub(super) fn passages(finding: &Finding, access: &BadAccess) -> Vec<Passage> {
+    let thread = match access.position {
+        Some([block, thread]) => format!("in block {}, thread {}", index(block), index(thread)),
+        None => "by a tensor descriptor".into(),
+    };
+    let argument = access
+        .argument
+        .map(|(index, _)| format!(", through argument {index}"));
+    let mut passages = vec![
+        (sentence(access, finding.buffer.as_ref()), StackId::NONE),
+        (thread + &argument.unwrap_or_default(), StackId::NONE),
+    ];
+    passages.extend(finding.site.map(|site| {
+        (
+            format!("{}, launched{}", grid(access.shape), by(&site)),
+            site.stack,
+        )
+    }));
+    passages.extend(finding.buffer.iter().flat_map(history));
+    passages.extend(access.victim.map(|victim| {
+        let text = format!(
+            "the address is in {}, {}, allocated{}",
+            subject(&victim),
+            range(victim.span),
+            by(&victim.allocated)
+        );
+        (text, victim.allocated.stack)
+    }));
+    passages.extend(
+        access
+            .fault
+            .iter()
+            .map(|reason| (format!("the device faulted: {reason}"), StackId::NONE)),
+    );
+    passages
+}
+
+fn grid(
+    Shape {
+        grid,
+        block,
+        shared_bytes,
+    }: Shape,
+) -> String {
+    let shared = match shared_bytes {
+        0 => String::new(),
+        size => format!(" and {} of shared memory", bytes(size.into())),
+    };
+    format!(
+        "a grid of {} blocks with {} threads{shared}",
+        index(grid),
+        index(block)
+    )
+}
+
+pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String {
+    let &BadAccess {
+        width,
+        offset,
+        size,
+        ..
+    } = access;
+    let verb = match (access.effect, access.position) {
+        (Effect::Read, Some(_)) => "reads",
+        (Effect::Write, Some(_)) => "writes",
+        (Effect::Atomic, Some(_)) => "atomically updates",
+        (Effect::Read, None) => "may read",
+        (_, None) => "may write",
+    };
+    // A compiler gives a function's own array a name such as `_ZZ4scanE8start_of`.
+    let name = |symbol: &str| {
+        demangled(symbol)
+            .rsplit("::")
+            .next()
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let buffer = || buffer.map(subject).unwrap_or_default();
+    let target = match &access.target {
+        Target::Buffer => buffer(),
+        Target::FreedBuffer => buffer() + " that was already freed",
+        Target::Null => "a null pointer".into(),
+        Target::Variable(symbol) => format!("the {size}-byte variable {}", name(symbol)),
+        Target::Shared(symbol) => format!("the {size}-byte shared array {}", name(symbol)),
+        Target::DynamicShared => format!("{} of dynamic shared memory", bytes(size)),
+        Target::Local => format!("a {size}-byte local array"),
+        Target::Array => format!("a {size}-byte array"),
+    };
+    let overrun = match &access.target {
+        Target::FreedBuffer | Target::Null => String::new(),
+        _ if offset < 0 => format!(": {} before its start", bytes(offset.unsigned_abs())),
+        _ => format!(
+            ": {} past its end",
+            bytes(
+                offset
+                    .unsigned_abs()
+                    .saturating_add(width)
+                    .saturating_sub(size)
+            )
+        ),
+    };
+    format!(
+        "{} {verb} {} at offset {offset} of {target}{overrun}",
+        kernel_named(&access.kernel),
+        bytes(width)
+    )
+}
