@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import geometric_mean, median
 
 from bench import PEER, REPO, WORKLOADS, Bench, Command, print_table
@@ -62,7 +63,7 @@ def compare(
             tools[f"{name} {mode}".strip()] = [*bench.checked(mode, build), *plain]
     peer = {PEER[0]: [*PEER, *plain]} if bench.has_peer else {}
     turns = [*tools.items()] * processes + [*peer.items()]
-    rows = []
+    rows, start = [], len(Path(bench.log.name).read_text())
     with ExitStack() as stack:
         workers = [(tool, stack.enter_context(Worker(bench, command))) for tool, command in turns]
         for _, worker in workers:
@@ -92,13 +93,16 @@ def compare(
             worker.stdin.close()
     for tool, worker in workers:
         bench.expect(tool in peer or worker.returncode == 0, f"{works} under {tool}")
+    # A kernel that ran as it is would look free.
+    said = Path(bench.log.name).read_text()[start:]
+    bench.expect("a kernel is not checked" not in said, f"{works} had unchecked kernels")
     print_table(["work", *tools, *peer], rows)
     return rows
 
 
 def compare_kernels(bench: Bench) -> None:
     source, worker = REPO / "fixtures/kernels/common.cu", WORKLOADS / "time_kernels.py"
-    image = bench.build(["nvcc", "-arch=native", "-fatbin", source], "kernels.fatbin")
+    image = bench.build(["nvcc", "-arch=native", "-lineinfo", "-fatbin", source], "kernels.fatbin")
     works = re.findall(r'^ +\(?"(\w+)"[,:]', worker.read_text(), re.MULTILINE)
     rows = compare(bench, works, [sys.executable, worker, image], [""], 1)
     for column in list(zip(*rows, strict=True))[2:]:
@@ -130,7 +134,7 @@ def run(bench: Bench) -> None:
         "allocate-launch-free-8MB",
         "kernel",
     ]
-    compare(bench, works, [bench.nvcc("time_calls.cu", "-O2")], ["", "guard_pages=back"])
+    compare(bench, works, [bench.nvcc("time_calls.cu", "-O2", "-lineinfo")], ["", "guard_pages=back"])
     compare_kernels(bench)
     if bench.wants("compiled-model"):
         compare_runs(bench)

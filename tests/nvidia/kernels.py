@@ -33,7 +33,7 @@ def compare(bench: Bench, name: str, source: Path, correct: Command, wrong: Comm
     plain, clean, found = in_parallel(bench.run, commands)
     is_same = plain.code == clean.code == 0 and plain.stdout == clean.stdout != ""
     bench.expect(is_same and not clean.warnings, f"{name}, correct: {clean}")
-    share = re.search(r"checked (\d+% of the accesses in \d+ launches)", clean.stderr)
+    share = re.search(r"checked (\d+% of the accesses in \d+ launch\w*)", clean.stderr)
     bench.expect(share is not None, f"{name}: some launch was not checked")
     differing = findings(found, source) ^ marks(source)
     bench.expect(not differing, f"{name}: missed or unexpected: {sorted(differing)}")

@@ -22,6 +22,8 @@ static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"DEDUP_TOKEN: .*\n", ""),
         (r"(?m)^ +\d+ \| .*\n", ""),
         (r"(,|in) block \(.*\)", "$1 block B, thread T"),
+        // Any of the threads may tell of a freed buffer.
+        (r"at offset \d+( of .* already freed)", "at offset N$1"),
         (r"0x[0-9a-f]{7,}", "ADDRESS"),
         (r"allocate [\d.]+ GiB", "allocate THE WHOLE GPU"),
         (r"\+0x[0-9a-f]+\)", "+OFFSET)"),

@@ -1,21 +1,23 @@
 //! Keeps the checks from changing how a kernel rounds.
 //!
-//! The assembler fuses a product into the additions that use it, if nothing else does and no branch lies between
-//! them. A check's branch could part such a pair. It also lets the assembler compute a shared product anew for each
-//! use, and then fuse what it would not have.
+//! The assembler may fuse a product into an addition, and whether it does depends on the branches around them. A
+//! check's branch must not part a pair that would be fused. And where the original's machine code tells what became
+//! of an addition, the same is asked for in so many words.
 
 use std::collections::HashMap;
 
 use super::block::Block;
 use super::syntax::{Instruction, Operand, Register, Statement};
 
-/// What must be done to a function, by the positions of its statements.
+/// By the line of an addition, whether the original has it fused.
+type Fusions = HashMap<u32, Option<bool>>;
+
+/// The positions in a function at which each register is written, and read.
 #[derive(Default)]
-struct Plan {
-    /// Products, each with the first addition that uses it.
-    joined: HashMap<usize, usize>,
-    /// Instructions that must round their own results.
-    rounded: Vec<usize>,
+struct Mentions<'a> {
+    statements: &'a [Statement],
+    writes: HashMap<&'a Register, Vec<usize>>,
+    reads: HashMap<&'a Register, Vec<usize>>,
 }
 
 fn may_fuse(instruction: &Instruction) -> bool {
@@ -49,101 +51,147 @@ fn sources(instruction: &Instruction) -> impl Iterator<Item = &Register> {
         .filter_map(Operand::register)
 }
 
-pub fn preserve(mut statements: Vec<Statement>) -> Vec<Statement> {
-    let mut uses: HashMap<&Register, Vec<usize>> = HashMap::new();
-    for (at, instruction) in statements
-        .iter()
-        .enumerate()
-        .filter_map(|(at, statement)| Some((at, statement.instruction()?)))
-    {
-        sources(instruction).for_each(|source| uses.entry(source).or_default().push(at));
-    }
-    let (mut plan, mut start) = (Plan::default(), 0);
+pub fn preserve(statements: Vec<Statement>, fusions: &Fusions) -> Vec<Statement> {
+    let (mentions, mut start) = (Mentions::of(&statements), 0);
+    let (mut placed, mut joined) = (Vec::new(), HashMap::new());
     for run in statements.chunk_by(Statement::runs_into) {
-        plan.add(&Block::new(run, &|_| false), start, &uses);
+        let block = Block::new(run, &|_| false);
+        for (at, statement) in run.iter().enumerate() {
+            let instruction = statement.instruction();
+            let explicit = instruction
+                .filter(|sum| is_sum(sum))
+                .and_then(|sum| match (*fusions.get(&sum.line)?)? {
+                    true => mentions.fused(&block, at, sum),
+                    false => Some(Instruction {
+                        opcode: sum.opcode.replacen('.', ".rn.", 1).into(),
+                        ..sum.clone()
+                    }),
+                });
+            placed.push((
+                start + at,
+                explicit.map_or_else(|| statement.clone(), Statement::Instruction),
+            ));
+            let product = instruction.filter(|product| is_product(product));
+            joined.extend(product.and_then(|product| {
+                Some((
+                    start + at,
+                    start + mentions.first_sum(&block, start, at, product)?,
+                ))
+            }));
+        }
         start += run.len();
     }
-    for &at in &plan.rounded {
-        if let Statement::Instruction(instruction) = &mut statements[at]
-            && may_fuse(instruction)
-        {
-            instruction.opcode = instruction.opcode.replacen('.', ".rn.", 1).into();
-        }
-    }
-    let mut placed: Vec<_> = statements.into_iter().enumerate().collect();
-    placed.sort_by_key(|&(at, _)| (plan.joined.get(&at).copied().unwrap_or(at), at));
+    placed.sort_by_key(|&(at, _)| (joined.get(&at).copied().unwrap_or(at), at));
     placed.into_iter().map(|(_, statement)| statement).collect()
 }
 
-impl Plan {
-    /// The block begins at `start` in its function, which has these `uses` of each register.
-    fn add(&mut self, block: &Block, start: usize, uses: &HashMap<&Register, Vec<usize>>) {
-        let instruction = |at: usize| block.statements.get(at)?.instruction();
-        let is_made_by_product = |source: &Operand, at| {
-            block
-                .value(source, at)
-                .definition
-                .and_then(instruction)
-                .is_some_and(is_product)
+/// Whether the operands of the product at `at` are still to be had at `later`.
+fn lasts_until(block: &Block, (at, product): (usize, &Instruction), later: usize) -> bool {
+    let is_unchanged = |source| block.value(source, at) == block.value(source, later);
+    product.operands[1..].iter().all(is_unchanged)
+        && sources(product).all(|source| source.scope == 0)
+        && block.statements[at..later]
+            .iter()
+            .map(Statement::nesting)
+            .sum::<i32>()
+            == 0
+}
+
+impl<'a> Mentions<'a> {
+    fn of(statements: &'a [Statement]) -> Self {
+        let mut all = Self {
+            statements,
+            ..Self::default()
         };
-        for (at, product) in (0..block.statements.len())
-            .filter_map(|at| Some((at, instruction(at).filter(|other| is_product(other))?)))
+        for (at, instruction) in statements
+            .iter()
+            .enumerate()
+            .filter_map(|(at, statement)| Some((at, statement.instruction()?)))
         {
-            let Some(result) = product
-                .operands
-                .first()
-                .filter(|result| result.register().is_some())
-            else {
-                continue;
-            };
-            let own_use = |&position: &usize| {
-                let position = position.checked_sub(start)?;
-                instruction(position)
-                    .filter(|_| block.value(result, position).definition == Some(at))
-                    .map(|user| (position, user))
-            };
-            let all = result
-                .register()
-                .and_then(|result| uses.get(result))
-                .into_iter()
-                .flatten();
-            let Some(users) = all.map(own_use).collect::<Option<Vec<_>>>() else {
-                continue;
-            };
-            let (sums, others): (Vec<_>, Vec<_>) =
-                users.into_iter().partition(|user| is_sum(user.1));
-            let Some(&(first, _)) = sums.first() else {
-                continue;
-            };
-            if others.is_empty() {
-                let is_unchanged =
-                    |operand| block.value(operand, at + 1) == block.value(operand, first);
-                let is_free = product.operands[1..]
-                    .iter()
-                    .all(|source| source != result && is_unchanged(source))
-                    && sources(product).all(|source| source.scope == 0)
-                    && block.statements[at..first]
-                        .iter()
-                        .fold(0, |depth, statement| depth + statement.nesting())
-                        == 0;
-                self.joined
-                    .extend(is_free.then_some((start + at, start + first)));
-            } else if others
-                .iter()
-                .all(|other| ["mov", "neg", "abs"].contains(&other.1.mnemonic()))
-            {
-                // These may lead on to additions, and be fused with them.
-            } else if product.mnemonic() == "mul" {
-                self.rounded.push(start + at);
-            } else {
-                let has_no_other = |(at, sum): &&(usize, &Instruction)| {
-                    sum.operands[1..]
-                        .iter()
-                        .all(|source| source == result || !is_made_by_product(source, *at))
-                };
-                self.rounded
-                    .extend(sums.iter().filter(has_no_other).map(|sum| start + sum.0));
-            }
+            instruction
+                .results()
+                .for_each(|result| all.writes.entry(result).or_default().push(at));
+            sources(instruction).for_each(|source| all.reads.entry(source).or_default().push(at));
         }
+        all
+    }
+
+    /// Where in its block, which begins at `start`, a product is first used, if only that block's additions use it.
+    fn first_sum(
+        &self,
+        block: &Block,
+        start: usize,
+        at: usize,
+        product: &Instruction,
+    ) -> Option<usize> {
+        let result = product.operands.first()?;
+        let is_own_sum = |&read: &usize| {
+            (start..start + block.statements.len()).contains(&read)
+                && self.statements[read].instruction().is_some_and(is_sum)
+                && block.value(result, read - start).definition == Some(at)
+        };
+        let reads = self
+            .reads
+            .get(result.register()?)
+            .filter(|reads| reads.iter().all(is_own_sum))?;
+        Some(reads[0] - start).filter(|&first| lasts_until(block, (at, product), first))
+    }
+
+    /// The addition at `at` as one instruction with its product, if it has just one.
+    fn fused(&self, block: &Block, at: usize, sum: &Instruction) -> Option<Instruction> {
+        let [result, a, b] = &sum.operands[..] else {
+            return None;
+        };
+        let product_in = |operand| {
+            let made = block.value(operand, at).definition?;
+            Some((
+                made,
+                block.statements[made]
+                    .instruction()
+                    .filter(|product| is_product(product))?,
+            ))
+        };
+        let ((made, product), addend) = match (product_in(a), product_in(b)) {
+            (Some(product), None) => (product, b),
+            (None, Some(product)) => (product, a),
+            _ => return None,
+        };
+        let (left, right) = match (product.mnemonic(), &product.operands[..]) {
+            _ if sum.mnemonic() != "add" || !lasts_until(block, (made, product), at) => {
+                return None;
+            }
+            ("mul", [_, left, right]) => (left, right.clone()),
+            ("div", [_, left, right]) => (
+                left,
+                Operand::Other(
+                    format!("0f{:08X}", self.constant(right)?.recip().to_bits()).into(),
+                    Vec::new(),
+                ),
+            ),
+            _ => return None,
+        };
+        let operands = vec![result.clone(), left.clone(), right, addend.clone()];
+        Some(Instruction {
+            opcode: sum.opcode.replacen("add", "fma.rn", 1).into(),
+            operands,
+            ..sum.clone()
+        })
+    }
+
+    fn constant(&self, operand: &Operand) -> Option<f32> {
+        let literal = match operand
+            .register()
+            .map(|register| self.writes.get(register).map(Vec::as_slice))
+        {
+            None => operand,
+            Some(Some(&[only])) => self.statements[only]
+                .instruction()
+                .filter(|copy| copy.mnemonic() == "mov")?
+                .operands
+                .get(1)?,
+            Some(_) => return None,
+        };
+        let bits = u32::from_str_radix(literal.to_string().strip_prefix("0f")?, 16).ok()?;
+        Some(f32::from_bits(bits)).filter(|value| value.is_normal() && value.recip().is_normal())
     }
 }

@@ -10,6 +10,7 @@ mod builder;
 mod calls;
 mod checks;
 mod context;
+mod cubin;
 mod emit;
 mod flow;
 mod fusion;
@@ -28,6 +29,7 @@ use std::collections::{BTreeSet, HashMap};
 use self::body::Body;
 use self::checks::Placer;
 use self::context::{Context, Extra};
+pub use self::cubin::Cubin;
 pub use self::image::{Code, code_in, size_of_image};
 use self::link::Needs;
 use self::module::Function;
@@ -148,7 +150,10 @@ impl<'a> Rewriter<'_, 'a> {
             checked: &mut self.checked,
             buffers: self.buffers,
         };
-        let mut statements = shadows.maintain(fusion::preserve(body.statements), pointers);
+        let mut statements = shadows.maintain(
+            fusion::preserve(body.statements, &self.module.fusions),
+            pointers,
+        );
         calls::complete(&mut statements, &self.gained, &mut shadows);
 
         let is_constant = |name: &str| {

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use super::cubin::Cubin;
+use super::image::Code;
 use super::lex::{Lexer, Token, number, split_at_commas};
 use super::syntax::{Space, bytes_of};
 use crate::Error;
@@ -11,6 +13,8 @@ pub struct Module<'a> {
     /// The directives that name its version and its target.
     pub(super) header: Vec<String>,
     pub(super) is_for_debugger: bool,
+    /// See [`Cubin::fusions`].
+    pub(super) fusions: HashMap<u32, Option<bool>>,
     pub(super) files: HashMap<i64, &'a str>,
     pub(super) variables: HashMap<&'a str, Variable<'a>>,
     pub(super) functions: HashMap<&'a str, Function<'a>>,
@@ -51,6 +55,27 @@ impl<'a> Module<'a> {
                 .ok_or(Error::Unreadable(first.line))?;
         }
         Ok(module)
+    }
+
+    /// [Parses](Self::parse) the text, and learns from its cubin how the original rounds.
+    pub fn of(code: &'a Code) -> Result<Self, Error> {
+        let module = Self::parse(&code.text)?;
+        let target = module.header.iter().find_map(|line| {
+            line.strip_prefix(".target sm_")?
+                .split(|digit: char| !digit.is_ascii_digit())
+                .next()?
+                .parse()
+                .ok()
+        });
+        let cubin = code
+            .cubin
+            .as_deref()
+            .filter(|_| target >= Some(70_u32))
+            .and_then(Cubin::parse);
+        Ok(Self {
+            fusions: cubin.map(|cubin| cubin.fusions()).unwrap_or_default(),
+            ..module
+        })
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = &'a str> {

@@ -171,8 +171,8 @@ fn the_assembler_fuses_the_same_products_with_checks_as_without() {
         store("%x"),
         store("%y")
     );
+    let (file, mut counts) = (toolkit.folder.path().join("fused.ptx"), Vec::new());
     let fused = |code: &str| {
-        let file = toolkit.folder.path().join("fused.ptx");
         std::fs::write(&file, code).unwrap();
         toolkit.machine_code(&file).matches("FFMA").count()
     };
@@ -181,20 +181,28 @@ fn the_assembler_fuses_the_same_products_with_checks_as_without() {
         "div.full.f32 %m, %a, %b;",
         "div.full.f32 %m, %a, 0f42340000;",
     ] {
-        for (uses, count) in [
-            (format!("{load} add.f32 %x, %m, %c; {}", store("%x")), 1),
-            (shared.clone(), 0),
+        for uses in [
+            format!("{load} add.f32 %x, %m, %c; {}", store("%x")),
+            shared.clone(),
         ] {
             let code = format!(
                 ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry kernel(.param .u64 p) {{
                 .reg .pred %some; .reg .b64 %p, %at; .reg .b32 %a, %b, %c, %d, %i, %m, %x, %y; ld.param.u64 %p, [p];
                 ld.global.v4.f32 {{%a, %b, %c, %d}}, [%p]; mov.u32 %i, %tid.x; setp.lt.u32 %some, %i, 32; {product} {uses} ret; }}"
             );
+            counts.push(fused(&code.replace(';', ";\n")));
+            let code =
+                code_in(&toolkit.build("ptxas", &file, "-arch=sm_90 -lineinfo"), 90).unwrap();
+            let checked = Module::of(&code)
+                .unwrap()
+                .instrument("kernel", None)
+                .unwrap();
             assert_eq!(
-                [fused(&code), fused(&super::checked(&code).code)],
-                [count; 2],
+                Some(&fused(&checked.code)),
+                counts.last(),
                 "{product} {uses}"
             );
         }
     }
+    assert!(counts.contains(&0) && counts.contains(&1));
 }

@@ -102,28 +102,38 @@ impl CheckedLaunch {
     /// An address has a buffer if just one of the arguments in it is a pointer.
     #[inline]
     fn bound_of(&self, shadow: &Shadow, pointer: &Pointer) -> Bound {
-        let is_address = |&argument: &Argument| {
-            self.word(argument)
-                .is_some_and(|word| NOT_NULL.contains(word))
-        };
-        let mut addresses = pointer.added.iter().copied().filter(is_address);
-        match (addresses.next(), addresses.next()) {
-            _ if pointer.subtracted.iter().any(is_address) => Bound::None,
-            (Some(argument), None) => {
-                let extent = self
-                    .word(argument)
-                    .and_then(|address| self.extent_of(shadow, argument, address));
-                extent.map_or(Bound::None, |extent| Bound::Buffer(argument, extent))
+        let word = |&argument: &Argument| Some((argument, self.word(argument)?));
+        let is_address = |&(_, word): &(Argument, u64)| NOT_NULL.contains(word);
+        let mut added = pointer.added.iter().filter_map(word);
+        let mut addresses = added.clone().filter(is_address);
+        let chosen = match (addresses.clone().next(), addresses.clone().nth(1)) {
+            _ if pointer
+                .subtracted
+                .iter()
+                .filter_map(word)
+                .any(|word| is_address(&word)) =>
+            {
+                None
             }
-            (Some(_), Some(_)) => Bound::None,
             (None, _) => {
-                let null = pointer
-                    .added
-                    .iter()
-                    .find(|&&argument| self.word(argument) == Some(0));
-                null.map_or(Bound::None, |&argument| Bound::Null(argument))
+                return added
+                    .find(|word| word.1 == 0)
+                    .map_or(Bound::None, |null| Bound::Null(null.0));
             }
-        }
+            (only, None) => only,
+            // An offset may be as large as an address.
+            _ => {
+                let mut known = || addresses.find(|word| shadow.innermost(word.1).is_some());
+                known().filter(|_| known().is_none())
+            }
+        };
+        let bound = |(argument, address)| {
+            Some(Bound::Buffer(
+                argument,
+                self.extent_of(shadow, argument, address)?,
+            ))
+        };
+        chosen.and_then(bound).unwrap_or(Bound::None)
     }
 
     /// Adds the distinct live buffers that the arguments point into, as many as the kernel searches.

@@ -67,7 +67,7 @@ impl Image {
     pub fn parsed(&self, capability: u32) -> Option<Arc<Parsed>> {
         let outline = |code| {
             Parsed::new(code, |code: &Code| {
-                let mut module = Module::parse(&code.text)?;
+                let mut module = Module::of(code)?;
                 module.limit_version(newest_ptx());
                 Ok(module)
             })
