@@ -48,7 +48,9 @@ pub use self::device::{
 pub use self::foreign::host::HostHeap;
 pub use self::foreign::ipc;
 pub use self::free::{Free, Timing};
-pub use self::kernels::{CheckedKernel, CheckedLaunch, Descriptor, LineTable, Loaded, Mailbox};
+pub use self::kernels::{
+    CheckedKernel, CheckedLaunch, Descriptor, LineTable, Loaded, Mailbox, Table,
+};
 pub use self::query::{Known, NOWHERE, View};
 pub use self::streams::async_check::{Reader, ResultBuffer, check_by_copying};
 pub use self::streams::captures::Capturing;

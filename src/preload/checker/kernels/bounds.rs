@@ -102,38 +102,33 @@ impl CheckedLaunch {
     /// An address has a buffer if just one of the arguments in it is a pointer.
     #[inline]
     fn bound_of(&self, shadow: &Shadow, pointer: &Pointer) -> Bound {
-        let word = |&argument: &Argument| Some((argument, self.word(argument)?));
-        let is_address = |&(_, word): &(Argument, u64)| NOT_NULL.contains(word);
-        let mut added = pointer.added.iter().filter_map(word);
-        let mut addresses = added.clone().filter(is_address);
-        let chosen = match (addresses.clone().next(), addresses.clone().nth(1)) {
-            _ if pointer
-                .subtracted
-                .iter()
-                .filter_map(word)
-                .any(|word| is_address(&word)) =>
-            {
-                None
-            }
-            (None, _) => {
-                return added
-                    .find(|word| word.1 == 0)
-                    .map_or(Bound::None, |null| Bound::Null(null.0));
-            }
-            (only, None) => only,
+        let (mut chosen, mut null) = (None, None);
+        for &argument in &pointer.added {
             // An offset may be as large as an address.
-            _ => {
-                let mut known = || addresses.find(|word| shadow.innermost(word.1).is_some());
-                known().filter(|_| known().is_none())
+            let is_known = |address| shadow.innermost(address).is_some();
+            match (self.word(argument), chosen) {
+                (Some(0), _) => null = null.or(Some(argument)),
+                (Some(word), _) if !NOT_NULL.contains(word) => {}
+                (Some(word), Some((_, other))) if is_known(other) && is_known(word) => {
+                    return Bound::None;
+                }
+                (Some(word), _) if chosen.is_none() || is_known(word) => {
+                    chosen = Some((argument, word))
+                }
+                _ => {}
             }
+        }
+        let is_address = |&argument: &Argument| {
+            self.word(argument)
+                .is_some_and(|word| NOT_NULL.contains(word))
         };
-        let bound = |(argument, address)| {
-            Some(Bound::Buffer(
-                argument,
-                self.extent_of(shadow, argument, address)?,
-            ))
-        };
-        chosen.and_then(bound).unwrap_or(Bound::None)
+        match chosen {
+            _ if pointer.subtracted.iter().any(is_address) => Bound::None,
+            Some((argument, address)) => self
+                .extent_of(shadow, argument, address)
+                .map_or(Bound::None, |extent| Bound::Buffer(argument, extent)),
+            None => null.map_or(Bound::None, Bound::Null),
+        }
     }
 
     /// Adds the distinct live buffers that the arguments point into, as many as the kernel searches.
@@ -164,7 +159,7 @@ impl CheckedLaunch {
     }
 
     #[inline]
-    pub fn table(&self) -> Table {
+    pub fn fill(&self, table: &mut Table) {
         let (kernel, loaded) = (&self.kernel, &self.kernel.loaded);
         let span = |slot: usize| {
             self.bounds[slot]
@@ -184,10 +179,11 @@ impl CheckedLaunch {
             Word::SizeOfNth(nth) => searched(nth).len,
             Word::Variable(ref name) => loaded.variables[name],
         };
-        let mut table: Table = loaded.checked.table.iter().map(value).collect();
-        // A parameter cannot be empty.
-        table.resize(table.len().max(1), 0);
-        table
+        for word in &loaded.checked.table {
+            table.push(value(word));
+        }
+        // A kernel that needs no word still takes one.
+        table.push(0);
     }
 }
 
@@ -201,25 +197,31 @@ impl Checker {
         kernel: Arc<CheckedKernel>,
         (shape, is_replayed): (Shape, bool),
         read: impl Fn(usize, &Range<usize>) -> &'a [u8],
-    ) -> Option<CheckedLaunch> {
-        let mut arguments = SmallVec::new();
-        for (index, param) in kernel.params().iter().enumerate() {
-            arguments.resize(param.start, 0);
-            arguments.extend_from_slice(read(index, param).get(..param.len())?);
-        }
+    ) -> Option<Arc<[CheckedLaunch; 1]>> {
         let slip = kernel
             .loaded
             .mailbox
             .reserve(kernel.loaded.checked.records());
-        let mut launch = CheckedLaunch {
+        let (arguments, bounds) = (SmallVec::new(), SmallVec::new());
+        // It is large, so it is filled in where it stays.
+        let mut made = Arc::new([CheckedLaunch {
             kernel,
             slip,
             shape,
             arguments,
-            bounds: SmallVec::new(),
+            bounds,
             displaced: 0,
             is_replayed,
-        };
+        }]);
+        let [launch] = Arc::get_mut(&mut made)?;
+        for (index, param) in launch.kernel.params().iter().enumerate() {
+            while launch.arguments.len() < param.start {
+                launch.arguments.push(0);
+            }
+            launch
+                .arguments
+                .extend_from_slice(read(index, param).get(..param.len())?);
+        }
         let state = self.state();
         launch.displaced = state.shadow.displaced();
         for pointer in &launch.kernel.loaded.checked.pointers {
@@ -230,8 +232,8 @@ impl Checker {
         }
         drop(state);
         if !launch.kernel.loaded.checked.described.is_empty() {
-            self.check_descriptors(call, &launch);
+            self.check_descriptors(call, launch);
         }
-        Some(launch)
+        Some(made)
     }
 }

@@ -14,7 +14,7 @@ use super::{CheckedLaunch, Mailbox};
 use crate::checker::{Call, Checker, State};
 
 /// No driver lets a lane fall so far behind, so the oldest of these has finished.
-const MOST_PENDING: usize = 1 << 12;
+const MOST_PENDING: usize = 1 << 11;
 
 /// The handle of the lane that takes over from those of a device that are destroyed.
 const ORPHANS: u64 = u64::MAX;

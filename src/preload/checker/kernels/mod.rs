@@ -19,7 +19,7 @@ use devsan_instrument::{Checked, Place, Site, Word};
 use devsan_shadow::{DeviceId, SourceLine, Time};
 use hashbrown::HashMap;
 
-pub use self::bounds::CheckedLaunch;
+pub use self::bounds::{CheckedLaunch, Table};
 pub use self::descriptors::Descriptor;
 pub(super) use self::log::Logged;
 pub use self::mailbox::Mailbox;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::image::{self, Image};
 use super::lines;
-use super::twin::{Compiled, Twin};
+use super::twin::{self, Compiled, Twin};
 use crate::checker::{CheckedKernel, Code, Loaded, Mailbox, output};
 use crate::options;
 use crate::process::checker;
@@ -104,7 +104,7 @@ impl OwnKernel {
             });
         let stage = &mut twins[position].1;
         if let Stage::Due { has_waited } = *stage {
-            *stage = self.next_stage(handle, context, has_waited);
+            *stage = self.next_stage(handle, context, shape, has_waited);
         }
         match stage {
             Stage::Ready(twin) => {
@@ -119,11 +119,17 @@ impl OwnKernel {
     }
 
     #[cold]
-    fn next_stage(&self, handle: Handle, context: &Context, has_waited: bool) -> Stage {
+    fn next_stage(
+        &self,
+        handle: Handle,
+        context: &Context,
+        shape: Shape,
+        has_waited: bool,
+    ) -> Stage {
         let made = with_large_stack(|| {
             context
                 .shared
-                .enter(|| self.make_twin(handle, context, has_waited))
+                .enter(|| self.make_twin(handle, context, shape, has_waited))
         });
         match made.unwrap_or(Err(Failure::Silent)) {
             Ok(twin) => Stage::Ready(twin.into()),
@@ -155,6 +161,7 @@ impl OwnKernel {
         &self,
         handle: Handle,
         context: &Context,
+        shape: Shape,
         has_waited: bool,
     ) -> Result<Twin, Failure> {
         let name = self.name();
@@ -184,7 +191,8 @@ impl OwnKernel {
             return Err(Failure::Busy);
         }
         let started = Instant::now();
-        let mut checked = parsed.instrument(&self.symbol, None)?;
+        let mut checked =
+            parsed.instrument(&self.symbol, twin::spare_registers(original, shape))?;
         let Some(mailbox) = context.shared.mailbox() else {
             return because("the GPU cannot write to host memory");
         };

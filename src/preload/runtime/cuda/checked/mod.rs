@@ -22,7 +22,7 @@ use self::image::Provenance;
 use self::kernel::{Choice, OwnKernel};
 use super::abi::*;
 use super::context::Context;
-use crate::checker::{Call, CheckedLaunch, Param, ParamKind};
+use crate::checker::{Call, CheckedLaunch, Param, ParamKind, Table};
 use crate::clients;
 use crate::process::checker;
 use crate::runtime::cuda_like::arguments::{self, Each, Extra};
@@ -100,7 +100,7 @@ impl Launch<'_> {
         };
         let launch = checker().bind(call, checked, (self.shape, is_replayed), read);
         launch.map_or(Substitute::Unchecked, |launch| {
-            Substitute::Twin(function, Arc::new([launch]))
+            Substitute::Twin(function, launch)
         })
     }
 }
@@ -108,8 +108,11 @@ impl Launch<'_> {
 /// Calls `give` with a pointer to each argument of a twin.
 #[inline]
 pub fn with_arguments<T>(launch: &CheckedLaunch, give: impl FnOnce(&[In<u8>]) -> T) -> T {
-    let table = launch.table();
-    let mut each: SmallVec<[_; 32]> = launch.arguments().map(In::to_all).collect();
+    let (mut table, mut each) = (Table::new(), SmallVec::<[_; 32]>::new());
+    launch.fill(&mut table);
+    for argument in launch.arguments() {
+        each.push(In::to_all(argument));
+    }
     // SAFETY: words are bytes.
     each.push(unsafe { In::to_all(&table).cast() });
     give(&each)

@@ -1,7 +1,8 @@
 //! The checked copy of a kernel. The driver compiles it, and keeps the result in its cache for the next run.
 //!
-//! Checks take registers, so fewer blocks may fit on the GPU. A launch that needs as many as the original has gets a
-//! second copy, with fewer registers.
+//! Checks take registers, most of them to store a record. So a twin gets only as many as leave room for as many
+//! blocks as its first launch had. A launch of another shape that needs more room gets a second twin, which has no
+//! more registers than the original.
 
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -39,7 +40,7 @@ pub struct Twin {
     parsed: Arc<Parsed>,
     original: Handle,
     pub kernel: Arc<CheckedKernel>,
-    /// With as many registers as it needs.
+    /// With [`spare_registers`].
     loose: Compiled,
     /// With no more than the original, which is slower. The error is that it cannot be compiled.
     tight: Option<Result<Compiled, ()>>,
@@ -70,11 +71,37 @@ fn attribute_of(function: Handle, name: u32) -> Option<i32> {
     output(|out| unsafe { cuFuncGetAttribute(out, name, function) }).ok()
 }
 
+/// How many blocks a multiprocessor holds.
+fn occupancy(function: Handle, (threads, shared_bytes): (u32, u32)) -> u32 {
+    // SAFETY: the function is loaded.
+    let blocks = output(|out| unsafe {
+        cuOccupancyMaxActiveBlocksPerMultiprocessor(out, function, threads, shared_bytes.into())
+    });
+    blocks.unwrap_or(0)
+}
+
+fn count(extents: [u32; 3]) -> u64 {
+    extents
+        .into_iter()
+        .fold(1, |all, extent| all.saturating_mul(extent.into()))
+}
+
+/// The most that each thread could have, with as many blocks running at once as the original has. `None` if there is
+/// no such limit.
+pub fn spare_registers(original: Handle, shape: Shape) -> Option<u32> {
+    /// Each quarter of a multiprocessor has so many for each thread of a warp.
+    const REGISTERS: u32 = 512;
+    let threads = u32::try_from(count(shape.block)).ok()?;
+    let warps = occupancy(original, (threads, shape.shared_bytes)) * threads.div_ceil(32);
+    Some(REGISTERS.checked_div(warps.div_ceil(4))? / REGISTER_GROUP * REGISTER_GROUP)
+        .filter(|&spare| spare < 256)
+}
+
 impl Compiled {
     /// Takes the code, which is not needed again.
     pub fn load(checked: &mut Checked, symbol: &CStr) -> Result<Self, Status> {
         let code = std::mem::take(&mut checked.code) + "\0";
-        let (option, level, count) = (
+        let (option, level, options) = (
             JIT_OPTIMIZATION_LEVEL,
             0_usize,
             checked.is_unoptimized.into(),
@@ -85,7 +112,7 @@ impl Compiled {
                 cuModuleLoadDataEx(
                     out,
                     In::to_all(code.as_bytes()),
-                    count,
+                    options,
                     In::to(&option),
                     In::to(&level),
                 )
@@ -131,17 +158,9 @@ impl Twin {
         context: &Context,
         shape: Shape,
     ) -> Option<Handle> {
-        let product = |extents: [u32; 3]| {
-            extents
-                .into_iter()
-                .fold(1, |all: u64, extent| all.saturating_mul(extent.into()))
-        };
         let (blocks, block) = (
-            product(shape.grid),
-            (
-                u32::try_from(product(shape.block)).ok()?,
-                shape.shared_bytes,
-            ),
+            count(shape.grid),
+            (u32::try_from(count(shape.block)).ok()?, shape.shared_bytes),
         );
         let settings = SETTINGS_CHANGED.load(Relaxed);
         let known = self
@@ -176,7 +195,7 @@ impl Twin {
     fn measure(
         &mut self,
         context: &Context,
-        block @ (threads, shared_bytes): (u32, u32),
+        block: (u32, u32),
         settings: u64,
     ) -> Option<Capacities> {
         const MOST_KEPT: usize = 1 << 10;
@@ -195,16 +214,7 @@ impl Twin {
                     unsafe { cuFuncSetAttribute(function, name, value) };
                 }
             }
-            // SAFETY: the function is loaded.
-            let each = output(|out| unsafe {
-                cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                    out,
-                    function,
-                    threads,
-                    shared_bytes.into(),
-                )
-            });
-            u64::from(each.unwrap_or(0)) * processors as u64
+            u64::from(occupancy(function, block)) * processors as u64
         };
         let capacities = context.shared.enter(|| Capacities {
             original: capacity(self.original),
