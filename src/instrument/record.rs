@@ -5,7 +5,7 @@ use crate::{Checked, Object, Site};
 /// The bits of [`Record::thread`] that tell the threads of a block apart.
 pub(crate) const THREAD_BITS: u32 = 10;
 
-/// Threads race to store these, sixteen bytes at a time, so only such a group is surely one thread's.
+/// Threads race to store these, two fields at a time, so only such a pair is surely one thread's.
 ///
 /// A check has two. The first is for an access that touches its object, which is the most telling of a run of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

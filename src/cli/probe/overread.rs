@@ -10,8 +10,9 @@ use super::{
     hsa_gpus, hsa_pool, structure, symbol, ze_devices,
 };
 
-/// Under these, a buffer of `SIZE` bytes ends on a page boundary. With redzones it starts on one.
-pub const OPTIONS: &str = "guard_pages=back guard_align=256";
+/// Under these, a buffer of `SIZE` bytes ends on a page boundary. With redzones it starts on one. A checked kernel
+/// would report its read whether or not that faults.
+pub const OPTIONS: &str = "guard_pages=back guard_align=256 kernel_checks=off";
 const SIZE: u64 = 1024;
 const PAGE: u64 = 4096;
 

@@ -14,6 +14,8 @@ use crate::{Check, Object, Site};
 
 /// The most checks before one branch. Each keeps an address in registers from there to its access.
 const MOST_TOGETHER: usize = 8;
+/// The same before a loop, where each keeps two addresses and no load waits for the branch.
+const MOST_BEFORE_LOOP: usize = 2;
 /// How many statements ahead a check is made, and how far ahead accesses may join one that is made anyway.
 const AHEAD: usize = 160;
 const FAR_AHEAD: usize = 2048;
@@ -271,7 +273,7 @@ impl Placer<'_> {
         if groups.is_empty() {
             self.shadows.context.code.statements.truncate(before);
         }
-        for groups in groups.chunks(MOST_TOGETHER) {
+        for groups in groups.chunks(MOST_BEFORE_LOOP) {
             let mut tests = Vec::new();
             for group in groups {
                 let check = self.register(group);

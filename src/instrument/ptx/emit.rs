@@ -47,9 +47,10 @@ pub fn emit(tests: &[Test], context: &mut Context) {
         [Word::Records, Word::Flag, Word::Launch].map(|word| context.word(word));
     let code = &mut context.code;
     let done = code.skip_unless(any);
-    let (thread, launch) = (thread_number(code), code.resize(32, 'u', &launch));
+    let has_guards = tests.iter().any(|test| test.check >= MOST_BRANCHES);
+    let thread = has_guards.then(|| thread_number(code));
     for test in tests {
-        test.record(&records, &thread, &launch, code);
+        test.record(&records, thread.as_ref(), &launch, code);
     }
     // The records must have left the GPU before the flag does, and before an access that may fault.
     code.push(None, "membar.sys", &[]);
@@ -62,19 +63,19 @@ pub fn emit(tests: &[Test], context: &mut Context) {
 }
 
 fn thread_number(code: &mut Builder) -> Operand {
-    let mut fold = |index: &str, extent: &str| {
-        let mut read = |name: &str, axis| {
-            let value = code.resize(32, 'u', &Operand::name(&format!("%{name}.{axis}")));
-            code.resize(64, 'u', &value)
-        };
+    let mut row_of = |index: &str, extent: &str| {
+        let mut read =
+            |name: &str, axis| code.resize(32, 'u', &Operand::name(&format!("%{name}.{axis}")));
         let ([x, y, z], [columns, rows]) = (
             ['x', 'y', 'z'].map(|axis| read(index, axis)),
             ['x', 'y'].map(|axis| read(extent, axis)),
         );
-        let row = code.integer(64, "mad.lo", &[&z, &rows, &y]);
-        code.integer(64, "mad.lo", &[&row, &columns, &x])
+        [code.integer(32, "mad.lo", &[&z, &rows, &y]), columns, x]
     };
-    let (block, thread) = (fold("ctaid", "nctaid"), fold("tid", "ntid"));
+    let ([row, columns, x], thread) = (row_of("ctaid", "nctaid"), row_of("tid", "ntid"));
+    let thread = code.integer(32, "mad.lo", &thread.each_ref());
+    let [x, thread] = [x, thread].map(|value| code.resize(64, 'u', &value));
+    let block = code.compute(64, "mad.wide.u32", &[&row, &columns, &x]);
     code.integer(64, "mad.lo", &[&block, &Number(1 << THREAD_BITS), &thread])
 }
 
@@ -140,7 +141,16 @@ impl Test {
 
     /// This finds out anew whether the check fails, and in another way. Had it anything in common with
     /// [`may_fail`](Self::may_fail), the assembler would keep that in a register.
-    fn record(&self, records: &Operand, thread: &Operand, launch: &Operand, code: &mut Builder) {
+    ///
+    /// Code that never runs still takes registers, and so leaves room for fewer blocks. Each value is therefore computed
+    /// late and stored at once. Only records without a branch of their own share the number of the `thread`.
+    fn record(
+        &self,
+        records: &Operand,
+        thread: Option<&Operand>,
+        launch: &Operand,
+        code: &mut Builder,
+    ) {
         let (address, start) = (
             self.address(code),
             code.resize(self.bits, 'u', &self.bounds.start),
@@ -148,15 +158,14 @@ impl Test {
         let [address, start] = [address, start].map(|value| code.resize(64, 's', &value));
         let size = code.compute(64, "mov.b64", &[&self.bounds.size]);
         let width = self.bytes(64, code);
-        let (end, limit) = (
-            code.integer(64, "add", &[&address, &width]),
-            code.integer(64, "add", &[&start, &size]),
-        );
-        let is_outside = |low: &Operand, high: &Operand, code: &mut Builder| {
-            let is_below = code.compute(1, "setp.lt.s64", &[low, &start]);
-            code.compute(1, "setp.gt.or.s64", &[high, &limit, &is_below])
+        let distance = code.integer(64, "sub", &[&start, &address]);
+        // Whether the access starts more than `below` before the object, or more than `size - above` into it.
+        let is_outside = |below: &Operand, above: &Operand, code: &mut Builder| {
+            let is_below = code.compute(1, "setp.gt.s64", &[&distance, below]);
+            let least = code.integer(64, "sub", &[above, &size]);
+            code.compute(1, "setp.lt.or.s64", &[&distance, &least, &is_below])
         };
-        let leaves = is_outside(&address, &end, code);
+        let leaves = is_outside(&Number(0), &width, code);
         let fails = code.compute(
             1,
             "setp.ne.and.s64",
@@ -165,39 +174,40 @@ impl Test {
         let fails = self.if_made(fails, code);
         let guard = (self.check >= MOST_BRANCHES).then(|| fails.clone());
         let next = guard.is_none().then(|| code.skip_unless(fails));
-        let is_far = is_outside(&end, &address, code);
+        let is_far = is_outside(&width, &Number(0), code);
+        let thread = thread
+            .filter(|_| guard.is_some())
+            .cloned()
+            .unwrap_or_else(|| thread_number(code));
 
         let [near, far] =
             [0, 1].map(|which| Number(((2 * self.check + which) * size_of::<Record>()) as i64));
         let place = code.integer(64, "selp", &[&far, &near, &is_far]);
         let record = code.integer(64, "add", &[records, &place]);
-        let check = code.compute(32, "mov.b32", &[&Number(self.check as i64 + 1)]);
-        let length = self.length.as_ref().map_or(Number(0), |_| width.clone());
-        let length = code.compute(32, "cvt.u32.u64", &[&length]);
-        for (opcode, field, values) in [
+        let label = code.offset(64, launch, (self.check as i64 + 1) << 32);
+        let length = self
+            .length
+            .as_ref()
+            .map_or(Number(0), |_| code.resize(32, 'u', &width));
+        for (type_name, field, value) in [
             (
-                "st.volatile.global.v2.u64",
+                "v2.u64",
                 offset_of!(Record, address),
-                vec![address, thread.clone()],
+                Operand::Vector(vec![address, thread]),
             ),
             (
-                "st.volatile.global.v2.u64",
+                "v2.u64",
                 offset_of!(Record, start),
-                vec![start, size],
+                Operand::Vector(vec![start, size]),
             ),
-            (
-                "st.volatile.global.v4.u32",
-                offset_of!(Record, launch),
-                vec![launch.clone(), check, length.clone(), length],
-            ),
+            ("u64", offset_of!(Record, launch), label),
+            ("u32", offset_of!(Record, length), length),
         ] {
+            let place = Operand::Address(record.clone().into(), field as i64);
             code.push(
                 guard.as_ref(),
-                opcode,
-                &[
-                    &Operand::Address(record.clone().into(), field as i64),
-                    &Operand::Vector(values),
-                ],
+                &format!("st.volatile.global.{type_name}"),
+                &[&place, &value],
             );
         }
         code.statements.extend(next);

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::image::{self, Image};
 use super::lines;
-use super::twin::{self, Compiled, Twin};
+use super::twin::{Compiled, Twin};
 use crate::checker::{CheckedKernel, Code, Loaded, Mailbox, output};
 use crate::options;
 use crate::process::checker;
@@ -104,7 +104,7 @@ impl OwnKernel {
             });
         let stage = &mut twins[position].1;
         if let Stage::Due { has_waited } = *stage {
-            *stage = self.next_stage(handle, context, shape, has_waited);
+            *stage = self.next_stage(handle, context, has_waited);
         }
         match stage {
             Stage::Ready(twin) => {
@@ -119,17 +119,11 @@ impl OwnKernel {
     }
 
     #[cold]
-    fn next_stage(
-        &self,
-        handle: Handle,
-        context: &Context,
-        shape: Shape,
-        has_waited: bool,
-    ) -> Stage {
+    fn next_stage(&self, handle: Handle, context: &Context, has_waited: bool) -> Stage {
         let made = with_large_stack(|| {
             context
                 .shared
-                .enter(|| self.make_twin(handle, context, shape, has_waited))
+                .enter(|| self.make_twin(handle, context, has_waited))
         });
         match made.unwrap_or(Err(Failure::Silent)) {
             Ok(twin) => Stage::Ready(twin.into()),
@@ -161,7 +155,6 @@ impl OwnKernel {
         &self,
         handle: Handle,
         context: &Context,
-        shape: Shape,
         has_waited: bool,
     ) -> Result<Twin, Failure> {
         let name = self.name();
@@ -191,8 +184,7 @@ impl OwnKernel {
             return Err(Failure::Busy);
         }
         let started = Instant::now();
-        let mut checked =
-            parsed.instrument(&self.symbol, twin::spare_registers(original, shape))?;
+        let mut checked = parsed.instrument(&self.symbol, None)?;
         let Some(mailbox) = context.shared.mailbox() else {
             return because("the GPU cannot write to host memory");
         };

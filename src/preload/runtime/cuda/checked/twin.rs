@@ -1,8 +1,7 @@
 //! The checked copy of a kernel. The driver compiles it, and keeps the result in its cache for the next run.
 //!
-//! Checks take registers, most of them to store a record. So a twin gets only as many as leave room for as many
-//! blocks as its first launch had. A launch of another shape that needs more room gets a second twin, which has no
-//! more registers than the original.
+//! Checks take registers, so fewer blocks may fit on the GPU. A launch that needs as many as the original has gets a
+//! second twin, with fewer registers. That one spills, so it is slower.
 
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -40,7 +39,7 @@ pub struct Twin {
     parsed: Arc<Parsed>,
     original: Handle,
     pub kernel: Arc<CheckedKernel>,
-    /// With [`spare_registers`].
+    /// With as many registers as it needs.
     loose: Compiled,
     /// With no more than the original, which is slower. The error is that it cannot be compiled.
     tight: Option<Result<Compiled, ()>>,
@@ -84,17 +83,6 @@ fn count(extents: [u32; 3]) -> u64 {
     extents
         .into_iter()
         .fold(1, |all, extent| all.saturating_mul(extent.into()))
-}
-
-/// The most that each thread could have, with as many blocks running at once as the original has. `None` if there is
-/// no such limit.
-pub fn spare_registers(original: Handle, shape: Shape) -> Option<u32> {
-    /// Each quarter of a multiprocessor has so many for each thread of a warp.
-    const REGISTERS: u32 = 512;
-    let threads = u32::try_from(count(shape.block)).ok()?;
-    let warps = occupancy(original, (threads, shape.shared_bytes)) * threads.div_ceil(32);
-    Some(REGISTERS.checked_div(warps.div_ceil(4))? / REGISTER_GROUP * REGISTER_GROUP)
-        .filter(|&spare| spare < 256)
 }
 
 impl Compiled {
