@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from bench import PEER, REPO, WORKLOADS, Bench, Command, print_table
+from bench import PEER, REPO, WORKLOADS, Bench, Command, in_parallel, print_table
 
 # Two processes of one program differ by a few percent, for as long as they live.
 PROCESSES = 4
@@ -112,16 +112,18 @@ def compare_kernels(bench: Bench) -> None:
 
 def compare_runs(bench: Bench) -> None:
     """Whole runs of a compiled model. The first of each pair fills the caches of compiled code."""
-    caches = [f"{name}={bench.scratch / name}" for name in ["CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR"]]
-    command: Command = ["env", *caches, sys.executable, WORKLOADS / "with_torch.py", "compile"]
 
-    def seconds(tool: list[str]) -> str:
+    def seconds(name: str, tool: list[str]) -> str:
+        caches = ["CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
+        settings = [f"{cache}={bench.scratch / name / cache}" for cache in caches]
+        program: Command = [sys.executable, WORKLOADS / "with_torch.py", "compile"]
         started = time.monotonic()
-        bench.expect(bench.run([*tool, *command]).code == 0, f"a compiled model under {tool}")
+        outcome = bench.run(["env", *settings, *tool, *program])
+        bench.expect(outcome.code == 0, f"a compiled model under {name}")
         return f"{time.monotonic() - started:.1f} s"
 
-    tools = {"plain": [], "devsan": bench.checked()}
-    rows = [[name, seconds(tool), seconds(tool)] for name, tool in tools.items()]
+    tools = [("plain", []), ("devsan", bench.checked())]
+    rows = in_parallel(lambda tool: [tool[0], seconds(*tool), seconds(*tool)], tools)
     print_table(["compiled model", "first run", "second run"], rows)
 
 
@@ -134,7 +136,9 @@ def run(bench: Bench) -> None:
         "allocate-launch-free-8MB",
         "kernel",
     ]
-    compare(bench, works, [bench.nvcc("time_calls.cu", "-O2", "-lineinfo")], ["", "guard_pages=back"])
+    compare(
+        bench, works, [bench.nvcc("time_calls.cu", "-O2", "-lineinfo")], ["", "guard_pages=back"]
+    )
     compare_kernels(bench)
     if bench.wants("compiled-model"):
         compare_runs(bench)

@@ -104,7 +104,12 @@ CASES = [
     Case("with_cudart.cu leak", "", ("leak",), "with_cudart.cu:"),
     Case("with_cudart.cu late-free"),
     Case("with_cudart.cu reset", "", ("leak", "use-after-shutdown"), "with_cudart.cu:"),
-    Case("with_cudart.cu fault", "kernel_checks=off", ("device-fault",), "fill_with_ones(float*, int)"),
+    Case(
+        "with_cudart.cu fault",
+        "kernel_checks=off",
+        ("device-fault",),
+        "fill_with_ones(float*, int)",
+    ),
 ]
 
 
@@ -155,13 +160,20 @@ def run(bench: Bench) -> None:
 
 
 def run_manual(bench: Bench) -> None:
-    page = (REPO / "docs/python.md").read_text()
-    program, _command, report, *_ = re.findall(r"```\w+\n(.*?)\n```", page, re.DOTALL)
-    example = bench.scratch / "replay.py"
-    example.write_text(program)
-    outcome = bench.run([*bench.checked(), sys.executable, example])
-    is_right = outcome.kinds == {"use-after-free"} and report in outcome.stderr
-    bench.expect(is_right, f"the manual's example: {outcome}")
+    """The page's program is `example.py`, and each line that is shown of its report is printed."""
+    program, *_ = code_blocks("docs/python.md", "python")
+    example = REPO / "docs/example.py"
+    bench.expect(program == example.read_text(), "the manual shows another program")
+    outcome = bench.run([*bench.checked("strip_path_prefix=docs/"), sys.executable, example])
+    for page in ["README.md", "docs/python.md"]:
+        report, *_ = code_blocks(page, "text")
+        lines = [line.strip().strip(".") for line in report.splitlines()]
+        is_right = all(part in outcome.stderr for line in lines for part in line.split("..."))
+        bench.expect(is_right and outcome.kinds == {"buffer-overflow"}, f"{page}: {outcome}")
+
+
+def code_blocks(page: str, language: str) -> list[str]:
+    return re.findall(rf"```{language}\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
 
 
 def run_pytest(bench: Bench) -> None:

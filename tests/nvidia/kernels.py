@@ -37,13 +37,15 @@ def compare(bench: Bench, name: str, source: Path, correct: Command, wrong: Comm
     bench.expect(share is not None, f"{name}: some launch was not checked")
     differing = findings(found, source) ^ marks(source)
     bench.expect(not differing, f"{name}: missed or unexpected: {sorted(differing)}")
-    return [name, f"{len(marks(source) - differing)} of {len(marks(source))}", share and share[1] or ""]
+    return [
+        name,
+        f"{len(marks(source) - differing)} of {len(marks(source))}",
+        share and share[1] or "",
+    ]
 
 
 def run(bench: Bench) -> None:
-    launch = bench.build(
-        [REPO / "fixtures/cc", "nvidia", KERNELS / "launch.c"], "launch"
-    )
+    launch = bench.build([REPO / "fixtures/cc", "nvidia", KERNELS / "launch.c"], "launch")
 
     def kinds(build: tuple[str, str, str]) -> list[str]:
         file, flags, how = build
@@ -51,8 +53,12 @@ def run(bench: Bench) -> None:
         image = bench.build(["nvcc", "-arch=native", *flags.split(), source], name)
         names = re.findall(r"^KERNEL (\w+)", source.read_text(), re.MULTILINE)
         if bench.has_peer and build == BUILDS[0]:
-            runs = in_parallel(lambda it: bench.run([*PEER[:1], launch, how, "16", image, it]), names)
-            missed = [it for it, run in zip(names, runs, strict=True) if "Invalid" not in run.stdout]
+            runs = in_parallel(
+                lambda it: bench.run([*PEER[:1], launch, how, "16", image, it]), names
+            )
+            missed = [
+                it for it, run in zip(names, runs, strict=True) if "Invalid" not in run.stdout
+            ]
             print(f"Of {len(names)} kinds, {PEER[0]} misses {', '.join(missed)}.")
         correct, wrong = ([launch, how, index, image, *names] for index in ["15", "16"])
         return compare(bench, name, source, correct, wrong)

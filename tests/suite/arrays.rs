@@ -87,7 +87,7 @@ fn a_copy_that_leaves_the_first_tensor_is_found() {
         build
             .assert_finds(&[], "long-copy", "out-of-bounds-copy")
             .assert_says("1004 bytes to a 1000-byte array")
-            .assert_says("hides a kernel's overflow");
+            .assert_says("hides an overflow by a kernel that is not checked");
     }
 }
 

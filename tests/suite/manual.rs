@@ -123,10 +123,16 @@ fn the_recipe_for_a_leak() {
 
 #[test]
 fn the_recipe_for_an_illegal_address() {
-    let app = ["fixtures/clients/cuda/fault.c", "stream"];
-    let Some([traced, narrowed]) = follow("An illegal address", &app, "") else {
+    let follow = |app| follow("An illegal address", app, "");
+    let checked = follow(&["fixtures/fail/cuda/kernel-read.c"]);
+    // This one launches on a busy GPU, so its kernel is not checked.
+    let unchecked = follow(&["fixtures/clients/cuda/fault.c", "stream"]);
+    let (Some([plain, ..]), Some([_, traced, narrowed])): (Option<[_; 3]>, _) =
+        (checked, unchecked)
+    else {
         return;
     };
+    plain.assert_finds(&["out-of-bounds-read"]);
     traced
         .assert_finds(&["device-fault"])
         .assert_says("in kernel peek, block (3,0,0), thread (37,0,0):")
@@ -144,9 +150,11 @@ fn the_recipe_for_a_corrupted_tensor() {
         );
         follow("A corrupted tensor", &[], &script)
     };
-    let Some([suspected, certain, strict]) = follow(1028) else {
+    // The stand-in's kernel is a library's. `tests/nvidia` has the first command find a real Triton kernel's bug.
+    let Some([plain, suspected, certain, strict]) = follow(1028) else {
         return;
     };
+    plain.assert_says("hides an overflow by a kernel that is not checked");
     for (outcome, kind, text) in [
         (suspected, "buffer-overflow", "kernel fill probably wrote 4"),
         (certain, "buffer-overflow", "kernel fill wrote 4"),

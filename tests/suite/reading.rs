@@ -70,9 +70,10 @@ fn a_stray_write_leads_with_the_users_kernel_rather_than_a_frameworks() {
         std::fs::copy(&library, &installed).unwrap();
         let mut devsan = stack.command(support::devsan().get_program());
         devsan.args(["run", "--skip-frames", "fixtures/include/"]);
+        devsan.arg("--kernel-checks=off");
         devsan.args([&program, &installed]).run()
     };
-    run("libmine.so").assert_says("kernel add_zero possibly wrote 4 bytes");
+    run("libmine.so").assert_says("one of 2 kernels possibly wrote 4 bytes");
     run("libtorch_cuda.so")
         .assert_says("kernel fill probably wrote 4 bytes")
         .assert_says(" in main, kernel fill\n")
