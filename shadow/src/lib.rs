@@ -45,6 +45,6 @@ pub use map::{
     Array, Arrays, Block, Claim, Corruption, Extent, FreeCall, Home, Job, LaunchBarrier, Limits,
     Occupant, Outcome, Shadow, StrayWrite, Unfinished, Zones,
 };
-pub use pending::{Retired, Time, User};
+pub use pending::{BusyLane, Retired, Time, User};
 pub use span::{Region, Span};
 pub use work::{Kernel, Lane, Marker, Step, Use, Uses, Work};

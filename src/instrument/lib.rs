@@ -141,6 +141,8 @@ pub struct Doubts {
     pub added_arguments: u64,
     /// It has been rounded down, as for an atomic on the word around a byte.
     pub is_realigned: bool,
+    /// One of its offsets is the distance between two arrays, so it has no bounds.
+    pub(crate) spans_arrays: bool,
 }
 
 impl Doubts {

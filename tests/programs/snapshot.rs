@@ -43,7 +43,9 @@ fn normalize(program: &Program, stderr: &str) -> String {
     let own_file = format!("{}:", program.file_name());
     let mut text = String::new();
     let mut in_report = false;
-    for line in stderr.lines().filter(|line| !line.contains(WARNING)) {
+    // Whether a kernel's first launch finds the GPU busy depends on what ran before.
+    let is_kept = |line: &&str| !line.contains(WARNING) && !line.ends_with("on an idle GPU");
+    for line in stderr.lines().filter(is_kept) {
         in_report |= line.contains("ERROR: DevSanitizer: ");
         let is_foreign_frame = FRAME.is_match(line) && !line.contains(&own_file);
         if (in_report && !is_foreign_frame) || line.contains("NOTE: DevSanitizer: ") {

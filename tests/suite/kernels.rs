@@ -177,6 +177,30 @@ fn every_format_says_how_much_was_left_unchecked() {
     assert!(!off.assert_clean().stderr.contains("accesses"), "{off}");
 }
 
+/// On hardware, loading it would wait for the first kernel, which could be spinning until the second runs.
+#[test]
+fn no_twin_is_loaded_behind_a_kernel_whose_end_is_unknown() {
+    let Some(stack) = support::stack("cuda") else {
+        return;
+    };
+    let program = stack.compile("fixtures/clients/cuda/lost-stream.c", &[]);
+    let run = |arguments: &[&str]| {
+        stack
+            .devsan()
+            .arg("run")
+            .arg(&program)
+            .args(arguments)
+            .run()
+    };
+    run(&[])
+        .assert_clean()
+        .assert_says("in 1 of 2 launches")
+        .assert_says("until it is launched on an idle GPU");
+    run(&["wait"])
+        .assert_clean()
+        .assert_says("accesses in 2 launches");
+}
+
 #[test]
 fn a_baseline_of_what_a_redzone_saw_hides_the_kernels_finding() {
     let Some(kinds) = Kinds::built_with("-arch=sm_90 -lineinfo -fatbin") else {

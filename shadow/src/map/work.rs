@@ -9,8 +9,8 @@ use crate::buffer::Launch;
 use crate::index::Tier;
 use crate::pending::LastWork;
 use crate::{
-    BufferRef, DeviceId, KernelId, Lane, Marker, Operation, Origin, Retired, Role, ScopeId, Shadow,
-    Step, Time, Use, User, Work,
+    BufferRef, BusyLane, DeviceId, KernelId, Lane, Marker, Operation, Origin, Retired, Role,
+    ScopeId, Shadow, Step, Time, Use, User, Work,
 };
 
 /// Names past this many are all one last name.
@@ -244,8 +244,8 @@ impl Shadow {
     }
 
     /// The lanes whose work a blocking release on `device` would wait for, and which either have steps
-    /// from before `began` or may stall. Each comes with whether it may, and is `None` if it is gone.
-    pub fn lanes_beside(&self, device: DeviceId, began: Time) -> Vec<(Option<Lane>, bool)> {
+    /// from before `began` or may stall.
+    pub fn lanes_beside(&self, device: DeviceId, began: Time) -> Vec<BusyLane> {
         let place_of = |device| Some(self.devices.get(&device)?.place);
         let is_beside = |other| {
             place_of(device)

@@ -18,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use hashbrown::HashMap;
 use smallvec::{SmallVec, smallvec};
 
+pub use self::order::BusyLane;
 pub(crate) use self::uses::LastWork;
 pub use self::uses::User;
 use crate::{BufferRef, DeviceId, Lane, Marker, Step, Work};

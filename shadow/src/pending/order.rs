@@ -5,6 +5,16 @@ use hashbrown::HashMap;
 use super::{LastWork, Log, LogId, Pending, Time};
 use crate::{BufferRef, DeviceId, Lane, Marker, Step};
 
+/// A lane with steps that the host has not seen finish.
+pub struct BusyLane {
+    /// `None` if it is gone.
+    pub lane: Option<Lane>,
+    /// It may be waiting for the host.
+    pub may_stall: bool,
+    /// One of them is a kernel of the program's own, which may be spinning until a later one runs.
+    pub may_spin: bool,
+}
+
 impl Pending {
     /// The markers that a lane may be waiting for, or `None` if it may be waiting for another thing.
     pub fn awaited_markers(&self, lane: Lane) -> Option<Vec<Marker>> {
@@ -76,17 +86,25 @@ impl Pending {
     }
 
     /// The lanes of the `chosen` devices that have steps from before `began`, or that may stall because
-    /// they wait for the host. Each comes with whether it may.
+    /// they wait for the host.
     pub fn unfinished_lanes(
         &self,
         chosen: impl Fn(DeviceId) -> bool,
         began: Time,
-    ) -> impl Iterator<Item = (Option<Lane>, bool)> {
+    ) -> impl Iterator<Item = BusyLane> {
         let logs = self.logs.iter().filter(move |(id, _)| chosen(id.0));
         logs.filter_map(move |(_, log)| {
             let first = log.entries.front()?.time;
             let may_stall = log.last_hold != 0 || log.unprovable >= first;
-            (first <= began || may_stall).then_some((log.lane, may_stall))
+            let mut kernels = log
+                .entries
+                .iter()
+                .filter_map(|entry| entry.step.work()?.kernel);
+            (first <= began || may_stall).then(|| BusyLane {
+                lane: log.lane,
+                may_stall,
+                may_spin: kernels.any(|kernel| !kernel.is_stock),
+            })
         })
     }
 

@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 
 use super::context::{Bounds, Extra};
+use super::doubts::Passed;
+use super::provenance::Provenance;
 use super::shadows::Shadows;
 use super::syntax::{Instruction, Operand, Space, Statement, bits_of};
-use crate::Argument;
+use crate::{Argument, Doubts};
 
 /// The words that the call at `at` passes, as the stores just before it have them.
 pub fn arguments(statements: &[Statement], at: usize) -> Vec<(Argument, Operand)> {
@@ -43,6 +45,20 @@ pub fn arguments(statements: &[Statement], at: usize) -> Vec<(Argument, Operand)
             }))
         });
     words.flatten().collect()
+}
+
+pub fn doubts(caller: &str, statements: &[Statement], provenance: &Provenance) -> Vec<Passed> {
+    let passed = |at: usize| {
+        let (callee, _) = statements[at].instruction()?.call()?;
+        let given = arguments(statements, at).into_iter();
+        let doubts = given.map(|(_, value)| provenance.value(&value).doubts);
+        Some(Passed {
+            caller: caller.into(),
+            callee: callee.to_string(),
+            doubts: doubts.reduce(Doubts::or)?,
+        })
+    };
+    (0..statements.len()).filter_map(passed).collect()
 }
 
 /// Gives each call the arguments for the parameters that its function has `gained`.

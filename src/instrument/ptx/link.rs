@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::body::Body;
 use super::context::Context;
 use super::module::{Function, Module, Variable};
-use super::syntax::{Instruction, Operand, Space};
+use super::syntax::{Instruction, Operand, Space, Statement};
 use crate::{Error, Word};
 
 /// A longer chain of calls is taken for recursion, so that following it cannot overflow the host's stack.
@@ -15,15 +15,19 @@ const DEEPEST_CALL: usize = 100;
 const BUILT_IN: [&str; 4] = ["vprintf", "__assertfail", "malloc", "free"];
 
 /// How compilers name the constants that they make. Nothing writes one, so a copy does as well.
-const LITERALS: [&str; 7] = [
+const LITERALS: [&str; 9] = [
     "$str",
     "__unnamed_",
     "__const_",
     "__cudart_",
     "_$_str",
-    "assert",
-    "printfFormat",
+    "assertMessage_",
+    "assertFile_",
+    "assertFunc_",
+    "printfFormat_",
 ];
+
+const ASKS_FOR_CONSTANTS: &str = "asks where constant memory is";
 
 #[derive(Default)]
 pub struct Needs<'m, 'a> {
@@ -44,6 +48,17 @@ impl<'m, 'a> Needs<'m, 'a> {
     pub fn of(module: &'m Module<'a>, kernel: &'m Function<'a>) -> Result<Self, Error> {
         let mut needs = Self::default();
         needs.add_function(module, kernel, &mut Vec::new())?;
+        let uses = |start: &str| {
+            let mut all = needs
+                .functions
+                .iter()
+                .flat_map(|(_, body)| body.instructions());
+            all.any(|instruction| instruction.opcode.starts_with(start))
+        };
+        // The copy reads constant memory as global memory, and would get another answer.
+        if uses("cvta.const") && uses("isspacep.global") {
+            return unsupported(ASKS_FOR_CONSTANTS);
+        }
         Ok(needs)
     }
 
@@ -68,6 +83,14 @@ impl<'m, 'a> Needs<'m, 'a> {
             return Ok(());
         };
         let body = Body::read(lexer)?;
+        if body
+            .declarations
+            .iter()
+            .chain(&body.statements)
+            .any(declares_lasting_variable)
+        {
+            return unsupported("declares a constant or a global variable inside a function");
+        }
         callers.push(function.name);
         for instruction in body.instructions() {
             if let Some(callee) = callee(module, instruction)?
@@ -98,6 +121,11 @@ impl<'m, 'a> Needs<'m, 'a> {
             self.imports.insert(variable.name);
         }
     }
+}
+
+/// The driver does not tell where the original has such a variable.
+fn declares_lasting_variable(statement: &Statement) -> bool {
+    matches!(statement, Statement::Directive(text) if text.starts_with(".const") || text.starts_with(".global"))
 }
 
 /// A function's address belongs to one module, so a kernel may only call functions by their names.
@@ -149,7 +177,7 @@ pub fn bind(
             .any(|operand| matches!(operand, Operand::Address(..)));
     if instruction.space() == Space::Const {
         if is_narrow {
-            return unsupported("asks where constant memory is");
+            return unsupported(ASKS_FOR_CONSTANTS);
         }
         instruction.opcode = instruction
             .opcode

@@ -11,6 +11,7 @@ mod calls;
 mod checks;
 mod context;
 mod cubin;
+mod doubts;
 mod emit;
 mod flow;
 mod fusion;
@@ -51,6 +52,7 @@ struct Rewriter<'m, 'a> {
     buffers: usize,
     /// The parameters that each function so far has gained.
     gained: HashMap<&'a str, Vec<Extra>>,
+    passed: Vec<doubts::Passed>,
     checked: Checked,
 }
 
@@ -83,6 +85,7 @@ impl Module<'_> {
             imports: needs.imports,
             buffers: kernel.words().min(MOST_SEARCHED),
             gained: HashMap::new(),
+            passed: Vec::new(),
             checked: Checked::default(),
         };
         for (function, body) in needs.functions {
@@ -98,6 +101,7 @@ impl Module<'_> {
             lines.extend(statements.iter().map(Statement::to_string));
             lines.push("}".into());
         }
+        doubts::hand_down(rewriter.passed, &mut rewriter.checked);
         Ok(Checked {
             code: lines.join("\n") + "\n",
             is_unoptimized: self.is_for_debugger,
@@ -132,6 +136,8 @@ impl<'a> Rewriter<'_, 'a> {
         body: Body,
     ) -> Result<(Vec<String>, Vec<Statement>), Error> {
         let provenance = Provenance::of(self.module, function, &body);
+        self.passed
+            .extend(calls::doubts(function.name, &body.statements, &provenance));
         let addresses = body
             .instructions()
             .flat_map(access::accesses)

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use super::body::Body;
-use super::flow::{Flow, keeps_distance};
+use super::flow::Flow;
 use super::module::{Function, Module, Variable};
 use super::syntax::{Instruction, Operand, Register, Space};
 use crate::{Argument, Doubts, Pointer};
@@ -55,7 +55,7 @@ pub struct Value {
 }
 
 pub struct Provenance {
-    is_kernel: bool,
+    pub is_kernel: bool,
     symbols: HashMap<Rc<str>, Base>,
     /// Where the arrays of the frame start.
     frame: BTreeSet<i64>,
@@ -176,16 +176,6 @@ impl Pointer {
         self.added.extend(other.added);
         self.subtracted.extend(other.subtracted);
         self
-    }
-}
-
-impl Doubts {
-    pub(super) fn or(self, other: Self) -> Self {
-        Self {
-            may_be_distance: self.may_be_distance | other.may_be_distance,
-            added_arguments: self.added_arguments | other.added_arguments,
-            is_realigned: self.is_realigned | other.is_realigned,
-        }
     }
 }
 
@@ -381,46 +371,5 @@ impl Provenance {
             is_generic,
             offset: Some(0),
         }
-    }
-
-    /// As [`Doubts::added_arguments`] has them. A called function may be given any of its kernel's.
-    fn arguments_read_by(&self, load: &Instruction) -> u64 {
-        match (load.mnemonic(), load.operands.get(1)) {
-            ("ld", Some(Operand::Address(from, _)))
-                if let Base::Parameter { index, .. } = self.base(from) =>
-            {
-                if self.is_kernel {
-                    Doubts::bit_of_argument(index)
-                } else {
-                    u64::MAX
-                }
-            }
-            _ => 0,
-        }
-    }
-
-    fn doubts(&self, instruction: &Instruction, result: &Register) -> Doubts {
-        let sources = &instruction.operands[1..];
-        let of_all = |sources: &[Operand]| {
-            sources.iter().fold(Doubts::default(), |all, source| {
-                all.or(self.value(source).doubts)
-            })
-        };
-        let inherited = match keeps_distance(instruction) {
-            true => of_all(sources),
-            false if instruction.mnemonic() == "mad" => {
-                of_all(sources.last().map_or(&[], std::slice::from_ref))
-            }
-            false => Doubts::default(),
-        };
-        let may_point = |operand| self.base(operand).may_point();
-        let is_loaded = ["ld", "ldu", "atom"].contains(&instruction.mnemonic())
-            && self.argument(instruction, 0).is_none();
-        inherited.or(Doubts {
-            may_be_distance: result.bits == 64
-                && (is_loaded || matches!(Flow::of(instruction), Flow::Difference(a, b) if may_point(a) && may_point(b))),
-            added_arguments: self.arguments_read_by(instruction),
-            is_realigned: instruction.mnemonic() == "and" && sources.iter().any(may_point),
-        })
     }
 }

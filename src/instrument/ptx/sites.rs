@@ -98,7 +98,13 @@ impl Placer<'_> {
             .base
             .register()
             .is_none_or(|register| register.bits == 64);
-        if !is_wide && !access.space.is_window() {
+        let spans_arrays = self
+            .shadows
+            .provenance
+            .value(&access.base)
+            .doubts
+            .spans_arrays;
+        if spans_arrays || !is_wide && !access.space.is_window() {
             return None;
         }
         match self.shadows.provenance.base(&access.base) {

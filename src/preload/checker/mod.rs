@@ -56,7 +56,7 @@ pub use self::streams::async_check::{Reader, ResultBuffer, check_by_copying};
 pub use self::streams::captures::Capturing;
 pub use self::streams::{Fence, Stream, Streams};
 pub use self::work::Steps;
-use self::work::WORK_TIMEOUT;
+pub use self::work::WORK_TIMEOUT;
 pub use self::work::access::{Refused, Sides, unless_refused};
 pub use self::work::graph::{Command, Node};
 pub use self::work::launch::{Param, ParamKind, Signature};

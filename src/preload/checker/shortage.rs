@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use devsan_shadow::{Buffer, BufferRef, DeviceId, Marker, Memory, Phase, Time};
+use devsan_shadow::{Buffer, BufferRef, BusyLane, DeviceId, Lane, Marker, Memory, Phase, Time};
 
 use super::device::Attached;
 use super::reclaim::Leeway;
@@ -205,12 +205,13 @@ impl Checker {
     /// counts only if it may stall, or else they could keep this one waiting for ever.
     pub(super) fn unfinished_work_on(&self, device: DeviceId, began: Time) -> Option<Obstacle> {
         let lanes = self.state().shadow.lanes_beside(device, began);
-        let obstacle = |(lane, may_stall): (Option<devsan_shadow::Lane>, bool)| match lane
-            .map(|lane| self.progress(lane.device, Marker::Idle(lane)))
-        {
+        let progress = |lane: Lane| self.progress(lane.device, Marker::Idle(lane));
+        let obstacle = |busy: BusyLane| match busy.lane.map(progress) {
             Some(Progress::Reached) => None,
-            Some(Progress::Ahead | Progress::Delayed) if !may_stall => Some(Obstacle::RunningWork),
-            _ if may_stall => Some(Obstacle::StalledWork),
+            Some(Progress::Ahead | Progress::Delayed) if !busy.may_stall => {
+                Some(Obstacle::RunningWork)
+            }
+            _ if busy.may_stall => Some(Obstacle::StalledWork),
             // Nothing will tell of the end of a destroyed stream's work, so it would block for ever.
             _ => None,
         };

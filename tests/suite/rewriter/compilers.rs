@@ -112,6 +112,15 @@ fn a_kernel_whose_copy_could_fail_is_refused() {
             .to_string()
             .starts_with("it takes the address of")
     );
+    assert_eq!(
+        refusal("curious").to_string(),
+        "it asks where constant memory is"
+    );
+    assert!(
+        refusal("inline_constant")
+            .to_string()
+            .starts_with("it declares a constant")
+    );
     assert_eq!(refusal("absent"), Error::NoSuchKernel);
 }
 

@@ -147,6 +147,54 @@ fn an_offset_that_may_lead_to_another_buffer_is_told_from_an_index() {
 }
 
 #[test]
+fn a_pointer_from_memory_may_be_realigned_too() {
+    let body = "ld.global.u64 %x, [%a]; and.b64 %y, %x, -4; atom.add.u32 %r, [%y], 1;";
+    assert!(doubts_of_last(body).is_realigned);
+}
+
+#[test]
+fn a_function_has_the_doubts_of_what_its_callers_pass() {
+    let function = |name: &str, body: &str| {
+        format!("{name}(.param .b64 a) {{ .reg .b64 %a; ld.param.u64 %a, [a]; {body} ret; }}")
+    };
+    let call =
+        |name| format!("{{ .param .b64 given; st.param.b64 [given], %a; call {name}, (given); }}");
+    let is_realigned = |change: &str| {
+        let functions = [
+            function(".func inner", "st.u32 [%a], 0;"),
+            function(".func outer", &call("inner")),
+            function(".entry kernel", &format!("{change} {}", call("outer"))),
+        ];
+        checked(&functions.concat()).checks[0].sites[0]
+            .doubts
+            .is_realigned
+    };
+    assert!(is_realigned("and.b64 %a, %a, -4;") && !is_realigned(""));
+}
+
+#[test]
+fn an_address_that_leads_from_one_array_to_another_has_no_bounds() {
+    let unchecked = |other: &str| {
+        let code = format!(
+            ".entry kernel() {{ .reg .b32 %a, %b, %d, %i, %at; .shared .b8 first[64]; .shared .b8 second[64];
+            mov.u32 %a, first; mov.u32 %b, {other}; sub.s32 %d, %b, %a; add.s32 %at, %a, %d; st.shared.u8 [%at], 0; }}"
+        );
+        checked(&code).coverage.unchecked
+    };
+    assert_eq!((unchecked("second"), unchecked("first")), (1, 0));
+}
+
+#[test]
+fn only_a_compilers_literal_is_copied() {
+    let is_copied = |name: &str| {
+        let code =
+            format!(".global .u32 {name} = 1; .entry kernel() {{ st.global.u32 [{name}], 7; }}");
+        !checked(&code).table.contains(&Word::Variable(name.into()))
+    };
+    assert!(is_copied("assertMessage_0") && !is_copied("assert_line"));
+}
+
+#[test]
 fn a_check_leaves_its_loop_only_if_both_ends_are_sure_to_be_reached() {
     let is_before_loop = |access: &str, condition: &str| {
         let code = kernel(&format!(

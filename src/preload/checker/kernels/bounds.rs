@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use devsan_instrument::{Argument, Pointer, UNBOUNDED, Word, limit};
-use devsan_shadow::{Extent, Role, Shadow, Shape, Span};
+use devsan_shadow::{Extent, Origin, Role, Shadow, Shape, Span};
 use smallvec::SmallVec;
 
 use super::CheckedKernel;
@@ -93,10 +93,13 @@ impl CheckedLaunch {
         } else {
             Role::Indirect
         };
-        // A graph's stale pointers are found when it is launched.
+        // A graph's stale pointers are found when it is launched. Its chunks may have had other sizes in the capture.
+        let lasts = |Extent { described, .. }: &Extent| {
+            described.phase.is_live() && described.origin != Origin::Chunk
+        };
         shadow
             .extent_of(address, role, self.kernel.loaded.checked.has_plain_pointers)
-            .filter(|extent| extent.described.phase.is_live() || !self.is_replayed)
+            .filter(|extent| !self.is_replayed || lasts(extent))
     }
 
     /// An address has a buffer if just one of the arguments in it is a pointer.

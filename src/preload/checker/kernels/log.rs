@@ -27,6 +27,7 @@ pub(in crate::checker) struct Logged {
     time: Time,
     /// How many times a flag had been found raised when it last had no records.
     alarms: u64,
+    was_judged: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +44,8 @@ pub(in crate::checker) struct Evidence {
     pub(super) scope: Option<ScopeId>,
     /// The kernel may be in the middle of a record, so no finding can rest on these.
     pub(super) is_preview: bool,
+    /// The excuses of this launch have been counted.
+    pub(super) was_judged: bool,
 }
 
 impl Logged {
@@ -53,8 +56,8 @@ impl Logged {
         }
     }
 
-    fn evidence(&self, is_preview: bool) -> impl Iterator<Item = Evidence> {
-        self.launches.iter().filter_map(move |launch| {
+    fn evidence(&mut self, is_preview: bool) -> Vec<Evidence> {
+        let evidence = self.launches.iter().filter_map(|launch| {
             let loaded = &launch.kernel.loaded;
             let records = loaded
                 .mailbox
@@ -65,8 +68,12 @@ impl Logged {
                 site: self.site,
                 scope: self.scope,
                 is_preview,
+                was_judged: self.was_judged,
             })
-        })
+        });
+        let evidence = Vec::from_iter(evidence);
+        self.was_judged |= !evidence.is_empty();
+        evidence
     }
 }
 
@@ -117,6 +124,7 @@ impl Checker {
             scope: call.scope(),
             time: 0,
             alarms: self.alarms.load(Acquire),
+            was_judged: false,
         }
     }
 
@@ -143,8 +151,8 @@ impl Checker {
             let alarms = self.count_alarms(mailboxes);
             evidence.extend(
                 entries
-                    .iter()
-                    .filter(|entry| entry.alarms != alarms)
+                    .iter_mut()
+                    .filter(|entry| entry.alarms != alarms && !entry.was_judged)
                     .flat_map(|entry| entry.evidence(true)),
             );
         }

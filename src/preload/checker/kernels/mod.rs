@@ -14,17 +14,17 @@ mod verdict;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::time::Duration;
 
 use devsan_instrument::{Checked, Place, Site, Word};
-use devsan_shadow::{DeviceId, SourceLine, Time};
+use devsan_shadow::{BusyLane, DeviceId, Marker, SourceLine, Time};
 use hashbrown::HashMap;
 
 pub use self::bounds::{CheckedLaunch, Table};
 pub use self::descriptors::Descriptor;
 pub(super) use self::log::Logged;
 pub use self::mailbox::Mailbox;
-use super::shortage::Obstacle;
-use super::{Checker, Counter, WORK_TIMEOUT};
+use super::{Checker, Counter, Progress};
 use crate::sys::{Backoff, Lock};
 
 /// Leaving its buffer is slow for a checked kernel. A pointer that has had an excuse so many times is no
@@ -144,18 +144,30 @@ impl Checker {
         }
     }
 
-    /// Whether code can be loaded now, by a driver that first waits for all the work of the device. That work may
-    /// be waiting for the very launch that needs the code. `is_patient` allows it some time to finish.
-    pub fn may_load_code(&self, device: DeviceId, is_patient: bool) -> bool {
+    /// Whether the device has no work that could be waiting for a later launch. A lane may be gone, or another thread's,
+    /// so that it cannot be asked.
+    pub fn is_idle_within(&self, device: DeviceId, patience: Duration) -> bool {
         let mut backoff = Backoff::default();
         loop {
-            match self.unfinished_work_on(device, Time::MAX) {
-                None => return true,
-                Some(Obstacle::RunningWork) if is_patient && backoff.elapsed() < WORK_TIMEOUT => {
-                    backoff.pause()
+            let (lanes, mut is_idle) = (self.state().shadow.lanes_beside(device, Time::MAX), true);
+            for BusyLane {
+                lane,
+                may_stall,
+                may_spin,
+            } in lanes
+            {
+                let progress = lane.map(|lane| self.progress(lane.device, Marker::Idle(lane)));
+                match progress {
+                    Some(Progress::Reached) => {}
+                    None | Some(Progress::Unknown) if !may_stall && !may_spin => {}
+                    Some(_) if !may_stall && backoff.elapsed() < patience => is_idle = false,
+                    _ => return false,
                 }
-                Some(_) => return false,
             }
+            if is_idle {
+                return true;
+            }
+            backoff.pause();
         }
     }
 }

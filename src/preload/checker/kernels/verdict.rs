@@ -252,6 +252,7 @@ impl Checker {
             site,
             scope,
             is_preview,
+            was_judged,
         }: Evidence,
     ) -> Vec<Verdict> {
         let (mut offences, mut doubted) = (Vec::new(), Vec::new());
@@ -263,7 +264,10 @@ impl Checker {
                 }
             }
         }
-        for slot in doubted.into_iter().filter(|_| offences.is_empty()) {
+        for slot in doubted
+            .into_iter()
+            .filter(|_| offences.is_empty() && !was_judged)
+        {
             launch.kernel.excuses[slot]
                 .update(Relaxed, Relaxed, |count| MOST_EXCUSES.min(count + 1));
         }

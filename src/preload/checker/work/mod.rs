@@ -23,7 +23,7 @@ use crate::options::CheckAt;
 use crate::sys::Backoff;
 
 /// How long devsan waits for work that the program would not have: it may be waiting for the host.
-pub(super) const WORK_TIMEOUT: Duration = Duration::from_secs(2);
+pub const WORK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Steps = SmallVec<[Step; 3]>;
 

@@ -40,6 +40,8 @@ pub struct Shared {
     bars_kernels: AtomicBool,
     pub release_stream: ReleaseStream,
     mailbox: OnceLock<Option<Arc<Mailbox>>>,
+    /// Read across each launch, and written while a twin is loaded.
+    pub launches: RwLock<()>,
 }
 
 static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
@@ -165,6 +167,7 @@ impl Context {
             bars_kernels: AtomicBool::new(false),
             release_stream: ReleaseStream::default(),
             mailbox: OnceLock::new(),
+            launches: RwLock::default(),
         });
         let device = Gpu::attach_context(&shared, ordinal);
         let references = AtomicU32::new((!is_primary).into());
@@ -286,8 +289,13 @@ fn release_primary(call: &Call, real: impl FnOnce() -> Status, ordinal: i32) -> 
 /// The GPU of each green context, which holds a reference to the primary context there.
 static GREEN: Lock<Map<Handle, i32>> = Lock::new(map());
 
+pub fn has_green_ones() -> bool {
+    !GREEN.lock().is_empty()
+}
+
 fn note_green(green: Handle, ordinal: i32) {
     GREEN.lock().insert(green, ordinal);
+    checked::twin::forget_capacities();
     let mut primary = 0;
     let out = Out::to(&mut primary);
     // SAFETY: the green context keeps the primary one alive. This only learns its handle.

@@ -30,7 +30,10 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 
     fn cuGraphLaunch | cuGraphLaunch_ptsz(executable: Handle, stream: Handle) -> Status = |call, pass, _| {
         graph::launch(call, executable, |steps| {
-            let (lane, replay) = (Stream::named(call, stream).lane(), Replay::of(executable));
+            let (stream, replay) = (Stream::named(call, stream), Replay::of(executable));
+            let context = stream.running_context();
+            let _launching = context.as_ref().map(|context| context.shared.launches.read());
+            let lane = context.as_ref().map(|context| stream.lane_in(context));
             let checked = replay.as_ref().map(|replay| replay.checked.clone()).filter(|checked| !checked.is_empty());
             let real = || checker().with_memory(pass).on_success(|| replay.iter().for_each(Replay::count));
             checker().submit_checked(call, lane, steps, checked, real)
@@ -105,6 +108,14 @@ unsafe fn edit_kernel(
     node: Handle,
     parameters: Option<KernelNode>,
 ) -> Vec<Command> {
+    // Beside a function the driver ignores the other fields, which may be another kernel's or never have been set.
+    let parameters = parameters.map(|all @ KernelNode { start, .. }| match start.function {
+        0 => all,
+        _ => KernelNode {
+            start,
+            ..KernelNode::default()
+        },
+    });
     // SAFETY: the caller's promise.
     unsafe {
         checked::graph::edited(call, executable, node, parameters);

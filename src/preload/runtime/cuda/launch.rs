@@ -127,8 +127,11 @@ unsafe fn launch(
     };
     let (steps, lane) = (
         smallvec![step],
-        context.map(|context| stream.lane_in(&context)),
+        context.as_ref().map(|context| stream.lane_in(context)),
     );
+    let _launching = context
+        .as_ref()
+        .map(|context| context.shared.launches.read());
     // A first launch loads the kernel, and may grow the memory for local variables.
     let real = || checker().with_memory(&real);
     let unchecked = || real().on_success(|| checker().count_launches(0, 1));

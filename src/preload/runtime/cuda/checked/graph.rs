@@ -6,6 +6,7 @@ use super::{Launch, Substitute, with_arguments};
 use crate::checker::{Call, CheckedLaunch, Code, output};
 use crate::options;
 use crate::process::checker;
+use crate::report::sink;
 use crate::runtime::cuda::abi::*;
 use crate::runtime::cuda::context::Context;
 use crate::runtime::cuda::driver::*;
@@ -98,6 +99,9 @@ unsafe fn substitute(
         Context::named(context)
     };
     let Some(context) = context.filter(|_| !is_device_updatable(node)) else {
+        sink::limit(format_args!(
+            "a kernel is not checked if the device can update its node"
+        ));
         return Some(None);
     };
     // SAFETY: the caller's promise. A node has its arguments as a launch takes them.
@@ -154,7 +158,12 @@ fn set_in(executable: Handle) -> impl Fn(Handle, In<KernelNode>) -> Status {
     move |node, parameters| match is_open {
         // SAFETY: the node is one of the graph's.
         true => unsafe { cuGraphExecKernelNodeSetParams_v2(executable, node, parameters) },
-        false => ERROR_NOT_SUPPORTED,
+        false => {
+            sink::limit(format_args!(
+                "a kernel is not checked if the device can launch its graph"
+            ));
+            ERROR_NOT_SUPPORTED
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::image::{self, Image};
 use super::lines;
-use super::twin::{Compiled, Twin};
+use super::twin::{Compiled, Twin, keep_idle};
 use crate::checker::{CheckedKernel, Code, Loaded, Mailbox, output};
 use crate::options;
 use crate::process::checker;
@@ -128,6 +128,9 @@ impl OwnKernel {
         match made.unwrap_or(Err(Failure::Silent)) {
             Ok(twin) => Stage::Ready(twin.into()),
             Err(Failure::Busy) => {
+                sink::limit(format_args!(
+                    "a kernel is not checked until it is launched on an idle GPU"
+                ));
                 sink::note(format_args!(
                     "kernel {} is not checked until it is launched on an idle GPU",
                     self.name()
@@ -180,9 +183,7 @@ impl OwnKernel {
         };
         // The launch would load the original, and wait for the device to do so, with no devsan too.
         let original = load_original(handle)?;
-        if !checker().may_load_code(context.device, !has_waited) {
-            return Err(Failure::Busy);
-        }
+        let _idle = keep_idle(context, !has_waited).ok_or(Failure::Busy)?;
         let started = Instant::now();
         let mut checked = parsed.instrument(&self.symbol, None)?;
         let Some(mailbox) = context.shared.mailbox() else {

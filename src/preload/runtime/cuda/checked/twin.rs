@@ -6,17 +6,19 @@
 use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use devsan_instrument::Checked;
 use devsan_shadow::Shape;
+use parking_lot::{RwLockUpgradableReadGuard, RwLockWriteGuard};
 
 use super::image::Parsed;
-use crate::checker::{CheckedKernel, Code, output};
+use crate::checker::{CheckedKernel, Code, WORK_TIMEOUT, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::runtime::cuda::DRIVER;
 use crate::runtime::cuda::abi::*;
-use crate::runtime::cuda::context::Context;
+use crate::runtime::cuda::context::{Context, has_green_ones};
 use crate::runtime::cuda::driver::*;
 use crate::runtime::cuda::module::cuModuleLoadDataEx;
 use crate::sys::{In, Lock, Map, Text, map, with_large_stack};
@@ -83,6 +85,22 @@ fn count(extents: [u32; 3]) -> u64 {
     extents
         .into_iter()
         .fold(1, |all, extent| all.saturating_mul(extent.into()))
+}
+
+/// To load code, the driver waits for all the context's work, and that may be waiting for the very launch that needs the
+/// code. So this is `None` unless the context is idle, and keeps other threads from launching until it is dropped.
+/// `is_patient` allows some time for that.
+pub fn keep_idle(context: &Context, is_patient: bool) -> Option<RwLockWriteGuard<'_, ()>> {
+    let patience = if is_patient {
+        WORK_TIMEOUT
+    } else {
+        Duration::ZERO
+    };
+    let in_turn = context.shared.launches.upgradable_read();
+    let alone = RwLockUpgradableReadGuard::try_upgrade_for(in_turn, patience).ok()?;
+    checker()
+        .is_idle_within(context.device, patience)
+        .then_some(alone)
 }
 
 impl Compiled {
@@ -202,7 +220,11 @@ impl Twin {
                     unsafe { cuFuncSetAttribute(function, name, value) };
                 }
             }
-            u64::from(occupancy(function, block)) * processors as u64
+            // A green context has only some of the multiprocessors, so a grid of any size may just fit.
+            match occupancy(function, block) {
+                fewer if has_green_ones() && fewer < occupancy(self.original, block) => 0,
+                blocks => u64::from(blocks) * processors as u64,
+            }
         };
         let capacities = context.shared.enter(|| Capacities {
             original: capacity(self.original),
@@ -221,9 +243,7 @@ impl Twin {
     #[cold]
     fn tighten(&mut self, symbol: &CStr, context: &Context) -> Option<()> {
         let is_patient = !std::mem::replace(&mut self.has_waited, true);
-        checker()
-            .may_load_code(context.device, is_patient)
-            .then_some(())?;
+        let _idle = keep_idle(context, is_patient)?;
         let load = || {
             let registers = attribute_of(self.original, FUNC_ATTRIBUTE_NUM_REGS)? as u32;
             let mut checked = self
@@ -250,8 +270,12 @@ static SETTINGS_CHANGED: AtomicU64 = AtomicU64::new(0);
 fn note_setting(kernel: Handle, ordinal: Ordinal, name: u32, value: i32) {
     static LATEST: Lock<Map<(Handle, Ordinal, u32), i32>> = Lock::new(map());
     if LATEST.lock().insert((kernel, ordinal, name), value) != Some(value) {
-        SETTINGS_CHANGED.fetch_add(1, Relaxed);
+        forget_capacities();
     }
+}
+
+pub fn forget_capacities() {
+    SETTINGS_CHANGED.fetch_add(1, Relaxed);
 }
 
 hooks! { pub static HOOKS in DRIVER, exported = true;
