@@ -161,6 +161,17 @@ struct LinkMap {
 
 weak!(FIND_OBJECT = "_dl_find_object": unsafe extern "C" fn(usize, *mut FoundObject) -> c_int);
 
+/// From a module's first page to the end of its last segment.
+fn range_of(headers: &[libc::Elf64_Phdr], bias: usize) -> Option<Range<usize>> {
+    let mut segments = headers
+        .iter()
+        .filter(|header| header.p_type == libc::PT_LOAD);
+    let first = segments.next()?;
+    let last = segments.next_back().unwrap_or(first);
+    let start = bias.wrapping_add(first.p_vaddr as usize) & !(PAGE - 1);
+    Some(start..bias.wrapping_add((last.p_vaddr + last.p_memsz) as usize))
+}
+
 impl Mapping {
     fn at(address: usize) -> Option<Self> {
         let Some(find_object) = FIND_OBJECT else {
@@ -169,13 +180,25 @@ impl Mapping {
         let mut found = std::mem::MaybeUninit::uninit();
         let found = found.as_mut_ptr();
         // SAFETY: on success these fields are written, and the link map is the module's.
-        unsafe {
+        let mut mapping = unsafe {
             (find_object(address, found) == 0).then(|| Self {
                 range: (*found).start..(*found).end,
                 bias: (*(*found).link_map).bias,
                 name: (*(*found).link_map).name,
-            })
+            })?
+        };
+        // Of an executable with a gap between its segments, glibc gives only the segment that has the address.
+        if mapping.name().is_empty() {
+            // SAFETY: the auxiliary vector describes the executable's program headers, which stay mapped.
+            let headers = unsafe {
+                let [first, count] =
+                    [libc::AT_PHDR, libc::AT_PHNUM].map(|entry| libc::getauxval(entry) as usize);
+                std::slice::from_raw_parts(first as *const _, count)
+            };
+            let whole = range_of(headers, mapping.bias).filter(|whole| whole.contains(&address));
+            mapping.range = whole.unwrap_or(mapping.range);
         }
+        Some(mapping)
     }
 
     /// The slow way, under the loader's lock, for a glibc before 2.35.
@@ -192,20 +215,10 @@ impl Mapping {
             // SAFETY: that is how the loader gives the program headers.
             let headers =
                 unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-            let bias = info.dlpi_addr as usize;
-            let mut segments = headers
-                .iter()
-                .filter(|header| header.p_type == libc::PT_LOAD);
-            let Some(first) = segments.next() else {
-                return 0;
-            };
-            let last = segments.next_back().unwrap_or(first);
-            let start = bias.wrapping_add(first.p_vaddr as usize) & !(PAGE - 1);
-            let range = start..bias.wrapping_add((last.p_vaddr + last.p_memsz) as usize);
-            let name = info.dlpi_name;
-            *found = range
-                .contains(address)
-                .then_some(Mapping { range, bias, name });
+            let (bias, name) = (info.dlpi_addr as usize, info.dlpi_name);
+            *found = range_of(headers, bias)
+                .filter(|range| range.contains(address))
+                .map(|range| Mapping { range, bias, name });
             found.is_some().into()
         }
 
