@@ -21,8 +21,27 @@ const PARTS: [&str; 4] = [
     "devsan-instrument",
     "devsan-shadow",
 ];
-/// The folders of `src/sim`.
-const SIMULATORS: [&str; 2] = ["ze", "kfd"];
+/// Each part of `src/sim`: its name, its root, its kind of crate and the file that is built.
+const SIMULATORS: [[&str; 4]; 3] = [
+    [
+        "devsan_sim_ze",
+        "ze/lib.rs",
+        "cdylib",
+        "libdevsan_sim_ze.so",
+    ],
+    [
+        "devsan_sim_kfd",
+        "kfd/lib.rs",
+        "cdylib",
+        "libdevsan_sim_kfd.so",
+    ],
+    [
+        "devsan-sim-executor",
+        "ze/executor/main.rs",
+        "bin",
+        "devsan-sim-executor",
+    ],
+];
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
@@ -46,8 +65,8 @@ fn main() -> io::Result<()> {
     }
     export_digest("DEVSAN_LIBRARY_DIGEST", &library);
     export_digest("DEVSAN_SIMULATORS_DIGEST", &simulators);
-    for (name, simulator) in SIMULATORS.into_iter().zip(simulators) {
-        fs::write(out_dir.join(simulator_file(name)), simulator)?;
+    for ([.., file], simulator) in SIMULATORS.into_iter().zip(simulators) {
+        fs::write(out_dir.join(file), simulator)?;
     }
     fs::write(out_dir.join(LIBRARY), library)
 }
@@ -115,32 +134,32 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
     build.read(BUILT)
 }
 
-fn simulator_file(name: &str) -> String {
-    format!("libdevsan_sim_{name}.so")
-}
-
 /// A folder with a manifest would be left out of this crate's package, so theirs is written here.
 /// They are examples because a package can have only one library.
-fn build_simulators(out_dir: &Path) -> io::Result<[Vec<u8>; 2]> {
+fn build_simulators(out_dir: &Path) -> io::Result<[Vec<u8>; 3]> {
     println!("cargo::rerun-if-changed=src/sim");
     let build = Build::lock(out_dir, "sim")?;
     let mut manifest = String::from(
         "package = { name = 'devsan-sim', edition = '2024' }
          workspace = {}
+         dependencies.cl3 = '0.13'
          dependencies.libc = '0.2'
+         dependencies.nanoserde = { version = '0.2', default-features = false, features = ['binary', 'std'] }
+         dependencies.spirv = '0.4'
+         profile.dev.debug = false
          profile.dev.strip = 'debuginfo'
          profile.release.opt-level = 1
         ",
     );
-    for name in SIMULATORS {
-        let root = std::path::absolute(format!("src/sim/{name}/lib.rs"))?;
+    for [name, root, kind, _] in SIMULATORS {
+        let root = std::path::absolute(format!("src/sim/{root}"))?;
         manifest += &format!(
-            "[[example]]\nname = 'devsan_sim_{name}'\npath = '''{}'''\ncrate-type = ['cdylib']\n",
+            "[[example]]\nname = '{name}'\npath = '''{}'''\ncrate-type = ['{kind}']\n",
             root.display()
         );
     }
     fs::write(build.folder.join("Cargo.toml"), manifest)?;
-    // It chooses the version of `libc` that has been downloaded already.
+    // It chooses the versions that have been downloaded already.
     if let Ok(versions) = fs::read("Cargo.lock") {
         fs::write(build.folder.join("Cargo.lock"), versions)?;
     }
@@ -149,8 +168,8 @@ fn build_simulators(out_dir: &Path) -> io::Result<[Vec<u8>; 2]> {
         .cargo(&build.folder, "build")
         .env("CARGO_ENCODED_RUSTFLAGS", "-Clink-arg=-Wl,-z,nodelete")
         .arg("--examples"))?;
-    let [ze, kfd] = SIMULATORS.map(|it| build.read(&format!("examples/{}", simulator_file(it))));
-    Ok([ze?, kfd?])
+    let [ze, kfd, executor] = SIMULATORS.map(|[.., file]| build.read(&format!("examples/{file}")));
+    Ok([ze?, kfd?, executor?])
 }
 
 /// The target folder of a nested Cargo.

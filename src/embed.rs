@@ -93,6 +93,13 @@ pub(crate) fn install(path: &Path, contents: &[u8]) -> io::Result<()> {
     if fs::metadata(path).is_ok_and(|file| file.len() == contents.len() as u64) {
         return Ok(());
     }
+    // The write would be the end of the process.
+    if contents.len() as u64 > file_size_limit() {
+        return Err(io::Error::other(format!(
+            "it has {} KiB, which is more than `ulimit -f` allows",
+            contents.len() >> 10
+        )));
+    }
     make_parent(path)?;
     let draft = path.with_added_extension(unique_name());
     let written = OpenOptions::new()
@@ -135,6 +142,16 @@ fn forbids_programs(folder: &Path) -> io::Result<bool> {
         }
         Ok(status.assume_init().f_flag & libc::ST_NOEXEC != 0)
     }
+}
+
+fn file_size_limit() -> u64 {
+    let mut limit = libc::rlimit {
+        rlim_cur: u64::MAX,
+        rlim_max: 0,
+    };
+    // SAFETY: it fills in the structure.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &raw mut limit) };
+    limit.rlim_cur
 }
 
 fn user() -> libc::uid_t {

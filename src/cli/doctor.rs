@@ -7,6 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use clap::{ValueEnum, ValueHint};
 
 use super::probe::{self, Api};
+use super::simulate::Simulation;
 use super::{launcher, preloadable};
 use crate::embed;
 use devsan_common::report::merge::Merged;
@@ -19,6 +20,8 @@ use devsan_common::report::text::inert;
 /// device; else 0.
 #[derive(clap::Args)]
 pub(super) struct Args {
+    #[command(flatten)]
+    simulation: Simulation,
     /// Also say whether the checker can be preloaded into this program
     #[arg(value_hint = ValueHint::CommandName)]
     program: Option<OsString>,
@@ -44,7 +47,9 @@ impl Args {
             env!("CARGO_PKG_VERSION"),
             embed::library_path()?.display()
         ))?;
-        let runtimes = Api::value_variants().iter().map(|&api| examine(api));
+        let runtimes = Api::value_variants()
+            .iter()
+            .map(|&api| examine(api, &self.simulation));
         let runtimes = runtimes.collect::<io::Result<Vec<_>>>()?;
         match (&obstacle, &self.program) {
             (Some(obstacle), _) => line(&format!("FAILED: {obstacle}"))?,
@@ -62,6 +67,11 @@ impl Args {
                 ))?;
             }
         }
+        if !self.simulation.is_on() && runtimes.iter().all(|health| *health == Health::Absent) {
+            line(
+                "There is no GPU here. `devsan run --simulate ze` or `--simulate amd` needs none, and `devsan doctor` takes that flag too.",
+            )?;
+        }
         line("sudo, ssh, `env -i` and containers drop LD_PRELOAD: put `devsan run` inside them.")?;
         Ok(
             if obstacle.is_some() || runtimes.contains(&Health::Failed) {
@@ -78,6 +88,7 @@ impl Args {
 /// Runs the probe under the checker. Returns how it ended, its reports and its output.
 fn run_probe(
     api: Api,
+    simulation: &Simulation,
     arguments: &[&str],
     options: &str,
 ) -> io::Result<(ExitStatus, Merged, String)> {
@@ -95,6 +106,7 @@ fn run_probe(
         .stdin(Stdio::null())
         .stdout(transcript.try_clone()?)
         .stderr(Stdio::null());
+    simulation.prepare(&mut command)?;
     let options = &format!("exitcode=0 {options}");
     let launcher::Outcome { status, merged, .. } = launcher::Launch {
         options,
@@ -109,8 +121,8 @@ fn run_probe(
 }
 
 /// Each runtime gets a process of its own, with default options: a broken driver may crash.
-fn examine(api: Api) -> io::Result<Health> {
-    let (status, merged, said) = run_probe(api, &[], "")?;
+fn examine(api: Api, simulation: &Simulation) -> io::Result<Health> {
+    let (status, merged, said) = run_probe(api, simulation, &[], "")?;
     line(api.title())?;
     said.lines()
         .try_for_each(|text| line(&format!("  {text}")))?;
@@ -135,14 +147,14 @@ fn examine(api: Api) -> io::Result<Health> {
         }
     }
     let count = said.lines().filter(|it| it.starts_with("device ")).count();
-    (0..count).try_for_each(|device| examine_guard_pages(api, device))?;
+    (0..count).try_for_each(|device| examine_guard_pages(api, simulation, device))?;
     Ok(health)
 }
 
 /// A fault ends its context, so each device gets a process. Other checks do not depend on the result.
-fn examine_guard_pages(api: Api, device: usize) -> io::Result<()> {
+fn examine_guard_pages(api: Api, simulation: &Simulation, device: usize) -> io::Result<()> {
     let arguments = ["--overread", &device.to_string()];
-    let (status, merged, said) = run_probe(api, &arguments, probe::overread::OPTIONS)?;
+    let (status, merged, said) = run_probe(api, simulation, &arguments, probe::overread::OPTIONS)?;
     let fault = devsan_shadow::Kind::DeviceFault.name();
     if merged.bugs.iter().any(|bug| bug.finding.kind == fault) {
         return line(&format!(

@@ -66,7 +66,7 @@ pub(super) fn open_baseline(path: Option<&Path>) -> io::Result<PathBuf> {
 }
 
 /// Why a rule that hid nothing in this run may still be needed.
-fn doubt(merged: &Merged, succeeded: bool) -> Option<&'static str> {
+fn doubt(merged: &Merged, succeeded: bool, is_simulated: bool) -> Option<&'static str> {
     let is_cut_short = merged.processes.iter().any(|run| !run.leak_check);
     let doubts = [
         (!succeeded, "the program failed"),
@@ -79,10 +79,7 @@ fn doubt(merged: &Merged, succeeded: bool) -> Option<&'static str> {
         ),
         (is_cut_short, "a process had no leak check"),
         (!merged.skipped.is_empty(), "a report could not be read"),
-        (
-            merged.simulated.is_some(),
-            "no kernel runs on a simulated GPU",
-        ),
+        (is_simulated, "a simulated GPU does not show every bug"),
     ];
     doubts
         .into_iter()
@@ -90,8 +87,13 @@ fn doubt(merged: &Merged, succeeded: bool) -> Option<&'static str> {
 }
 
 /// Adds rules for the run's findings, and drops those of bugs that the run proves fixed.
-pub(super) fn update_baseline(path: &Path, merged: &Merged, succeeded: bool) -> io::Result<()> {
-    let doubt = doubt(merged, succeeded);
+pub(super) fn update_baseline(
+    path: &Path,
+    merged: &Merged,
+    succeeded: bool,
+    is_simulated: bool,
+) -> io::Result<()> {
+    let doubt = doubt(merged, succeeded, is_simulated);
     let (old, mut new) = (fs::read(path).map_err(cannot("read", path))?, Vec::new());
     let unused = baseline::refresh(&old, merged, doubt.is_none(), &mut new)?;
     // Other runs may be reading the file, and must see the old one or the new one.

@@ -118,7 +118,9 @@ impl Args {
         let failures = files
             .iter()
             .map(|file| file.write(&merged, &options))
-            .chain(baseline.map(|path| rules::update_baseline(&path, &merged, status.success())))
+            .chain(baseline.map(|path| {
+                rules::update_baseline(&path, &merged, status.success(), self.simulation.is_on())
+            }))
             .filter_map(Result::err)
             .map(say)
             .count();

@@ -65,21 +65,27 @@ impl Gpu {
         })
     }
 
-    /// Like the checker's library, each build has a folder of its own.
+    /// Like the checker's library, each build has a folder of its own. Returns the library.
     fn unpack(self) -> io::Result<PathBuf> {
         macro_rules! carried {
             ($name:literal) => {
                 ($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name)))
             };
         }
-        let (name, contents): (_, &[u8]) = match self {
-            Self::Ze => carried!("libdevsan_sim_ze.so"),
-            Self::Amd => carried!("libdevsan_sim_kfd.so"),
+        let files: &[(_, &[u8])] = match self {
+            Self::Ze => &[
+                carried!("libdevsan_sim_ze.so"),
+                carried!("devsan-sim-executor"),
+            ],
+            Self::Amd => &[carried!("libdevsan_sim_kfd.so")],
         };
-        let folder = concat!("sim-", env!("DEVSAN_SIMULATORS_DIGEST"));
-        let path = embed::library_path()?.with_file_name(folder).join(name);
-        embed::install(&path, contents).map_err(cannot("write", &path))?;
-        Ok(path)
+        let folder = embed::library_path()?
+            .with_file_name(concat!("sim-", env!("DEVSAN_SIMULATORS_DIGEST")));
+        for (name, contents) in files {
+            let path = folder.join(name);
+            embed::install(&path, contents).map_err(cannot("write", &path))?;
+        }
+        Ok(folder.join(files[0].0))
     }
 
     fn title(self) -> &'static str {
@@ -111,12 +117,16 @@ impl Gpu {
 /// The flag, for the subcommands that run a program.
 #[derive(clap::Args)]
 pub(super) struct Simulation {
-    /// Run on a simulated GPU, which checks everything but what kernels do
+    /// Run on a simulated GPU, beneath the real runtime. That of ze runs kernels too
     #[arg(long, value_name = "GPU")]
     simulate: Option<Gpu>,
 }
 
 impl Simulation {
+    pub fn is_on(&self) -> bool {
+        self.simulate.is_some()
+    }
+
     pub fn prepare(&self, command: &mut Command) -> io::Result<()> {
         command.envs(self.simulate.map(Gpu::variable).transpose()?);
         Ok(())
@@ -125,7 +135,7 @@ impl Simulation {
     /// Marks the results as simulated, and says what to install if there are none.
     pub fn conclude(&self, status: ExitStatus, merged: &mut Merged) {
         let Some(gpu) = self.simulate else { return };
-        merged.simulated = Some(gpu.title());
+        merged.simulated.insert(gpu.title().into());
         if merged.totals().is_zero() {
             gpu.name_missing_runtime(status);
         }

@@ -81,6 +81,25 @@ impl Shadow {
         Ok((buffer, record))
     }
 
+    /// What is wrong with a free that a client may never pass on. It may have a pool in any live buffer.
+    pub fn vet_free(&mut self, address: u64, site: Site) -> Option<Box<Finding>> {
+        let record = self
+            .index
+            .find(Tier::Block, address)
+            .map(|buffer| &self[buffer]);
+        if record.is_some_and(|record| record.phase().is_live() && record.user.contains(address)) {
+            return None;
+        }
+        self.free(FreeCall {
+            address,
+            accepts: &[],
+            context: None,
+            site,
+            scope: None,
+        })
+        .err()
+    }
+
     pub fn is_being_freed(&self, address: u64) -> bool {
         let buffer = self.index.find(Tier::Block, address);
         buffer.is_some_and(|buffer| self[buffer].phase() == Phase::Freeing)

@@ -37,8 +37,8 @@ pub struct Merged {
     pub unchecked: BTreeSet<String>,
     /// The programs that were still running when the launcher stopped waiting for them.
     pub still_running: Vec<String>,
-    /// Whose GPU was simulated. Only the launcher knows.
-    pub simulated: Option<&'static str>,
+    /// The runtimes whose GPUs were simulated.
+    pub simulated: BTreeSet<String>,
     /// How many findings each rule hid.
     pub suppressed: BTreeMap<String, u64>,
     /// What could not be read, and why.
@@ -281,6 +281,7 @@ impl Merger {
             Event::Hidden { finding } => _ = self.hidden.add(*finding, index),
             Event::Options { options } => run.options = options,
             Event::Warning { message } => _ = self.merged.warnings.insert(message),
+            Event::Simulated { gpu } => _ = self.merged.simulated.insert(gpu),
             Event::Limit { message } => _ = self.merged.limits.insert(message),
             Event::Pool {
                 message,

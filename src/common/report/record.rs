@@ -108,6 +108,10 @@ pub enum Event {
     },
     /// The record's `program` was started with no devsan in its environment. Its other fields are empty.
     Unchecked,
+    /// The GPU of this runtime was one of devsan's simulated ones.
+    Simulated {
+        gpu: String,
+    },
     Totals(Totals),
     /// Under `memory=1`. A later one replaces an earlier one.
     Memory {
@@ -163,6 +167,9 @@ pub struct Totals {
     pub checked_accesses: u64,
     #[serde(default, skip_serializing_if = "is_none")]
     pub unchecked_accesses: u64,
+    /// The launches that a simulated GPU did not run.
+    #[serde(default, skip_serializing_if = "is_none")]
+    pub skipped_launches: u64,
 }
 
 fn is_none(count: &u64) -> bool {
@@ -186,6 +193,7 @@ impl Totals {
             unchecked_launches: operation(self.unchecked_launches, other.unchecked_launches),
             checked_accesses: operation(self.checked_accesses, other.checked_accesses),
             unchecked_accesses: operation(self.unchecked_accesses, other.unchecked_accesses),
+            skipped_launches: operation(self.skipped_launches, other.skipped_launches),
         }
     }
 }

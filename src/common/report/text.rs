@@ -81,7 +81,7 @@ impl Style {
         for (index, (message, stack)) in finding.passages().into_iter().enumerate() {
             let color = if index == 0 { BLUE } else { MAGENTA };
             self.line(&mut out, color, self.sentence(finding, message));
-            self.stack(&mut out, stack);
+            self.stack(&mut out, self.rows_in(finding, stack), stack);
         }
         if let Some(scope) = &finding.scope {
             self.line(&mut out, "", format_args!("in scope {scope}"));
@@ -139,8 +139,17 @@ impl Style {
         }
     }
 
-    fn stack(self, out: &mut String, frames: &[Frame]) {
-        for row in self.rows(frames) {
+    /// A stack with nothing of the user's is of no interest beside one that has.
+    pub(super) fn rows_in(self, finding: &Finding, frames: &[Frame]) -> Vec<Row> {
+        let has_own = |frames: &[Frame]| frames.iter().any(Frame::is_own);
+        if !self.full && frames.len() > 1 && !has_own(frames) && finding.stacks().any(has_own) {
+            return vec![Row::Folded(0..frames.len())];
+        }
+        self.rows(frames)
+    }
+
+    fn stack(self, out: &mut String, rows: Vec<Row>, frames: &[Frame]) {
+        for row in rows {
             match row {
                 Row::Frame(index) => self.frame(out, index, &frames[index]),
                 Row::Folded(run) => {

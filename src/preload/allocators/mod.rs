@@ -1,8 +1,10 @@
-//! The pools that devsan watches from outside: PyTorch's cache, CuPy's pools, and those that announce
-//! themselves through NVTX. Each file finds its way in, and passes what it sees on to the checker.
+//! The pools that devsan watches from outside: PyTorch's cache, CuPy's pools, those that announce
+//! themselves through NVTX, and the frees of SYCL and OpenMP. Each file finds its way in, and passes what it sees on to the checker.
 
 mod cupy;
+pub mod frees;
 mod nvtx;
+mod observer;
 pub mod torch;
 
 use devsan_shadow::StackId;

@@ -40,6 +40,8 @@ pub struct Call<'a> {
     /// If the call is a wait, it covers no work that was submitted after this.
     pub(super) began: Time,
     stack: Cell<Option<StackId>>,
+    /// It has been refused for a finding that is not suppressed.
+    pub(super) fails_the_run: Cell<bool>,
 }
 
 impl<'a> Call<'a> {
@@ -50,6 +52,7 @@ impl<'a> Call<'a> {
             caller,
             began,
             stack: Cell::new(None),
+            fails_the_run: Cell::new(false),
         }
     }
 
@@ -63,7 +66,18 @@ impl<'a> Call<'a> {
         Self {
             name: site.call,
             stack: Cell::new(Some(site.stack)),
+            fails_the_run: Cell::new(false),
             ..*self
+        }
+    }
+
+    /// The status for a call that has been refused, and whose events will fire all the same. An error may end the program, and
+    /// hide its later bugs.
+    pub fn refusal<E: Code>(&self) -> E {
+        if self.fails_the_run.get() && crate::clients::stops_at_errors(self.site().stack) {
+            E::SUCCESS
+        } else {
+            E::INVALID_ARGUMENT
         }
     }
 

@@ -129,6 +129,11 @@ pub trait Device: Send + Sync {
     /// The reason, if the GPU has faulted and its runtime tells that only to those who ask.
     fn fault(&self) -> Option<&'static str>;
 
+    /// The reason and the address of a fault, where it knows more than its runtime's calls can tell.
+    fn details_of_fault(&self) -> Option<(String, Option<u64>)> {
+        None
+    }
+
     /// What the runtime knows of the kernel behind the fault that it has just told of.
     fn culprit(&self) -> Option<devsan_shadow::Culprit>;
 

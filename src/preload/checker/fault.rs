@@ -70,6 +70,12 @@ impl Checker {
         self.state()
             .lost_gpus
             .extend(attached.as_ref().map(|attached| attached.place.gpu));
+        let details = attached
+            .as_ref()
+            .and_then(|attached| attached.device.details_of_fault());
+        let (reason, address) = details
+            .as_ref()
+            .map_or((reason, address), |(reason, address)| (reason, *address));
         let culprit = attached.and_then(|attached| attached.device.culprit());
         // After a fault, runtimes refuse the frees that would have come.
         self.give_up_on_leaks();

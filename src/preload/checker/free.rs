@@ -1,11 +1,13 @@
 //! Freeing: validate, verify, and then hold the block or give it back.
 
-use devsan_shadow::{Buffer, BufferRef, Family, Finding, FreeCall, Id};
+use devsan_shadow::{
+    BadFree, Buffer, BufferRef, Described, Family, Finding, FreeCall, Id, Memory, Problem,
+};
 
 use super::canaries::Reason;
 use super::reclaim::Leeway;
 use super::work::in_flight::is_allocation;
-use super::{Call, Checker, Code, Counter, Stream, ipc};
+use super::{Call, Checker, Code, Counter, Refused, Stream, ipc};
 use crate::clients;
 
 /// How a free stands to work that still uses the buffer.
@@ -101,6 +103,11 @@ impl Checker {
                 if self.is_someone_elses(&finding) {
                     return real(address);
                 }
+                // No data is lost with a free, so even one that is suppressed need not stop the program.
+                if clients::stops_at_errors(site.stack) {
+                    self.report(call, *finding);
+                    return E::SUCCESS;
+                }
                 self.refuse(call, *finding);
                 return E::INVALID_FREE;
             }
@@ -171,6 +178,54 @@ impl Checker {
                 .for_each(|note| _ = self.publish(address, note));
         }
         status
+    }
+
+    /// Checks a free that a client is about to look up in tables of its own. Its memory must all be a GPU runtime's.
+    pub fn vet_free(&self, call: &Call, address: u64) -> Result<(), Refused> {
+        let is_known_good = self
+            .lookup(address)
+            .is_some_and(|known| known.user.contains(address) && known.live);
+        if address == 0 || is_known_good || !self.has_usable_device() {
+            return Ok(());
+        }
+        let site = call.site();
+        let finding = self.state().shadow.vet_free(address, site);
+        finding
+            .filter(|finding| !self.is_someone_elses(finding))
+            .map_or(Ok(()), |finding| {
+                self.report(call, *finding);
+                Err(Refused)
+            })
+    }
+
+    /// Checks a client's free, which is for some kinds of memory. `family` names the right one for each kind.
+    pub fn check_kind_of_free(
+        &self,
+        call: &Call,
+        address: u64,
+        accepts: &[Memory],
+        family: fn(Memory) -> Family,
+    ) {
+        let buffer = self.state().shadow.nearest(address);
+        let is_misfreed = |buffer: &Described| {
+            buffer.span.start == address
+                && buffer.phase.is_live()
+                && !accepts.contains(&buffer.memory)
+        };
+        if let Some(buffer) = buffer.filter(is_misfreed) {
+            let problem = Problem::BadFree(BadFree::WrongFamily {
+                expected: family(buffer.memory),
+            });
+            self.report(
+                call,
+                Finding {
+                    problem,
+                    address,
+                    site: Some(call.site()),
+                    buffer: Some(buffer),
+                },
+            );
+        }
     }
 
     /// Puts a buffer in quarantine that no work is using. A free that `has_waited` for its device also

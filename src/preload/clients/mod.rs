@@ -257,6 +257,19 @@ pub fn is_pytorchs_allocator(stack: StackId) -> bool {
     }
 }
 
+/// Whether a call from `stack` is that of a runtime that answers a driver's error with an exception or an abort.
+pub fn stops_at_errors(stack: StackId) -> bool {
+    let modules = stack::get(stack)
+        .into_iter()
+        .flat_map(|stack| stack.frames.iter())
+        .filter_map(|frame| frame.module);
+    let starts = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
+    let caller = modules
+        .map(|module| module.file_name())
+        .find(|name| !starts(name, table::GO_BETWEENS));
+    caller.is_some_and(|name| starts(name, table::STOPPING_RUNTIMES))
+}
+
 /// Whether a call from `stack` is NCCL's.
 pub fn is_nccl(stack: StackId) -> bool {
     first_module(stack).is_some_and(|(_, name)| name.starts_with("libnccl"))

@@ -79,6 +79,13 @@ pub(super) static MESSAGING_LIBRARIES: &[&str] = &[
     "libmpi.", "libmpi-", "libmpi_", "libmpich", "libfabric", "libucp.", "libucp-", "libuct", "libccl.",
 ];
 
+/// How the file names start of the runtimes that throw or abort when a driver's call fails.
+pub(super) static STOPPING_RUNTIMES: &[&str] =
+    &["libsycl", "libur_adapter", "libomptarget", "libgomp-plugin"];
+
+/// And of the libraries that such a runtime's calls pass through.
+pub(super) static GO_BETWEENS: &[&str] = &["libumf", "libstdc++", "libgcc_s", "libLLVM"];
+
 /// How the names of CuPy's own kernels start. It launches the user's in the same way.
 pub(super) const STOCK_KERNELS: &str = "cupy_";
 

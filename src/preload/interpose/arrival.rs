@@ -6,7 +6,7 @@
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::allocators::torch;
+use crate::allocators::{frees, torch};
 use crate::sys::linkage::Import;
 use crate::sys::loaded::{Module, ever_loaded};
 use crate::{clients, runtime};
@@ -54,6 +54,7 @@ fn look_at_last(count: usize) {
         torch::note_module(module);
         let visit = |import: Import| {
             clients::sharing::note_import(&module.name, import.name);
+            frees::note_import(module, &import, &all);
             if import.is_weak && is_only_a_hook(import.name, &all) {
                 // SAFETY: null is what the loader would have stored without devsan.
                 unsafe { module.write(import.slot, 0) };

@@ -6,10 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::exec;
 use super::libc_functions::next;
-use crate::process::{contained, reentry};
+use crate::clients;
+use crate::process::{self, contained, exit, reentry};
+use crate::report::sink;
 use crate::runtime::{self, tool};
 use crate::stack::module_at;
-use crate::sys::library::{self, Address, Cached, real_dlsym};
+use crate::sys::library::{self, Address, Cached, Library, real_dlsym};
 
 /// Each function picks the target from the return address, and may take the [`Arguments`] too.
 macro_rules! stubs {
@@ -110,7 +112,35 @@ extern "C" fn pick_abort(caller: usize) -> Address {
         // The return address of a call that never returns may lie just past its function.
         contained(|| module_at(caller - 1).map(runtime::driver_aborts));
     }
+    if sink::has_found()
+        && !reentry::is_in_devsan()
+        && contained(is_runtime_giving_up) == Some(true)
+    {
+        exit::in_place_of_abort();
+    }
     start()
+}
+
+/// Whether the abort that this thread is making is SYCL's or OpenMP's answer to an error.
+fn is_runtime_giving_up() -> bool {
+    static CXX: Library = Library::new("libstdc++");
+    /// `std::type_info`.
+    #[repr(C)]
+    struct TypeInfo(usize, *const c_char);
+    // An exception that met `noexcept` has left its frames behind.
+    // SAFETY: that is the function's type, and a type's name is a C string.
+    let is_sycls =
+        CXX.find(c"__cxa_current_exception_type")
+            .is_some_and(|current| unsafe {
+                let thrown = std::mem::transmute::<
+                    Address,
+                    extern "C" fn() -> Option<&'static TypeInfo>,
+                >(current)();
+                thrown.is_some_and(|thrown| {
+                    CStr::from_ptr(thrown.1).to_bytes().starts_with(b"N4sycl")
+                })
+            });
+    is_sycls || clients::stops_at_errors(process::call(&"abort").site().stack)
 }
 
 extern "C" fn pick_on_load(caller: usize) -> *const () {

@@ -174,6 +174,21 @@ pub fn abruptly(status: c_int) -> c_int {
     finish(status, Ending::Abrupt)
 }
 
+/// A runtime is aborting, after a finding that is most likely its reason. The process ends as that finding asks.
+pub fn in_place_of_abort() {
+    // An abort must never become a pass.
+    if crate::options::get().exitcode != 0 && is_own_process() {
+        contained(|| {
+            sink::tell(
+                "the runtime ends the program at this error, so later bugs and leaks are not looked for",
+            )
+        });
+        if let status @ 1.. = abruptly(0) {
+            sys::die(status);
+        }
+    }
+}
+
 extern "C" fn last_handler(status: c_int, _: *mut c_void) {
     let ours = finish(status, Ending::Orderly);
     if ours != status {

@@ -75,3 +75,65 @@ pub fn demangled(symbol: &str) -> String {
     let name = mangled.flatten().and_then(|symbol| symbol.demangle().ok());
     name.unwrap_or_else(|| symbol.into())
 }
+
+/// What its author calls a kernel. That of SYCL has the symbol of a type, which the compiler may have wrapped in another.
+pub fn name(symbol: &str) -> String {
+    const WRAPPERS: [&str; 2] = [
+        "sycl::_V1::detail::RoundedRangeKernel<",
+        "sycl::_V1::detail::__pf_kernel_wrapper<",
+    ];
+    let full = demangled(symbol);
+    let Some(mut name) = full.strip_prefix("typeinfo name for ") else {
+        return full;
+    };
+    if let Some(arguments) = WRAPPERS
+        .iter()
+        .find_map(|wrapper| name.strip_prefix(wrapper)?.strip_suffix('>'))
+    {
+        name = outermost_parts(arguments.trim_end(), ", ")
+            .last()
+            .unwrap_or(name);
+    }
+    let scopes: Vec<_> = outermost_parts(name, "::").collect();
+    let is_function =
+        |scope: &&str| scope.contains('(') && !scope.starts_with("(anonymous") || *scope == "main";
+    match scopes.iter().rposition(|scope| {
+        is_function(&scope.split('<').next().unwrap_or(scope))
+            || scope.ends_with(')') && scope.contains(">(")
+    }) {
+        Some(last) if last + 1 < scopes.len() => scopes[last + 1..].join("::"),
+        // A lambda has no name, so it goes by the function that has it.
+        _ if scopes
+            .last()
+            .is_some_and(|last| last.starts_with("{lambda")) =>
+        {
+            let lambdas = scopes
+                .iter()
+                .filter(|scope| !scope.starts_with("operator()"));
+            let lambdas = lambdas.map(|scope| {
+                scope
+                    .strip_prefix("{lambda")
+                    .and_then(|rest| rest.rsplit_once('#'))
+                    .map_or(scope.to_string(), |(_, number)| {
+                        format!("{{lambda#{number}")
+                    })
+            });
+            Vec::from_iter(lambdas).join("::")
+        }
+        _ => name.into(),
+    }
+}
+
+/// Splits `text` at each separator that is in no brackets.
+fn outermost_parts<'a>(mut text: &'a str, separator: &str) -> impl Iterator<Item = &'a str> {
+    std::iter::from_fn(move || {
+        let mut depth = 0;
+        let end = text.char_indices().find(|&(at, c)| {
+            depth += i32::from("<({".contains(c)) - i32::from(">)}".contains(c));
+            depth == 0 && text[at..].starts_with(separator)
+        });
+        let (part, rest) = text.split_at(end.map_or(text.len(), |(at, _)| at));
+        text = rest.strip_prefix(separator).unwrap_or(rest);
+        (!part.is_empty()).then_some(part)
+    })
+}

@@ -28,6 +28,7 @@ mod cuda_like;
 mod headers;
 mod hip;
 mod hsa;
+mod simulator;
 mod ze;
 
 use std::sync::Arc;
@@ -106,6 +107,7 @@ impl Api {
             let device = make();
             if !STARTED[self as usize].swap(true, Relaxed) {
                 exit::before_driver_ends();
+                simulator::connect(self);
                 clients::invite_nvtx();
                 ALL[self as usize].note_imports();
                 sink::note(format_args!("checking {}", device.capabilities().runtime));

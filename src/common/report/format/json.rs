@@ -17,6 +17,8 @@ struct Document<'a, F, P> {
     processes: P,
     #[serde(flatten)]
     totals: Totals,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    simulated: &'a BTreeSet<String>,
     warnings: &'a BTreeSet<String>,
     pools: &'a BTreeSet<String>,
     limits: &'a BTreeSet<String>,
@@ -68,6 +70,7 @@ pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
         findings: Streamed(findings),
         processes: Streamed(processes),
         totals: merged.totals(),
+        simulated: &merged.simulated,
         warnings: &merged.warnings,
         pools: &merged.pools,
         limits: &merged.limits,

@@ -27,6 +27,13 @@ pub(super) fn write(merged: &Merged, style: Style, out: &mut dyn Write) -> io::R
         case.set_classname("devsan");
         suite.add_test_case(case);
     }
+    if let Some(skips) = summary::skips(merged) {
+        let mut status = TestCaseStatus::skipped();
+        status.set_message(format!("ran on a simulated GPU, with {skips}"));
+        let mut case = TestCase::new("kernels that the simulated GPU cannot run", status);
+        case.set_classname("devsan");
+        suite.add_test_case(case);
+    }
     suite.set_system_out(summary::closing(merged, style));
     let mut report = Report::new("devsan");
     report.add_test_suite(suite);

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Streamed, write_json};
+use super::{Streamed, summary, write_json};
 use crate::report::merge::{Bug, Merged};
 use crate::report::record::Frame;
 use crate::report::text::{Style, inert};
@@ -37,12 +37,13 @@ pub(super) fn write(merged: &Merged, out: &mut dyn Write) -> io::Result<()> {
     let rule =
         |kind| json!({ "id": kind, "shortDescription": { "text": format!("GPU memory: {kind}") } });
     let rules: Vec<_> = kinds.into_iter().map(rule).collect();
+    let level = summary::skips(merged).map_or("note", |_| "warning");
     let run = Run {
         tool: json!({ "driver": { "name": "devsan", "version": env!("CARGO_PKG_VERSION"), "rules": rules } }),
         original_uri_base_ids: json!({ "SRCROOT": { "uri": format!("file://{}", encode(&root.join(""))) } }),
         invocations: json!([{
             "executionSuccessful": true,
-            "toolExecutionNotifications": [{ "level": "note", "message": message(&super::summary::verdict(merged)) }],
+            "toolExecutionNotifications": [{ "level": level, "message": message(&summary::verdict(merged)) }],
         }]),
         results: Streamed(merged.bugs.iter().map(|bug| result(bug, &root))),
     };

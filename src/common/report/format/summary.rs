@@ -72,6 +72,7 @@ pub fn closing(merged: &Merged, style: Style) -> String {
     }
     let is_doubtful = merged.processes.is_empty()
         || merged.has_unwanted_pool
+        || skips(merged).is_some()
         || !merged.unchecked.is_empty()
         || !merged.skipped.is_empty()
         || !merged.still_running.is_empty();
@@ -166,8 +167,21 @@ fn kernels(totals: Totals) -> String {
 
 /// What a closing line adds if the GPU was not real.
 pub fn simulation(merged: &Merged) -> String {
-    let note = |gpu| format!("; ran on a simulated {gpu} GPU");
-    merged.simulated.map(note).unwrap_or_default()
+    if merged.simulated.is_empty() {
+        return String::new();
+    }
+    let gpus = Vec::from_iter(merged.simulated.iter().map(String::as_str)).join(" and ");
+    let skips = skips(merged).map(|skips| format!(", with {skips}"));
+    format!(
+        "; ran on a simulated {gpus} GPU{}",
+        skips.unwrap_or_default()
+    )
+}
+
+/// `3 launches skipped`, if any were.
+pub(super) fn skips(merged: &Merged) -> Option<String> {
+    let count = merged.totals().skipped_launches;
+    (count > 0).then(|| format!("{} skipped", counted(count, "launch")))
 }
 
 /// Names the first few processes.

@@ -216,6 +216,7 @@ impl Checker {
         role: Role,
     ) -> Result<Option<BufferRef>, Refused> {
         if self.report(call, finding) {
+            call.fails_the_run.set(true);
             return Err(Refused);
         }
         let tolerated = self.state().shadow.tolerate(span, role);
@@ -284,7 +285,9 @@ impl Checker {
     }
 
     pub(in crate::checker) fn refuse(&self, call: &Call, finding: Finding) -> Refused {
-        if !self.report(call, finding) {
+        if self.report(call, finding) {
+            call.fails_the_run.set(true);
+        } else {
             self.sink.refused(call.name);
         }
         Refused

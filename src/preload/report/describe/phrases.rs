@@ -64,7 +64,7 @@ pub fn transfer(role: Role, len: Option<u64>) -> String {
 }
 
 pub fn kernel_named(symbol: &str) -> String {
-    format!("kernel {}", kernels::demangled(symbol))
+    format!("kernel {}", kernels::name(symbol))
 }
 
 /// The end of a sentence that a stack follows, with as much as was kept of the call.

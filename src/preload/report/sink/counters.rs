@@ -22,9 +22,11 @@ pub enum Counter {
     /// In the code of the checked kernels.
     CheckedAccesses,
     UncheckedAccesses,
+    /// By a simulated GPU.
+    SkippedLaunches,
 }
 
-const COUNTERS: usize = Counter::UncheckedAccesses as usize + 1;
+const COUNTERS: usize = Counter::SkippedLaunches as usize + 1;
 
 #[repr(align(128))]
 struct Slot([AtomicU64; COUNTERS]);
@@ -85,6 +87,7 @@ pub(super) fn totals() -> Totals {
         unchecked_launches: sum(Counter::UncheckedLaunches),
         checked_accesses: sum(Counter::CheckedAccesses),
         unchecked_accesses: sum(Counter::UncheckedAccesses),
+        skipped_launches: sum(Counter::SkippedLaunches),
     }
 }
 

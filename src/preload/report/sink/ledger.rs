@@ -22,6 +22,8 @@ const REPEATS_STORED: u64 = 64;
 #[derive(Default)]
 pub(super) struct Ledger {
     pub suppressions: Suppressions,
+    /// Whose GPU is simulated.
+    pub simulated: Option<String>,
     ids: HashMap<Key, usize>,
     /// What the rules made of each history of a bug.
     rulings: HashMap<(Key, u64), Ruling>,
@@ -40,6 +42,7 @@ pub(super) struct Ledger {
     journal: Option<Journal>,
     /// As last stored.
     options: Sensitivity,
+    stored_simulation: Option<String>,
     has_checked: bool,
     has_last_profile: bool,
     closed: bool,
@@ -274,6 +277,13 @@ impl Ledger {
             if !std::mem::replace(&mut self.has_checked, true) {
                 required::satisfy();
             }
+            if self.simulated != self.stored_simulation {
+                self.stored_simulation.clone_from(&self.simulated);
+                self.simulated
+                    .clone()
+                    .into_iter()
+                    .for_each(|gpu| self.store(Event::Simulated { gpu }));
+            }
             let options = sensitivity::of(crate::options::get());
             if options != self.options {
                 self.options.clone_from(&options);
@@ -325,6 +335,7 @@ impl Ledger {
     pub fn forked(&mut self) {
         let Self {
             suppressions,
+            simulated,
             said,
             mut scopes,
             ..
@@ -335,6 +346,7 @@ impl Ledger {
         }
         *self = Self {
             suppressions,
+            simulated,
             said,
             scopes,
             ..Self::default()

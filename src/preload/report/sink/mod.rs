@@ -21,7 +21,7 @@ use devsan_common::report::record::{
     Event, Finding, NO_DEVICE_MESSAGE, POOL_STAYED_ON, UNCHECKED_EXIT,
 };
 use devsan_common::report::suppressions::Suppressions;
-use devsan_common::report::text::LEAK_REMEDIES;
+use devsan_common::report::text::{LEAK_REMEDIES, inert};
 use devsan_common::unchecked;
 use devsan_shadow::{self as shadow, Described, Kind, Leak, Memory, Origin, ScopeId, Site};
 
@@ -246,6 +246,23 @@ pub fn limit(message: impl Display) {
             ledger.store(Event::Limit { message });
         }
     });
+}
+
+/// The GPU of this runtime is one of devsan's own.
+pub fn simulated(gpu: &str) {
+    with_ledger(|ledger| ledger.simulated = Some(gpu.into()));
+}
+
+/// A simulator says what it has left undone, in the form that it uses without devsan.
+pub fn simulator_warns(message: String) {
+    with_ledger(|ledger| {
+        output::print(|_| format!("devsan: warning: {}\n", inert(&message)));
+        ledger.store(Event::Warning { message });
+    });
+}
+
+pub fn has_found() -> bool {
+    FOUND.load(Relaxed)
 }
 
 /// Says once what the user may need to know, although all checks run.

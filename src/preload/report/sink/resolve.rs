@@ -43,7 +43,7 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
         .collect();
     finding.layout = layout::of(found);
     finding.call = misused_call(found).map(Into::into);
-    finding.suspect = suspect.and_then(|work| work.kernel.as_deref().map(kernels::demangled));
+    finding.suspect = suspect.and_then(|work| work.kernel.as_deref().map(kernels::name));
     if let Some(note) = allocation {
         finding.notes[note].allocation = true;
     }
@@ -70,7 +70,7 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
     }
     if let shadow::Problem::BadAccess(access) = &found.problem {
         finding.stack = source_frames(&access.source);
-        finding.suspect = Some(kernels::demangled(&access.kernel));
+        finding.suspect = Some(kernels::name(&access.kernel));
         if let Some(name) = parameters::name(access) {
             finding.notes[0].message += &format!(" ({name})");
         }
@@ -123,7 +123,7 @@ fn source_frames(source: &[SourceLine]) -> Vec<Frame> {
              file,
              line,
          }| Frame {
-            function: (!function.is_empty()).then(|| kernels::demangled(function)),
+            function: (!function.is_empty()).then(|| kernels::name(function)),
             file: Some(file.clone()),
             line: Some(*line),
             ..Frame::default()

@@ -168,7 +168,7 @@ impl Append {
             }
             Some(_) => return real().on_success(|| checker().record(API.id(handle), steps)),
         }
-        Status::INVALID_ARGUMENT
+        call.refusal()
     }
 
     fn check_contexts(&self, call: &Call, own: Handle) {

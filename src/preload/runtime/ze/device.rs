@@ -256,6 +256,10 @@ impl Device for Gpu {
         is_lost.then_some(LOST)
     }
 
+    fn details_of_fault(&self) -> Option<(String, Option<u64>)> {
+        crate::runtime::simulator::loss()
+    }
+
     fn culprit(&self) -> Option<Culprit> {
         None
     }

@@ -91,7 +91,7 @@ fn execute(
     }
     if verdict.is_err() && tracer::can_refuse() {
         _ = run_stand_in(handle, queue, &steps, fence);
-        return Status::INVALID_ARGUMENT;
+        return call.refusal();
     }
     stream::submit(call, handle, queue, steps, real)
 }

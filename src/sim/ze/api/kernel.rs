@@ -1,42 +1,59 @@
-//! Kernels, and their launches. A skipped one still takes its turn, and uses its buffers until then.
+//! Kernels, and appending their launches.
 
 use std::ffi::CString;
+use std::sync::Arc;
 
-use super::device::{MAX_GROUP, SUB_GROUP};
+use super::device::{MAX_GROUP, SUB_GROUPS};
 use super::list::appends;
 use crate::abi::{self, Array, Handle, Name, Outcome, Tagged};
-use crate::engine::{ARGUMENTS, Command, KernelFn, Launch, Move};
-use crate::{enter, skipped};
+use crate::engine::Command;
+use crate::launch::{Code, Launch, first_word};
+use crate::spirv::{Entry, Parameter};
+use crate::{enter, lock};
 
 #[derive(Clone)]
 pub struct Kernel {
     pub name: CString,
-    /// Unknown in a module whose format is not understood.
-    argument_count: Option<usize>,
-    is_skipped: bool,
+    /// What its next launch will be.
     launch: Launch,
 }
 
 impl Kernel {
-    pub fn new(name: &[u8], argument_count: Option<usize>, code: Option<KernelFn>) -> Self {
-        extern "C" fn nothing(_: &[u64; ARGUMENTS], _: Move, _: Move) {}
+    pub fn new(name: &[u8], code: Code) -> Self {
         Self {
             name: CString::new(name).unwrap_or_default(),
-            argument_count,
-            is_skipped: code.is_none(),
-            launch: Launch {
-                code: code.unwrap_or(nothing),
-                arguments: [0; ARGUMENTS],
-                indirect: false,
-            },
+            launch: Launch::new(Arc::new(code)),
         }
     }
 
-    fn launching(&self) -> Command {
-        if self.is_skipped {
-            skipped::warn(&self.name.to_string_lossy());
+    fn entry(&self) -> Option<&Entry> {
+        if let Code::Spirv(_, entry) = &*self.launch.code {
+            Some(entry)
+        } else {
+            None
         }
-        Command::Launch(self.launch)
+    }
+
+    /// Zeroes, unless it requires one.
+    fn required_group_size(&self) -> [u32; 3] {
+        self.entry().map_or([0; 3], |entry| entry.group_size)
+    }
+
+    fn set_group_size(&mut self, size: [u32; 3]) -> Outcome {
+        let items = size.into_iter().fold(1, u32::saturating_mul);
+        if !(1..=MAX_GROUP).contains(&items)
+            || ![[0; 3], size].contains(&self.required_group_size())
+        {
+            return Err(abi::INVALID_GROUP_SIZE_DIMENSION);
+        }
+        self.launch.shape.group_size = size;
+        Ok(())
+    }
+
+    fn launching(&self, Grid(groups): Grid, counts: Option<usize>) -> Command {
+        let mut launch = self.launch.clone();
+        (launch.shape.groups, launch.counts) = (groups, counts);
+        Command::Launch(launch)
     }
 }
 
@@ -57,38 +74,54 @@ pub extern "C" fn destroy(kernel: Handle) -> Outcome {
     enter()?.kernels.remove(kernel).map(drop)
 }
 
-/// An argument is the first eight bytes of its value.
-pub fn word(value: &Array<u8>, size: usize) -> u64 {
-    let bytes = value.first(size.min(8)).iter().rev();
-    bytes.fold(0, |word, &byte| word << 8 | u64::from(byte))
-}
-
 pub extern "C" fn set_argument(
     kernel: Handle,
     index: u32,
     size: usize,
     value: Array<u8>,
 ) -> Outcome {
-    let mut gpu = enter()?;
-    let (kernel, index) = (gpu.kernels.get(kernel)?, index as usize);
-    if kernel.argument_count.is_some_and(|count| index >= count) {
-        return Err(abi::INVALID_KERNEL_ARGUMENT_INDEX);
-    }
-    kernel.launch.set_argument(index, word(&value, size));
+    let set =
+        enter()?
+            .kernels
+            .get(kernel)?
+            .launch
+            .set_argument(index as usize, size, value.first(size));
+    set.ok_or(abi::INVALID_KERNEL_ARGUMENT_INDEX)
+}
+
+pub extern "C" fn set_group_size(kernel: Handle, x: u32, y: u32, z: u32) -> Outcome {
+    lock().kernels.get(kernel)?.set_group_size([x, y, z])
+}
+
+pub extern "C" fn set_offset(kernel: Handle, x: u32, y: u32, z: u32) -> Outcome {
+    lock().kernels.get(kernel)?.launch.shape.offset = [x, y, z];
     Ok(())
 }
 
 pub extern "C" fn set_indirect_access(kernel: Handle, flags: u32) -> Outcome {
-    enter()?.kernels.get(kernel)?.launch.indirect = flags != 0;
+    enter()?.kernels.get(kernel)?.launch.indirect = flags;
+    Ok(())
+}
+
+pub extern "C" fn indirect_access(kernel: Handle, flags: &mut u32) -> Outcome {
+    *flags = enter()?.kernels.get(kernel)?.launch.indirect;
     Ok(())
 }
 
 pub extern "C" fn properties(kernel: Handle, out: &mut Tagged<[u32; 19]>) -> Outcome {
-    let arguments = enter()?.kernels.get(kernel)?.argument_count.unwrap_or(0);
-    // It requires no shape and no memory of its own, and its UUID is zero.
+    const PREFERRED_GROUP_SIZE: u32 = 0x21;
+    const MAX_GROUP_SIZE: u32 = 0x1_0013;
+    let mut gpu = enter()?;
+    let kernel = gpu.kernels.get(kernel)?;
+    let required = kernel.entry().map_or(0, |entry| entry.sub_group_size);
+    let sub_group = required.max(SUB_GROUPS[0]);
+    // It needs no memory of its own, and its UUID is zero.
     out.fields = [0; _];
-    out.fields[0] = arguments as u32;
-    out.fields[6..8].copy_from_slice(&[SUB_GROUP, MAX_GROUP / SUB_GROUP]);
+    out.fields[0] = kernel.launch.code.parameter_count().unwrap_or(0) as u32;
+    out.fields[1..4].copy_from_slice(&kernel.required_group_size());
+    out.fields[5..8].copy_from_slice(&[required, sub_group, MAX_GROUP / sub_group]);
+    out.answer(PREFERRED_GROUP_SIZE, sub_group);
+    out.answer(MAX_GROUP_SIZE, MAX_GROUP);
     Ok(())
 }
 
@@ -97,9 +130,17 @@ pub extern "C" fn name(kernel: Handle, size: &mut usize, mut out: Array<u8>) -> 
     Ok(())
 }
 
+/// No kernel has any.
+pub extern "C" fn attributes(_: Handle, size: &mut u32, out: Option<&mut Array<u8>>) -> Outcome {
+    *size = 1;
+    out.into_iter()
+        .for_each(|text| text.wanted(size, 1).fill(0));
+    Ok(())
+}
+
 /// The widest row that divides the grid.
 pub extern "C" fn group_size(
-    _: Handle,
+    kernel: Handle,
     width: u32,
     _: u32,
     _: u32,
@@ -107,41 +148,51 @@ pub extern "C" fn group_size(
     y: &mut u32,
     z: &mut u32,
 ) -> Outcome {
-    let widest = (1..=MAX_GROUP).rfind(|&it| width.is_multiple_of(it));
-    (*x, *y, *z) = (widest.unwrap_or(1), 1, 1);
+    let widest = (1..=MAX_GROUP)
+        .rfind(|&size| width.is_multiple_of(size))
+        .unwrap_or(1);
+    let required = Some(lock().kernels.get(kernel)?.required_group_size());
+    [*x, *y, *z] = required
+        .filter(|&size| size != [0; 3])
+        .unwrap_or([widest, 1, 1]);
     Ok(())
 }
 
-pub extern "C" fn cooperative_groups(_: Handle, count: &mut u32) -> Outcome {
-    *count = 16;
+/// An engine does not promise to run two groups at the same time.
+pub extern "C" fn cooperative_groups(kernel: Handle, count: &mut u32) -> Outcome {
+    *count = lock().kernels.get(kernel)?.entry().map_or(16, |_| 1);
     Ok(())
 }
 
-/// Intel's extension. Every argument of a host function is a word, and the others' are not known.
-pub extern "C" fn argument_size(kernel: Handle, _index: u32, out: &mut u32) -> Outcome {
-    if crate::lock().kernels.get(kernel)?.is_skipped {
-        return Err(abi::UNSUPPORTED_FEATURE);
-    }
-    *out = size_of::<u64>() as u32;
+/// Intel's extension.
+pub extern "C" fn argument_size(kernel: Handle, index: u32, out: &mut u32) -> Outcome {
+    let code = lock().kernels.get(kernel)?.launch.code.clone();
+    code.parameter_count().ok_or(abi::UNSUPPORTED_FEATURE)?;
+    *out = code.argument_size(index as usize) as u32;
     Ok(())
 }
 
 /// `ze_group_count_t` and `ze_group_size_t`.
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Grid([u32; 3]);
+pub struct Grid(pub [u32; 3]);
 
 appends! {
-    /// A kernel runs once, whatever the grid.
-    fn launch(kernel: Handle, _grid: usize) { [crate::lock().kernels.get(kernel)?.launching()] }
-    fn launch_with_arguments(kernel: Handle, _: Grid, _: Grid, values: Array<&u64>, _: usize) {
-        let mut gpu = crate::lock();
+    fn launch(kernel: Handle, groups: &Grid) { [lock().kernels.get(kernel)?.launching(*groups, None)] }
+    fn launch_with_parameters(kernel: Handle, groups: &Grid, _: usize) { [lock().kernels.get(kernel)?.launching(*groups, None)] }
+    fn launch_indirect(kernel: Handle, counts: usize) { [lock().kernels.get(kernel)?.launching(Grid([0; 3]), Some(counts))] }
+    fn launch_with_arguments(kernel: Handle, groups: Grid, size: Grid, values: Array<Array<u8>>, _: usize) {
+        let mut gpu = lock();
         let kernel = gpu.kernels.get(kernel)?;
-        // The values of a skipped kernel have unknown sizes, so they could name any buffer.
-        kernel.launch.indirect |= kernel.is_skipped;
-        let readable = kernel.argument_count.filter(|_| !kernel.is_skipped).unwrap_or(0);
-        for (index, &&value) in values.first(readable).iter().enumerate() {
-            kernel.launch.set_argument(index, value);
+        kernel.set_group_size(size.0)?;
+        let code = kernel.launch.code.clone();
+        // The values of a native kernel have unknown sizes, so they could name any buffer.
+        kernel.launch.indirect |= u32::from(code.parameter_count().is_none());
+        for (index, value) in values.first(code.parameter_count().unwrap_or(0)).iter().enumerate() {
+            let value = value.first(code.argument_size(index));
+            let size = if code.parameter(index) == Parameter::Local { first_word(value) } else { value.len() };
+            kernel.launch.set_argument(index, size, value);
         }
-        [kernel.launching()]
+        [kernel.launching(groups, None)]
     }
 }

@@ -60,7 +60,7 @@ fn body(merged: &Merged, bug: &Bug, stacks: &mut Stacks) -> Markup {
         @for (index, (message, stack)) in finding.passages().into_iter().enumerate() {
             p.lead[index == 0] { (inert(&stacks.style.sentence(finding, message))) }
             @if let (0, Some(layout)) = (index, finding.layout) { (buffer::picture(&finding.kind, layout)) }
-            @if !stack.is_empty() { (stacks.show(stack)) }
+            @if !stack.is_empty() { (stacks.show_in(finding, stack)) }
         }
         footer.muted {
             @for scope in &bug.scopes { div { "in scope " (inert(scope)) } }

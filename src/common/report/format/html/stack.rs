@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use maud::{Markup, html};
 
 use crate::report::fold::{self, Row};
-use crate::report::record::Frame;
+use crate::report::record::{Finding, Frame};
 use crate::report::source;
 use crate::report::text::{Style, inert, location};
 
@@ -27,10 +27,18 @@ impl Stacks {
     }
 
     pub fn show(&mut self, frames: &[Frame]) -> Markup {
+        self.show_rows(self.style.rows(frames), frames)
+    }
+
+    pub fn show_in(&mut self, finding: &Finding, frames: &[Frame]) -> Markup {
+        self.show_rows(self.style.rows_in(finding, frames), frames)
+    }
+
+    fn show_rows(&mut self, rows: Vec<Row>, frames: &[Frame]) -> Markup {
         let site = frames.iter().position(Frame::is_own);
         html! {
             div.stack {
-                @for row in self.style.rows(frames) {
+                @for row in rows {
                     @match row {
                         Row::Frame(index) => {
                             (self.frame(index, &frames[index]))

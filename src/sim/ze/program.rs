@@ -1,0 +1,126 @@
+//! The SPIR-V of a module, with its variables in the GPU's memory, as the executor gets it.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+use crate::api::device::SUB_GROUPS;
+use crate::remote::Executor;
+use crate::spirv::{Binary, Linkage, Variable};
+use crate::wire::Request;
+
+/// One SPIR-V module.
+pub struct Part {
+    pub binary: Binary,
+    linkage: Linkage,
+    /// Each with its address, unless it is another module's.
+    variables: Vec<(Variable, Option<usize>)>,
+}
+
+impl Part {
+    pub fn new(binary: Binary, variables: Vec<(Variable, Option<usize>)>) -> Self {
+        Self {
+            linkage: binary.linkage(),
+            binary,
+            variables,
+        }
+    }
+
+    fn address_of(&self, symbol: &str) -> Option<usize> {
+        self.variables
+            .iter()
+            .find_map(|(variable, address)| address.filter(|_| variable.names[0] == symbol))
+    }
+
+    /// `all` are the parts of its program.
+    fn for_engine(&self, all: &[Arc<Part>]) -> Vec<u8> {
+        let placed = self.variables.iter().filter_map(|(variable, address)| {
+            // As with any linker, the first definition of a name serves all.
+            let shared = all
+                .iter()
+                .find_map(|part| part.address_of(&variable.names[0]));
+            Some((variable, shared.or(*address)?))
+        });
+        let mut binary = self.binary.clone();
+        binary.strip_debug_information();
+        binary.place(&Vec::from_iter(placed));
+        binary.fix_sub_group_size(SUB_GROUPS[0]);
+        binary.bytes()
+    }
+}
+
+pub struct Program {
+    id: u64,
+    pub parts: Vec<Arc<Part>>,
+    /// Those of the modules that it has been linked with.
+    libraries: Mutex<Vec<Arc<Part>>>,
+    /// Set once that has been sent the program.
+    executor: OnceLock<Weak<Executor>>,
+}
+
+impl Program {
+    pub fn new(parts: Vec<Arc<Part>>) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: COUNT.fetch_add(1, Relaxed),
+            parts,
+            libraries: Mutex::default(),
+            executor: OnceLock::new(),
+        }
+    }
+
+    pub fn link(&self, other: &Self) {
+        self.libraries
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend(other.parts.iter().cloned());
+    }
+
+    /// Returns the number by which the executor knows it.
+    pub fn load(&self, executor: &Arc<Executor>) -> u64 {
+        self.executor.get_or_init(|| {
+            let parts = self.needed_parts();
+            executor.send(&Request::Load {
+                program: self.id,
+                modules: parts.iter().map(|part| part.for_engine(&parts)).collect(),
+            });
+            Arc::downgrade(executor)
+        });
+        self.id
+    }
+
+    /// Its own, and those of its libraries that define something which it lacks.
+    fn needed_parts(&self) -> Vec<Arc<Part>> {
+        let (mut parts, libraries) = (
+            self.parts.clone(),
+            self.libraries
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+        loop {
+            let is_lacking = |name: &String| {
+                parts.iter().any(|part| part.linkage.imports.contains(name))
+                    && !parts.iter().any(|part| part.linkage.exports.contains(name))
+            };
+            match libraries
+                .iter()
+                .find(|library| library.linkage.exports.iter().any(is_lacking))
+            {
+                Some(library) => parts.push(library.clone()),
+                None => return parts,
+            }
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        if let Some(executor) = self
+            .executor
+            .get()
+            .and_then(Weak::upgrade)
+            .filter(|executor| executor.is_ours())
+        {
+            executor.send(&Request::Unload { program: self.id });
+        }
+    }
+}
