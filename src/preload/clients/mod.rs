@@ -11,7 +11,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub use self::pools::{is_pool_on, note_watched, pools_left_on, turn_pools_off, would_have_pooled};
-use self::table::CLIENTS;
+use self::table::{CLIENTS, WRAPPERS};
 use crate::{options, stack};
 use devsan_common::report::record::Frame;
 use devsan_shadow::{Memory, StackId};
@@ -116,8 +116,15 @@ fn is_named(frame: &Frame, pattern: &str) -> bool {
 }
 
 fn client_of(frame: &Frame) -> Option<&'static Client> {
-    let has_frame = |client: &&Client| client.marks.iter().any(|mark| mark.fits(frame));
-    CLIENTS.iter().find(has_frame)
+    first_with(CLIENTS, frame)
+}
+
+fn first_with(clients: &'static [Client], frame: &Frame) -> Option<&'static Client> {
+    clients.iter().find(|client| client.marks.iter().any(|mark| mark.fits(frame)))
+}
+
+pub fn is_wrapper_frame(frame: &Frame) -> bool {
+    first_with(WRAPPERS, frame).is_some()
 }
 
 fn client_at(module: &str) -> Option<&'static Client> {
@@ -186,7 +193,7 @@ pub fn runtime_owns(stack: &[Frame], leak_owner: LeakOwner) -> bool {
     let has = |mark: &Mark| stack.iter().any(|frame| mark.fits(frame));
     let mut clients = stack
         .iter()
-        .map_while(|frame| Some((frame, client_of(frame)?)));
+        .map_while(|frame| Some((frame, client_of(frame).or_else(|| first_with(WRAPPERS, frame))?)));
     clients.any(|(frame, client)| match client.owns {
         Owns::Nothing => false,
         Owns::Everything => true,

@@ -95,6 +95,13 @@ const PYTORCHS_ARRAYS: Owns = Owns::Arrays(&[
     Function("at::native::_cudnn_init_dropout_state*"), Package(INDUCTOR),
 ]);
 
+/// Clients whose frames are in stored fingerprints. Reports pass over them as wrappers, and not as a vendor's.
+#[rustfmt::skip]
+pub(super) static WRAPPERS: &[Client] = &[
+    // Each of its extension modules keeps one byte of host memory for good.
+    client(&[Package("-packages/dpnp/")], Owns::Arrays(&[Function("__pyx_tp_new_5dpctl_6memory_7_memory_MemoryUSMHost*")])),
+];
+
 #[rustfmt::skip]
 pub(super) static CLIENTS: &[Client] = &[
     // The system.
@@ -142,8 +149,9 @@ pub(super) static CLIENTS: &[Client] = &[
             ("SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR", None),
         ])
         .taking(|memory, size| matches!((memory, size), (Memory::Device, ..=0x40_0000) | (Memory::Host, ..=0x20_0000))),
+    client(&[Module("libsycl")], Owns::Beneath(&["sycl::_V1::detail::DeviceGlobalMapEntry::*"])),
     client(&[
-        Module("libur_"), Module("libumf"), Module("libsycl"), Module("libDPCTLSyclInterface"),
+        Module("libur_"), Module("libumf"), Module("libDPCTLSyclInterface"),
         Header("/include/sycl/"), Package("-packages/dpctl/"),
     ], Owns::Nothing),
 

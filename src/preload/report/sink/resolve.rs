@@ -219,6 +219,7 @@ fn is_wrapper(frame: &Frame) -> bool {
         .chain(&frame.file)
         .take(1)
         .any(|path| is_pythons_own(path))
+        || clients::is_wrapper_frame(frame)
         || patterns.any(|pattern| frame.names().any(|name| glob(pattern, name)))
 }
 
