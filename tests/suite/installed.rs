@@ -44,7 +44,7 @@ impl User {
         self.command(script).run()
     }
 
-    fn prepare(&self, script: &str) {
+    pub fn prepare(&self, script: &str) {
         self.run(script).assert_exit(0);
     }
 
@@ -119,12 +119,6 @@ pub fn documented(page: &str, language: &str, word: &str) -> String {
     block.unwrap_or_else(|| panic!("no {word} in {page}"))
 }
 
-#[track_caller]
-fn assert_skips_once(outcome: &Outcome, kernel: &str) {
-    let warning = format!("warning: the simulated GPU cannot run kernel {kernel:?}");
-    assert_eq!(outcome.stderr.matches(&warning).count(), 1, "{outcome}");
-}
-
 #[test]
 fn both_simulated_gpus_show_bugs() {
     let Some(user) = User::new() else { return };
@@ -156,68 +150,6 @@ fn a_missing_runtime_is_named_with_its_package() {
             .assert_says(&format!("install the package {package} "));
         assert!(!user.run(&run).assert_clean().stderr.contains("install"));
     }
-}
-
-#[test]
-fn a_level_zero_kernel_is_skipped_but_still_uses_its_buffer() {
-    let Some((user, _)) = User::new().zip(support::tool("llvm-spirv-14")) else {
-        return;
-    };
-    user.prepare(
-        r#"cc -g "$repo/fixtures/simulate/module.c" -o module -lze_loader
-        clang -c -O1 -target spir64 -emit-llvm "$repo/fixtures/simulate/kernel.cl"; llvm-spirv-14 kernel.bc
-        # Each is as long as an array of the simulator's own symbols.
-        head -c 240 module > elf; head -c 240 /dev/zero > zeroes"#,
-    );
-    for (module, prints) in [
-        ("spirv kernel.spv", "scale(3) 7\n"),
-        ("native elf", "(0) 7\n"),
-        ("native zeroes", "(0) 7\n"),
-    ] {
-        let run = format!("devsan run --simulate ze -- ./module {module}");
-        let outcome = user.run(&run);
-        assert_skips_once(outcome.assert_clean(), "scale");
-        assert_eq!(outcome.stdout, prints);
-        user.run(&format!("{run} early"))
-            .assert_finds(&["free-in-flight"]);
-    }
-
-    let Some((sycl, loader)) = support::dependency("sycl").zip(support::dependency("level-zero"))
-    else {
-        return;
-    };
-    for v2 in ["0", "1"] {
-        let run =
-            r#"devsan run --simulate ze -- python "$repo/fixtures/simulate/sycl.py" kernel.spv"#;
-        let outcome = user
-            .command(run)
-            .env("SYCL_UR_USE_LEVEL_ZERO_V2", v2)
-            .prepend("PATH", sycl.join("bin"))
-            .prepend("LD_LIBRARY_PATH", sycl.join("lib"))
-            .prepend("LD_LIBRARY_PATH", loader.join("lib"))
-            .run();
-        assert_skips_once(outcome.assert_clean(), "scale");
-        assert_eq!(outcome.stdout, "b'same'\n");
-    }
-}
-
-#[test]
-fn hip_kernels_are_skipped_whichever_gpu_they_were_compiled_for() {
-    let Some((user, _)) = User::new().zip(support::tool("ld.lld")) else {
-        return;
-    };
-    for model in ["gfx90a", "gfx1030"] {
-        user.prepare(&format!(
-            r#"clang++ -g --offload-arch={model} -nogpulib -nogpuinc -fhip-new-launch-api \
-                -D__HIP_PLATFORM_AMD__ "$repo/fixtures/simulate/kernel.hip" -lamdhip64"#
-        ));
-        let outcome = user.run("devsan run --simulate amd -- ./a.out");
-        assert_skips_once(outcome.assert_clean(), "fill");
-        assert_skips_once(&outcome, "copy");
-        assert_eq!(outcome.stdout, "7 0\n");
-    }
-    user.run("devsan run --simulate amd -- ./a.out overcopy")
-        .assert_finds(&["out-of-bounds-copy"]);
 }
 
 #[test]

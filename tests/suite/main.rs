@@ -39,8 +39,10 @@ mod rewriter;
 mod runners;
 mod sharing;
 mod signals;
+mod simulated;
 mod stacks;
 mod stress;
 #[path = "../support/mod.rs"]
 mod support;
+mod sycl;
 mod ze;

@@ -69,6 +69,22 @@ fn llvm_offload_runs_clean_and_its_users_leak_is_found() {
 }
 
 #[test]
+fn llvm_offloads_bad_calls_are_found_whatever_it_makes_of_them() {
+    let (Some(stack), Some(program)) = (support::stack("rocr-6"), llvm_program()) else {
+        return;
+    };
+    for bug in ["twice", "host", "shifted", "kind", "copy", "mapping"] {
+        let mut command = stack.devsan();
+        command
+            .args(["run", "--"])
+            .arg(&program)
+            .arg(bug)
+            .env("OMP_TARGET_OFFLOAD", "mandatory");
+        command.run().assert_finds_marked(LLVM, bug);
+    }
+}
+
+#[test]
 fn libgomp_runs_clean_and_its_users_leaks_are_found() {
     if let Some(program) = gcc_program() {
         // The folder of ROCr 6 has a libgomp of its own, which cannot offload.

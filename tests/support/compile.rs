@@ -36,6 +36,17 @@ pub fn compile(source: impl AsRef<Path>, flags: &[&str]) -> PathBuf {
     build(&repo(source), None, flags)
 }
 
+/// Compiles a SYCL file of the checkout with DPC++.
+pub fn compile_sycl(source: &str, flags: &[&str]) -> Option<PathBuf> {
+    let compiler = super::dependency("dpcpp/bin/icpx")?;
+    Some(build_with(
+        &compiler,
+        &repo(source),
+        None,
+        &[&["-fsycl"], flags].concat(),
+    ))
+}
+
 /// The same file under another name, which is how devsan knows a client.
 pub fn renamed(built: PathBuf, name: &str) -> PathBuf {
     let link = built.with_file_name(name);
@@ -86,8 +97,20 @@ impl Stack {
     }
 }
 
-/// `libgpu` only lends its symbols' names to the linker, so it is no part of the cache's key.
 fn build(source: &Path, libgpu: Option<&Stack>, flags: &[&str]) -> PathBuf {
+    let is_cpp = source
+        .extension()
+        .is_some_and(|extension| extension == "cpp");
+    build_with(
+        Path::new(if is_cpp { "g++" } else { "gcc" }),
+        source,
+        libgpu,
+        flags,
+    )
+}
+
+/// `libgpu` only lends its symbols' names to the linker, so it is no part of the cache's key.
+fn build_with(compiler: &Path, source: &Path, libgpu: Option<&Stack>, flags: &[&str]) -> PathBuf {
     let include = repo("fixtures/include");
     let mut key = DefaultHasher::new();
     (source, fs::read(source).unwrap(), flags).hash(&mut key);
@@ -109,10 +132,7 @@ fn build(source: &Path, libgpu: Option<&Stack>, flags: &[&str]) -> PathBuf {
     let lock = File::create(folder.join("lock")).unwrap();
     lock.lock().unwrap();
     if !binary.exists() {
-        let is_cpp = source
-            .extension()
-            .is_some_and(|extension| extension == "cpp");
-        let mut cc = Command::new(if is_cpp { "g++" } else { "gcc" });
+        let mut cc = Command::new(compiler);
         cc.args(["-g", "-Wall", "-pipe", "-pthread", "-D_GNU_SOURCE", "-I"])
             .arg(include);
         cc.arg(source).args(flags);

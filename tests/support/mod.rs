@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports)] // Each test binary uses its own part.
 
 mod compile;
+mod engine;
 mod process;
 mod stack;
 mod toolkit;
@@ -11,7 +12,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-pub use compile::{Binding, compile, renamed};
+pub use compile::{Binding, compile, compile_sycl, renamed};
+pub use engine::Engine;
 pub use process::{Outcome, Run};
 pub use stack::{Stack, stack, stacks};
 pub use toolkit::Toolkit;

@@ -73,7 +73,7 @@ pub struct Capabilities {
     pub traces_faults: bool,
 }
 
-/// One GPU, as seen through one context. Nothing here has a default, so that each runtime has to
+/// One GPU, as seen through one context. Nearly nothing here has a default, so that each runtime has to
 /// state what is true of it.
 ///
 /// Any thread may call these at any time until [`Checker::shut_down`], inside the re-entry guard
@@ -129,7 +129,8 @@ pub trait Device: Send + Sync {
     /// The reason, if the GPU has faulted and its runtime tells that only to those who ask.
     fn fault(&self) -> Option<&'static str>;
 
-    /// The reason and the address of a fault, where it knows more than its runtime's calls can tell.
+    /// The reason and the address of a fault, where it knows more than its runtime's calls can tell. All the runtime's
+    /// GPUs are lost by that one fault.
     fn details_of_fault(&self) -> Option<(String, Option<u64>)> {
         None
     }

@@ -11,6 +11,9 @@ use super::{Call, Checker};
 /// How much pending work the report of a fault lists.
 const PENDING_SHOWN: usize = 8;
 
+/// An index of 32 bits leads no farther from its buffer. One beyond that has nothing to do with the fault.
+const FARTHEST_STRAY: u64 = 16 << 32;
+
 impl Checker {
     /// Asks one device, or all, for a fault that no call has told of. `call` is the one that asks.
     pub(super) fn look_for_faults(&self, call: Option<&Call>, only: Option<DeviceId>) {
@@ -67,12 +70,20 @@ impl Checker {
         let is_traceable = attached
             .as_ref()
             .is_some_and(|attached| attached.capabilities.traces_faults);
-        self.state()
+        let gpu = attached.as_ref().map(|attached| attached.place.gpu);
+        let mut state = self.state();
+        let has_lost_before = state
             .lost_gpus
-            .extend(attached.as_ref().map(|attached| attached.place.gpu));
+            .iter()
+            .any(|lost| gpu.is_some_and(|gpu| gpu.0 == lost.0));
+        state.lost_gpus.extend(gpu);
+        drop(state);
         let details = attached
             .as_ref()
             .and_then(|attached| attached.device.details_of_fault());
+        if details.is_some() && has_lost_before {
+            return;
+        }
         let (reason, address) = details
             .as_ref()
             .map_or((reason, address), |(reason, address)| (reason, *address));
@@ -82,7 +93,11 @@ impl Checker {
         let (buffer, pending, scope) = {
             let shadow = &self.state().shadow;
             (
-                address.and_then(|at| shadow.nearest(at)),
+                address.and_then(|at| {
+                    shadow
+                        .nearest(at)
+                        .filter(|buffer| buffer.span.distance(at) < FARTHEST_STRAY)
+                }),
                 shadow.suspects_of_fault(device, culprit.as_ref(), PENDING_SHOWN),
                 shadow.last_scope(),
             )

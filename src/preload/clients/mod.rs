@@ -120,7 +120,9 @@ fn client_of(frame: &Frame) -> Option<&'static Client> {
 }
 
 fn first_with(clients: &'static [Client], frame: &Frame) -> Option<&'static Client> {
-    clients.iter().find(|client| client.marks.iter().any(|mark| mark.fits(frame)))
+    clients
+        .iter()
+        .find(|client| client.marks.iter().any(|mark| mark.fits(frame)))
 }
 
 pub fn is_wrapper_frame(frame: &Frame) -> bool {
@@ -191,9 +193,12 @@ pub fn is_vendors_kernel_source(path: &str) -> bool {
 /// allocates is the user's, whoever called it.
 pub fn runtime_owns(stack: &[Frame], leak_owner: LeakOwner) -> bool {
     let has = |mark: &Mark| stack.iter().any(|frame| mark.fits(frame));
-    let mut clients = stack
-        .iter()
-        .map_while(|frame| Some((frame, client_of(frame).or_else(|| first_with(WRAPPERS, frame))?)));
+    let mut clients = stack.iter().map_while(|frame| {
+        Some((
+            frame,
+            client_of(frame).or_else(|| first_with(WRAPPERS, frame))?,
+        ))
+    });
     clients.any(|(frame, client)| match client.owns {
         Owns::Nothing => false,
         Owns::Everything => true,

@@ -137,3 +137,25 @@ fn outermost_parts<'a>(mut text: &'a str, separator: &str) -> impl Iterator<Item
         (!part.is_empty()).then_some(part)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::name;
+
+    #[test]
+    fn a_sycl_kernel_has_the_name_that_its_author_gave_it() {
+        for (symbol, expected) in [
+            ("_ZTSZZ4mainENKUlRN4sycl3_V17handlerEE5_clES2_E2K7", "K7"),
+            (
+                "_ZTSN4sycl3_V16detail19__pf_kernel_wrapperIZ4mainE5ScaleEE",
+                "Scale",
+            ),
+            ("_ZTSN4math3AddIfEE", "math::Add<float>"),
+            ("_ZTSZL4stepvEUlvE0_", "step()::{lambda#2}"),
+            ("_Z10InitializeiPi", "Initialize(int, int*)"),
+            ("scale", "scale"),
+        ] {
+            assert_eq!(name(symbol), expected);
+        }
+    }
+}

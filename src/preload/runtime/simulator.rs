@@ -49,7 +49,9 @@ pub(super) fn connect(api: Api) {
     };
     if let Some(listen) = library.find(c"devsan_sim_listen") {
         // SAFETY: that is the function's type.
-        unsafe { std::mem::transmute::<Address, extern "C" fn(&'static Listener)>(listen)(&LISTENER) };
+        unsafe {
+            std::mem::transmute::<Address, extern "C" fn(&'static Listener)>(listen)(&LISTENER)
+        };
         sink::simulated(gpu);
     }
 }
@@ -60,10 +62,10 @@ pub(super) fn loss() -> Option<(String, Option<u64>)> {
     let (mut reason, mut address) = (std::ptr::null(), 0);
     // SAFETY: that is the function's type, and the reason is null or a C string that lasts.
     unsafe {
-        let has_address = std::mem::transmute::<Address, Ask>(
-            LEVEL_ZERO.find(c"devsan_sim_loss")?,
-        )(&mut reason, &mut address)
-            != 0;
+        let has_address = std::mem::transmute::<Address, Ask>(LEVEL_ZERO.find(c"devsan_sim_loss")?)(
+            &mut reason,
+            &mut address,
+        ) != 0;
         (!reason.is_null()).then(|| {
             (
                 CStr::from_ptr(reason).to_string_lossy().into(),

@@ -110,8 +110,12 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
         } => {
             passages.extend(neighbour(reach));
             let earlier = kernels.iter().skip(usize::from(*certain));
-            passages
-                .extend(earlier.map(|kernel| operation("the buffer was last given to", kernel)));
+            // A loop launches from one place again and again.
+            for launch in earlier.map(|kernel| operation("the buffer was last given to", kernel)) {
+                if !passages.contains(&launch) {
+                    passages.push(launch);
+                }
+            }
             let noticed = finding.site.filter(|_| !certain);
             passages.extend(noticed.map(|site| (format!("found{}", by(&site)), site.stack)));
             passages.extend(
