@@ -15,11 +15,12 @@ const LIBRARY: &str = "libdevsan.so";
 /// Cargo's name for it.
 const BUILT: &str = "libdevsan_preload.so";
 /// The crates of this project that it is made of.
-const PARTS: [&str; 4] = [
+const PARTS: [&str; 5] = [
     "devsan-preload",
     "devsan-common",
     "devsan-instrument",
     "devsan-shadow",
+    "devsan-spirv",
 ];
 /// Each part of `src/sim`: its name, its root, its kind of crate and the file that is built.
 const SIMULATORS: [[&str; 4]; 3] = [
@@ -87,6 +88,7 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
         "src/common",
         "src/instrument",
         "src/preload",
+        "src/spirv",
         "shadow/src",
         "Cargo.toml",
         "Cargo.lock",
@@ -145,11 +147,15 @@ fn build_simulators(out_dir: &Path) -> io::Result<[Vec<u8>; 3]> {
          dependencies.cl3 = '0.13'
          dependencies.libc = '0.2'
          dependencies.nanoserde = { version = '0.2', default-features = false, features = ['binary', 'std'] }
-         dependencies.spirv = '0.4'
          profile.dev.debug = false
          profile.dev.strip = 'debuginfo'
          profile.release.opt-level = 1
         ",
+    );
+    let source = PathBuf::from(var("DEP_DEVSAN_PRELOAD_SOURCE"));
+    manifest += &format!(
+        "dependencies.devsan-spirv.path = '''{}'''\n",
+        beside(&source, "devsan-spirv").display()
     );
     for [name, root, kind, _] in SIMULATORS {
         let root = std::path::absolute(format!("src/sim/{root}"))?;
@@ -219,10 +225,8 @@ fn rejoin(source: &Path, target_dir: &Path) -> io::Result<PathBuf> {
     let mut manifest = fs::read_to_string(source.join("Cargo.toml"))?;
     manifest += "\n[workspace]\nexclude = ['parts']\n[patch.crates-io]\n";
     fs::create_dir(workspace.join("parts"))?;
-    let folder = source.file_name().unwrap_or_default().to_string_lossy();
     for part in &PARTS[1..] {
-        let beside = source.with_file_name(folder.replace(PARTS[0], part));
-        symlink(beside, workspace.join("parts").join(part))?;
+        symlink(beside(source, part), workspace.join("parts").join(part))?;
         manifest += &format!("{part}.path = 'parts/{part}'\n");
     }
     for entry in fs::read_dir(source)? {
@@ -235,6 +239,12 @@ fn rejoin(source: &Path, target_dir: &Path) -> io::Result<PathBuf> {
         }
     }
     Ok(workspace)
+}
+
+/// The folder of a part, given that of the first. It is `preload` in a checkout, and `devsan-preload-VERSION` elsewhere.
+fn beside(source: &Path, part: &str) -> PathBuf {
+    let folder = source.file_name().unwrap_or_default().to_string_lossy();
+    source.with_file_name(folder.replace("preload", part.trim_start_matches("devsan-")))
 }
 
 fn run(cargo: &mut Command) -> io::Result<()> {

@@ -21,10 +21,20 @@ pub struct BadAccess {
     pub shape: Shape,
     /// The index of the argument that had the pointer, and how many the kernel takes.
     pub argument: Option<(usize, usize)>,
+    /// That of the argument, if the code has it.
+    pub argument_name: Option<String>,
+    pub terms: Terms,
     /// The other buffer that has the address.
     pub victim: Option<Described>,
     /// The reason, if it has made the device fault.
     pub fault: Option<String>,
+}
+
+/// Whose words to use. What CUDA calls shared and local memory, OpenCL and SYCL call local and private.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Terms {
+    Cuda,
+    OpenCl,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +51,8 @@ pub enum Target {
     /// That of the finding, which had been freed by the launch.
     FreedBuffer,
     Null,
+    /// Memory of the host's that the device cannot reach.
+    Host,
     /// A module's, by its symbol.
     Variable(String),
     Shared(String),
@@ -55,6 +67,7 @@ pub enum Target {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Shape {
+    /// Zeroes if the device has read it from memory.
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub shared_bytes: u32,
@@ -63,7 +76,7 @@ pub struct Shape {
 impl BadAccess {
     pub fn kind(&self) -> Kind {
         match (&self.target, self.effect) {
-            (Target::Null, _) => Kind::InvalidPointer,
+            (Target::Null | Target::Host, _) => Kind::InvalidPointer,
             (Target::FreedBuffer, _) => Kind::UseAfterFree,
             (_, Effect::Read) => Kind::OutOfBoundsRead,
             _ if self.offset < 0 => Kind::BufferUnderflow,

@@ -26,7 +26,7 @@ mod span;
 mod work;
 
 pub use account::{Account, Amount, Change, Holder, Location, Sample, Statement};
-pub use bad_access::{BadAccess, Effect, Shape, Target};
+pub use bad_access::{BadAccess, Effect, Shape, Target, Terms};
 pub use buffer::{Backing, Buffer, Family, Memory, Origin, Owner, Placement};
 pub use canary::{Damage, Pattern, Piece};
 pub use finding::{

@@ -6,8 +6,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod directory;
 pub mod ptx;
 mod record;
+pub mod spirv;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -16,8 +18,7 @@ pub use self::record::{Record, Violation};
 
 #[derive(Clone, Debug, Default)]
 pub struct Checked {
-    /// A module that has just this kernel, and what the kernel needs.
-    pub code: String,
+    pub form: Form,
     /// What its last parameter holds.
     pub table: Vec<Word>,
     pub pointers: Vec<Pointer>,
@@ -31,6 +32,22 @@ pub struct Checked {
     pub is_unoptimized: bool,
     /// Its language passes only pointers that lead into the array which they are in: no end, and none with a bias.
     pub has_plain_pointers: bool,
+    /// Those of the parameters, by their index, where the code has them.
+    pub names: BTreeMap<usize, String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Form {
+    #[default]
+    Ptx,
+    Spirv,
+}
+
+/// A checked kernel, in a module that has just what it needs.
+#[derive(Clone, Debug)]
+pub struct Rewritten<Code> {
+    pub code: Code,
+    pub checked: Checked,
 }
 
 /// Eight bytes that the host passes to a checked kernel.
@@ -49,6 +66,12 @@ pub enum Word {
         pointer: usize,
         width: u64,
     },
+    /// The size of that buffer, or [`UNBOUNDED`]. It is 0 for a pointer that leads to no memory of the device's.
+    Size(usize),
+    /// The size that the launch has given a local array, by the index of its parameter.
+    SizeOfLocal(usize),
+    /// The address of a [`directory`].
+    Directory,
     /// The first address of one of the distinct buffers that the arguments point into, and its size. Both are 0 if
     /// there are not so many.
     StartOfNth(usize),
@@ -97,6 +120,10 @@ pub enum Object {
     /// The shared memory that the launch has asked for.
     DynamicShared,
     Local,
+    /// The buffer that the [`directory`] has for a pointer from memory.
+    Listed {
+        is_at_start: bool,
+    },
     /// It differs from one access to the next.
     Varying,
 }
@@ -146,6 +173,15 @@ pub struct Doubts {
 }
 
 impl Doubts {
+    fn or(self, other: Self) -> Self {
+        Self {
+            may_be_distance: self.may_be_distance | other.may_be_distance,
+            added_arguments: self.added_arguments | other.added_arguments,
+            is_realigned: self.is_realigned | other.is_realigned,
+            spans_arrays: self.spans_arrays | other.spans_arrays,
+        }
+    }
+
     pub fn bit_of_argument(index: usize) -> u64 {
         1 << index.min(63)
     }
@@ -153,6 +189,8 @@ impl Doubts {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceLine {
+    /// Empty if the code does not say.
+    pub function: String,
     pub file: String,
     pub line: u32,
 }

@@ -35,8 +35,13 @@ pub struct Violation<'a> {
 }
 
 impl Record {
-    /// The indices of the block and of the thread, in a launch of these dimensions.
+    /// The indices of the block and of the thread, in a launch of these dimensions. With no grid, the block has just its number.
     pub fn position(&self, grid: [u32; 3], block: [u32; 3]) -> [[u32; 3]; 2] {
+        let grid = if grid == [0; 3] {
+            [u32::MAX, 1, 1]
+        } else {
+            grid
+        };
         let unfold = |mut number: u64, extents: [u32; 3]| {
             extents.map(|extent| {
                 let extent = u64::from(extent.max(1));

@@ -86,7 +86,7 @@ fn verified_cargo_package() {
         # Cargo never unpacks a version twice from one registry, and stages this one in its target
         # folder. So that has to be a new folder, with the old builds in it.
         mkdir target && ln -s "$CARGO_TARGET_DIR/debug" target && CARGO_TARGET_DIR=$PWD/target
-        cargo package --quiet --locked --allow-dirty --manifest-path "$repo/Cargo.toml" -p devsan-shadow -p devsan-instrument -p devsan-common \
+        cargo package --quiet --locked --allow-dirty --manifest-path "$repo/Cargo.toml" -p devsan-shadow -p devsan-spirv -p devsan-instrument -p devsan-common \
             -p devsan-preload -p devsan
         cp "$CARGO_TARGET_DIR/debug/devsan" ."#;
     install(&shell, script, "./devsan");

@@ -147,8 +147,11 @@ impl Outcome {
     #[track_caller]
     pub fn assert_finds_marked(&self, source: &str, case: &str) -> &Self {
         let text = std::fs::read_to_string(super::repo(source)).unwrap();
-        let marked = (1..).zip(text.lines()).filter_map(|(number, line)| {
-            let (cases, kind) = line.split_once("//~ ")?.1.rsplit_once(' ')?;
+        let marks = (1..)
+            .zip(text.lines())
+            .flat_map(|(number, line)| line.split("//~ ").skip(1).map(move |mark| (number, mark)));
+        let marked = marks.filter_map(|(number, mark)| {
+            let (cases, kind) = mark.trim_end().rsplit_once(' ')?;
             cases
                 .split(' ')
                 .any(|name| name == case)

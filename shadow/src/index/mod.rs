@@ -118,6 +118,11 @@ impl Index {
         !self.bounds[0].load(Relaxed)..=self.bounds[1].load(Relaxed)
     }
 
+    /// Changes whenever a buffer comes, goes or is freed.
+    pub fn version(&self) -> u64 {
+        self.version.load(Relaxed)
+    }
+
     #[inline]
     pub fn locate(&self, span: Span) -> Located {
         if span.len == 0 {

@@ -1,7 +1,8 @@
 //! How far a checked kernel may go from a pointer, and what it may have meant if it goes further.
 
 use crate::buffer::Slab;
-use crate::{Buffer, BufferRef, Described, Origin, Role, Shadow, Span};
+use crate::index::Tier;
+use crate::{Buffer, BufferRef, Described, Origin, Phase, Role, Shadow, Span};
 
 /// The buffer that a pointer is held to, as it was at the launch.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +64,35 @@ impl Shadow {
             described: record.describe(),
             block: record.block,
         })
+    }
+
+    /// Each block in order of address, with the bytes of it that a kernel may use. Work that was submitted before a free
+    /// may still use its buffer, and while there is such a buffer the list is not settled, which the flag says.
+    pub fn blocks_for_kernels(&self) -> (Vec<[Span; 2]>, bool) {
+        let mut is_settled = true;
+        let blocks = self
+            .index
+            .overlapping(Tier::Block, Span::new(0, u64::MAX))
+            .into_iter()
+            .map(|found| &self[found]);
+        let listed = blocks
+            .filter(|record| record.phase().is_allocated())
+            .map(|record| {
+                let is_in_use = matches!(record.phase(), Phase::Freeing | Phase::AwaitingWork);
+                is_settled &= !is_in_use;
+                [
+                    record.block,
+                    Span::new(
+                        record.user.start,
+                        if is_in_use || record.phase().is_live() {
+                            record.user.len
+                        } else {
+                            0
+                        },
+                    ),
+                ]
+            });
+        (listed.collect(), is_settled)
     }
 
     /// Grows whenever the map loses track of what was at some address.

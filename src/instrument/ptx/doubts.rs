@@ -7,17 +7,6 @@ use super::provenance::{Base, Provenance};
 use super::syntax::{Instruction, Operand, Register, Space};
 use crate::{Checked, Doubts, Object};
 
-impl Doubts {
-    pub(super) fn or(self, other: Self) -> Self {
-        Self {
-            may_be_distance: self.may_be_distance | other.may_be_distance,
-            added_arguments: self.added_arguments | other.added_arguments,
-            is_realigned: self.is_realigned | other.is_realigned,
-            spans_arrays: self.spans_arrays | other.spans_arrays,
-        }
-    }
-}
-
 impl Provenance {
     /// As [`Doubts::added_arguments`] has them. A called function may be given any of its kernel's.
     fn arguments_read_by(&self, load: &Instruction) -> u64 {

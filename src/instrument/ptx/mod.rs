@@ -38,7 +38,7 @@ pub use self::module::Module;
 use self::provenance::Provenance;
 use self::shadows::Shadows;
 use self::syntax::{Commas, Statement};
-use crate::{Checked, Error};
+use crate::{Checked, Error, Rewritten};
 
 /// The hardware's registers that keep their values while a thread runs.
 const FIXED: [&str; 5] = ["%tid.", "%ntid.", "%ctaid.", "%nctaid.", "%laneid"];
@@ -59,7 +59,11 @@ struct Rewriter<'m, 'a> {
 impl Module<'_> {
     /// `registers` limits those of each thread, unless the kernel has a limit of its own. The checks take more
     /// of them, which a large block or a cooperative grid may not have. A tight limit is slower than none.
-    pub fn instrument(&self, kernel: &str, registers: Option<u32>) -> Result<Checked, Error> {
+    pub fn instrument(
+        &self,
+        kernel: &str,
+        registers: Option<u32>,
+    ) -> Result<Rewritten<String>, Error> {
         let kernel = self
             .functions
             .get(kernel)
@@ -102,11 +106,14 @@ impl Module<'_> {
             lines.push("}".into());
         }
         doubts::hand_down(rewriter.passed, &mut rewriter.checked);
-        Ok(Checked {
-            code: lines.join("\n") + "\n",
+        let checked = Checked {
             is_unoptimized: self.is_for_debugger,
             has_plain_pointers: kernel.is_tritons(),
             ..rewriter.checked
+        };
+        Ok(Rewritten {
+            code: lines.join("\n") + "\n",
+            checked,
         })
     }
 }

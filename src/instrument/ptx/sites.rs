@@ -184,6 +184,7 @@ impl Placer<'_> {
             .filter(|location| location.line > 0)
             .filter_map(|location| {
                 Some(SourceLine {
+                    function: String::new(),
                     file: self.files.get(&location.file)?.to_string(),
                     line: location.line,
                 })

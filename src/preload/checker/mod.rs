@@ -49,7 +49,8 @@ pub use self::foreign::host::HostHeap;
 pub use self::foreign::ipc;
 pub use self::free::{Free, Timing};
 pub use self::kernels::{
-    CheckedKernel, CheckedLaunch, Descriptor, LineTable, Loaded, Mailbox, Table,
+    CheckedKernel, CheckedLaunch, Descriptor, Directory, LineTable, Loaded, Mailbox, Table,
+    is_kernel_skipped, note_unchecked_kernel,
 };
 pub use self::query::{Known, NOWHERE, View};
 pub use self::streams::async_check::{Reader, ResultBuffer, check_by_copying};

@@ -306,6 +306,21 @@ pub fn is_stock_kernel(kernel: &str, stack: StackId) -> bool {
         || kernel.starts_with(table::STOCK_KERNELS)
 }
 
+/// Whether a call from `stack` is a math library's or a framework's, be it through SYCL.
+pub fn is_stock_call(stack: StackId) -> bool {
+    let modules = stack::get(stack)
+        .into_iter()
+        .flat_map(|stack| stack.frames.iter())
+        .filter_map(|frame| frame.module);
+    let mut names = modules.map(|module| module.file_name());
+    let caller = names.find(|name| {
+        !["libze_", "libur_", "libsycl"]
+            .iter()
+            .any(|layer| name.starts_with(layer))
+    });
+    caller.is_some_and(|name| is_stock_library(name) || is_self_contained(name))
+}
+
 /// Whose kernels an image has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Loader {

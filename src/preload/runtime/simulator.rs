@@ -56,6 +56,10 @@ pub(super) fn connect(api: Api) {
     }
 }
 
+pub(super) fn is_beneath_level_zero() -> bool {
+    LEVEL_ZERO.find(c"devsan_sim_listen").is_some()
+}
+
 /// What has lost the simulated Intel GPU, and at which address, if that was a SPIR-V kernel.
 pub(super) fn loss() -> Option<(String, Option<u64>)> {
     type Ask = extern "C" fn(reason: &mut *const c_char, address: &mut u64) -> u32;

@@ -1,12 +1,31 @@
-//! Memory that a device writes to behind the host's back.
+//! Memory that a device reads or writes behind the host's back.
 
 use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 
-/// Whole pages of zeroes. A fork does not make them copy-on-write, which would leave the device with the old ones.
-pub struct SharedWords(&'static [AtomicU64]);
+pub struct SharedWords {
+    words: &'static [AtomicU64],
+    /// A driver has allocated them, and takes them back.
+    pub is_lent: bool,
+}
 
 impl SharedWords {
+    /// # Safety
+    /// So many words must stay at `address` for as long as they are read or written.
+    pub unsafe fn lent(address: u64, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        let words = unsafe { std::slice::from_raw_parts(address as *const AtomicU64, count) };
+        Self {
+            words,
+            is_lent: true,
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.as_ptr().addr() as u64
+    }
+
+    /// Whole pages of zeroes. A fork does not make them copy-on-write, which would leave the device with the old ones.
     pub fn new(count: usize) -> Option<Self> {
         let (protection, flags) = (
             libc::PROT_READ | libc::PROT_WRITE,
@@ -22,8 +41,10 @@ impl SharedWords {
                 -1,
                 0,
             );
-            (start != libc::MAP_FAILED)
-                .then(|| Self(std::slice::from_raw_parts(start.cast(), count)))
+            (start != libc::MAP_FAILED).then(|| Self {
+                words: std::slice::from_raw_parts(start.cast(), count),
+                is_lent: false,
+            })
         }
     }
 }
@@ -33,13 +54,15 @@ impl Deref for SharedWords {
 
     #[inline]
     fn deref(&self) -> &[AtomicU64] {
-        self.0
+        self.words
     }
 }
 
 impl Drop for SharedWords {
     fn drop(&mut self) {
-        // SAFETY: it is this mapping, which nothing borrows any more.
-        unsafe { libc::munmap(self.0.as_ptr().cast_mut().cast(), size_of_val(self.0)) };
+        if !self.is_lent {
+            // SAFETY: it is this mapping, which nothing borrows any more.
+            unsafe { libc::munmap(self.address() as _, size_of_val(self.words)) };
+        }
     }
 }

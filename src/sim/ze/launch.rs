@@ -1,15 +1,15 @@
 //! A launch, and the three kinds of code that it may have.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::engine::EngineId;
 use crate::memory::Reach;
 use crate::program::Program;
 use crate::remote::Ending;
-use crate::spirv::{Entry, Parameter};
 use crate::wire::{Argument, Request, Shape};
 use crate::{Gpu, lock, notices};
+use devsan_spirv::{Entry, Parameter};
 
 /// A host function that stands for a kernel. It reaches the GPU's memory only through the two functions that it is
 /// given, which return non-zero after a fault.
@@ -54,14 +54,6 @@ impl Code {
                 .copied()
                 .unwrap_or(Parameter::Pointer),
             Self::Host(..) | Self::Native(_) => Parameter::Pointer,
-        }
-    }
-
-    /// The bytes of an argument. That of a local array is its size.
-    pub fn argument_size(&self, index: usize) -> usize {
-        match self.parameter(index) {
-            Parameter::Value(size) => size,
-            _ => size_of::<u64>(),
         }
     }
 
@@ -171,9 +163,29 @@ impl Launch {
         if is_lost || shape.groups.contains(&0) {
             return Ending::Done;
         }
+        self.send(engine.number(), program, entry, shape)
+    }
+
+    /// Whether the engine can build its kernel. The caller must not have the driver's lock.
+    pub fn builds(&self) -> bool {
+        static LANE: Mutex<u64> = Mutex::new(u64::MAX);
+        let Code::Spirv(program, entry) = &*self.code else {
+            return true;
+        };
+        let (lane, shape) = (
+            LANE.lock().unwrap_or_else(PoisonError::into_inner),
+            Shape {
+                groups: [0; 3],
+                ..self.shape
+            },
+        );
+        matches!(self.send(*lane, program, entry, shape), Ending::Done)
+    }
+
+    fn send(&self, lane: u64, program: &Program, entry: &Entry, shape: Shape) -> Ending {
         let executor = lock().executor();
         executor.map_or_else(Ending::Skipped, |executor| {
-            let (lane, program) = (engine.number(), program.load(&executor));
+            let program = program.load(&executor);
             executor.run(
                 lane,
                 &Request::Launch {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use crate::api::device::SUB_GROUPS;
 use crate::remote::Executor;
-use crate::spirv::{Binary, Linkage, Variable};
 use crate::wire::Request;
+use devsan_spirv::{Binary, Linkage, Variable};
 
 /// One SPIR-V module.
 pub struct Part {
@@ -38,10 +38,11 @@ impl Part {
             let shared = all
                 .iter()
                 .find_map(|part| part.address_of(&variable.names[0]));
-            Some((variable, shared.or(*address)?))
+            Some((variable.id, shared.or(*address)?))
         });
         let mut binary = self.binary.clone();
         binary.strip_debug_information();
+        binary.allow_optimization();
         binary.place(&Vec::from_iter(placed));
         binary.fix_sub_group_size(SUB_GROUPS[0]);
         binary.bytes()
@@ -90,25 +91,16 @@ impl Program {
 
     /// Its own, and those of its libraries that define something which it lacks.
     fn needed_parts(&self) -> Vec<Arc<Part>> {
-        let (mut parts, libraries) = (
-            self.parts.clone(),
-            self.libraries
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner),
-        );
-        loop {
-            let is_lacking = |name: &String| {
-                parts.iter().any(|part| part.linkage.imports.contains(name))
-                    && !parts.iter().any(|part| part.linkage.exports.contains(name))
-            };
-            match libraries
-                .iter()
-                .find(|library| library.linkage.exports.iter().any(is_lacking))
-            {
-                Some(library) => parts.push(library.clone()),
-                None => return parts,
-            }
-        }
+        let libraries = self
+            .libraries
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let [own, offered] = [&self.parts, &libraries]
+            .map(|parts| Vec::from_iter(parts.iter().map(|part| &part.linkage)));
+        let needed = Linkage::needed(&own, &offered)
+            .into_iter()
+            .map(|index| &libraries[index]);
+        self.parts.iter().chain(needed).cloned().collect()
     }
 }
 

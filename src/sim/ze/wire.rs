@@ -28,7 +28,7 @@ pub enum Request {
     Unload {
         program: u64,
     },
-    /// Lanes run side by side, and each has at most one launch at a time.
+    /// Lanes run side by side, and each has at most one launch at a time. One with no groups only builds its kernel.
     Launch {
         lane: u64,
         program: u64,

@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use devsan_instrument::ptx::{Module, code_in};
-use devsan_instrument::{Coverage, Error};
+use devsan_instrument::{Coverage, Error, Rewritten};
 
-use super::properties;
+use super::ptx::properties;
 use crate::support::{Run, Toolkit, repo};
 
 impl Toolkit {
@@ -17,8 +17,8 @@ impl Toolkit {
             self.folder.path().join("checked.ptx"),
         );
         for kernel in module.kernels() {
-            let checked = module.instrument(kernel, Some(128)).unwrap();
-            std::fs::write(&file, checked.code).unwrap();
+            let Rewritten { code, checked } = module.instrument(kernel, Some(128)).unwrap();
+            std::fs::write(&file, code).unwrap();
             self.build("ptxas", &file, "-arch=sm_90a -O1");
             all.checked += checked.coverage.checked;
             all.unchecked += checked.coverage.unchecked;
@@ -84,6 +84,7 @@ fn a_build_for_a_debugger_is_checked_too() {
             .unwrap()
             .instrument("load", None)
             .unwrap()
+            .checked
             .is_unoptimized
     );
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use devsan_instrument::{Argument, Pointer, UNBOUNDED, Word, limit};
-use devsan_shadow::{Extent, Origin, Role, Shadow, Shape, Span};
+use devsan_instrument::{Argument, Form, Pointer, UNBOUNDED, Word, limit};
+use devsan_shadow::{Extent, Origin, Role, Shadow, Shape, Site, Span};
 use smallvec::SmallVec;
 
-use super::CheckedKernel;
 use super::mailbox::Slip;
+use super::{CheckedKernel, Directory};
 use crate::checker::work::null::LOWEST_DEVICE_ADDRESS;
 use crate::checker::{Call, Checker};
 
@@ -34,13 +34,20 @@ pub struct CheckedLaunch {
     pub(super) displaced: u64,
     /// It is a node, which keeps its bounds however its buffers change.
     pub(super) is_replayed: bool,
+    /// The kernel's directory has all buffers.
+    is_listed: bool,
+    /// Where it was recorded, if another call submits it.
+    pub site: Option<Site>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Bound {
     None,
     Null(Argument),
-    Buffer(Argument, Extent),
+    /// With the argument, unless the kernel has found the pointer in memory.
+    Buffer(Option<Argument>, Extent),
+    /// A pointer of this value, which is in no buffer. Each access through it is recorded.
+    Stray(Option<Argument>, u64),
 }
 
 impl Bound {
@@ -50,6 +57,7 @@ impl Bound {
             Self::None => None,
             Self::Null(_) => Some(NOT_NULL),
             Self::Buffer(_, extent) => Some(extent.usable()),
+            &Self::Stray(_, pointer) => Some(Span::new(pointer, 0)),
         }
     }
 }
@@ -129,7 +137,7 @@ impl CheckedLaunch {
             _ if pointer.subtracted.iter().any(is_address) => Bound::None,
             Some((argument, address)) => self
                 .extent_of(shadow, argument, address)
-                .map_or(Bound::None, |extent| Bound::Buffer(argument, extent)),
+                .map_or(Bound::None, |extent| Bound::Buffer(Some(argument), extent)),
             None => null.map_or(Bound::None, Bound::Null),
         }
     }
@@ -156,7 +164,7 @@ impl CheckedLaunch {
             };
             let extent = extent.filter(|extent| extent.described.phase.is_live() && is_new(extent));
             self.bounds
-                .extend(extent.map(|extent| Bound::Buffer(argument, extent)));
+                .extend(extent.map(|extent| Bound::Buffer(Some(argument), extent)));
         }
         self.bounds.resize(first + kernel.searched, Bound::None);
     }
@@ -177,6 +185,18 @@ impl CheckedLaunch {
             Word::Start(pointer) => span(pointer).map_or(0, |span| span.start),
             Word::Limit { pointer, width } => {
                 span(pointer).map_or(UNBOUNDED, |span| limit(span.len, width))
+            }
+            Word::Size(pointer) => span(pointer).map_or(UNBOUNDED, |span| span.len),
+            Word::SizeOfLocal(index) => self
+                .word(Argument { index, offset: 0 })
+                .unwrap_or(UNBOUNDED),
+            Word::Directory => {
+                let lists_buffers =
+                    self.is_listed && !kernel.is_excused(kernel.slot_of_directory());
+                loaded
+                    .directory
+                    .as_ref()
+                    .map_or(0, |directory| directory.address(lists_buffers))
             }
             Word::StartOfNth(nth) => searched(nth).start,
             Word::SizeOfNth(nth) => searched(nth).len,
@@ -215,6 +235,8 @@ impl Checker {
             bounds,
             displaced: 0,
             is_replayed,
+            is_listed: false,
+            site: None,
         }]);
         let [launch] = Arc::get_mut(&mut made)?;
         for (index, param) in launch.kernel.params().iter().enumerate() {
@@ -228,12 +250,21 @@ impl Checker {
         let state = self.state();
         launch.displaced = state.shadow.displaced();
         for pointer in &launch.kernel.loaded.checked.pointers {
-            launch.bounds.push(launch.bound_of(&state.shadow, pointer));
+            launch.bounds.push(match launch.kernel.loaded.checked.form {
+                Form::Ptx => launch.bound_of(&state.shadow, pointer),
+                Form::Spirv => launch.bound_or_stray(&state, pointer),
+            });
         }
+        let directory = launch.kernel.loaded.directory.as_ref();
+        launch.is_listed = directory
+            .is_some_and(|directory| directory.refresh(&state.shadow, self.index.version()));
         if launch.kernel.searched > 0 {
             launch.add_searched(&state.shadow);
         }
         drop(state);
+        if launch.kernel.loaded.directory.is_some() && !launch.is_listed {
+            Directory::say_that_it_is_full();
+        }
         if !launch.kernel.loaded.checked.described.is_empty() {
             self.check_descriptors(call, launch);
         }

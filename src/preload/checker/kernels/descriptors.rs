@@ -69,7 +69,7 @@ impl Checker {
         let tensor = self.tensor_of(*launch.bytes(argument).first_chunk()?)?;
         let extent = launch.extent_of(&self.state().shadow, argument, tensor.start)?;
         (!extent.usable().covers(tensor)).then(|| {
-            let access = launch.describe(site, tensor, &Bound::Buffer(argument, extent));
+            let access = launch.describe(site, tensor, &Bound::Buffer(Some(argument), extent));
             let problem = Problem::BadAccess(access.into());
             Finding {
                 problem,

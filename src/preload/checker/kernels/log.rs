@@ -65,7 +65,7 @@ impl Logged {
             (!records.is_empty()).then(|| Evidence {
                 launch: launch.clone(),
                 records,
-                site: self.site,
+                site: launch.site.unwrap_or(self.site),
                 scope: self.scope,
                 is_preview,
                 was_judged: self.was_judged,
@@ -162,7 +162,9 @@ impl Checker {
     #[inline]
     fn count_alarms(&self, mailboxes: &[Weak<Mailbox>]) -> u64 {
         let mailboxes = mailboxes.iter().filter_map(Weak::upgrade);
-        let raised = mailboxes.filter(|mailbox| mailbox.take_flag()).count() as u64;
+        let raised = mailboxes
+            .filter(|mailbox| mailbox.take_flag(self.is_exiting()))
+            .count() as u64;
         if raised > 0 {
             self.alarms.fetch_add(raised, AcqRel);
         }

@@ -2,12 +2,12 @@
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use devsan_instrument::Record;
 use devsan_shadow::Span;
 
-use crate::sys::SharedWords;
+use crate::sys::{SharedWords, is_readable};
 
 /// Launches take their places in turn. Two that are pending may share one, as each record names its launch.
 const PLACES: usize = 1 << 15;
@@ -18,6 +18,8 @@ pub struct Mailbox {
     memory: SharedWords,
     /// The device's address for it.
     address: u64,
+    /// Its driver has taken the memory back. This changes, and the memory is read, only under the checker's lock.
+    is_closed: AtomicBool,
     launches: AtomicU32,
     next: AtomicUsize,
 }
@@ -31,20 +33,28 @@ pub(super) struct Slip {
 
 impl Mailbox {
     pub const MOST_RECORDS: usize = PLACES / 2;
+    pub const WORDS: usize = PLACES * WORDS;
 
     /// `map` lets the device reach the memory, and gives its address there.
     pub fn new(map: impl FnOnce(Span) -> Option<u64>) -> Option<Self> {
-        let memory = SharedWords::new(PLACES * WORDS)?;
-        let address = map(Span::new(
-            memory.as_ptr().addr() as u64,
-            size_of_val(&*memory) as u64,
-        ))?;
-        Some(Self {
+        let memory = SharedWords::new(Self::WORDS)?;
+        let address = map(Span::new(memory.address(), size_of_val(&*memory) as u64))?;
+        Some(Self::at(memory, address))
+    }
+
+    /// `memory` must be [`WORDS`](Self::WORDS) zeroes, which the device has at `address`.
+    pub fn at(memory: SharedWords, address: u64) -> Self {
+        Self {
             memory,
             address,
+            is_closed: AtomicBool::new(false),
             launches: AtomicU32::new(0),
             next: AtomicUsize::new(0),
-        })
+        }
+    }
+
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, Relaxed);
     }
 
     #[inline]
@@ -65,10 +75,15 @@ impl Mailbox {
         self.address + (slip.first * size_of::<Record>()) as u64
     }
 
-    /// Lowers the flag, and returns whether a kernel had raised it.
+    /// Lowers the flag, and returns whether a kernel had raised it. A driver's destructor frees its memory without a word.
     #[inline]
-    pub(super) fn take_flag(&self) -> bool {
-        self.memory[0].load(Relaxed) != 0 && self.memory[0].swap(0, Acquire) != 0
+    pub(super) fn take_flag(&self, is_exiting: bool) -> bool {
+        if is_exiting && self.memory.is_lent && !is_readable(self.memory.address()) {
+            self.close();
+        }
+        !self.is_closed.load(Relaxed)
+            && self.memory[0].load(Relaxed) != 0
+            && self.memory[0].swap(0, Acquire) != 0
     }
 
     /// Those that a launch has left. Unless it `is_preview`, they are taken out.
@@ -96,6 +111,7 @@ impl Mailbox {
         };
         places[slip.first..][..count]
             .iter()
+            .filter(|_| !self.is_closed.load(Relaxed))
             .filter_map(take)
             .collect()
     }

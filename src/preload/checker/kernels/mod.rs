@@ -6,9 +6,11 @@
 
 mod bounds;
 mod descriptors;
+mod directory;
 mod echo;
 mod log;
 mod mailbox;
+mod strays;
 mod verdict;
 
 use std::ops::Range;
@@ -16,15 +18,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
+use devsan_common::report::suppressions::{glob, patterns};
 use devsan_instrument::{Checked, Place, Site, Word};
 use devsan_shadow::{BusyLane, DeviceId, Marker, SourceLine, Time};
 use hashbrown::HashMap;
 
 pub use self::bounds::{CheckedLaunch, Table};
 pub use self::descriptors::Descriptor;
+pub use self::directory::Directory;
 pub(super) use self::log::Logged;
 pub use self::mailbox::Mailbox;
 use super::{Checker, Counter, Progress};
+use crate::options;
+use crate::report::{kernels, sink};
 use crate::sys::{Backoff, Lock};
 
 /// Leaving its buffer is slow for a checked kernel. A pointer that has had an excuse so many times is no
@@ -44,13 +50,15 @@ pub struct Loaded {
     pub variables: HashMap<String, u64>,
     pub lines: Option<LineTable>,
     pub mailbox: Arc<Mailbox>,
+    /// For a kernel with a [`Word::Directory`].
+    pub directory: Option<Arc<Directory>>,
 }
 
 pub struct CheckedKernel {
     loaded: Loaded,
     /// How many buffers it searches for the pointers that it loads.
     searched: usize,
-    /// For each of its pointers, and then for each of those buffers.
+    /// For each of its pointers, then for each of those buffers, and last for the directory.
     excuses: Box<[AtomicU8]>,
     /// What its line table has said, by the line of the code.
     sources: Lock<HashMap<u32, Vec<SourceLine>>>,
@@ -61,11 +69,17 @@ pub(super) struct Kernels {
     log: log::Log,
     echoes: echo::Echoes,
     descriptors: descriptors::Descriptors,
+    /// Some device may be able to use memory that was never allocated for it.
+    reaches_host: bool,
 }
 
 impl CheckedKernel {
     pub fn params(&self) -> &[Range<usize>] {
         &self.loaded.params
+    }
+
+    fn slot_of_directory(&self) -> usize {
+        self.excuses.len() - 1
     }
 
     #[inline]
@@ -83,12 +97,12 @@ impl CheckedKernel {
 
     fn lines_of(&self, place: &Place) -> Vec<SourceLine> {
         let Some(lines) = &self.loaded.lines else {
-            // Only the outermost has a name.
+            // Where lines have no names, the outermost still has.
             let line = |(index, line): (usize, &devsan_instrument::SourceLine)| SourceLine {
-                function: if index + 1 == place.source.len() {
+                function: if line.function.is_empty() && index + 1 == place.source.len() {
                     place.function.clone()
                 } else {
-                    String::new()
+                    line.function.clone()
                 },
                 file: line.file.clone(),
                 line: line.line,
@@ -101,6 +115,21 @@ impl CheckedKernel {
             .or_insert_with(|| lines(place))
             .clone()
     }
+}
+
+/// Whether the user has asked to leave a kernel as it is.
+pub fn is_kernel_skipped(symbol: &str) -> bool {
+    let name = kernels::name(symbol);
+    patterns(&options::get().skip_kernels).any(|pattern| glob(pattern, &name))
+}
+
+/// `why` completes "a kernel is not checked if".
+pub fn note_unchecked_kernel(symbol: &str, why: &str) {
+    sink::limit(format_args!("a kernel is not checked if {why}"));
+    sink::note(format_args!(
+        "kernel {} is not checked, as {why}",
+        kernels::name(symbol)
+    ));
 }
 
 impl Checker {
@@ -120,7 +149,7 @@ impl Checker {
             .iter()
             .filter(|word| matches!(word, Word::StartOfNth(_)))
             .count();
-        let excuses = (0..pointers.len() + searched)
+        let excuses = (0..pointers.len() + searched + 1)
             .map(|_| AtomicU8::new(0))
             .collect();
         Arc::new(CheckedKernel {
@@ -129,6 +158,17 @@ impl Checker {
             excuses,
             sources: Lock::new(HashMap::new()),
         })
+    }
+
+    /// Must come before a driver takes the memory of a mailbox back.
+    pub fn close_mailbox(&self, mailbox: &Mailbox) {
+        let _state = self.state();
+        mailbox.close();
+    }
+
+    /// From now on, a kernel's use of plain host memory is no finding.
+    pub fn allow_host_memory(&self) {
+        self.state().kernels.reaches_host = true;
     }
 
     /// Counts launches of the program's own kernels.

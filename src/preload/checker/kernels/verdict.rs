@@ -5,13 +5,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_instrument::{AccessKind, Argument, Doubts, Object, Record, Site, Violation};
+use devsan_instrument::{AccessKind, Doubts, Form, Object, Record, Site, Violation};
 use devsan_shadow::{
-    BadAccess, BufferRef, Effect, Extent, Finding, Occupant, Origin, Problem, ScopeId, Span, Target,
+    BadAccess, BufferRef, Effect, Extent, Finding, Occupant, Origin, Problem, ScopeId, Span,
+    Target, Terms,
 };
 
 use super::bounds::{Bound, NOT_NULL};
 use super::log::Evidence;
+use super::strays::NULL_PAGES;
 use super::{CheckedLaunch, MOST_EXCUSES};
 use crate::checker::Checker;
 use crate::sys;
@@ -63,6 +65,7 @@ impl CheckedLaunch {
     fn slot_of(&self, object: &Object, record: &Record) -> Option<usize> {
         match *object {
             Object::Buffer(pointer) => Some(pointer),
+            Object::Listed { .. } => Some(self.kernel.slot_of_directory()),
             // A searched buffer comes last, and has the most excuses.
             Object::Varying => self
                 .bounds
@@ -81,11 +84,13 @@ impl CheckedLaunch {
                 } else {
                     Target::FreedBuffer
                 };
-                (target, Some(argument), described.span)
+                (target, argument, described.span)
             }
             Bound::Null(argument) => (Target::Null, Some(argument), Span::default()),
+            Bound::Stray(argument, _) => (Target::Null, argument, Span::default()),
             Bound::None => (Target::Array, None, Span::default()),
         };
+        let checked = &self.kernel.loaded.checked;
         BadAccess {
             kernel: self.kernel.loaded.symbol.clone(),
             source: self.kernel.source_of(site),
@@ -101,6 +106,12 @@ impl CheckedLaunch {
             position: None,
             shape: self.shape,
             argument: argument.map(|argument| (argument.index, self.kernel.params().len())),
+            argument_name: argument
+                .and_then(|argument| checked.names.get(&argument.index).cloned()),
+            terms: match checked.form {
+                Form::Ptx => Terms::Cuda,
+                Form::Spirv => Terms::OpenCl,
+            },
             victim: None,
             fault: None,
         }
@@ -145,25 +156,16 @@ impl Checker {
         }
     }
 
-    /// Whether a correct kernel could have touched `span` through the argument that has the bounds in `slot`.
+    /// Whether a correct kernel could have touched `span` through a pointer into its own buffer.
     fn has_excuse(
         &self,
         launch: &CheckedLaunch,
-        slot: usize,
-        (argument, own): (Argument, &Extent),
+        (pointer, may_be_biased): (u64, bool),
+        own: &Extent,
         doubts: Doubts,
         span: Span,
     ) -> bool {
-        let (pointer, kernel) = (
-            launch.word(argument).unwrap_or_default(),
-            &launch.kernel.loaded,
-        );
-        if launch.is_replayed {
-            let now = launch.extent_of(&self.state().shadow, argument, pointer);
-            if now.is_none_or(|now| now.usable().covers(span)) {
-                return true;
-            }
-        }
+        let kernel = &launch.kernel.loaded;
         let other = match self.occupant_of(launch, span.start) {
             _ if own.block.contains(span.start) => return false,
             Occupant::Nothing => return false,
@@ -182,8 +184,6 @@ impl Checker {
         };
         let may_be_end =
             span.start < pointer && other.is_none_or(|other| other.end() == pointer.into());
-        let may_be_biased =
-            pointer != own.described.span.start || slot >= kernel.checked.pointers.len();
         doubts.may_be_distance
             || !kernel.checked.has_plain_pointers && (may_be_end || may_be_biased)
             || launch
@@ -206,7 +206,15 @@ impl Checker {
         } = violation;
         let span = Span::new(record.start.wrapping_add_signed(offset), width);
         let slot = launch.slot_of(object, record);
-        let bound = slot.map_or(Bound::None, |slot| launch.bounds[slot]);
+        let mut bound = match *object {
+            Object::Listed { is_at_start } => self.listed_bound(record, is_at_start).ok_or(None)?,
+            _ => slot.map_or(Bound::None, |slot| launch.bounds[slot]),
+        };
+        // A kernel may choose between a buffer and no buffer.
+        if matches!(bound, Bound::Buffer(..)) && span.start < NULL_PAGES {
+            bound = Bound::Stray(None, 0);
+        }
+        let mut stray = None;
         let is_excused = match (slot, &bound) {
             // The word around the last byte reaches past it.
             _ if site.doubts.is_realigned
@@ -216,8 +224,31 @@ impl Checker {
             {
                 return Err(None);
             }
-            (Some(slot), Bound::Buffer(argument, own)) => {
-                self.has_excuse(launch, slot, (*argument, own), site.doubts, span)
+            (Some(slot), &Bound::Buffer(Some(argument), ref own)) => {
+                let pointer = launch.word(argument).unwrap_or_default();
+                let has_changed = || {
+                    launch
+                        .extent_of(&self.state().shadow, argument, pointer)
+                        .is_none_or(|now| now.usable().covers(span))
+                };
+                let may_be_biased = pointer != own.described.span.start
+                    || slot >= launch.kernel.loaded.checked.pointers.len();
+                launch.is_replayed && has_changed()
+                    || self.has_excuse(launch, (pointer, may_be_biased), own, site.doubts, span)
+            }
+            (_, Bound::Buffer(_, own)) => {
+                let may_be_biased = *object != Object::Listed { is_at_start: true };
+                self.has_excuse(
+                    launch,
+                    (record.start, may_be_biased),
+                    own,
+                    site.doubts,
+                    span,
+                )
+            }
+            (_, &Bound::Stray(_, pointer)) => {
+                stray = self.target_of_stray(launch, pointer, span.start);
+                stray.is_none()
             }
             (_, Bound::Null(_)) => span.start >= NOT_NULL.start || sys::is_mapped(span.start),
             _ => false,
@@ -227,6 +258,7 @@ impl Checker {
         }
         let mut access = launch.describe(site, span, &bound);
         access.position = Some(record.position(launch.shape.grid, launch.shape.block));
+        access.target = stray.unwrap_or(access.target);
         if let Bound::None = bound {
             (access.offset, access.size) = (offset, record.size);
             access.target = match object {
@@ -234,7 +266,7 @@ impl Checker {
                 Object::Shared(symbol) => Target::Shared(symbol.clone()),
                 Object::DynamicShared => Target::DynamicShared,
                 Object::Local => Target::Local,
-                Object::Buffer(_) | Object::Varying => Target::Array,
+                Object::Buffer(_) | Object::Listed { .. } | Object::Varying => Target::Array,
             };
         }
         Ok(Offence {

@@ -47,6 +47,13 @@ impl Drop for Submission<'_> {
 }
 
 impl Submission<'_> {
+    /// The steps have these launches of checked kernels among them.
+    #[inline]
+    pub fn with_checked(mut self, call: &Call, launches: Option<Arc<[CheckedLaunch]>>) -> Self {
+        self.checked = launches.map(|launches| self.checker.announce(call, launches));
+        self
+    }
+
     /// The runtime has accepted them for `lane`.
     #[inline]
     pub fn accepted(self, call: &Call, lane: Lane) {
@@ -144,8 +151,7 @@ impl Checker {
         launches: Option<Arc<[CheckedLaunch]>>,
         real: impl FnOnce() -> E,
     ) -> E {
-        let mut submission = self.prepare_for(lane, steps);
-        submission.checked = launches.map(|launches| self.announce(call, launches));
+        let submission = self.prepare_for(lane, steps).with_checked(call, launches);
         let status = real();
         if let Some(lane) = lane.filter(|_| status.is_ok()) {
             submission.accepted(call, lane);

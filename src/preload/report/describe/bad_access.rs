@@ -1,15 +1,49 @@
 //! Puts a checked kernel's access into words.
 
-use devsan_shadow::{BadAccess, Described, Effect, Finding, Shape, StackId, Target};
+use devsan_shadow::{BadAccess, Described, Effect, Finding, Shape, StackId, Target, Terms};
 
 use super::phrases::{by, bytes, index, kernel_named, range, subject};
 use super::{Passage, history};
 use crate::report::kernels::demangled;
 
+#[derive(Clone, Copy)]
+struct Words {
+    block: &'static str,
+    thread: &'static str,
+    shared: &'static str,
+    local: &'static str,
+}
+
+impl Words {
+    fn of(access: &BadAccess) -> Self {
+        match access.terms {
+            Terms::Cuda => Self {
+                block: "block",
+                thread: "thread",
+                shared: "shared",
+                local: "local",
+            },
+            Terms::OpenCl => Self {
+                block: "work-group",
+                thread: "work-item",
+                shared: "local",
+                local: "private",
+            },
+        }
+    }
+}
+
 /// The second ends with the argument, if there is one.
 pub(super) fn passages(finding: &Finding, access: &BadAccess) -> Vec<Passage> {
+    let words = Words::of(access);
     let thread = match access.position {
-        Some([block, thread]) => format!("in block {}, thread {}", index(block), index(thread)),
+        Some([block, thread]) => format!(
+            "in {} {}, {} {}",
+            words.block,
+            index(block),
+            words.thread,
+            index(thread)
+        ),
         None => "by a tensor descriptor".into(),
     };
     let argument = access
@@ -21,7 +55,7 @@ pub(super) fn passages(finding: &Finding, access: &BadAccess) -> Vec<Passage> {
     ];
     passages.extend(finding.site.map(|site| {
         (
-            format!("{}, launched{}", grid(access.shape), by(&site)),
+            format!("{}, launched{}", grid(access.shape, words), by(&site)),
             site.stack,
         )
     }));
@@ -50,14 +84,24 @@ fn grid(
         block,
         shared_bytes,
     }: Shape,
+    Words {
+        block: blocks,
+        thread: threads,
+        shared,
+        ..
+    }: Words,
 ) -> String {
     let shared = match shared_bytes {
         0 => String::new(),
-        size => format!(" and {} of shared memory", bytes(size.into())),
+        size => format!(" and {} of {shared} memory", bytes(size.into())),
+    };
+    let count = if grid == [0; 3] {
+        String::new()
+    } else {
+        index(grid) + " "
     };
     format!(
-        "a grid of {} blocks with {} threads{shared}",
-        index(grid),
+        "a grid of {count}{blocks}s with {} {threads}s{shared}",
         index(block)
     )
 }
@@ -76,23 +120,31 @@ pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String
         (Effect::Read, None) => "may read",
         (_, None) => "may write",
     };
-    // A compiler gives a function's own array a name such as `_ZZ4scanE8start_of`.
-    let name = |symbol: &str| {
-        demangled(symbol)
-            .rsplit("::")
-            .next()
-            .unwrap_or_default()
-            .to_owned()
+    let (kernel, Words { shared, local, .. }) = (kernel_named(&access.kernel), Words::of(access));
+    // A compiler gives a function's own array a name such as `_ZZ4scanE8start_of` or `scan.start_of`, or none.
+    let named = |what: &str, symbol: &str| match demangled(symbol)
+        .rsplit([':', '.'])
+        .find(|part| part.parse::<u32>().is_err())
+    {
+        None | Some("") => format!("a {size}-byte {what}"),
+        Some(name) => format!("the {size}-byte {what} {name}"),
     };
     let buffer = || buffer.map(subject).unwrap_or_default();
     let target = match &access.target {
         Target::Buffer => buffer(),
         Target::FreedBuffer => buffer() + " that was already freed",
         Target::Null => "a null pointer".into(),
-        Target::Variable(symbol) => format!("the {size}-byte variable {}", name(symbol)),
-        Target::Shared(symbol) => format!("the {size}-byte shared array {}", name(symbol)),
+        Target::Host => {
+            return format!(
+                "{kernel} {verb} {} of host memory that the device cannot reach",
+                bytes(width)
+            );
+        }
+        Target::Variable(symbol) => named("variable", symbol),
+        Target::Shared(symbol) => named(&format!("{shared} array"), symbol),
+        Target::DynamicShared if access.terms == Terms::OpenCl => named("local array", ""),
         Target::DynamicShared => format!("{} of dynamic shared memory", bytes(size)),
-        Target::Local => format!("a {size}-byte local array"),
+        Target::Local => format!("a {size}-byte {local} array"),
         Target::Array => format!("a {size}-byte array"),
     };
     let overrun = match &access.target {
@@ -109,8 +161,7 @@ pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String
         ),
     };
     format!(
-        "{} {verb} {} at offset {offset} of {target}{overrun}",
-        kernel_named(&access.kernel),
+        "{kernel} {verb} {} at offset {offset} of {target}{overrun}",
         bytes(width)
     )
 }

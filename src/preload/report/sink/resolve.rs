@@ -71,7 +71,11 @@ pub(super) fn finding(found: &shadow::Finding) -> Finding {
     if let shadow::Problem::BadAccess(access) = &found.problem {
         finding.stack = source_frames(&access.source);
         finding.suspect = Some(kernels::name(&access.kernel));
-        if let Some(name) = parameters::name(access) {
+        if let Some(name) = access
+            .argument_name
+            .clone()
+            .or_else(|| parameters::name(access))
+        {
             finding.notes[0].message += &format!(" ({name})");
         }
     }

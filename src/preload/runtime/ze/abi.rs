@@ -51,6 +51,15 @@ constants! {
     RELAXED_LIMITS = 0x2_0001 as ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC;
     IPC_TYPE_DESC = 0x2_003d as ZE_STRUCTURE_TYPE_IPC_MEM_HANDLE_TYPE_EXT_DESC;
 
+    MODULE_DESC = 0x1b as ZE_STRUCTURE_TYPE_MODULE_DESC;
+    KERNEL_DESC = 0x1d as ZE_STRUCTURE_TYPE_KERNEL_DESC;
+    ACCESS_PROPERTIES = 0x8 as ZE_STRUCTURE_TYPE_DEVICE_MEMORY_ACCESS_PROPERTIES;
+    PROGRAM_DESC = 0x2_0002 as ZE_STRUCTURE_TYPE_MODULE_PROGRAM_EXP_DESC;
+    NEW_ARGUMENT = 0x2_0019 as ZE_STRUCTURE_TYPE_MUTABLE_KERNEL_ARGUMENT_EXP_DESC;
+    NEW_GRID = 0x2_001a as ZE_STRUCTURE_TYPE_MUTABLE_GROUP_COUNT_EXP_DESC;
+    NEW_GROUP = 0x2_001b as ZE_STRUCTURE_TYPE_MUTABLE_GROUP_SIZE_EXP_DESC;
+
+    SPIRV = 0 as ZE_MODULE_FORMAT_IL_SPIRV;
     GROUP_COMPUTES = 1 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE;
     GROUP_COPIES = 2 as ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY;
     READ_WRITE = 1 as ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE;
@@ -140,6 +149,13 @@ macro_rules! structures {
             #[derive(Clone, Copy)]
             #[repr(C)]
             pub struct $name { $(pub $field: $type),* }
+
+            impl Default for $name {
+                fn default() -> Self {
+                    // SAFETY: its fields are integers.
+                    unsafe { std::mem::zeroed() }
+                }
+            }
         )*
 
         /// Structure, member, offset and size.
@@ -176,7 +192,32 @@ structures! {
         index: u32 as index, signal: u32 as signal, wait: u32 as wait,
     }
     KernelDesc in Tagged as ze_kernel_desc_t { flags: u32 as flags, name: Opaque as pKernelName }
-    KernelProperties in Tagged as ze_kernel_properties_t { arguments: u32 as numKernelArgs }
+    KernelProperties in Tagged as ze_kernel_properties_t {
+        arguments: u32 as numKernelArgs, x: u32 as requiredGroupSizeX, y: u32 as requiredGroupSizeY, z: u32 as requiredGroupSizeZ,
+        sub_groups: u32 as requiredNumSubGroups, required_sub_group: u32 as requiredSubgroupSize, sub_group: u32 as maxSubgroupSize,
+        most_sub_groups: u32 as maxNumSubgroups, local: u32 as localMemSize, private: u32 as privateMemSize,
+        spilled: u32 as spillMemSize, uuid: [u8; 32] as uuid,
+    }
+    ModuleDesc in Tagged as ze_module_desc_t {
+        format: u32 as format, size: u64 as inputSize, input: Opaque as pInputModule, flags: Opaque as pBuildFlags,
+        constants: Opaque as pConstants,
+    }
+    ProgramDesc in Tagged as ze_module_program_exp_desc_t {
+        count: u32 as count, sizes: Opaque as inputSizes, inputs: Opaque as pInputModules, flags: Opaque as pBuildFlags,
+        constants: Opaque as pConstants,
+    }
+    Constants as ze_module_constants_t { count: u32 as numConstants, numbers: Opaque as pConstantIds, values: Opaque as pConstantValues }
+    AccessProperties in Tagged as ze_device_memory_access_properties_t {
+        host: u32 as hostAllocCapabilities, device: u32 as deviceAllocCapabilities, shared: u32 as sharedSingleDeviceAllocCapabilities,
+        across: u32 as sharedCrossDeviceAllocCapabilities, system: u32 as sharedSystemAllocCapabilities,
+    }
+    NewArgument in Tagged as ze_mutable_kernel_argument_exp_desc_t {
+        command: u64 as commandId, index: u32 as argIndex, size: u64 as argSize, value: Opaque as pArgValue,
+    }
+    NewGrid in Tagged as ze_mutable_group_count_exp_desc_t { command: u64 as commandId, grid: Opaque as pGroupCount }
+    NewGroup in Tagged as ze_mutable_group_size_exp_desc_t {
+        command: u64 as commandId, x: u32 as groupSizeX, y: u32 as groupSizeY, z: u32 as groupSizeZ,
+    }
     ImageDesc in Tagged as ze_image_desc_t {
         flags: u32 as flags, kind: u32 as type, format: [u32; 6] as format, width: u64 as width,
         height: u32 as height, depth: u32 as depth,
@@ -194,6 +235,12 @@ structures! {
     }
     Grid as ze_group_count_t { x: u32 as groupCountX, y: u32 as groupCountY, z: u32 as groupCountZ }
     IpcHandle as ze_ipc_mem_handle_t { bytes: [u8; 64] as data }
+}
+
+impl Grid {
+    pub fn sides(self) -> [u32; 3] {
+        [self.x, self.y, self.z]
+    }
 }
 
 /// The fields of `ze_kernel_allocation_exp_properties_t`, from specification 1.14.

@@ -1,5 +1,7 @@
 //! What every appended command goes through, and the commands that name no memory.
 
+use std::sync::Arc;
+
 use devsan_shadow::{Role, Span, Step, Uses};
 use smallvec::{SmallVec, smallvec};
 
@@ -7,8 +9,8 @@ use super::abi::{Handle, Opaque, Status};
 use super::calls::calls;
 use super::event::{self, zeEventHostSignal};
 use super::objects::{self, Kind};
-use super::{API, device, graph, stream};
-use crate::checker::{Call, Code, Refused, Steps};
+use super::{API, checked, device, graph, stream};
+use crate::checker::{Call, CheckedLaunch, Code, Refused, Steps};
 use crate::process::checker;
 use crate::sys::In;
 
@@ -63,8 +65,10 @@ pub enum Task {
     /// A copy or a fill. Its stack is captured only if it is going to be remembered.
     Transfer(Uses),
     Step(Step),
+    /// The launch of a checked kernel, on an immediate list.
+    Checked(Step, Arc<[CheckedLaunch]>),
     /// Those of recorded lists, which have been checked once already.
-    Replay(Vec<Step>),
+    Replay(Vec<Step>, Option<Arc<[CheckedLaunch]>>),
     /// It has been reported. The events among these steps must fire all the same.
     Refused(Vec<Step>),
 }
@@ -77,7 +81,7 @@ impl Task {
 
     pub fn replay(call: &Call, lists: &[Handle]) -> Self {
         match graph::replay(call, lists) {
-            (steps, Ok(())) => Self::Replay(steps.into_vec()),
+            (steps, Ok(())) => Self::Replay(steps.into_vec(), checked::lists::prepare(call, lists)),
             (steps, Err(Refused)) => Self::Refused(steps.into_vec()),
         }
     }
@@ -153,6 +157,10 @@ impl Append {
             return real();
         }
         let (handle, signal, is_refused) = (self.list, self.signal, self.is_refused());
+        let launches = match &self.task {
+            Task::Checked(_, launches) | Task::Replay(_, Some(launches)) => Some(launches.clone()),
+            _ => None,
+        };
         let steps = self.steps(call);
         match list {
             // All that is left of the command is its place in the order of things.
@@ -164,7 +172,7 @@ impl Append {
             None if is_refused => {}
             None => return checker().submit(call, None, steps, real),
             Some(list) if list.kind != Kind::Regular => {
-                return stream::submit(call, handle, list, steps, real);
+                return stream::submit(call, (handle, list), steps, launches, real);
             }
             Some(_) => return real().on_success(|| checker().record(API.id(handle), steps)),
         }
@@ -182,8 +190,10 @@ impl Append {
             Task::Transfer(uses) => {
                 checker().check_contexts(call, &call.work(uses.clone()), context_for)
             }
-            Task::Step(step) => checker().check_contexts(call, step, context_for),
-            Task::Nothing | Task::Replay(_) | Task::Refused(_) => {}
+            Task::Step(step) | Task::Checked(step, _) => {
+                checker().check_contexts(call, step, context_for)
+            }
+            Task::Nothing | Task::Replay(..) | Task::Refused(_) => {}
         }
     }
 
@@ -196,8 +206,8 @@ impl Append {
         match self.task {
             Task::Nothing => {}
             Task::Transfer(uses) => steps.push(call.work(uses)),
-            Task::Step(step) => steps.push(step),
-            Task::Replay(own) | Task::Refused(own) => steps.extend(own),
+            Task::Step(step) | Task::Checked(step, _) => steps.push(step),
+            Task::Replay(own, _) | Task::Refused(own) => steps.extend(own),
         }
         steps.extend((self.signal != 0).then(|| Step::Signal(event::marker(self.signal))));
         steps

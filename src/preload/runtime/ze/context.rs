@@ -4,7 +4,7 @@ use super::abi::{self, Handle, Opaque, Status};
 use super::calls::calls;
 use super::objects::{self, List};
 use super::status::LOST;
-use super::{API, LOADER, device, driver, residency, tracer, unchecked};
+use super::{API, LOADER, checked, device, driver, residency, tracer, unchecked};
 use crate::checker::{Call, Code};
 use crate::process::hook::hooks;
 use crate::process::{self, checker};
@@ -24,6 +24,7 @@ calls! { pub static CALLS, exported = true;
 
     Before fn zeContextDestroy(context: Handle) = |call, pass, _| {
         residency::with_migration(|| checker().shut_down(call, API.id(context)));
+        checked::close(context);
         device::close_all(context);
         objects::remove_context(context);
         pass()

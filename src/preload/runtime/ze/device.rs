@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use devsan_shadow::{Block, Culprit, DeviceId, Heap, Lane, Marker, PAGE, Pattern, SLAB, Span};
 use parking_lot::Mutex;
 
-use super::abi::{DEVICE_LOST, Group, Handle, MemoryProperties, Status, Tagged};
+use super::abi::{AccessProperties, DEVICE_LOST, Group, Handle, MemoryProperties, Status, Tagged};
 use super::calls::calls;
 use super::channel::Channel;
 use super::context::zeDeviceGetStatus;
@@ -26,6 +26,7 @@ calls! { pub static CALLS, exported = true;
     // These are hooks only so that devsan can call them, by whichever route the program has.
     After fn zeDeviceGetMemoryProperties(gpu: Handle, count: Out<u32>, out: Out<Tagged<MemoryProperties>>) =
         |_, pass, _| pass();
+    After fn zeDeviceGetMemoryAccessProperties(gpu: Handle, out: Out<Tagged<AccessProperties>>) = |_, pass, _| pass();
     After fn zeDeviceGetCommandQueueGroupProperties(gpu: Handle, count: Out<u32>, groups: Out<Tagged<Group>>) =
         |_, pass, _| pass();
 }

@@ -68,6 +68,13 @@ pub fn inner_handle(kind: u32, handle: Handle) -> Option<Handle> {
     output(|out| unsafe { zelLoaderTranslateHandle(kind, handle, out) }).ok()
 }
 
+pub fn properties_of(kernel: Handle) -> Option<KernelProperties> {
+    let mut properties = Tagged::new(abi::KERNEL_PROPERTIES, KernelProperties::default());
+    // SAFETY: callers name a kernel that is being launched.
+    let status = unsafe { zeKernelGetProperties(kernel, Out::to(&mut properties)) };
+    status.is_ok().then_some(properties.fields)
+}
+
 /// The size of each parameter of a kernel, if a driver has Intel's extension for that.
 pub fn argument_sizes(kernel: Handle) -> Option<Vec<u32>> {
     type SizeOf = unsafe extern "C" fn(Handle, u32, Out<u32>) -> Status;
@@ -84,17 +91,11 @@ pub fn argument_sizes(kernel: Handle) -> Option<Vec<u32>> {
         let drivers = DRIVERS.lock().clone();
         drivers.into_iter().find_map(offered_by)
     })?;
-    // The whole structure is longer than the part that is read.
-    let mut properties =
-        [Tagged::new(abi::KERNEL_PROPERTIES, KernelProperties { arguments: 0 }); 8];
     let inner = inner_handle(abi::KERNEL_HANDLE, kernel)?;
     // SAFETY: the kernel is a launch's, and the extension has this type in Intel's header.
     unsafe {
         let size_of = std::mem::transmute::<Address, SizeOf>(address);
-        zeKernelGetProperties(kernel, Out::to_all(&mut properties))
-            .result()
-            .ok()?;
-        let sizes = (0..properties[0].fields.arguments)
+        let sizes = (0..properties_of(kernel)?.arguments)
             .map(|index| output(|out| size_of(inner, index, out)).ok());
         sizes.collect()
     }

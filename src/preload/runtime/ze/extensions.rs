@@ -81,6 +81,9 @@ calls! { static INTEL, exported = false;
     After fn zexMemFreeRegisterCallbackExt(context: Handle, desc: Opaque, address: u64) =
         |_, _, next| checker().query(address, |at| next(context, desc, at), drop).on_success(|| checker().share(address));
 
+    After fn zexDriverImportExternalPointer(driver: Handle, address: u64, size: u64) =
+        |_, pass, _| pass().on_success(|| checker().allow_host_memory());
+
     After fn zexCommandListLoadNativeBinary(list: Handle, binary: Opaque, size: u64) =
         |call, pass, _| graph::mutated(call, list, pass());
     After fn zeCommandListBeginGraphCaptureExp(list: Handle, more: Opaque) = |_, pass, _| graph::capture_began(pass());

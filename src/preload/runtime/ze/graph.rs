@@ -4,21 +4,30 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use devsan_shadow::{Marker, Step};
 
-use super::abi::{Handle, Opaque, Status};
+use super::abi::{Desc, Handle, Opaque, Status};
 use super::calls::calls;
+use super::checked::lists::{self, Next};
 use super::objects::{self, List};
 use super::stream::{self, zeCommandListClose, zeCommandListDestroy};
 use super::{API, engines, tracer};
 use crate::checker::{Call, Code, Refused, Steps};
 use crate::process::checker;
-use crate::sys::{In, Lock};
+use crate::sys::{In, Lock, Out};
 
 calls! { pub static CALLS, exported = true;
     After fn zeCommandQueueExecuteCommandLists(queue: Handle, count: u32, lists: In<Handle>, fence: Handle) =
         // SAFETY: the program passes so many lists.
         |call, pass, _| execute(call, queue, unsafe { lists.array(count) }, fence, pass);
 
-    After fn zeCommandListUpdateMutableCommandsExp(list: Handle, desc: Opaque) = |call, pass, _| mutated(call, list, pass());
+    After fn zeCommandListGetNextCommandIdExp(list: Handle, desc: Opaque, out: Out<u64>) =
+        |_, pass, _| pass().on_success(|| lists::expect(list, Next::Mutable(out.value())));
+    After fn zeCommandListGetNextCommandIdWithKernelsExp(list: Handle, desc: Opaque, count: u32, kernels: Opaque, out: Out<u64>) =
+        |_, pass, _| pass().on_success(|| lists::expect(list, if count == 0 { Next::Mutable(out.value()) } else { Next::Exchangeable }));
+    After fn zeCommandListUpdateMutableCommandsExp(list: Handle, desc: Desc<()>) = |call, pass, _| {
+        let status = pass();
+        lists::update(list, desc, status.is_ok());
+        mutated(call, list, status)
+    };
     After fn zeCommandListUpdateMutableCommandSignalEventExp(list: Handle, command: u64, event: Handle) =
         |call, pass, _| mutated(call, list, pass());
     After fn zeCommandListUpdateMutableCommandWaitEventsExp(list: Handle, command: u64, count: u32, events: Opaque) =
@@ -93,7 +102,13 @@ fn execute(
         _ = run_stand_in(handle, queue, &steps, fence);
         return call.refusal();
     }
-    stream::submit(call, handle, queue, steps, real)
+    stream::submit(
+        call,
+        (handle, queue),
+        steps,
+        lists::prepare(call, lists),
+        real,
+    )
 }
 
 /// The lists that ran in place of refused ones, each with its queue.

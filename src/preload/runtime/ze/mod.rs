@@ -7,6 +7,7 @@ mod abi;
 mod append;
 mod calls;
 mod channel;
+mod checked;
 mod context;
 mod copy;
 mod device;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use devsan_shadow::{DeviceId, Lane, Marker};
 
 use super::abi::{Handle, Status};
-use super::{API, event, graph, stream};
+use super::{API, checked, event, graph, stream};
 use crate::checker::Progress;
 use crate::process::checker;
 use crate::sys::lock::Guard;
@@ -195,6 +195,7 @@ pub fn remove_context(context: Handle) {
     for list in handles {
         checker().discard_recording(API.id(list), false);
         graph::destroy_stand_ins(list);
+        checked::lists::forget(list);
     }
 }
 

@@ -1,13 +1,15 @@
 //! Command lists and queues: their lives, and what is submitted to them.
 
+use std::sync::Arc;
+
 use devsan_shadow::{Lane, Marker, Step};
 
 use super::abi::{self, Desc, Handle, ListDesc, QueueDesc, Status};
 use super::append::{zeCommandListAppendBarrier, zeCommandListAppendSignalEvent};
 use super::calls::calls;
 use super::objects::{self, Kind, List};
-use super::{API, context, device, graph, residency};
-use crate::checker::{Call, Code, Steps};
+use super::{API, checked, context, device, graph, residency};
+use crate::checker::{Call, CheckedLaunch, Code, Steps};
 use crate::process::checker;
 use crate::sys::{In, Out};
 
@@ -22,6 +24,7 @@ calls! { pub static CALLS, exported = true;
         if let Some(list) = objects::list(original) {
             add(out.value(), Kind::Regular, (list.context, list.gpu), None);
             checker().record(API.id(out.value()), checker().recording(API.id(original)));
+            checked::lists::copy(original, out.value());
         }
     });
 
@@ -31,12 +34,16 @@ calls! { pub static CALLS, exported = true;
             checker().forget(list.idle(handle));
         }
         objects::remove(handle);
+        checked::lists::forget(handle);
         graph::destroy_stand_ins(handle);
         pass()
     };
     After fn zeCommandListReset(list: Handle) = |_, pass, _| {
         let _appending = objects::begin_append(list);
-        pass().on_success(|| checker().discard_recording(API.id(list), true))
+        pass().on_success(|| {
+            checker().discard_recording(API.id(list), true);
+            checked::lists::forget(list);
+        })
     };
 
     Wait fn zeCommandQueueSynchronize | zeCommandListHostSynchronize(handle: Handle, timeout: u64) = |call, pass, _| {
@@ -66,12 +73,12 @@ fn add(handle: Handle, kind: Kind, (context, gpu): (Handle, Handle), desc: Optio
     );
 }
 
-/// Makes a call that gives steps to a queue or an immediate list.
+/// Makes a call that gives steps to a queue or an immediate list. `launches` are the checked ones among them.
 pub fn submit(
     call: &Call,
-    handle: Handle,
-    list: List,
+    (handle, list): (Handle, List),
     mut steps: Steps,
+    launches: Option<Arc<[CheckedLaunch]>>,
     real: impl FnOnce() -> Status,
 ) -> Status {
     if list.kind == Kind::Immediate && graph::is_capturing() {
@@ -84,7 +91,8 @@ pub fn submit(
             checker().forget(marker);
         }
     }
-    let submission = residency::with_migration(|| checker().prepare(steps));
+    let submission =
+        residency::with_migration(|| checker().prepare(steps)).with_checked(call, launches);
     let status = real();
     // The work that loses a device should be named in the report.
     if status.is_ok() || status.0 == abi::DEVICE_LOST {

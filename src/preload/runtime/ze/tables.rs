@@ -39,6 +39,7 @@ tables! {
     }
     zeGetDeviceProcAddrTable {
         0: context::zeDeviceGet, 5: device::zeDeviceGetCommandQueueGroupProperties, 6: device::zeDeviceGetMemoryProperties,
+        7: device::zeDeviceGetMemoryAccessProperties,
         13: context::zeDeviceGetStatus, 16: query::zeDeviceSetCacheAdviceExt, 22: context::zeDeviceSynchronize,
     }
     zeGetContextProcAddrTable {
@@ -86,10 +87,10 @@ tables! {
     zeGetCommandListExpProcAddrTable {
         0: stream::zeCommandListCreateCloneExp,
         1: copy::zeCommandListImmediateAppendCommandListsExp,
-        3: graph::zeCommandListUpdateMutableCommandsExp,
+        2: graph::zeCommandListGetNextCommandIdExp, 3: graph::zeCommandListUpdateMutableCommandsExp,
         4: graph::zeCommandListUpdateMutableCommandSignalEventExp,
         5: graph::zeCommandListUpdateMutableCommandWaitEventsExp,
-        7: graph::zeCommandListUpdateMutableCommandKernelsExp,
+        6: graph::zeCommandListGetNextCommandIdWithKernelsExp, 7: graph::zeCommandListUpdateMutableCommandKernelsExp,
     }
     zeGetImageProcAddrTable {
         1: image::zeImageCreate, 2: image::zeImageDestroy,
@@ -119,16 +120,16 @@ tables! {
     }
     zeGetEventExpProcAddrTable { 0: event::zeEventQueryTimestampsExp }
     zeGetModuleProcAddrTable {
-        0: module::zeModuleCreate, 1: module::zeModuleDestroy,
+        0: module::zeModuleCreate, 1: module::zeModuleDestroy, 2: module::zeModuleDynamicLink,
         4: module::zeModuleGetGlobalPointer,
     }
     zeGetKernelProcAddrTable {
-        0: launch::zeKernelCreate, 1: launch::zeKernelDestroy,
+        0: launch::zeKernelCreate, 1: launch::zeKernelDestroy, 3: launch::zeKernelSetGroupSize,
         6: launch::zeKernelSetArgumentValue, 7: launch::zeKernelSetIndirectAccess,
         10: launch::zeKernelGetProperties,
     }
     zeGetKernelExpProcAddrTable {
-        3: query::zeKernelGetAllocationPropertiesExp,
+        0: launch::zeKernelSetGlobalOffsetExp, 3: query::zeKernelGetAllocationPropertiesExp,
     }
     zeGetPhysicalMemProcAddrTable {
         0: virtual_memory::zePhysicalMemCreate, 1: virtual_memory::zePhysicalMemDestroy,

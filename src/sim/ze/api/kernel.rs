@@ -8,14 +8,14 @@ use super::list::appends;
 use crate::abi::{self, Array, Handle, Name, Outcome, Tagged};
 use crate::engine::Command;
 use crate::launch::{Code, Launch, first_word};
-use crate::spirv::{Entry, Parameter};
 use crate::{enter, lock};
+use devsan_spirv::{Entry, Parameter};
 
 #[derive(Clone)]
 pub struct Kernel {
     pub name: CString,
     /// What its next launch will be.
-    launch: Launch,
+    pub launch: Launch,
 }
 
 impl Kernel {
@@ -168,7 +168,7 @@ pub extern "C" fn cooperative_groups(kernel: Handle, count: &mut u32) -> Outcome
 pub extern "C" fn argument_size(kernel: Handle, index: u32, out: &mut u32) -> Outcome {
     let code = lock().kernels.get(kernel)?.launch.code.clone();
     code.parameter_count().ok_or(abi::UNSUPPORTED_FEATURE)?;
-    *out = code.argument_size(index as usize) as u32;
+    *out = code.parameter(index as usize).size() as u32;
     Ok(())
 }
 
@@ -189,7 +189,7 @@ appends! {
         // The values of a native kernel have unknown sizes, so they could name any buffer.
         kernel.launch.indirect |= u32::from(code.parameter_count().is_none());
         for (index, value) in values.first(code.parameter_count().unwrap_or(0)).iter().enumerate() {
-            let value = value.first(code.argument_size(index));
+            let value = value.first(code.parameter(index).size());
             let size = if code.parameter(index) == Parameter::Local { first_word(value) } else { value.len() };
             kernel.launch.set_argument(index, size, value);
         }

@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use cl3::error_codes::error_text;
 use cl3::types::{cl_command_queue, cl_context, cl_device_id, cl_int, cl_kernel, cl_program};
 use cl3::{command_queue, context, device, event, kernel, platform, program};
+use devsan_spirv::Binary;
+use devsan_spirv::names::{Op, StorageClass};
 
 use crate::faults;
 use crate::wire::{Argument, Shape};
@@ -27,6 +29,7 @@ unsafe impl<T> Sync for Shared<T> {}
 pub struct Engine {
     device: Shared<cl_device_id>,
     context: Shared<cl_context>,
+    is_pocl: bool,
 }
 
 pub struct Queue {
@@ -51,6 +54,26 @@ fn refuses(what: &str) -> impl Fn(cl_int) -> String {
     move |code| format!("the OpenCL engine refuses {what} ({})", error_text(code))
 }
 
+/// Whether a function takes or returns the event of a copy, or the address of a private one.
+fn passes_events(module: Binary) -> bool {
+    let mut events = Vec::new();
+    module.parts().any(|parts| {
+        match parts {
+            (Op::TypeEvent, &[id]) => events.push(id),
+            (Op::TypePointer, &[id, class, to])
+                if class == StorageClass::Function as u32 && events.contains(&to) =>
+            {
+                events.push(id)
+            }
+            (Op::TypeFunction, [_, kinds @ ..]) => {
+                return kinds.iter().any(|kind| events.contains(kind));
+            }
+            _ => {}
+        }
+        false
+    })
+}
+
 impl Engine {
     pub fn find() -> Result<Self, String> {
         let takes_spirv = |&cpu: &cl_device_id| {
@@ -67,6 +90,8 @@ impl Engine {
         Ok(Self {
             device: Shared(device),
             context: Shared(context),
+            is_pocl: device::get_device_info(device, device::CL_DEVICE_VERSION)
+                .is_ok_and(|version| String::from(version).contains("PoCL")),
         })
     }
 
@@ -87,6 +112,15 @@ impl Engine {
 
     fn build(&self, modules: &[Vec<u8>]) -> Result<Shared<cl_program>, String> {
         let (context, devices) = (self.context.0, [self.device.0]);
+        if self.is_pocl
+            && modules
+                .iter()
+                .flat_map(|module| Binary::read_all(module))
+                .flatten()
+                .any(passes_events)
+        {
+            return Err("its module passes events to functions, at which PoCL would crash; compile it with -O1 or more".into());
+        }
         let parts = modules
             .iter()
             .map(|module| program::create_program_with_il(context, module));
@@ -189,6 +223,9 @@ impl Queue {
             kernels.insert(name.clone(), Shared(made.map_err(refuses("its name"))?));
         }
         let made = kernels[name].0;
+        if shape.groups.contains(&0) {
+            return Ok(());
+        }
         let [groups, local, offset] = [shape.groups, shape.group_size, shape.offset]
             .map(|sides| sides.map(|side| side as usize));
         let global: [usize; 3] = std::array::from_fn(|axis| groups[axis] * local[axis]);

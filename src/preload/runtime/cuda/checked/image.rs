@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use devsan_instrument::ptx::{Code, Module, code_in, size_of_image};
-use devsan_instrument::{Checked, Error};
+use devsan_instrument::{Error, Rewritten};
 use parking_lot::Mutex;
 
 use super::kernel::OwnKernel;
@@ -82,7 +82,11 @@ impl Image {
 }
 
 impl Parsed {
-    pub fn instrument(&self, symbol: &CStr, registers: Option<u32>) -> Result<Checked, Error> {
+    pub fn instrument(
+        &self,
+        symbol: &CStr,
+        registers: Option<u32>,
+    ) -> Result<Rewritten<String>, Error> {
         let module = self.borrow_dependent().as_ref().map_err(Error::clone)?;
         module.instrument(&symbol.to_string_lossy(), registers)
     }

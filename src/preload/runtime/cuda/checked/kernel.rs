@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use devsan_common::report::suppressions::{glob, patterns};
 use devsan_instrument::Word;
 use devsan_shadow::Shape;
 use parking_lot::Mutex;
@@ -13,8 +12,9 @@ use parking_lot::Mutex;
 use super::image::{self, Image};
 use super::lines;
 use super::twin::{Compiled, Twin, keep_idle};
-use crate::checker::{CheckedKernel, Code, Loaded, Mailbox, output};
-use crate::options;
+use crate::checker::{
+    CheckedKernel, Code, Loaded, Mailbox, is_kernel_skipped, note_unchecked_kernel, output,
+};
 use crate::process::checker;
 use crate::report::{kernels, sink};
 use crate::runtime::cuda::abi::*;
@@ -140,11 +140,7 @@ impl OwnKernel {
             Err(Failure::Stock) => Stage::Stock,
             Err(Failure::Silent) => Stage::Refused,
             Err(Failure::Because(why)) => {
-                sink::limit(format_args!("a kernel is not checked if {why}"));
-                sink::note(format_args!(
-                    "kernel {} is not checked, as {why}",
-                    self.name()
-                ));
+                note_unchecked_kernel(&self.symbol.to_string_lossy(), &why);
                 Stage::Refused
             }
         }
@@ -161,7 +157,7 @@ impl OwnKernel {
         has_waited: bool,
     ) -> Result<Twin, Failure> {
         let name = self.name();
-        if patterns(&options::get().skip_kernels).any(|pattern| glob(pattern, &name)) {
+        if is_kernel_skipped(&self.symbol.to_string_lossy()) {
             return Err(Failure::Silent);
         }
         let Some(image) = self.image.as_ref().and_then(Weak::upgrade) else {
@@ -185,7 +181,8 @@ impl OwnKernel {
         let original = load_original(handle)?;
         let _idle = keep_idle(context, !has_waited).ok_or(Failure::Busy)?;
         let started = Instant::now();
-        let mut checked = parsed.instrument(&self.symbol, None)?;
+        let rewritten = parsed.instrument(&self.symbol, None)?;
+        let checked = &rewritten.checked;
         let Some(mailbox) = context.shared.mailbox() else {
             return because("the GPU cannot write to host memory");
         };
@@ -200,7 +197,7 @@ impl OwnKernel {
         });
         let variables = variables.collect::<Result<_, _>>()?;
         let (loose, params) = (
-            Compiled::load(&mut checked, &self.symbol)?,
+            Compiled::load(&rewritten, &self.symbol)?,
             params_of(original),
         );
         if params_of(loose.function).split_last().map(|(_, rest)| rest) != Some(&params) {
@@ -212,11 +209,12 @@ impl OwnKernel {
         ));
         let kernel = checker().adopt_kernel(Loaded {
             symbol: self.symbol.to_string_lossy().into(),
-            checked,
+            checked: rewritten.checked,
             params,
             variables,
             lines: lines::table(&parsed),
             mailbox,
+            directory: None,
         });
         Ok(Twin::new(parsed, original, kernel, loose))
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use devsan_instrument::Checked;
+use devsan_instrument::Rewritten;
 use devsan_shadow::Shape;
 use parking_lot::{RwLockUpgradableReadGuard, RwLockWriteGuard};
 
@@ -104,9 +104,11 @@ pub fn keep_idle(context: &Context, is_patient: bool) -> Option<RwLockWriteGuard
 }
 
 impl Compiled {
-    /// Takes the code, which is not needed again.
-    pub fn load(checked: &mut Checked, symbol: &CStr) -> Result<Self, Status> {
-        let code = std::mem::take(&mut checked.code) + "\0";
+    pub fn load(
+        Rewritten { code, checked }: &Rewritten<String>,
+        symbol: &CStr,
+    ) -> Result<Self, Status> {
+        let code = format!("{code}\0");
         let (option, level, options) = (
             JIT_OPTIMIZATION_LEVEL,
             0_usize,
@@ -246,11 +248,11 @@ impl Twin {
         let _idle = keep_idle(context, is_patient)?;
         let load = || {
             let registers = attribute_of(self.original, FUNC_ATTRIBUTE_NUM_REGS)? as u32;
-            let mut checked = self
+            let rewritten = self
                 .parsed
                 .instrument(symbol, Some(registers.next_multiple_of(REGISTER_GROUP)))
                 .ok()?;
-            Compiled::load(&mut checked, symbol).ok()
+            Compiled::load(&rewritten, symbol).ok()
         };
         self.tight = Some(
             with_large_stack(|| context.shared.enter(load))

@@ -1,22 +1,22 @@
-//! The changes that make a CPU engine run a module as the simulated GPU would.
+//! Small changes to a module.
 
 use std::collections::{BTreeSet, HashMap};
 
-use spirv::{Capability, Decoration, ExecutionMode, Op};
+use spirv::{Capability, Decoration, ExecutionMode, FunctionControl, Op};
 
 use super::layout::Types;
-use super::{Binary, Id, Instruction, Variable, text};
+use super::{Binary, Id, Instruction, text};
 
 /// The decoration that names a variable for the host, by its number today and by that of its draft.
 pub const HOST_ACCESS: [u32; 2] = [Decoration::HostAccessINTEL as u32, 6147];
 
 impl Binary {
-    fn new_id(&mut self) -> Id {
+    pub fn new_id(&mut self) -> Id {
         let bound = &mut self.header[3];
         std::mem::replace(bound, bound.wrapping_add(1))
     }
 
-    fn require(&mut self, capability: Capability) {
+    pub fn require(&mut self, capability: Capability) {
         if !self
             .parts()
             .any(|parts| parts == (Op::Capability, &[capability as u32]))
@@ -62,7 +62,7 @@ impl Binary {
         }
     }
 
-    /// An engine spends time on debug information, and may not know the compiler's kind of it.
+    /// A compiler spends time on debug information, and may not know this kind of it.
     pub fn strip_debug_information(&mut self) {
         let mut sets = BTreeSet::new();
         self.instructions
@@ -80,7 +80,23 @@ impl Binary {
             });
     }
 
-    /// Makes sub-groups as wide as the driver says, in the kernels that leave that open.
+    /// Takes out the wish to leave functions unoptimized, which PoCL's reader cannot take.
+    pub fn allow_optimization(&mut self) {
+        self.instructions.retain_mut(|instruction| {
+            if let (Op::Function, [_, _, control, _]) =
+                (instruction.op(), &mut instruction.operands[..])
+            {
+                *control &= !(FunctionControl::OPT_NONE_EXT | FunctionControl::DONT_INLINE).bits();
+            }
+            match instruction.parts() {
+                (Op::Capability, &[capability]) => capability != Capability::OptNoneEXT as u32,
+                (Op::Extension, name) => !text(name).ends_with("_optnone"),
+                _ => true,
+            }
+        });
+    }
+
+    /// Makes sub-groups so wide, in the kernels that leave that open.
     pub fn fix_sub_group_size(&mut self, size: u32) {
         let open = self
             .entries()
@@ -92,10 +108,10 @@ impl Binary {
             .filter(|(_, (op, _))| *op == Op::EntryPoint);
         let (mut modes, mut after) = (Vec::new(), 0);
         for ((index, (_, operands)), is_open) in entries.zip(open) {
-            modes.extend(is_open.then(|| {
+            modes.extend(operands.get(1).filter(|_| is_open).map(|&function| {
                 Instruction::new(
                     Op::ExecutionMode,
-                    &[operands[1], ExecutionMode::SubgroupSize as u32, size],
+                    &[function, ExecutionMode::SubgroupSize as u32, size],
                 )
             }));
             after = index + 1;
@@ -104,15 +120,12 @@ impl Binary {
         self.require(Capability::SubgroupDispatch);
     }
 
-    /// Replaces variables by their addresses in the GPU's memory, where the host and other modules can reach them.
-    pub fn place(&mut self, variables: &[(&Variable, usize)]) {
+    /// Replaces variables by the addresses at which the host and other modules have them.
+    pub fn place(&mut self, variables: &[(Id, usize)]) {
         if variables.is_empty() {
             return;
         }
-        let addresses: HashMap<Id, usize> = variables
-            .iter()
-            .map(|(variable, address)| (variable.id, *address))
-            .collect();
+        let addresses: HashMap<Id, usize> = variables.iter().copied().collect();
         let is_wide =
             |instruction: &Instruction| matches!(instruction.parts(), (Op::TypeInt, [_, 64, _]));
         let mut wide = self

@@ -1,4 +1,6 @@
-//! What the driver reads of a SPIR-V module, and what it changes before an engine gets it.
+//! A SPIR-V module as a list of instructions, which keeps those that it does not know as they are.
+
+#![forbid(unsafe_code)]
 
 mod edit;
 mod layout;
@@ -10,42 +12,45 @@ use spirv::{
     StorageClass,
 };
 
-use self::layout::Types;
+pub use self::layout::Types;
+pub use spirv as names;
 
 const HEADER_WORDS: usize = 5;
 
-type Id = u32;
+pub type Id = u32;
 
-#[derive(Clone)]
-struct Instruction {
-    opcode: u16,
-    operands: Vec<u32>,
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Instruction {
+    pub opcode: u16,
+    pub operands: Vec<u32>,
 }
 
 impl Instruction {
-    fn new(op: Op, operands: &[u32]) -> Self {
+    pub fn new(op: Op, operands: &[u32]) -> Self {
         Self {
             opcode: op as u16,
             operands: operands.into(),
         }
     }
 
-    /// One that is newer than the simulator reads as `OpNop`.
-    fn parts(&self) -> (Op, &[u32]) {
-        (
-            Op::from_u32(self.opcode.into()).unwrap_or(Op::Nop),
-            &self.operands,
-        )
+    /// One that is newer than this crate reads as `OpNop`.
+    pub fn op(&self) -> Op {
+        Op::from_u32(self.opcode.into()).unwrap_or(Op::Nop)
+    }
+
+    pub fn parts(&self) -> (Op, &[u32]) {
+        (self.op(), &self.operands)
     }
 }
 
 #[derive(Clone)]
 pub struct Binary {
-    header: [u32; HEADER_WORDS],
-    instructions: Vec<Instruction>,
+    /// The magic number, the version, the generator, the bound of the ids, and a zero.
+    pub header: [u32; HEADER_WORDS],
+    pub instructions: Vec<Instruction>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Parameter {
     Pointer,
     /// An array in local memory, of a size that each launch gives.
@@ -56,8 +61,19 @@ pub enum Parameter {
     Object,
 }
 
+impl Parameter {
+    /// The bytes of an argument. That of a local array is its size.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Value(size) => size,
+            _ => size_of::<u64>(),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Entry {
+    pub function: Id,
     pub name: String,
     pub parameters: Vec<Parameter>,
     /// Each is zero unless the kernel requires one.
@@ -67,7 +83,7 @@ pub struct Entry {
 
 /// A variable in global memory that the host or another module can ask for.
 pub struct Variable {
-    id: Id,
+    pub id: Id,
     /// Its symbol, and the name for the host if it has another.
     pub names: Vec<String>,
     pub alignment: usize,
@@ -82,7 +98,42 @@ pub struct Linkage {
     pub exports: BTreeSet<String>,
 }
 
-fn text(words: &[u32]) -> String {
+impl Linkage {
+    /// The places of those `libraries` that define what `own` lack, or what one of those libraries does.
+    pub fn needed(own: &[&Self], libraries: &[&Self]) -> Vec<usize> {
+        let (mut parts, mut chosen) = (own.to_vec(), Vec::new());
+        loop {
+            let is_lacking = |name: &String| {
+                parts.iter().any(|part| part.imports.contains(name))
+                    && !parts.iter().any(|part| part.exports.contains(name))
+            };
+            let Some(next) = libraries
+                .iter()
+                .position(|library| library.exports.iter().any(is_lacking))
+            else {
+                return chosen;
+            };
+            parts.push(libraries[next]);
+            chosen.push(next);
+        }
+    }
+}
+
+/// The words of a string.
+pub fn spelled(text: &str) -> Vec<u32> {
+    let mut bytes = text.as_bytes().to_vec();
+    bytes.resize(bytes.len() / 4 * 4 + 4, 0);
+    Vec::from_iter(
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| u32::from_le_bytes(word)),
+    )
+}
+
+/// The string at the start of `words`.
+pub fn text(words: &[u32]) -> String {
     let bytes = words.iter().flat_map(|word| word.to_le_bytes());
     String::from_utf8_lossy(&Vec::from_iter(bytes.take_while(|&byte| byte != 0))).into()
 }
@@ -125,12 +176,12 @@ impl Binary {
         words.into_iter().flat_map(u32::to_le_bytes).collect()
     }
 
-    fn parts(&self) -> impl Iterator<Item = (Op, &[u32])> {
+    pub fn parts(&self) -> impl Iterator<Item = (Op, &[u32])> {
         self.instructions.iter().map(Instruction::parts)
     }
 
     /// Each target of a decoration, with the rest of its operands.
-    fn decorated(&self, wanted: u32) -> impl Iterator<Item = (Id, &[u32])> {
+    pub fn decorated(&self, wanted: u32) -> impl Iterator<Item = (Id, &[u32])> {
         self.parts().filter_map(move |parts| match parts {
             (Op::Decorate, [target, decoration, rest @ ..]) if *decoration == wanted => {
                 Some((*target, rest))
@@ -162,6 +213,7 @@ impl Binary {
                 (Op::EntryPoint, [_, function, name @ ..]) => {
                     indices.insert(*function, entries.len());
                     entries.push(Entry {
+                        function: *function,
                         name: text(name),
                         parameters: Vec::new(),
                         group_size: [0; 3],
@@ -205,7 +257,7 @@ impl Binary {
         linkage
     }
 
-    /// One whose first value has the address of another is left out, and stays the engine's own.
+    /// One whose first value has the address of another is left out.
     pub fn variables(&self) -> Vec<Variable> {
         let types = Types::of(self);
         let symbols: HashMap<_, _> = self

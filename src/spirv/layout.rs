@@ -9,9 +9,9 @@ use super::{Binary, Id};
 /// No variable is larger than a GPU's memory, and a damaged module must not take all of the host's.
 const LARGEST: usize = 1 << 32;
 
-pub struct Types<'a> {
+pub struct Types {
     types: HashMap<Id, Type>,
-    constants: HashMap<Id, (Op, &'a [u32])>,
+    constants: HashMap<Id, (Op, Vec<u32>)>,
 }
 
 #[derive(Clone)]
@@ -41,8 +41,8 @@ impl Type {
     }
 }
 
-impl<'a> Types<'a> {
-    pub fn of(binary: &'a Binary) -> Self {
+impl Types {
+    pub fn of(binary: &Binary) -> Self {
         let packed: BTreeSet<Id> = binary
             .decorated(Decoration::CPacked as u32)
             .map(|(id, _)| id)
@@ -59,7 +59,7 @@ impl<'a> Types<'a> {
                     _ = all.types.insert(*id, defined)
                 }
                 [_, id, value @ ..] if op.is_constant() || op == Op::Undef => {
-                    _ = all.constants.insert(*id, (op, value))
+                    _ = all.constants.insert(*id, (op, value.into()))
                 }
                 _ => {}
             }
@@ -76,6 +76,7 @@ impl<'a> Types<'a> {
         };
         let defined = match (op, operands) {
             (Op::TypeBool, _) => Type::aligned(1, Shape::Scalar),
+            (Op::TypeEvent, _) => Type::aligned(size_of::<u64>(), Shape::Scalar),
             (Op::TypeInt | Op::TypeFloat, &[bits, ..]) => Type::aligned(
                 (bits as usize).div_ceil(8).next_power_of_two(),
                 Shape::Scalar,
@@ -83,12 +84,13 @@ impl<'a> Types<'a> {
             (Op::TypePointer, &[class, pointee]) => pointer(class, pointee)?,
             (Op::TypeForwardPointer | Op::TypeUntypedPointerKHR, &[class]) => pointer(class, 0)?,
             (Op::TypeVector, &[element, count]) => Type::aligned(
-                self.size(element)? * (count as usize).next_power_of_two(),
+                self.size(element)?
+                    .checked_mul((count as usize).next_power_of_two())?,
                 Shape::Repeated(element),
             ),
             (Op::TypeArray, &[element, length]) => {
-                let (&(Op::Constant | Op::SpecConstant, &[length, ..]), of) =
-                    (self.constants.get(&length)?, self.types.get(&element)?)
+                let ((Op::Constant | Op::SpecConstant, &[length, ..]), of) =
+                    (self.constant(length)?, self.types.get(&element)?)
                 else {
                     return None;
                 };
@@ -122,6 +124,28 @@ impl<'a> Types<'a> {
         Some(self.types.get(&id)?.size)
     }
 
+    fn constant(&self, id: Id) -> Option<(Op, &[u32])> {
+        self.constants
+            .get(&id)
+            .map(|(op, operands)| (*op, &operands[..]))
+    }
+
+    /// The type of an array's or a vector's elements.
+    pub fn element(&self, id: Id) -> Option<Id> {
+        match self.types.get(&id)?.shape {
+            Shape::Repeated(element) => Some(element),
+            _ => None,
+        }
+    }
+
+    /// The offset and the type of a structure's member.
+    pub fn member(&self, id: Id, index: usize) -> Option<(usize, Id)> {
+        match &self.types.get(&id)?.shape {
+            Shape::Members(members) => members.get(index).copied(),
+            _ => None,
+        }
+    }
+
     pub fn pointee(&self, id: Id) -> Option<(StorageClass, Id)> {
         match self.types.get(&id)?.shape {
             Shape::Pointer(class, pointee) => Some((class, pointee)),
@@ -137,7 +161,7 @@ impl<'a> Types<'a> {
     }
 
     fn write(&self, kind: Id, value: Id, out: &mut [u8]) -> Option<()> {
-        let (kind, &(op, operands)) = (self.types.get(&kind)?, self.constants.get(&value)?);
+        let (kind, (op, operands)) = (self.types.get(&kind)?, self.constant(value)?);
         match op {
             Op::ConstantNull | Op::Undef | Op::ConstantFalse | Op::SpecConstantFalse => {}
             Op::ConstantTrue | Op::SpecConstantTrue => *out.first_mut()? = 1,
