@@ -8,6 +8,7 @@ mod ranges;
 mod stacks;
 #[path = "../support/mod.rs"]
 mod support;
+mod sycl;
 
 // What `stacks` times is private to the library, so its two lowest layers are compiled here too.
 #[expect(dead_code, unused_imports)]
@@ -19,7 +20,7 @@ mod sys;
 
 use std::time::Instant;
 
-const ROWS: [(&str, fn()); 10] = [
+const ROWS: [(&str, fn()); 11] = [
     ("append", hooks::append),
     ("range", ranges::one_thread),
     ("cores", ranges::all_cores),
@@ -30,6 +31,7 @@ const ROWS: [(&str, fn()); 10] = [
     ("grow", hooks::growth),
     ("malloc", hooks::host_heap),
     ("fuzz", fuzz::scopes),
+    ("sycl", sycl::kernels),
 ];
 
 fn main() {

@@ -23,6 +23,7 @@ mod host_heap;
 mod hsa;
 mod installed;
 mod kernels;
+mod launches;
 mod layers;
 mod library;
 mod manual;

@@ -80,7 +80,7 @@ fn llvm_offloads_bad_calls_are_found_whatever_it_makes_of_them() {
             .arg(&program)
             .arg(bug)
             .env("OMP_TARGET_OFFLOAD", "mandatory");
-        command.run().assert_finds_marked(LLVM, bug);
+        command.run().assert_finds_marked(&[LLVM], bug);
     }
 }
 

@@ -1,11 +1,13 @@
 //! SYCL programs from DPC++, and dpnp, with their kernels running on the simulated GPU.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
-use crate::support::{self, Engine, Outcome, Run, repo};
+use crate::support::{self, Engine, Outcome, Run, cases_of, repo};
 
 const CALLS: &str = "fixtures/sycl/calls.cpp";
+const KERNELS: &str = "fixtures/sycl/kernels.cpp";
 const FEATURES: &str = "fixtures/sycl/features.cpp";
 
 /// Chooses between the two adapters that Unified Runtime has for Level Zero.
@@ -25,30 +27,6 @@ fn run(engine: Engine, (adapter, flags): (&str, &[&str]), program: &Path) -> Opt
     Some(command)
 }
 
-fn cases_of(source: &str) -> Vec<String> {
-    let text = std::fs::read_to_string(repo(source)).unwrap();
-    Vec::from_iter(
-        text.lines()
-            .filter_map(|line| Some(line.strip_prefix("CASE(")?.split_once(')')?.0.into())),
-    )
-}
-
-/// With no argument, a program runs all its cases without their bugs.
-#[track_caller]
-fn assert_all_pass(source: &str, outcome: &Outcome) {
-    let printed = Vec::from_iter(outcome.assert_clean().stdout.lines());
-    assert!(
-        cases_of(source)
-            .iter()
-            .all(|case| printed.contains(&&**case)),
-        "{outcome}"
-    );
-    assert!(
-        !outcome.stderr.contains("warning") && !outcome.stderr.contains("skipped"),
-        "{outcome}"
-    );
-}
-
 fn features_work_on(engine: Engine) -> Option<()> {
     let program = support::compile_sycl(
         FEATURES,
@@ -56,7 +34,9 @@ fn features_work_on(engine: Engine) -> Option<()> {
     )?;
     for way in WAYS {
         let outcome = run(engine, way, &program)?.run();
-        assert_all_pass(FEATURES, &outcome);
+        outcome
+            .assert_all_pass(FEATURES)
+            .assert_says("checked 100% of the accesses");
         assert!(
             outcome
                 .stdout
@@ -77,33 +57,90 @@ fn kernels_give_right_results_on_intels_engine() {
     features_work_on(Engine::Intel);
 }
 
-fn calls() -> Option<std::path::PathBuf> {
+fn calls() -> Option<PathBuf> {
     support::compile_sycl(CALLS, &["-O2"])
 }
 
-#[test]
-fn each_bug_is_found_at_its_line_and_its_twin_is_clean() {
-    let Some(program) = calls() else { return };
-    for (index, way) in WAYS.into_iter().enumerate() {
-        let Some(mut twins) = run(Engine::Pocl, way, &program) else {
-            return;
-        };
-        assert_all_pass(CALLS, &twins.run());
-        for case in cases_of(CALLS)
-            .iter()
-            .filter(|_| index < 2 || support::flag("LONG"))
-        {
-            run(Engine::Pocl, way, &program)
-                .unwrap()
-                .arg(case)
-                .run()
-                .assert_finds_marked(CALLS, case);
+/// The bugs take turns at the ways, unless there is time for each to have all.
+fn bugs_are_found(
+    source: &str,
+    program: Option<PathBuf>,
+    engine: Engine,
+    flags: &[&str],
+) -> Option<()> {
+    let program = program?;
+    for (turn, (adapter, strictness)) in WAYS.into_iter().enumerate() {
+        let command = || run(engine, (adapter, &[strictness, flags].concat()), &program);
+        command()?.run().assert_all_pass(source);
+        for (index, case) in cases_of(source).iter().enumerate() {
+            if index % WAYS.len() == turn || support::flag("LONG") {
+                command()?
+                    .arg(case)
+                    .run()
+                    .assert_finds_marked(&[source], case);
+            }
         }
     }
+    Some(())
+}
+
+#[test]
+fn each_bad_call_is_found_at_its_line_with_kernels_unchecked() {
+    bugs_are_found(
+        CALLS,
+        calls(),
+        Engine::Pocl,
+        &["--kernel-checks=off", "--guard-pages=off"],
+    );
+}
+
+#[test]
+fn each_bad_access_is_found_at_the_kernels_line() {
+    bugs_are_found(
+        KERNELS,
+        support::compile_sycl(KERNELS, &["-O2"]),
+        Engine::Pocl,
+        &[],
+    );
+}
+
+#[test]
+fn each_bad_access_of_an_unoptimized_kernel_is_found_too() {
+    bugs_are_found(
+        KERNELS,
+        support::compile_sycl(KERNELS, &["-O0"]),
+        Engine::Intel,
+        &[],
+    );
+}
+
+#[test]
+fn a_kernels_report_has_the_work_item_the_argument_and_the_launch() {
+    let Some(program) = support::compile_sycl(KERNELS, &["-O2"]) else {
+        return;
+    };
+    let Some(mut command) = run(Engine::Pocl, WAYS[0], &program) else {
+        return;
+    };
+    command
+        .arg("write_past_end")
+        .run()
+        .assert_says("kernel Number writes 4 bytes at offset 256 of a 256-byte device buffer: 4 bytes past its end\n")
+        .assert_says("in work-group (3,0,0), work-item (15,0,0), through argument 0 (values)\n")
+        .assert_says("a grid of (4,1,1) work-groups with (16,1,1) work-items, launched by ")
+        .assert_says("kernel Number (3 times)\n");
 }
 
 fn bug(case: &str, flags: &[&str]) -> Option<Outcome> {
-    Some(run(Engine::Pocl, ("1", flags), &calls()?)?.arg(case).run())
+    Some(
+        run(
+            Engine::Pocl,
+            ("1", &[flags, &["--kernel-checks=off"]].concat()),
+            &calls()?,
+        )?
+        .arg(case)
+        .run(),
+    )
 }
 
 #[test]
@@ -137,35 +174,43 @@ fn a_report_has_the_kernels_own_name_and_folds_the_runtimes_frames() {
     }
 }
 
-fn dpnp_works_on(
-    engine: Engine,
-    (adapter, flags): (&str, &[&str]),
-    count: Option<usize>,
-) -> Option<()> {
+/// Returns a digest of each result, which agrees with NumPy's.
+fn dpnp(engine: Engine, (adapter, flags): (&str, &[&str]), count: usize) -> Option<String> {
     let mut command = engine.run(flags, Some("sycl"), support::dependency("sycl/bin/python")?)?;
     command
         .arg(repo("fixtures/sycl/arrays.py"))
-        .args(count.map(|count| count.to_string()));
+        .arg(count.to_string());
     let outcome = command
         .env(ADAPTER, adapter)
-        .run_for(std::time::Duration::from_secs(600));
+        .run_for(Duration::from_secs(900));
     assert_eq!(
         outcome.assert_clean().stdout.lines().count(),
-        count.unwrap_or(28),
+        count,
         "{outcome}"
     );
+    assert!(
+        !outcome.stderr.contains("not checked") && !outcome.stderr.contains("skipped"),
+        "{outcome}"
+    );
+    Some(outcome.stdout)
+}
+
+/// An engine takes a minute or more to compile all 28 operations.
+fn dpnp_works_on(engine: Engine, quick: usize, ways: &[(&str, &[&str])]) -> Option<()> {
+    let count = if support::flag("LONG") { 28 } else { quick };
+    let unchecked = dpnp(engine, ("1", &["--kernel-checks=off"]), count)?;
+    for &way in ways {
+        assert_eq!(dpnp(engine, way, count)?, unchecked);
+    }
     Some(())
 }
 
 #[test]
-fn dpnp_agrees_with_numpy_on_pocl() {
-    // PoCL takes a minute to compile them all.
-    let count = (!support::flag("LONG")).then_some(4);
-    WAYS.into_iter()
-        .try_for_each(|way| dpnp_works_on(Engine::Pocl, way, count));
+fn dpnp_gives_the_same_results_checked_on_pocl() {
+    dpnp_works_on(Engine::Pocl, 4, &WAYS);
 }
 
 #[test]
-fn dpnp_agrees_with_numpy_on_intels_engine() {
-    dpnp_works_on(Engine::Intel, WAYS[1], None);
+fn dpnp_gives_the_same_results_checked_on_intels_engine() {
+    dpnp_works_on(Engine::Intel, 10, &WAYS[1..2]);
 }

@@ -47,6 +47,36 @@ pub fn compile_sycl(source: &str, flags: &[&str]) -> Option<PathBuf> {
     ))
 }
 
+/// Compiles an OpenCL C file of the checkout to SPIR-V, with debug information.
+pub fn compile_spirv(source: &str, optimization: &str) -> Option<Vec<u8>> {
+    let (clang, translator) = super::tool("clang").zip(super::tool("llvm-spirv-14"))?;
+    let folder = tempfile::tempdir().unwrap();
+    let flags = [
+        "-c",
+        "-g",
+        "-cl-std=CL2.0",
+        "-ffp-contract=fast",
+        "-target",
+        "spir64",
+        "-emit-llvm",
+        "-o",
+        "code.bc",
+        optimization,
+    ];
+    Command::new(clang)
+        .current_dir(&folder)
+        .args(flags)
+        .arg(repo(source))
+        .run()
+        .assert_exit(0);
+    Command::new(translator)
+        .current_dir(&folder)
+        .args(["--spirv-ext=+SPV_INTEL_subgroups", "code.bc"])
+        .run()
+        .assert_exit(0);
+    Some(fs::read(folder.path().join("code.spv")).unwrap())
+}
+
 /// The same file under another name, which is how devsan knows a client.
 pub fn renamed(built: PathBuf, name: &str) -> PathBuf {
     let link = built.with_file_name(name);

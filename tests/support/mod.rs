@@ -1,6 +1,7 @@
 //! What the integration tests share: simulated GPUs, a compiler, and running programs under devsan.
 #![allow(dead_code, unused_imports)] // Each test binary uses its own part.
 
+mod cases;
 mod compile;
 mod engine;
 mod process;
@@ -12,7 +13,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-pub use compile::{Binding, compile, compile_sycl, renamed};
+pub use cases::cases_of;
+pub use compile::{Binding, compile, compile_spirv, compile_sycl, renamed};
 pub use engine::Engine;
 pub use process::{Outcome, Run};
 pub use stack::{Stack, stack, stacks};

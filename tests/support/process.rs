@@ -143,39 +143,6 @@ impl Outcome {
         self.assert_exit(23)
     }
 
-    /// The findings are just those that are marked `//~ CASE... kind` in `source` for this case, each at its line.
-    #[track_caller]
-    pub fn assert_finds_marked(&self, source: &str, case: &str) -> &Self {
-        let text = std::fs::read_to_string(super::repo(source)).unwrap();
-        let marks = (1..)
-            .zip(text.lines())
-            .flat_map(|(number, line)| line.split("//~ ").skip(1).map(move |mark| (number, mark)));
-        let marked = marks.filter_map(|(number, mark)| {
-            let (cases, kind) = mark.trim_end().rsplit_once(' ')?;
-            cases
-                .split(' ')
-                .any(|name| name == case)
-                .then(|| (kind, format!("{}:{number}", super::repo(source).display())))
-        });
-        let summaries = self
-            .stderr
-            .lines()
-            .filter_map(|line| line.strip_prefix("SUMMARY: DevSanitizer: "));
-        let found = summaries.map(|summary| {
-            let (kind, place) = summary.split_once(' ').unwrap();
-            (
-                kind,
-                Vec::from_iter(place.split([':', ' ']).take(2)).join(":"),
-            )
-        });
-        assert_eq!(
-            BTreeSet::from_iter(found),
-            BTreeSet::from_iter(marked),
-            "{self}"
-        );
-        self.assert_exit(23)
-    }
-
     /// Standard error holds `text`.
     #[track_caller]
     pub fn assert_says(&self, text: &str) -> &Self {
