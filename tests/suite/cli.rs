@@ -53,7 +53,7 @@ impl Shell {
 fn the_closing_line_counts_what_was_checked() {
     let Some(shell) = Shell::new() else { return };
     let outcome = shell.run("$devsan run -- sh -c '$bugs clean clean clean fork; $bugs clean'");
-    let closing = "devsan: 0 findings; checked 4 allocations and 4 copies in 2 processes\n";
+    let closing = "devsan: 0 findings; checked 4 allocations and 4 copies in 2 processes; ran on a simulated Level Zero GPU\n";
     assert_eq!(outcome.assert_clean().stderr, closing);
 }
 
@@ -65,7 +65,7 @@ fn the_closing_line_gives_the_share_that_had_guard_pages() {
     let outcome = shell.run(&format!(
         "$devsan run --guard-pages back -- sh -c '{script}'"
     ));
-    let closing = "in 2 processes; 75% of the allocations had guard pages\n";
+    let closing = "in 2 processes; 75% of the allocations had guard pages;";
     assert!(outcome.assert_exit(0).stderr.contains(closing), "{outcome}");
     shell
         .run("$devsan run --guard-align 24 -- true")

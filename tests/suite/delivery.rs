@@ -45,7 +45,9 @@ fn from_a_worker_that_outlives_the_program() {
         )
     };
     late("leak").assert_finds(&["leak"]);
-    late("clean").assert_clean().assert_says(" in 1 process\n");
+    late("clean")
+        .assert_clean()
+        .assert_says(" in 1 process; ran on");
 }
 
 #[test]

@@ -170,7 +170,10 @@ fn one_command_refreshes_a_baseline_that_is_in_use() {
         .assert_says("dropped none");
     for (steps, why) in [
         ("sh -c '$gate fill; env -i true'", "a child was not checked"),
-        ("--simulate ze $bugs clean", "no kernel runs"),
+        (
+            "--simulate ze $bugs clean",
+            "a simulated GPU does not show every bug",
+        ),
     ] {
         update(steps).assert_says(&format!("dropped none, as {why}"));
     }
@@ -237,7 +240,7 @@ fn the_closing_line_says_that_the_reports_were_removed() {
         &shell,
         "$devsan run --report-dir found sh -c '$bugs clean; rm -r found'",
     )
-    .assert_says("; 1 input could not be read\n");
+    .assert_says("; 1 input could not be read;");
 }
 
 #[test]
@@ -325,7 +328,7 @@ fn the_closing_line_says_that_a_go_program_had_no_leak_check() {
         .arg(program)
         .run()
         .assert_finds(&["out-of-bounds-copy"])
-        .assert_says(" in 1 process; no leak check in 1\n");
+        .assert_says(" in 1 process; no leak check in 1;");
 }
 
 #[test]
@@ -348,7 +351,11 @@ fn the_closing_line_names_a_child_whose_environment_was_cleared() {
         assert_eq!(outcome.assert_exit(0).stdout, "ONLY=this\n");
     }
     let kept = run("env A=1 sh -c '$bugs clean; true'");
-    assert!(kept.stderr.ends_with(" in 1 process\n"), "{kept}");
+    assert!(
+        kept.stderr
+            .ends_with(" in 1 process; ran on a simulated Level Zero GPU\n"),
+        "{kept}"
+    );
 }
 
 #[test]

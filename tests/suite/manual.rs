@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 
 use crate::frameworks;
-use crate::installed::{User, blocks};
+use crate::installed::{User, blocks, documented};
 use crate::support::{self, Outcome, Run, repo};
 
 const RECIPES: &str = "docs/recipes.md";
@@ -76,6 +76,32 @@ fn the_readme_checks_your_program_in_each_way() {
     for command in commands {
         user.run(&format!("export $(devsan config --simulate ze)\n{command}"))
             .assert_finds(&["leak", "out-of-bounds-copy"]);
+    }
+}
+
+#[test]
+fn the_page_on_sycl_finds_its_bug_as_written() {
+    let (Some(user), Some(compiler), Some(loader)) = (
+        User::new(),
+        support::dependency("dpcpp"),
+        support::dependency("level-zero/lib"),
+    ) else {
+        return;
+    };
+    user.prepare(r#"cp "$repo/docs/example.cpp" ."#);
+    // The page has both packages in one environment.
+    let commands = documented("docs/sycl.md", "sh", "icpx")
+        .replace("/lib\n", &format!("/lib:{}\n", loader.display()));
+    let outcome = user
+        .command(&commands)
+        .env("CONDA_PREFIX", &compiler)
+        .prepend("PATH", compiler.join("bin"))
+        .run();
+    for line in documented("docs/sycl.md", "text", "ERROR")
+        .lines()
+        .filter(|line| !line.contains('#'))
+    {
+        outcome.assert_exit(23).assert_says(line);
     }
 }
 

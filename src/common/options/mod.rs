@@ -74,7 +74,7 @@ options! {
     /// Hold back the leaks of a test or other scope until exit, so that a cache which is freed in
     /// the end fails nothing.
     defer_leaks: bool = "0";
-    /// Check each access of the program's own kernels. auto is on for CUDA.
+    /// Check each access of the program's own kernels. auto is on for CUDA and for a simulated GPU.
     kernel_checks: KernelChecks = "auto";
     /// Comma-separated patterns of kernels to leave as they are.
     skip_kernels: String = "";
