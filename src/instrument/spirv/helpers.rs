@@ -48,11 +48,15 @@ impl Builder<'_> {
                 thread,
             ],
         ) = self.begin(nothing, parameters);
-        let [entry, bad, done] = [(); 3].map(|()| self.id());
+        let [entry, bad, done, next_rounds] = [(); 4].map(|()| self.id());
         self.effect(Op::Label, &[entry]);
+        // The stores are in a loop that runs once, as a launch's number has 32 bits. A vectorizer skips a loop that no
+        // lane enters, where it would try each store of a plain branch for each lane.
+        let none = self.with_number(Op::ShiftRightLogical, launch, 32);
         self.effect(Op::BranchConditional, &[is_bad, bad, done, 1, 1 << 20]);
 
         self.effect(Op::Label, &[bad]);
+        let rounds = self.wide(Op::Phi, &[none, entry, next_rounds, bad]);
         let offset = self.wide(Op::ISub, &[address, start]);
         let [end, farthest] = [offset, size].map(|value| self.wide(Op::IAdd, &[value, width]));
         let is_far = self.test(Op::UGreaterThan, &[end, farthest]);
@@ -81,7 +85,9 @@ impl Builder<'_> {
         self.publish((record, offset_of!(Record, launch)), (word, 8), label);
         let one = self.number(1);
         self.publish((flag, 0), (word, 8), one);
-        self.effect(Op::Branch, &[done]);
+        self.effect(Op::ShiftRightLogical, &[word, next_rounds, rounds, one]);
+        let is_last = self.test(Op::ULessThan, &[rounds, one]);
+        self.effect(Op::BranchConditional, &[is_last, done, bad]);
 
         self.effect(Op::Label, &[done]);
         self.effect(Op::Return, &[]);
