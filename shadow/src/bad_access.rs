@@ -53,6 +53,8 @@ pub enum Target {
     Null,
     /// Memory of the host's that the device cannot reach.
     Host,
+    /// An address with no memory.
+    Nowhere,
     /// A module's, by its symbol.
     Variable(String),
     Shared(String),
@@ -76,7 +78,7 @@ pub struct Shape {
 impl BadAccess {
     pub fn kind(&self) -> Kind {
         match (&self.target, self.effect) {
-            (Target::Null | Target::Host, _) => Kind::InvalidPointer,
+            (Target::Null | Target::Host | Target::Nowhere, _) => Kind::InvalidPointer,
             (Target::FreedBuffer, _) => Kind::UseAfterFree,
             (_, Effect::Read) => Kind::OutOfBoundsRead,
             _ if self.offset < 0 => Kind::BufferUnderflow,

@@ -32,6 +32,8 @@ pub struct Checked {
     pub is_unoptimized: bool,
     /// Its language passes only pointers that lead into the array which they are in: no end, and none with a bias.
     pub has_plain_pointers: bool,
+    /// It may leave the address of a variable in memory, where another kernel could find it.
+    pub publishes_addresses: bool,
     /// Those of the parameters, by their index, where the code has them.
     pub names: BTreeMap<usize, String>,
 }

@@ -81,7 +81,7 @@ pub struct Entry {
     pub sub_group_size: u32,
 }
 
-/// A variable in global memory that the host or another module can ask for.
+/// A variable in global or constant memory that the host or another module can ask for.
 pub struct Variable {
     pub id: Id,
     /// Its symbol, and the name for the host if it has another.
@@ -275,7 +275,9 @@ impl Binary {
             let (Op::Variable, &[kind, id, _, ref first_value @ ..]) = parts else {
                 return None;
             };
-            let (StorageClass::CrossWorkgroup, pointee) = types.pointee(kind)? else {
+            let (StorageClass::CrossWorkgroup | StorageClass::UniformConstant, pointee) =
+                types.pointee(kind)?
+            else {
                 return None;
             };
             let names: Vec<_> = [&symbols, &for_host]

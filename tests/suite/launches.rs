@@ -97,6 +97,17 @@ fn results_queries_and_saved_binaries_are_as_without_checks() {
 }
 
 #[test]
+fn two_kernels_agree_on_the_address_of_a_constant() {
+    let Some(built) = Built::new("-O1") else {
+        return;
+    };
+    let Some(mut command) = built.run(Engine::Pocl, &[]) else {
+        return;
+    };
+    command.arg("pass_an_address").run().assert_clean();
+}
+
+#[test]
 fn a_kernel_that_is_left_alone_still_has_redzones() {
     let Some(built) = Built::new("-O1") else {
         return;

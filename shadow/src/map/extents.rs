@@ -58,12 +58,21 @@ impl Shadow {
             // A kernel may be given the whole pool.
             buffer = self.block_at(address)?;
         }
+        Some(self.extent(buffer))
+    }
+
+    /// That of the buffer whose block has `address`, or had it last.
+    pub fn extent_around(&self, address: u64) -> Option<Extent> {
+        Some(self.extent(self.innermost(address)?))
+    }
+
+    fn extent(&self, buffer: BufferRef) -> Extent {
         let record = &self[buffer];
-        Some(Extent {
+        Extent {
             buffer,
             described: record.describe(),
             block: record.block,
-        })
+        }
     }
 
     /// Each block in order of address, with the bytes of it that a kernel may use. Work that was submitted before a free

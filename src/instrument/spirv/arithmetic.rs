@@ -93,7 +93,8 @@ impl Provenance<'_> {
                 | Op::SDiv
                 | Op::UDiv
                 | Op::BitwiseAnd
-                | Op::BitwiseOr,
+                | Op::BitwiseOr
+                | Op::BitwiseXor,
                 &[left, right],
             ) => {
                 let (left, right) = (get(left)?, get(right)?);
@@ -174,8 +175,16 @@ fn combined(op: Op, left: Value, right: Value) -> Value {
                 },
             )
         }
+        // An address may come out of this with other low bits.
+        (Op::BitwiseAnd | Op::BitwiseOr | Op::BitwiseXor, None, None)
+            if left.is_pointer && left.has_origin() || right.is_pointer && right.has_origin() =>
+        {
+            Value::unknown()
+        }
         // A distance stays one when it is counted in other units.
-        (Op::BitwiseAnd | Op::BitwiseOr, ..) | (_, None, None) => Value::number(Doubts::default()),
+        (Op::BitwiseAnd | Op::BitwiseOr | Op::BitwiseXor, ..) | (_, None, None) => {
+            Value::number(Doubts::default())
+        }
         _ => Value::number(left.doubts.or(right.doubts)),
     }
 }

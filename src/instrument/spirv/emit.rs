@@ -114,7 +114,7 @@ impl Emitter<'_> {
 
     fn given(&self, need: Need) -> Option<Id> {
         match need {
-            Need::Address(Variable { frame, id })
+            Need::Address(Variable { frame, id, .. })
                 if frame.is_none_or(|owner| owner == self.function.frame) =>
             {
                 Some(self.renamed(id))

@@ -95,8 +95,9 @@ impl Builder<'_> {
         function
     }
 
-    /// It takes a directory and an address, and gives the last entry that does not start after that. All work-items go
-    /// round its loop equally often.
+    /// It takes a directory and an address, and gives the last entry that does not start after that. Its loop has one exit,
+    /// which all work-items take together. Intel's vectorizer for CPUs gives a lane the other branch's result if each side of a
+    /// divergent branch has a loop with two exits.
     pub fn define_search(&mut self) -> Id {
         const ENTRY: u64 = size_of::<Entry>() as u64;
         let (function, [directory, address]) = self.begin(self.word, [self.word; 2]);

@@ -1,10 +1,10 @@
 //! The source lines of instructions, from any of the three kinds of debug information.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use devsan_spirv::names::Op;
-use devsan_spirv::{Binary, Id, Instruction, text};
+use devsan_spirv::{Binary, Id, Instruction, spelled, text};
 
 use crate::SourceLine;
 
@@ -16,9 +16,14 @@ const DISCRIMINATOR: u32 = 22;
 const SCOPE: u32 = 23;
 const NO_SCOPE: u32 = 24;
 const INLINED_AT: u32 = 25;
+const VARIABLE: u32 = 26;
+const VALUE: u32 = 29;
 const SOURCE: u32 = 35;
 const LINE: u32 = 103;
 const NO_LINE: u32 = 104;
+
+/// How DPC++ starts the name of a kernel's parameter. The rest is the name of the variable that the lambda has captured.
+pub const CAPTURED: &str = "_arg_";
 
 /// Deeper than any compiler nests scopes or calls. A damaged module may have a cycle of them.
 const DEEPEST: usize = 256;
@@ -106,6 +111,27 @@ impl Debug {
         })
     }
 
+    fn line_of(&self, scope: Id) -> Option<u32> {
+        let set = self.records.get(&scope)?.0;
+        self.scopes(scope).find_map(|scope| match scope {
+            (FUNCTION, &[_, _, _, line, ..]) | (BLOCK, &[_, line, ..]) => {
+                Some(self.number(set, line)).filter(|&line| line > 0)
+            }
+            _ => None,
+        })
+    }
+
+    /// The name of a variable, if it is a parameter that stands for what a lambda has captured.
+    fn captured(&self, variable: Id) -> Option<Arc<str>> {
+        let (VARIABLE, [name, ..]) = self.record(variable)? else {
+            return None;
+        };
+        self.strings
+            .get(name)
+            .filter(|name| name.starts_with(CAPTURED))
+            .cloned()
+    }
+
     fn call(&self, inlined_at: Id) -> Option<Position> {
         let (set, INLINED_AT, operands) = self.records.get(&inlined_at)? else {
             return None;
@@ -125,7 +151,7 @@ impl Debug {
 impl Lines {
     /// Takes the debug information out of a module. What stays is an `OpLine` with a [`Mark`] for its line, wherever that changes.
     pub fn take_from(&mut self, binary: &mut Binary) {
-        let (mut debug, mut marks) = (Debug::default(), HashMap::new());
+        let (mut debug, mut marks, mut names) = (Debug::default(), HashMap::new(), BTreeMap::new());
         let (mut position, mut marked, mut is_in_block) =
             (Position::default(), Position::default(), false);
         for instruction in std::mem::take(&mut binary.instructions) {
@@ -146,10 +172,15 @@ impl Lines {
                     (LINE, &[file, line, ..]) => {
                         (position.file, position.line) = (file, debug.number(set, line))
                     }
-                    (NO_LINE, _) => position.line = 0,
-                    (TEMPLATE | FUNCTION | BLOCK | DISCRIMINATOR | INLINED_AT | SOURCE, _) => {
-                        _ = debug.records.insert(id, (set, kind, operands.into()))
+                    (VALUE, &[variable, value, ..]) => {
+                        names.extend(debug.captured(variable).map(|name| (value, name)))
                     }
+                    (NO_LINE, _) => position.line = 0,
+                    (
+                        TEMPLATE | FUNCTION | BLOCK | DISCRIMINATOR | INLINED_AT | VARIABLE
+                        | SOURCE,
+                        _,
+                    ) => _ = debug.records.insert(id, (set, kind, operands.into())),
                     _ => {}
                 },
                 (Op::Line, &[file, line, ..]) => (position.file, position.line) = (file, line),
@@ -158,10 +189,11 @@ impl Lines {
                 (op, operands) => {
                     match (op, operands) {
                         (Op::Constant, &[_, id, value]) => _ = debug.numbers.insert(id, value),
-                        (Op::Label, _) => (position, is_in_block) = (Position::default(), true),
-                        (Op::FunctionEnd, _) => {
-                            (marked, is_in_block) = (Position::default(), false)
+                        (Op::Label, _) => {
+                            (position, marked, is_in_block) =
+                                (Position::default(), Position::default(), true)
                         }
+                        (Op::FunctionEnd, _) => is_in_block = false,
                         _ if is_in_block && position != marked => {
                             marked = position;
                             let mark = *marks
@@ -183,6 +215,10 @@ impl Lines {
                 }
             }
         }
+        let name = |(id, name): (Id, Arc<str>)| {
+            Instruction::new(Op::Name, &[vec![id], spelled(&name)].concat())
+        };
+        binary.instructions.extend(names.into_iter().map(name));
     }
 
     fn add(&mut self, debug: &mut Debug, position: Position, depth: usize) -> Mark {
@@ -193,14 +229,21 @@ impl Lines {
             debug.calls.insert(position.inlined_at, mark);
             mark
         });
-        // An optimizer gives line 0 to what it has merged from several.
-        let Some(file) = debug.file(position.file).filter(|_| position.line > 0) else {
+        // An optimizer gives line 0 to what it has merged from several, and the scope that is around them all.
+        let place = if position.line > 0 {
+            Some((position.file, position.line))
+        } else {
+            debug
+                .file_of(position.scope)
+                .zip(debug.line_of(position.scope))
+        };
+        let Some((Some(file), line)) = place.map(|(file, line)| (debug.file(file), line)) else {
             return inlined_at;
         };
         self.0.push(Line {
             function: debug.function_of(position.scope).unwrap_or_default(),
             file,
-            line: position.line,
+            line,
             inlined_at,
         });
         self.0.len() as Mark

@@ -1,8 +1,10 @@
-//! What each private variable may hold, at any time.
+//! What each private or local variable may hold, at any time.
 //!
 //! Unoptimized code keeps every pointer in one, and optimized code a copy of the structure that it was given.
 
 use std::collections::{BTreeMap, BTreeSet};
+
+use devsan_spirv::names::StorageClass;
 
 use super::value::{Offset, Value, Variable, grow};
 
@@ -76,6 +78,16 @@ impl Memory {
     }
 
     pub fn store(&mut self, variable: Variable, Reach(bytes, is_exact): Reach, value: &Value) {
+        // Each work-item has its own private variables, and may find the address of another's in local memory.
+        let private = value.variables.iter().filter(|(pointee, _)| {
+            variable.class == StorageClass::Workgroup && pointee.class == StorageClass::Function
+        });
+        let is_foreign = private.map(|&(pointee, _)| self.escape(pointee)).count() > 0;
+        let value = if is_foreign {
+            &Value::unknown().joined(value)
+        } else {
+            value
+        };
         let (cells, value) = (
             self.cells.entry(variable).or_default(),
             if is_exact { value } else { &blurred(value) },
@@ -98,7 +110,15 @@ impl Memory {
         let cells = self.overlapping(from, wanted).map(|(bytes, value)| {
             let [first, end] = [bytes.0.max(wanted.0), bytes.1.min(wanted.1)]
                 .map(|at| at.wrapping_sub(wanted.0).wrapping_add(start));
-            (Reach((first, end), covers(wanted, bytes)), value.clone())
+            let is_cut = !covers(wanted, bytes) && !covers(bytes, wanted);
+            (
+                Reach((first, end), covers(wanted, bytes)),
+                if is_cut {
+                    Value::unknown().joined(value)
+                } else {
+                    value.clone()
+                },
+            )
         });
         for (reach, value) in Vec::from_iter(cells) {
             self.store(to, reach, &value);

@@ -7,6 +7,7 @@
 mod access;
 mod arithmetic;
 mod builder;
+mod contents;
 mod emit;
 mod grammar;
 mod helpers;
@@ -19,8 +20,9 @@ mod provenance;
 mod prune;
 mod value;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use devsan_spirv::Id;
 use devsan_spirv::names::Op;
 pub use devsan_spirv::{Binary, Entry, Linkage, Parameter};
 
@@ -63,7 +65,7 @@ impl Module {
         }
         let mut binary =
             emit::twin(&provenance, &plan, entry, request.passing).ok_or_else(module::damaged)?;
-        self.share_variables(&mut binary, request)?;
+        self.share_variables(&mut binary, &provenance.published, request)?;
         request
             .sub_group_size
             .inspect(|&size| binary.fix_sub_group_size(size));
@@ -73,12 +75,12 @@ impl Module {
             checked: Checked {
                 form: Form::Spirv,
                 names,
+                publishes_addresses: !provenance.published.is_empty(),
                 ..plan.checked
             },
         })
     }
 
-    /// DPC++ names each parameter after the variable that a lambda has captured.
     fn parameter_names(&self, kernel: usize) -> BTreeMap<usize, String> {
         let parameters = self.instructions()[kernel + 1..]
             .iter()
@@ -87,7 +89,7 @@ impl Module {
             let name = self.name_of(*parameter.operands.get(1)?)?;
             Some((
                 index,
-                name.strip_prefix("_arg_")
+                name.strip_prefix(lines::CAPTURED)
                     .filter(|name| !name.starts_with(|c: char| c == '_' || c.is_numeric()))?
                     .into(),
             ))
@@ -95,7 +97,13 @@ impl Module {
         parameters.enumerate().filter_map(name).collect()
     }
 
-    fn share_variables(&self, twin: &mut Binary, request: &Request) -> Result<(), Error> {
+    /// A twin may have its own copy of a constant, unless the address of that matters.
+    fn share_variables(
+        &self,
+        twin: &mut Binary,
+        published: &BTreeSet<Id>,
+        request: &Request,
+    ) -> Result<(), Error> {
         if twin
             .linkage()
             .imports
@@ -107,7 +115,7 @@ impl Module {
         let mut placed = Vec::new();
         for parts in twin.parts() {
             if let (Op::Variable, &[_, id, ..]) = parts
-                && self.is_mutable_variable(id)
+                && (self.is_mutable_variable(id) || published.contains(&id))
             {
                 let mut names = self
                     .variables

@@ -101,8 +101,9 @@ impl Planner<'_> {
         for index in module.body(provenance.frames[frame].function) {
             let instruction = &module.instructions()[index];
             match instruction.parts() {
-                (Op::Line, &[_, mark, _]) => line = mark,
-                (Op::Label, _) => in_block.clear(),
+                // A load that has been moved has no line. That before it is most often the line of its address.
+                (Op::Line, &[_, mark, _]) if mark > 0 => line = mark,
+                (Op::Label, _) => (line, in_block) = (0, Vec::new()),
                 _ => {}
             }
             for mut access in module.accesses(instruction) {
@@ -189,9 +190,7 @@ impl Planner<'_> {
             return Outcome::Unchecked;
         };
         let may_be_in = |variable: Variable| {
-            provenance
-                .class_of(variable)
-                .is_some_and(|own| own == class || class == Generic && own != UniformConstant)
+            variable.class == class || class == Generic && variable.class != UniformConstant
         };
         let is_alive = |variable: Variable| {
             variable
@@ -229,8 +228,7 @@ impl Planner<'_> {
         };
         if !is_listed && arguments.is_empty() && variables.iter().all(fits) {
             let counts = |(variable, _): &&(Variable, _)| {
-                provenance.class_of(*variable) != Some(Function)
-                    && !module.has(variable.id, Decoration::BuiltIn)
+                variable.class != Function && !module.has(variable.id, Decoration::BuiltIn)
             };
             return if variables.iter().any(counts) {
                 Outcome::InBounds
@@ -310,7 +308,7 @@ impl Planner<'_> {
             .module
             .name_of(variable.id)
             .unwrap_or_default();
-        let object = match self.provenance.class_of(variable)? {
+        let object = match variable.class {
             StorageClass::Function => Object::Local,
             StorageClass::Workgroup => Object::Shared(name),
             _ => Object::Variable(name),

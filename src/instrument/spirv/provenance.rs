@@ -1,7 +1,7 @@
 //! Where each value of a kernel comes from: an abstract interpretation that takes no account of the order of instructions.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use devsan_spirv::names::{Decoration, FunctionParameterAttribute, Op, StorageClass};
 use devsan_spirv::{Entry, Id, Instruction, Parameter};
@@ -38,10 +38,12 @@ pub struct Provenance<'m> {
     /// The kernel's own comes first, and each caller before its callees.
     pub frames: Vec<Frame>,
     pub memory: Memory,
+    /// The module's variables whose addresses may come from another kernel, or go to one.
+    pub published: BTreeSet<Id>,
     size: usize,
     has_grown: bool,
     /// All stores have been seen, so a load that has no value reads what nothing wrote.
-    is_settled: bool,
+    pub is_settled: bool,
 }
 
 impl<'m> Provenance<'m> {
@@ -50,6 +52,7 @@ impl<'m> Provenance<'m> {
             module,
             frames: Vec::new(),
             memory: Memory::default(),
+            published: BTreeSet::new(),
             size: 0,
             has_grown: false,
             is_settled: false,
@@ -120,7 +123,7 @@ impl<'m> Provenance<'m> {
     fn take_arguments(&mut self, entry: &Entry) -> Option<()> {
         for (index, &parameter) in entry.parameters.iter().enumerate() {
             let id = self.parameter(0, index)?;
-            let (own, word) = (Variable { frame: Some(0), id }, |offset| {
+            let (own, word) = (self.variable(Some(0), id), |offset| {
                 Value::argument(Argument { index, offset })
             });
             let value = match parameter {
@@ -159,7 +162,7 @@ impl<'m> Provenance<'m> {
         }
         Some(Cow::Owned(
             match self.module.instructions()[index].parts() {
-                (Op::Variable, _) => Value::address_of(Variable { frame: None, id }),
+                (Op::Variable, _) => Value::address_of(self.variable(None, id)),
                 (Op::Constant, &[_, _, low]) => Value::constant((low as i32).into()),
                 (Op::Constant, &[_, _, low, high]) => {
                     Value::constant(i64::from(high as i32) << 32 | i64::from(low))
@@ -172,6 +175,14 @@ impl<'m> Provenance<'m> {
                 _ => self.typed(id, Value::number(Doubts::default())),
             },
         ))
+    }
+
+    pub fn variable(&self, frame: Option<FrameId>, id: Id) -> Variable {
+        let class = self
+            .module
+            .pointee_of(id)
+            .map_or(StorageClass::Generic, |(class, _)| class);
+        Variable { frame, id, class }
     }
 
     fn typed(&self, id: Id, value: Value) -> Value {
@@ -196,85 +207,6 @@ impl<'m> Provenance<'m> {
         }
     }
 
-    fn escape(&mut self, value: &Value) {
-        value
-            .variables
-            .iter()
-            .for_each(|&(variable, _)| self.memory.escape(variable));
-    }
-
-    pub fn class_of(&self, variable: Variable) -> Option<StorageClass> {
-        Some(self.module.pointee_of(variable.id)?.0)
-    }
-
-    /// The private variables that a pointer may lead into, and whether it may lead elsewhere.
-    fn targets(&self, pointer: &Value, width: Option<u64>) -> (Vec<(Variable, Reach)>, bool) {
-        let private = pointer
-            .variables
-            .iter()
-            .filter(|(variable, _)| self.class_of(*variable) == Some(StorageClass::Function));
-        let private = Vec::from_iter(
-            private.map(|&(variable, offset)| (variable, Reach::new(offset, width))),
-        );
-        let is_elsewhere = pointer.is_unknown
-            || !pointer.arguments.is_empty()
-            || private.len() < pointer.variables.len();
-        (private, is_elsewhere)
-    }
-
-    /// What memory holds that is not private. A compiler clears a structure by copying a constant of zeroes.
-    fn foreign_contents(&self, pointer: &Value) -> Value {
-        let is_zeroes = |&(Variable { id, .. }, _): &(Variable, Offset)| {
-            matches!(self.module.definition(id), Some((Op::Variable, &[_, _, _, first])) if matches!(self.module.definition(first), Some((Op::ConstantNull, _))))
-                && self.module.has(id, Decoration::Constant)
-        };
-        if !pointer.is_unknown
-            && pointer.arguments.is_empty()
-            && pointer.variables.iter().all(is_zeroes)
-        {
-            return Value::constant(0);
-        }
-        Value::unknown()
-    }
-
-    fn load(&self, pointer: &Value, width: Option<u64>) -> Option<Value> {
-        let (private, is_elsewhere) = self.targets(pointer, width);
-        let mut loaded = is_elsewhere.then(|| self.foreign_contents(pointer));
-        for (variable, reach) in private {
-            self.memory
-                .load(variable, reach)
-                .inspect(|value| _ = grow(&mut loaded, value));
-        }
-        loaded.or_else(|| self.is_settled.then(|| Value::number(Doubts::default())))
-    }
-
-    fn store(&mut self, pointer: &Value, width: Option<u64>, value: &Value) {
-        let (private, is_elsewhere) = self.targets(pointer, width);
-        private
-            .into_iter()
-            .for_each(|(variable, reach)| self.memory.store(variable, reach, value));
-        if is_elsewhere {
-            self.escape(value);
-        }
-    }
-
-    fn copy(&mut self, to: &Value, from: &Value, width: Option<u64>) {
-        let ((targets, leaves), (sources, arrives)) =
-            (self.targets(to, width), self.targets(from, width));
-        for &source in &sources {
-            targets
-                .iter()
-                .for_each(|&target| self.memory.copy(target, source));
-            self.memory
-                .load(source.0, source.1)
-                .filter(|_| leaves)
-                .inspect(|value| self.escape(value));
-        }
-        if arrives {
-            self.store(to, width, &self.foreign_contents(from));
-        }
-    }
-
     fn run(&mut self, frame: FrameId) -> Result<(), Error> {
         let (module, mut line) = (self.module, 0);
         for index in module.body(self.frames[frame].function) {
@@ -285,6 +217,7 @@ impl<'m> Provenance<'m> {
                     return unsupported("calls a function through a pointer");
                 }
                 (Op::Line, &[_, mark, _]) => line = mark,
+                (Op::Label, _) => line = 0,
                 (Op::Function | Op::FunctionParameter, _) => {}
                 (Op::FunctionCall, &[_, id, callee, ref arguments @ ..])
                     if let Some(function) = module
@@ -325,10 +258,7 @@ impl<'m> Provenance<'m> {
             .decorations(id, Decoration::FuncParamAttr)
             .any(|attribute| attribute == [FunctionParameterAttribute::ByVal as u32])
         {
-            let own = Value::address_of(Variable {
-                frame: Some(callee),
-                id,
-            });
+            let own = Value::address_of(self.variable(Some(callee), id));
             self.copy(
                 &own,
                 &value,
@@ -362,12 +292,20 @@ impl<'m> Provenance<'m> {
         let module = self.module;
         let get = |id| self.value(frame, id).map(Cow::into_owned);
         let width = |pointer| module.width_of(module.pointee_of(pointer)?.1);
+        if let (op, &[_, _, left, right]) = instruction.parts()
+            && (is_comparison(op) || matches!(op, Op::ISub | Op::PtrDiff))
+        {
+            let sides = [get(left)?, get(right)?];
+            for (own, other) in [(&sides[0], &sides[1]), (&sides[1], &sides[0])] {
+                if other.is_pointer && other.may_be_in_buffer() {
+                    self.publish(own);
+                }
+            }
+        }
+        let get = |id| self.value(frame, id).map(Cow::into_owned);
         match instruction.parts() {
             (Op::Variable, &[_, id, _, ref first @ ..]) => {
-                let own = Value::address_of(Variable {
-                    frame: Some(frame),
-                    id,
-                });
+                let own = Value::address_of(self.variable(Some(frame), id));
                 first
                     .first()
                     .and_then(|&first| get(first))
@@ -380,6 +318,10 @@ impl<'m> Provenance<'m> {
                     && !loaded.is_pointer
                     && module.pointee_of(id).is_none()
                     && width(from) >= Some(WORD);
+                // The bytes of an address may be put together again.
+                if width(from) < Some(WORD) {
+                    self.escape(&loaded);
+                }
                 self.set(frame, id, loaded);
             }
             (Op::Store, &[to, value, ..]) => self.store(&get(to)?, width(to), &get(value)?),
@@ -445,16 +387,18 @@ impl<'m> Provenance<'m> {
 
 /// Whether an instruction may be given an address and yet neither keeps nor follows it.
 fn only_looks(op: Op) -> bool {
-    (Op::IEqual as u32..=Op::SLessThanEqual as u32).contains(&(op as u32))
+    is_comparison(op)
         || matches!(
             op,
-            Op::PtrEqual
-                | Op::PtrNotEqual
-                | Op::LifetimeStart
+            Op::LifetimeStart
                 | Op::LifetimeStop
                 | Op::GroupWaitEvents
                 | Op::GenericPtrMemSemantics
-                | Op::Label
                 | Op::Branch
         )
+}
+
+fn is_comparison(op: Op) -> bool {
+    (Op::IEqual as u32..=Op::SLessThanEqual as u32).contains(&(op as u32))
+        || matches!(op, Op::PtrEqual | Op::PtrNotEqual)
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use devsan_spirv::names::{Decoration, LinkageType, Op, StorageClass};
-use devsan_spirv::{Id, Instruction};
+use devsan_spirv::{Id, Instruction, text};
 
 use super::grammar::{self, Section};
 
@@ -115,11 +115,13 @@ pub fn used_by<'a>(
                 Vec::from_iter(operands.iter().copied().filter(|id| defined.contains(id)));
             (operands.len() > 1).then(|| Instruction::new(Op::GroupDecorate, &operands))
         }
-        // Nothing links with a twin, and a compiler would keep what it exports.
-        (Op::Decorate, [target, decoration, .., linkage])
+        // Nothing links with a twin, and a compiler would keep what it exports. But LLVM's reader turns the functions that
+        // stand for its intrinsics back into those, which have to be external.
+        (Op::Decorate, [target, decoration, name @ .., linkage])
             if *decoration == Decoration::LinkageAttributes as u32
                 && *linkage != LinkageType::Import as u32
-                && is_function(target) =>
+                && is_function(target)
+                && !text(name).starts_with("spirv.") =>
         {
             None
         }

@@ -1,6 +1,7 @@
 //! What is known of a value before its kernel runs. It only ever grows, so the analysis ends.
 
 use devsan_spirv::Id;
+use devsan_spirv::names::StorageClass;
 
 use crate::{Argument, Doubts};
 
@@ -16,6 +17,7 @@ pub struct Variable {
     /// `None` for one of the module's.
     pub frame: Option<FrameId>,
     pub id: Id,
+    pub class: StorageClass,
 }
 
 /// How far into its variable an address is.
@@ -113,7 +115,11 @@ impl Value {
     }
 
     pub fn has_origin(&self) -> bool {
-        self.is_unknown || !self.arguments.is_empty() || !self.variables.is_empty()
+        self.may_be_in_buffer() || !self.variables.is_empty()
+    }
+
+    pub fn may_be_in_buffer(&self) -> bool {
+        self.is_unknown || !self.arguments.is_empty()
     }
 
     fn is_address(&self) -> bool {

@@ -34,6 +34,8 @@ pub struct CheckedLaunch {
     pub(super) displaced: u64,
     /// It is a node, which keeps its bounds however its buffers change.
     pub(super) is_replayed: bool,
+    /// That of the index. While it is the same, no buffer has come or gone.
+    pub(super) version: u64,
     /// The kernel's directory has all buffers.
     is_listed: bool,
     /// Where it was recorded, if another call submits it.
@@ -190,14 +192,10 @@ impl CheckedLaunch {
             Word::SizeOfLocal(index) => self
                 .word(Argument { index, offset: 0 })
                 .unwrap_or(UNBOUNDED),
-            Word::Directory => {
-                let lists_buffers =
-                    self.is_listed && !kernel.is_excused(kernel.slot_of_directory());
-                loaded
-                    .directory
-                    .as_ref()
-                    .map_or(0, |directory| directory.address(lists_buffers))
-            }
+            Word::Directory => loaded
+                .directory
+                .as_ref()
+                .map_or(0, |directory| directory.address(self.is_listed)),
             Word::StartOfNth(nth) => searched(nth).start,
             Word::SizeOfNth(nth) => searched(nth).len,
             Word::Variable(ref name) => loaded.variables[name],
@@ -235,6 +233,7 @@ impl Checker {
             bounds,
             displaced: 0,
             is_replayed,
+            version: 0,
             is_listed: false,
             site: None,
         }]);
@@ -248,7 +247,7 @@ impl Checker {
                 .extend_from_slice(read(index, param).get(..param.len())?);
         }
         let state = self.state();
-        launch.displaced = state.shadow.displaced();
+        (launch.displaced, launch.version) = (state.shadow.displaced(), self.index.version());
         for pointer in &launch.kernel.loaded.checked.pointers {
             launch.bounds.push(match launch.kernel.loaded.checked.form {
                 Form::Ptx => launch.bound_of(&state.shadow, pointer),
@@ -256,8 +255,8 @@ impl Checker {
             });
         }
         let directory = launch.kernel.loaded.directory.as_ref();
-        launch.is_listed = directory
-            .is_some_and(|directory| directory.refresh(&state.shadow, self.index.version()));
+        launch.is_listed =
+            directory.is_some_and(|directory| directory.refresh(&state.shadow, launch.version));
         if launch.kernel.searched > 0 {
             launch.add_searched(&state.shadow);
         }

@@ -128,19 +128,19 @@ impl Checker {
         }
     }
 
-    /// The launches are the last step of `lane`. Returns the records of the one that has made room for them. Now and
+    /// All but the last `after` steps of `lane` end with the launches. Returns the records of the one that has made room for them. Now and
     /// then it previews the others, or a kernel with an excuse would stay slow until the next wait.
     #[inline]
     pub(in crate::checker) fn log_launches(
         &self,
         state: &mut State,
         lane: Lane,
-        entry: Logged,
+        (entry, after): (Logged, usize),
     ) -> Vec<Evidence> {
         let (Log { lanes, mailboxes }, mut evidence) = (&mut state.kernels.log, Vec::new());
         let entries = lanes.entry(lane).or_default();
         entries.push_back(Logged {
-            time: state.shadow.now(),
+            time: state.shadow.now() - after as Time,
             ..entry
         });
         if entries.len() >= MOST_PENDING

@@ -58,7 +58,7 @@ pub struct CheckedKernel {
     loaded: Loaded,
     /// How many buffers it searches for the pointers that it loads.
     searched: usize,
-    /// For each of its pointers, then for each of those buffers, and last for the directory.
+    /// For each of its pointers, and then for each of those buffers.
     excuses: Box<[AtomicU8]>,
     /// What its line table has said, by the line of the code.
     sources: Lock<HashMap<u32, Vec<SourceLine>>>,
@@ -71,15 +71,13 @@ pub(super) struct Kernels {
     descriptors: descriptors::Descriptors,
     /// Some device may be able to use memory that was never allocated for it.
     reaches_host: bool,
+    /// Some kernel may have left the address of a module's variable in memory, and only its driver knows that to be good.
+    has_unknown_addresses: bool,
 }
 
 impl CheckedKernel {
     pub fn params(&self) -> &[Range<usize>] {
         &self.loaded.params
-    }
-
-    fn slot_of_directory(&self) -> usize {
-        self.excuses.len() - 1
     }
 
     #[inline]
@@ -149,7 +147,7 @@ impl Checker {
             .iter()
             .filter(|word| matches!(word, Word::StartOfNth(_)))
             .count();
-        let excuses = (0..pointers.len() + searched + 1)
+        let excuses = (0..pointers.len() + searched)
             .map(|_| AtomicU8::new(0))
             .collect();
         Arc::new(CheckedKernel {
@@ -169,6 +167,11 @@ impl Checker {
     /// From now on, a kernel's use of plain host memory is no finding.
     pub fn allow_host_memory(&self) {
         self.state().kernels.reaches_host = true;
+    }
+
+    /// From now on, a kernel's use of an address that leads to no known memory is no finding.
+    pub fn allow_unknown_addresses(&self) {
+        self.state().kernels.has_unknown_addresses = true;
     }
 
     /// Counts launches of the program's own kernels.

@@ -13,7 +13,7 @@ use devsan_shadow::{
 
 use super::bounds::{Bound, NOT_NULL};
 use super::log::Evidence;
-use super::strays::NULL_PAGES;
+use super::strays::{NULL_PAGES, Stray};
 use super::{CheckedLaunch, MOST_EXCUSES};
 use crate::checker::Checker;
 use crate::sys;
@@ -65,7 +65,6 @@ impl CheckedLaunch {
     fn slot_of(&self, object: &Object, record: &Record) -> Option<usize> {
         match *object {
             Object::Buffer(pointer) => Some(pointer),
-            Object::Listed { .. } => Some(self.kernel.slot_of_directory()),
             // A searched buffer comes last, and has the most excuses.
             Object::Varying => self
                 .bounds
@@ -246,8 +245,8 @@ impl Checker {
                     span,
                 )
             }
-            (_, &Bound::Stray(_, pointer)) => {
-                stray = self.target_of_stray(launch, pointer, span.start);
+            (_, &Bound::Stray(argument, pointer)) => {
+                stray = self.judge_stray(launch, (argument, pointer), span);
                 stray.is_none()
             }
             (_, Bound::Null(_)) => span.start >= NOT_NULL.start || sys::is_mapped(span.start),
@@ -256,9 +255,14 @@ impl Checker {
         if is_excused {
             return Err(slot);
         }
+        if let (Some(Stray::Misused(extent)), Bound::Stray(argument, _)) = (&stray, bound) {
+            bound = Bound::Buffer(argument, *extent);
+        }
         let mut access = launch.describe(site, span, &bound);
         access.position = Some(record.position(launch.shape.grid, launch.shape.block));
-        access.target = stray.unwrap_or(access.target);
+        if let Some(Stray::Lost(target)) = stray {
+            access.target = target;
+        }
         if let Bound::None = bound {
             (access.offset, access.size) = (offset, record.size);
             access.target = match object {

@@ -68,6 +68,13 @@ impl Submission<'_> {
     fn note(mut self, call: &Call, device: DeviceId, lane: Option<Lane>) -> bool {
         let (checker, scope) = (self.checker, call.scope());
         let awaits = checker.check_at == CheckAt::Launch && self.steps.iter().any(Step::is_launch);
+        // An event that follows the last launch covers them all, although a fence may still follow that.
+        let after = self
+            .steps
+            .iter()
+            .rev()
+            .position(Step::is_launch)
+            .unwrap_or(0);
         let mut state = checker.state();
         checker.note_steps(&mut state, device, lane, self.steps.drain(..), scope);
         if std::mem::take(&mut self.is_under_way) {
@@ -75,7 +82,7 @@ impl Submission<'_> {
         }
         let evidence = lane
             .zip(self.checked.take())
-            .map(|(lane, entry)| checker.log_launches(&mut state, lane, entry));
+            .map(|(lane, entry)| checker.log_launches(&mut state, lane, (entry, after)));
         let overflowed = state.shadow.take_overflow();
         drop(state);
         if let Some(evidence) = evidence {

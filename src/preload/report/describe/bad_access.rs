@@ -140,6 +140,12 @@ pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String
                 bytes(width)
             );
         }
+        Target::Nowhere => {
+            return format!(
+                "{kernel} {verb} {} at an address with no memory",
+                bytes(width)
+            );
+        }
         Target::Variable(symbol) => named("variable", symbol),
         Target::Shared(symbol) => named(&format!("{shared} array"), symbol),
         Target::DynamicShared if access.terms == Terms::OpenCl => named("local array", ""),

@@ -153,9 +153,10 @@ impl Engine {
                 .map(String::from)
                 .unwrap_or_default();
         let is_telling = |line: &&str| {
-            ["error", "cannot", "invalid", "unknown"]
-                .iter()
-                .any(|word| line.to_lowercase().contains(word))
+            !line.contains("remark")
+                && ["error", "cannot", "invalid", "unknown"]
+                    .iter()
+                    .any(|word| line.to_lowercase().contains(word))
         };
         let line = log
             .lines()

@@ -14,13 +14,9 @@ use std::{env, io};
 const EXECUTOR: &str = "devsan-sim-executor";
 const ICD_LOADER: &str = "libOpenCL.so.1";
 
-/// What the executor gets unless the user has set it.
-const DEFAULTS: [(&str, &str); 2] = [
-    // PoCL's usual way takes a minute to compile some kernels with barriers.
-    ("POCL_WORK_GROUP_METHOD", "cbs"),
-    // It would compile a kernel again for each size of group.
-    ("POCL_WORK_GROUP_SPECIALIZATION", "0"),
-];
+/// What the executor gets unless the user has set it. PoCL would compile a kernel again for each size of group. Its method
+/// `cbs` would compile barriers much faster, but gives wrong results for some of SYCL's reductions.
+const DEFAULTS: [(&str, &str); 1] = [("POCL_WORK_GROUP_SPECIALIZATION", "0")];
 
 /// `streams` become its standard input, output and error.
 pub fn executor(arguments: &[&str], streams: [RawFd; 3]) -> io::Result<()> {

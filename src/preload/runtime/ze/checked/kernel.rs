@@ -7,9 +7,10 @@ use devsan_instrument::spirv::{Parameter, Passing};
 use devsan_shadow::{Shape, Step};
 use parking_lot::Mutex;
 
+use super::Launch;
 use super::lists::{self, Next};
+use super::memory::{self, Slot};
 use super::module::{self, Module, Twin};
-use super::{Launch, memory};
 use crate::checker::{Call, CheckedLaunch, Code, Table, note_unchecked_kernel, output};
 use crate::process::checker;
 use crate::runtime::ze::abi::{self, Grid, Handle, KernelDesc, Status, Tagged};
@@ -23,17 +24,39 @@ use crate::runtime::ze::objects::{self, Kind};
 use crate::runtime::ze::{graph, tracer};
 use crate::sys::In;
 
+const TOO_LARGE: &str = "its checked form cannot take the launch";
+
 pub struct OwnKernel {
     handle: Handle,
     symbol: CString,
     module: Arc<Module>,
     settings: Mutex<Settings>,
-    /// Its twin for each kind of [`Passing`] that has been needed. The lock is held from setting one up to appending it.
-    twins: Mutex<[Option<Option<Instance>>; 2]>,
+    /// Kernels from its twins' modules. A launch has one to itself, as an append may block until another has been made.
+    idle: Mutex<Vec<(Passing, Handle)>>,
 }
 
-/// A kernel that has been created from a twin's module.
-type Instance = (Handle, Arc<Twin>);
+/// A kernel that has been created from a twin's module, while a launch has it.
+struct Instance<'a> {
+    owner: &'a OwnKernel,
+    passing: Passing,
+    handle: Handle,
+}
+
+impl Drop for Instance<'_> {
+    fn drop(&mut self) {
+        self.owner.idle.lock().push((self.passing, self.handle));
+    }
+}
+
+/// A launch whose twin is ready to be appended.
+struct Prepared<'a> {
+    instance: Instance<'a>,
+    given: Given,
+    launch: CheckedLaunch,
+    slot: Option<Slot>,
+    /// The bytes of its last argument.
+    last: Vec<u8>,
+}
 
 /// What stays with a kernel from one launch to the next.
 #[derive(Clone, Default)]
@@ -77,29 +100,27 @@ impl Settings {
         }
     }
 
-    /// Gives a twin all that its original has been given. It may have no room for so large a group.
-    fn apply(&self, twin: Handle, has_arguments: bool, table: &[u8]) -> Result<(), Status> {
-        // SAFETY: the kernel is devsan's, and each value has its size.
+    /// Gives a kernel these, and then the `table` of a twin. A twin may have no room for so large a group.
+    fn apply(&self, kernel: Handle, table: Option<&[u8]>) -> Result<(), Status> {
+        // SAFETY: the kernel is being launched by this thread, and each value has its size.
         unsafe {
-            zeKernelSetIndirectAccess(twin, self.indirect_access).result()?;
+            zeKernelSetIndirectAccess(kernel, self.indirect_access).result()?;
             self.offset.map_or(Ok(()), |[x, y, z]| {
-                zeKernelSetGlobalOffsetExp(twin, x, y, z).result()
+                zeKernelSetGlobalOffsetExp(kernel, x, y, z).result()
             })?;
-            if has_arguments {
-                return Ok(());
-            }
             self.group.map_or(Ok(()), |[x, y, z]| {
-                zeKernelSetGroupSize(twin, x, y, z).result()
+                zeKernelSetGroupSize(kernel, x, y, z).result()
             })?;
             let arguments = self
                 .arguments
                 .iter()
                 .flatten()
                 .map(|(size, bytes)| (*size, &bytes[..]));
-            for (index, (size, bytes)) in (0..).zip(arguments.chain([(table.len() as u64, table)]))
+            for (index, (size, bytes)) in
+                (0..).zip(arguments.chain(table.map(|table| (table.len() as u64, table))))
             {
                 zeKernelSetArgumentValue(
-                    twin,
+                    kernel,
                     index,
                     size,
                     if bytes.is_empty() {
@@ -154,13 +175,13 @@ impl Given {
 
 impl OwnKernel {
     pub fn new(handle: Handle, module: Handle, symbol: &CStr) -> Option<Arc<Self>> {
-        let (module, (settings, twins)) = (module::find(module)?, Default::default());
+        let (module, (settings, idle)) = (module::find(module)?, Default::default());
         Some(Arc::new(Self {
             handle,
             symbol: symbol.into(),
             module,
             settings,
-            twins,
+            idle,
         }))
     }
 
@@ -170,18 +191,18 @@ impl OwnKernel {
 
     /// Before the driver destroys the original.
     pub fn destroy(&self) {
-        for (twin, _) in std::mem::take(&mut *self.twins.lock())
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
+        for (_, twin) in std::mem::take(&mut *self.idle.lock()) {
             // SAFETY: the kernel is devsan's, and the program has no more use for its original.
             unsafe { zeKernelDestroy(twin) };
         }
     }
 
-    fn create_twin(&self, passing: Passing) -> Option<Instance> {
-        let twin = self.module.twin(self.handle, &self.symbol, passing)?;
+    fn instance(&self, twin: &Twin, passing: Passing) -> Option<Instance<'_>> {
+        let idle = self
+            .idle
+            .lock()
+            .extract_if(.., |idle| idle.0 == passing)
+            .next();
         let desc = Tagged::new(
             abi::KERNEL_DESC,
             KernelDesc {
@@ -190,12 +211,15 @@ impl OwnKernel {
             },
         );
         // SAFETY: the twin's module lasts as long as the original's.
-        let made = output(|out| unsafe { zeKernelCreate(twin.module, In::to(&desc), out) });
-        Some((
-            made.inspect_err(|_| self.refuse("the driver refuses its checked form"))
-                .ok()?,
-            twin,
-        ))
+        let create = || output(|out| unsafe { zeKernelCreate(twin.module, In::to(&desc), out) });
+        let handle = idle
+            .map_or_else(create, |idle| Ok(idle.1))
+            .inspect_err(|&status| self.refuse(module::refusal(status)));
+        Some(Instance {
+            owner: self,
+            passing,
+            handle: handle.ok()?,
+        })
     }
 
     fn refuse(&self, why: &str) {
@@ -215,6 +239,50 @@ impl OwnKernel {
         None
     }
 
+    fn prepare(&self, call: &Call, asked: Launch, next: Next) -> Option<Prepared<'_>> {
+        let mut settings = self.settings.lock().clone();
+        // What a launch brings stays with its kernel. Without a twin, the sizes of the values are not known.
+        if asked.brought.is_some() {
+            self.settings.lock().arguments.clear();
+        }
+        let passing = self.passing_for(asked.list, next)?;
+        let twin = self.module.twin(self.handle, &self.symbol, passing)?;
+        if let Some(brought) = asked.brought {
+            // SAFETY: they are this launch's.
+            unsafe { settings.set_all(&twin.parameters, brought) };
+            settings.apply(self.handle, None).ok()?;
+            *self.settings.lock() = settings.clone();
+        }
+        let instance = self.instance(&twin, passing)?;
+        let given = Given {
+            twin,
+            settings,
+            grid: asked.grid.map_or([0; 3], Grid::sides),
+        };
+        let (launch, table) = given.bind(call)?;
+        let slot = match passing {
+            Passing::ByValue => None,
+            Passing::ByAddress => Some(memory::of(self.module.context, self.module.gpu).slot()?),
+        };
+        slot.as_ref().inspect(|slot| slot.write(&table));
+        let words = slot
+            .as_ref()
+            .map_or(&table[..], |slot| std::slice::from_ref(&slot.address));
+        let last = Vec::from_iter(words.iter().flat_map(|word| word.to_ne_bytes()));
+        given
+            .settings
+            .apply(instance.handle, Some(&last))
+            .inspect_err(|_| self.refuse(TOO_LARGE))
+            .ok()?;
+        Some(Prepared {
+            instance,
+            given,
+            launch,
+            slot,
+            last,
+        })
+    }
+
     /// `append` makes the command for a task. `original` appends it as it is, and `other` with another kernel and other values.
     pub fn launch(
         &self,
@@ -224,41 +292,15 @@ impl OwnKernel {
         original: impl Fn() -> Status,
         other: impl Fn(Handle, In<In<u8>>) -> Status,
     ) -> Reply {
-        let (next, mut twins) = (lists::take_next(asked.list), self.twins.lock());
-        let mut prepare = || {
-            let passing = self.passing_for(asked.list, next)?;
-            let (handle, twin) = twins[passing as usize]
-                .get_or_insert_with(|| self.create_twin(passing))
-                .clone()?;
-            let mut settings = self.settings.lock().clone();
-            // SAFETY: they are this launch's.
-            asked
-                .brought
-                .inspect(|&brought| unsafe { settings.set_all(&twin.parameters, brought) });
-            let given = Given {
-                twin,
-                settings,
-                grid: asked.grid.map_or([0; 3], Grid::sides),
-            };
-            let (launch, table) = given.bind(call)?;
-            let slot = match passing {
-                Passing::ByValue => None,
-                Passing::ByAddress => {
-                    Some(memory::of(self.module.context, self.module.gpu).slot()?)
-                }
-            };
-            slot.as_ref().inspect(|slot| slot.write(&table));
-            let words = slot
-                .as_ref()
-                .map_or(&table[..], |slot| std::slice::from_ref(&slot.address));
-            let last = Vec::from_iter(words.iter().flat_map(|word| word.to_ne_bytes()));
-            let applied = given.settings.apply(handle, asked.brought.is_some(), &last);
-            applied
-                .inspect_err(|_| self.refuse("its checked form cannot take the launch"))
-                .ok()?;
-            Some((handle, given, launch, slot, last))
-        };
-        let Some((handle, given, launch, slot, last)) = prepare() else {
+        let next = lists::take_next(asked.list);
+        let Some(Prepared {
+            instance,
+            given,
+            launch,
+            slot,
+            last,
+        }) = self.prepare(call, asked, next)
+        else {
             lists::count_unchecked(asked.list);
             return append(step.into()).into();
         };
@@ -276,7 +318,7 @@ impl OwnKernel {
             false,
         );
         let status = append(task).complete(call, || {
-            let status = other(handle, In::to_all(&values));
+            let status = other(instance.handle, In::to_all(&values));
             // A synchronous list has run the kernel that loses a device.
             has_run = status.is_ok() || status.0 == abi::DEVICE_LOST;
             if has_run { status } else { original() }
@@ -285,7 +327,7 @@ impl OwnKernel {
             Some(slot) if has_run => lists::add(call, asked.list, next, given, slot),
             None if has_run => checker().count_launches(1, 0),
             _ if status.is_ok() => {
-                self.refuse("its checked form cannot take the launch");
+                self.refuse(TOO_LARGE);
                 lists::count_unchecked(asked.list);
             }
             _ => {}

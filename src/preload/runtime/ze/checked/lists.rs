@@ -70,6 +70,7 @@ pub(super) fn add(call: &Call, list: Handle, command: Next, given: Given, slot: 
 }
 
 pub(super) fn count_unchecked(list: Handle) {
+    checker().allow_unknown_addresses();
     match objects::list(list).map(|list| list.kind) {
         Some(Kind::Regular) => change(list, |list| list.unchecked += 1),
         _ => checker().count_launches(0, 1),

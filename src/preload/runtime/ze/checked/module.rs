@@ -19,7 +19,7 @@ use crate::process::checker;
 use crate::report::{kernels, sink};
 use crate::runtime::simulator;
 use crate::runtime::ze::abi::{
-    self, Constants, Desc, Handle, ModuleDesc, Opaque, ProgramDesc, Tagged,
+    self, Constants, Desc, Handle, ModuleDesc, Opaque, ProgramDesc, Status, Tagged,
 };
 use crate::runtime::ze::driver;
 use crate::runtime::ze::module::{zeModuleCreate, zeModuleDestroy, zeModuleGetGlobalPointer};
@@ -299,9 +299,10 @@ impl Module {
             .contains(&Word::Directory)
             .then(|| memory.directory().ok_or(no_room))
             .transpose()?;
-        let module = self
-            .create(&code)
-            .ok_or("the driver refuses its checked form")?;
+        let module = self.create(&code).map_err(refusal)?;
+        if checked.publishes_addresses {
+            checker().allow_unknown_addresses();
+        }
         let (count, seconds) = (checked.checks.len(), started.elapsed().as_secs_f64());
         sink::note(format_args!(
             "kernel {} has {count} checks, which took {seconds:.2} s to add",
@@ -324,14 +325,14 @@ impl Module {
         })
     }
 
-    fn create(&self, code: &[u8]) -> Option<Handle> {
+    fn create(&self, code: &[u8]) -> Result<Handle, Status> {
         // The simulated GPU would otherwise build it at its launch, when it is too late to run the original.
         let eager: &[u8] = if simulator::is_beneath_level_zero() {
             b" -devsan-build-now"
         } else {
             b""
         };
-        let flags = CString::new([&self.flags, eager].concat()).ok()?;
+        let flags = CString::new([&self.flags, eager].concat()).unwrap_or_default();
         let desc = ModuleDesc {
             format: abi::SPIRV,
             size: code.len() as u64,
@@ -349,7 +350,15 @@ impl Module {
                 0,
             )
         })
-        .ok()
+    }
+}
+
+/// Completes "a kernel is not checked if".
+pub fn refusal(status: Status) -> &'static str {
+    if status.0 == abi::DEVICE_LOST {
+        "its device has been lost"
+    } else {
+        "the driver refuses its checked form"
     }
 }
 
