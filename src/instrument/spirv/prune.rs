@@ -115,13 +115,17 @@ pub fn used_by<'a>(
                 Vec::from_iter(operands.iter().copied().filter(|id| defined.contains(id)));
             (operands.len() > 1).then(|| Instruction::new(Op::GroupDecorate, &operands))
         }
-        // Nothing links with a twin, and a compiler would keep what it exports. But LLVM's reader turns the functions that
-        // stand for its intrinsics back into those, which have to be external.
-        (Op::Decorate, [target, decoration, name @ .., linkage])
+        // LLVM's reader would turn a function of such a name into an intrinsic, and then refuse the module.
+        (Op::Name, [target, name @ ..])
+            if is_function(target) && text(name).starts_with("spirv.llvm_") =>
+        {
+            None
+        }
+        // Nothing links with a twin, and a compiler would keep what it exports.
+        (Op::Decorate, [target, decoration, .., linkage])
             if *decoration == Decoration::LinkageAttributes as u32
                 && *linkage != LinkageType::Import as u32
-                && is_function(target)
-                && !text(name).starts_with("spirv.") =>
+                && is_function(target) =>
         {
             None
         }
