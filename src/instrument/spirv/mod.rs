@@ -5,20 +5,13 @@
 //! bounds travel with pointers, each check has one stack of the user's, and the rest of an unoptimized kernel stays as it is.
 
 mod access;
-mod arithmetic;
-mod builder;
-mod contents;
 mod emit;
 mod grammar;
-mod helpers;
 mod lines;
 mod link;
-mod memory;
 mod module;
 mod plan;
 mod provenance;
-mod prune;
-mod value;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -6,10 +6,10 @@ use devsan_spirv::names::{Decoration, Op, StorageClass};
 use devsan_spirv::{Entry, Id, Parameter};
 
 use super::access::{Access, Width};
-use super::arithmetic::{is_cast, is_chain};
 use super::lines::Mark;
 use super::provenance::Provenance;
-use super::value::{FrameId, Offset, Value, Variable};
+use super::provenance::arithmetic::{is_cast, is_chain};
+use super::provenance::value::{FrameId, Offset, Value, Variable};
 use crate::{Check, Checked, Doubts, Object, Place, Pointer, Site, Word, intern};
 
 /// Something that only the kernel's own function has, or one of a function's callers.

@@ -1,16 +1,21 @@
 //! Where each value of a kernel comes from: an abstract interpretation that takes no account of the order of instructions.
 
+pub mod arithmetic;
+mod contents;
+mod memory;
+pub mod value;
+
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use devsan_spirv::names::{Decoration, FunctionParameterAttribute, Op, StorageClass};
 use devsan_spirv::{Entry, Id, Instruction, Parameter};
 
+use self::memory::{Memory, Reach};
+use self::value::{FrameId, Offset, Value, Variable, grow};
 use super::access::Width;
 use super::lines::Mark;
-use super::memory::{Memory, Reach};
 use super::module::damaged;
-use super::value::{FrameId, Offset, Value, Variable, grow};
 use super::{Module, grammar, unsupported};
 use crate::{AccessKind, Argument, Doubts, Error};
 

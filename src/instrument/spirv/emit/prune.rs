@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use devsan_spirv::names::{Decoration, LinkageType, Op, StorageClass};
 use devsan_spirv::{Id, Instruction, text};
 
-use super::grammar::{self, Section};
+use crate::spirv::grammar::{self, Section};
 
 /// The version of SPIR-V from which an entry point lists all the variables that it uses.
 const LISTS_ALL_VARIABLES: u32 = 0x1_0400;

@@ -5,7 +5,7 @@ use devsan_spirv::names::StorageClass;
 
 use crate::{Argument, Doubts};
 
-/// A place in [`Provenance::frames`](super::provenance::Provenance::frames).
+/// A place in [`Provenance::frames`](super::Provenance::frames).
 pub type FrameId = usize;
 
 /// Each argument that an address may derive from costs a comparison.

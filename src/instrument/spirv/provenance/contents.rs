@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use devsan_spirv::Id;
 use devsan_spirv::names::{Decoration, Op, StorageClass};
 
+use super::Provenance;
 use super::memory::Reach;
-use super::provenance::Provenance;
 use super::value::{Offset, Value, Variable, grow};
 use crate::Doubts;
 

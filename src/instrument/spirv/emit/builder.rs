@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use devsan_spirv::names::{BuiltIn, Decoration, LinkageType, MemoryAccess, Op, StorageClass};
 use devsan_spirv::{Id, Instruction, spelled};
 
-use super::{Module, grammar};
+use crate::spirv::{Module, grammar};
 
 pub struct Builder<'m> {
     module: &'m Module,

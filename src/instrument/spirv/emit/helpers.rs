@@ -29,7 +29,7 @@ impl Builder<'_> {
     }
 
     /// It takes whether an access is bad, the number of its check, its address and its width, the start and the size of
-    /// its object, and then [what a record is made with](super::plan::Plan::reporting).
+    /// its object, and then [what a record is made with](crate::spirv::plan::Plan::reporting).
     pub fn define_report(&mut self) -> Id {
         let (nothing, word) = (self.kind(Op::TypeVoid, &[]), self.word);
         let parameters = std::array::from_fn(|index| if index == 0 { self.truth } else { word });

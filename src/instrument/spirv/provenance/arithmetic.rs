@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use devsan_spirv::names::Op;
 use devsan_spirv::{Id, Instruction};
 
-use super::provenance::Provenance;
+use super::Provenance;
 use super::value::{FrameId, Offset, Value, grow};
 use crate::Doubts;
 
