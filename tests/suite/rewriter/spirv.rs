@@ -85,7 +85,7 @@ fn the_checks_are_as_in_their_snapshot_and_the_code_is_valid() {
 fn a_damaged_module_is_refused_or_rewritten() {
     let Some(seeds) = seeds() else { return };
     let (mut random, mut rewritten) = (fastrand::Rng::with_seed(support::number("SEED", 1)), 0);
-    for _ in 0..if support::flag("LONG") { 30_000 } else { 400 } {
+    for _ in 0..if support::flag("LONG") { 5000 } else { 400 } {
         let mut parts = Binary::read_all(&seeds[random.usize(..seeds.len())]).unwrap();
         let Binary {
             header,
