@@ -8,11 +8,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use cl3::error_codes::error_text;
 use cl3::types::{cl_command_queue, cl_context, cl_device_id, cl_int, cl_kernel, cl_program};
 use cl3::{command_queue, context, device, event, kernel, platform, program};
-use devsan_spirv::Binary;
-use devsan_spirv::names::{Op, StorageClass};
 
-use crate::faults;
 use crate::wire::{Argument, Shape};
+use crate::{faults, pocl};
 
 const NO_ENGINE: &str = "there is no OpenCL CPU engine that takes SPIR-V; install the package pocl or intel-opencl-rt \
     (conda-forge), and activate its environment or set OCL_ICD_VENDORS to its etc/OpenCL/vendors";
@@ -54,26 +52,6 @@ fn refuses(what: &str) -> impl Fn(cl_int) -> String {
     move |code| format!("the OpenCL engine refuses {what} ({})", error_text(code))
 }
 
-/// Whether a function takes or returns the event of a copy, or the address of a private one.
-fn passes_events(module: Binary) -> bool {
-    let mut events = Vec::new();
-    module.parts().any(|parts| {
-        match parts {
-            (Op::TypeEvent, &[id]) => events.push(id),
-            (Op::TypePointer, &[id, class, to])
-                if class == StorageClass::Function as u32 && events.contains(&to) =>
-            {
-                events.push(id)
-            }
-            (Op::TypeFunction, [_, kinds @ ..]) => {
-                return kinds.iter().any(|kind| events.contains(kind));
-            }
-            _ => {}
-        }
-        false
-    })
-}
-
 impl Engine {
     pub fn find() -> Result<Self, String> {
         let takes_spirv = |&cpu: &cl_device_id| {
@@ -112,21 +90,15 @@ impl Engine {
 
     fn build(&self, modules: &[Vec<u8>]) -> Result<Shared<cl_program>, String> {
         let (context, devices) = (self.context.0, [self.device.0]);
-        if self.is_pocl
-            && modules
-                .iter()
-                .flat_map(|module| Binary::read_all(module))
-                .flatten()
-                .any(passes_events)
-        {
-            return Err("its module passes events to functions, at which PoCL would crash; compile it with -O1 or more".into());
-        }
-        let parts = modules
-            .iter()
-            .map(|module| program::create_program_with_il(context, module));
-        let parts = parts
-            .collect::<Result<Vec<_>, _>>()
-            .map_err(refuses("its module"))?;
+        let create = |module: &Vec<u8>| {
+            let module = if self.is_pocl {
+                &pocl::prepare(module)?
+            } else {
+                module
+            };
+            program::create_program_with_il(context, module).map_err(refuses("its module"))
+        };
+        let parts = modules.iter().map(create).collect::<Result<Vec<_>, _>>()?;
         if let [only] = parts[..] {
             program::build_program(only, &devices, c"", None, null_mut())
                 .map_err(|code| self.explain(only, code))?;

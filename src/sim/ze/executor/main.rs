@@ -7,6 +7,7 @@
 
 mod engine;
 mod faults;
+mod pocl;
 #[path = "../wire.rs"]
 mod wire;
 

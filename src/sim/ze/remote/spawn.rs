@@ -14,9 +14,12 @@ use std::{env, io};
 const EXECUTOR: &str = "devsan-sim-executor";
 const ICD_LOADER: &str = "libOpenCL.so.1";
 
-/// What the executor gets unless the user has set it. PoCL would compile a kernel again for each size of group. Its method
-/// `cbs` would compile barriers much faster, but gives wrong results for some of SYCL's reductions.
-const DEFAULTS: [(&str, &str); 1] = [("POCL_WORK_GROUP_SPECIALIZATION", "0")];
+/// What the executor gets unless the user has set it. PoCL would compile a kernel again for each size of group, and by its usual
+/// method it takes minutes or never ends where there are many barriers, as in dpnp's `argmax`.
+const DEFAULTS: [(&str, &str); 2] = [
+    ("POCL_WORK_GROUP_SPECIALIZATION", "0"),
+    ("POCL_WORK_GROUP_METHOD", "cbs"),
+];
 
 /// `streams` become its standard input, output and error.
 pub fn executor(arguments: &[&str], streams: [RawFd; 3]) -> io::Result<()> {
