@@ -96,12 +96,12 @@ impl Binary {
         });
     }
 
-    /// Makes sub-groups so wide, in the kernels that leave that open.
-    pub fn fix_sub_group_size(&mut self, size: u32) {
+    /// Makes sub-groups so wide, in those of the `chosen` kernels that leave that open.
+    pub fn fix_sub_group_size(&mut self, size: u32, chosen: impl Fn(Id) -> bool) {
         let open = self
             .entries()
             .into_iter()
-            .map(|entry| entry.sub_group_size == 0);
+            .map(|entry| entry.sub_group_size == 0 && chosen(entry.function));
         let entries = self
             .parts()
             .enumerate()

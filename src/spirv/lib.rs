@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod divergence;
 mod edit;
 mod layout;
 

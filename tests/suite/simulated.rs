@@ -48,6 +48,35 @@ fn a_kernel_runs_alone_or_linked_on_either_engine() {
 }
 
 #[test]
+fn sub_groups_that_take_different_paths_run_right_or_not_at_all() {
+    let Some(user) = user_with_modules() else {
+        return;
+    };
+    for (engine, group, result) in [
+        (Engine::Intel, "32", 16),
+        (Engine::Pocl, "8", 16),
+        (Engine::Pocl, "32", 7),
+    ] {
+        let Some(mut command) = launch(&user, engine, &[], "divergent.spv") else {
+            return;
+        };
+        let outcome = command.env("GROUP", group).run();
+        assert_eq!(
+            outcome.assert_clean().stdout,
+            format!("scale(3) {result}\n"),
+            "{outcome}"
+        );
+        assert_eq!(
+            outcome
+                .stderr
+                .contains("install the package intel-opencl-rt"),
+            result == 7,
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
 fn redzones_and_guard_pages_work_as_on_hardware() {
     let Some(user) = user_with_modules() else {
         return;

@@ -61,7 +61,7 @@ impl Module {
         self.share_variables(&mut binary, &provenance.published, request)?;
         request
             .sub_group_size
-            .inspect(|&size| binary.fix_sub_group_size(size));
+            .inspect(|&size| binary.fix_sub_group_size(size, |_| true));
         let names = self.parameter_names(provenance.frames[0].function);
         Ok(Rewritten {
             code: binary.bytes(),

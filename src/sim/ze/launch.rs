@@ -57,6 +57,15 @@ impl Code {
         }
     }
 
+    /// Why a work-group must be a single sub-group, if it must. The caller must not have the driver's lock.
+    pub fn needs_one_sub_group(&self) -> Option<String> {
+        let Self::Spirv(program, entry) = self else {
+            return None;
+        };
+        let executor = program.diverges(entry).then(|| lock().executor())?.ok()?;
+        executor.forbids_divergence().map(String::from)
+    }
+
     /// `value` is empty for a null pointer, which SYCL also passes for any eight bytes of zeroes.
     fn argument(&self, index: usize, size: usize, value: &[u8]) -> Argument {
         match self.parameter(index) {
@@ -153,6 +162,14 @@ impl Launch {
             return Ending::Skipped("it takes an image or a sampler".into());
         }
         let mut shape = self.shape;
+        let width = Some(entry.sub_group_size)
+            .filter(|&size| size != 0)
+            .unwrap_or(shape.group_size[0]);
+        if shape.group_size.iter().product::<u32>() > width
+            && let Some(why) = self.code.needs_one_sub_group()
+        {
+            return Ending::Skipped(why);
+        }
         let is_lost = self.counts.is_some_and(|counts| {
             load(
                 shape.groups.as_mut_ptr().addr(),

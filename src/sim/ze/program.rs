@@ -1,28 +1,43 @@
 //! The SPIR-V of a module, with its variables in the GPU's memory, as the executor gets it.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use crate::api::device::SUB_GROUPS;
 use crate::remote::Executor;
 use crate::wire::Request;
-use devsan_spirv::{Binary, Linkage, Variable};
+use devsan_spirv::{Binary, Entry, Id, Linkage, Variable};
 
 /// One SPIR-V module.
 pub struct Part {
     pub binary: Binary,
     linkage: Linkage,
+    kernels: HashSet<String>,
     /// Each with its address, unless it is another module's.
     variables: Vec<(Variable, Option<usize>)>,
+    divergent_kernels: OnceLock<HashSet<Id>>,
 }
 
 impl Part {
     pub fn new(binary: Binary, variables: Vec<(Variable, Option<usize>)>) -> Self {
         Self {
             linkage: binary.linkage(),
+            kernels: binary
+                .entries()
+                .into_iter()
+                .map(|entry| entry.name)
+                .collect(),
             binary,
             variables,
+            divergent_kernels: OnceLock::new(),
         }
+    }
+
+    fn diverges(&self, kernel: Id) -> bool {
+        self.divergent_kernels
+            .get_or_init(|| self.binary.divergent_kernels())
+            .contains(&kernel)
     }
 
     fn address_of(&self, symbol: &str) -> Option<usize> {
@@ -32,7 +47,7 @@ impl Part {
     }
 
     /// `all` are the parts of its program.
-    fn for_engine(&self, all: &[Arc<Part>]) -> Vec<u8> {
+    fn for_engine(&self, all: &[Arc<Part>], executor: &Executor) -> Vec<u8> {
         let placed = self.variables.iter().filter_map(|(variable, address)| {
             // As with any linker, the first definition of a name serves all.
             let shared = all
@@ -44,7 +59,10 @@ impl Part {
         binary.strip_debug_information();
         binary.allow_optimization();
         binary.place(&Vec::from_iter(placed));
-        binary.fix_sub_group_size(SUB_GROUPS[0]);
+        // Left to itself, PoCL makes one sub-group of each row of a work-group.
+        binary.fix_sub_group_size(SUB_GROUPS[0], |kernel| {
+            !self.diverges(kernel) || executor.forbids_divergence().is_none()
+        });
         binary.bytes()
     }
 }
@@ -76,13 +94,25 @@ impl Program {
             .extend(other.parts.iter().cloned());
     }
 
+    /// Whether the sub-groups of a kernel may disagree on which operations of a sub-group they run.
+    pub fn diverges(&self, entry: &Entry) -> bool {
+        let has_it = |part: &&Arc<Part>| part.kernels.contains(&entry.name);
+        self.parts
+            .iter()
+            .find(has_it)
+            .is_some_and(|part| part.diverges(entry.function))
+    }
+
     /// Returns the number by which the executor knows it.
     pub fn load(&self, executor: &Arc<Executor>) -> u64 {
         self.executor.get_or_init(|| {
             let parts = self.needed_parts();
             executor.send(&Request::Load {
                 program: self.id,
-                modules: parts.iter().map(|part| part.for_engine(&parts)).collect(),
+                modules: parts
+                    .iter()
+                    .map(|part| part.for_engine(&parts, executor))
+                    .collect(),
             });
             Arc::downgrade(executor)
         });

@@ -28,6 +28,10 @@ pub enum Request {
     Unload {
         program: u64,
     },
+    /// Asks whether the sub-groups of a work-group can take different paths. If so, the answer is `Done`.
+    Divergence {
+        lane: u64,
+    },
     /// Lanes run side by side, and each has at most one launch at a time. One with no groups only builds its kernel.
     Launch {
         lane: u64,

@@ -111,10 +111,12 @@ pub extern "C" fn indirect_access(kernel: Handle, flags: &mut u32) -> Outcome {
 pub extern "C" fn properties(kernel: Handle, out: &mut Tagged<[u32; 19]>) -> Outcome {
     const PREFERRED_GROUP_SIZE: u32 = 0x21;
     const MAX_GROUP_SIZE: u32 = 0x1_0013;
-    let mut gpu = enter()?;
-    let kernel = gpu.kernels.get(kernel)?;
+    let kernel = enter()?.kernels.get(kernel)?.clone();
     let required = kernel.entry().map_or(0, |entry| entry.sub_group_size);
-    let sub_group = required.max(SUB_GROUPS[0]);
+    let sub_group = match required {
+        0 if kernel.launch.code.needs_one_sub_group().is_some() => MAX_GROUP,
+        _ => required.max(SUB_GROUPS[0]),
+    };
     // It needs no memory of its own, and its UUID is zero.
     out.fields = [0; _];
     out.fields[0] = kernel.launch.code.parameter_count().unwrap_or(0) as u32;

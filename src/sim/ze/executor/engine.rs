@@ -27,7 +27,7 @@ unsafe impl<T> Sync for Shared<T> {}
 pub struct Engine {
     device: Shared<cl_device_id>,
     context: Shared<cl_context>,
-    is_pocl: bool,
+    pub is_pocl: bool,
 }
 
 pub struct Queue {
@@ -59,17 +59,24 @@ impl Engine {
                 .is_ok_and(|versions| String::from(versions).contains("SPIR-V"))
         };
         let platforms = platform::get_platform_ids().unwrap_or_default().into_iter();
-        let mut cpus = platforms.flat_map(|platform| {
+        let is_pocl = |&cpu: &cl_device_id| {
+            device::get_device_info(cpu, device::CL_DEVICE_VERSION)
+                .is_ok_and(|version| String::from(version).contains("PoCL"))
+        };
+        let cpus = platforms.flat_map(|platform| {
             device::get_device_ids(platform, device::CL_DEVICE_TYPE_CPU).unwrap_or_default()
         });
-        let device = cpus.find(takes_spirv).ok_or(NO_ENGINE)?;
+        // PoCL cannot run every kernel, so any other engine comes first.
+        let device = cpus
+            .filter(takes_spirv)
+            .min_by_key(is_pocl)
+            .ok_or(NO_ENGINE)?;
         let context = context::create_context(&[device], null(), None, null_mut())
             .map_err(refuses("to start"))?;
         Ok(Self {
             device: Shared(device),
             context: Shared(context),
-            is_pocl: device::get_device_info(device, device::CL_DEVICE_VERSION)
-                .is_ok_and(|version| String::from(version).contains("PoCL")),
+            is_pocl: is_pocl(&device),
         })
     }
 

@@ -47,6 +47,13 @@ fn main() {
                 _ = programs.insert(program, Arc::new(Program::new(modules)))
             }
             Request::Unload { program } => _ = programs.remove(&program),
+            Request::Divergence { lane } => reply(&match &*ENGINE {
+                Ok(engine) if engine.is_pocl => Reply::Skipped {
+                    lane,
+                    why: pocl::NO_DIVERGENCE.into(),
+                },
+                _ => Reply::Done { lane },
+            }),
             Request::Launch {
                 lane,
                 program,

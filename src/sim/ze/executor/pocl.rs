@@ -6,6 +6,9 @@ use std::mem;
 use devsan_spirv::names::{MemoryAccess, Op, StorageClass};
 use devsan_spirv::{Binary, Id, Instruction};
 
+/// PoCL runs an operation of a sub-group as a barrier of the whole work-group, and computes garbage if some sub-groups leave it out.
+pub const NO_DIVERGENCE: &str = "its sub-groups may take different paths, which PoCL cannot do; install the package intel-opencl-rt (conda-forge)";
+
 /// The module as PoCL is to get it. An error completes "a kernel is skipped if".
 pub fn prepare(bytes: &[u8]) -> Result<Vec<u8>, String> {
     let mut modules = Binary::read_all(bytes).ok_or("its module is damaged")?;

@@ -8,7 +8,7 @@ use std::io::{self, BufReader};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 
 use crate::arena::memory_file;
 use crate::wire::{self, Reply, Request};
@@ -37,6 +37,7 @@ pub struct Executor {
     sending: Mutex<()>,
     /// The lanes that wait for a launch, until the executor has ended.
     waiting: Mutex<Result<BTreeMap<u64, mpsc::Sender<Ending>>, Loss>>,
+    divergence: OnceLock<Ending>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -57,6 +58,7 @@ impl Executor {
             owner: std::process::id(),
             sending: Mutex::new(()),
             waiting: Mutex::new(Ok(BTreeMap::new())),
+            divergence: OnceLock::new(),
         });
         let listener = executor.clone();
         std::thread::Builder::new()
@@ -81,6 +83,18 @@ impl Executor {
         };
         self.send(launch);
         ending.recv().expect("each lane gets an answer")
+    }
+
+    /// Why the sub-groups of a work-group must all take the same path, if they must. It completes "a kernel is skipped if".
+    pub fn forbids_divergence(&self) -> Option<&str> {
+        let lane = u64::MAX - 1;
+        match self
+            .divergence
+            .get_or_init(|| self.run(lane, &Request::Divergence { lane }))
+        {
+            Ending::Skipped(why) => Some(why),
+            _ => None,
+        }
     }
 
     pub fn is_ours(&self) -> bool {
