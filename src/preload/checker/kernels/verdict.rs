@@ -43,6 +43,10 @@ impl Offence {
         self.address.wrapping_sub(self.access.offset as u64)
     }
 
+    fn span(&self) -> Span {
+        Span::new(self.address, self.access.width)
+    }
+
     /// How far it is from its target.
     fn distance(&self) -> u64 {
         Span::new(self.start(), self.access.size).distance(self.address)
@@ -355,7 +359,7 @@ impl Checker {
                     .filter(|own| own.described.origin == Origin::Allocated)
                     .map(|own| own.buffer);
                 own.into_iter()
-                    .chain(shadow.canaries_under(Span::new(write.address, write.access.width)))
+                    .chain(shadow.canaries_under(write.span()))
             });
             Verdict {
                 finding: Finding {
@@ -372,7 +376,7 @@ impl Checker {
                 },
                 scope,
                 damaged: damaged.collect(),
-                may_fault: bug.iter().any(|offence| !shadow.is_backed(offence.address)),
+                may_fault: bug.iter().map(Offence::span).any(|span| !shadow.is_backed(span.start) || !shadow.is_backed(span.last())),
             }
         };
         bugs.into_iter().map(verdict).collect()
