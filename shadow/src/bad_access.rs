@@ -1,4 +1,4 @@
-//! What a checked kernel has done outside the object that its address came from.
+//! What a checked kernel has done outside the object that its address came from, or to bytes of it that nothing had written.
 
 use crate::{Described, Kind, SourceLine};
 
@@ -9,6 +9,8 @@ pub struct BadAccess {
     /// Of the instruction, and then of each call that it was inlined into. Empty if the code does not say.
     pub source: Vec<SourceLine>,
     pub effect: Effect,
+    /// It is in bounds, and reads what nothing has written.
+    pub is_unwritten: bool,
     pub width: u64,
     pub target: Target,
     /// From the start of the target.
@@ -55,6 +57,8 @@ pub enum Target {
     Host,
     /// An address with no memory.
     Nowhere,
+    /// Memory of which the map knows nothing.
+    Unknown,
     /// A module's, by its symbol.
     Variable(String),
     Shared(String),
@@ -78,6 +82,7 @@ pub struct Shape {
 impl BadAccess {
     pub fn kind(&self) -> Kind {
         match (&self.target, self.effect) {
+            _ if self.is_unwritten => Kind::UninitializedRead,
             (Target::Null | Target::Host | Target::Nowhere, _) => Kind::InvalidPointer,
             (Target::FreedBuffer, _) => Kind::UseAfterFree,
             (_, Effect::Read) => Kind::OutOfBoundsRead,

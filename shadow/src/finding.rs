@@ -1,6 +1,6 @@
 //! Findings as plain values. Wording, symbols and formats are the reporter's business.
 
-use crate::{BadAccess, Damage, Family, Id, Memory, Origin, Phase, Site, Span};
+use crate::{BadAccess, Damage, Family, Id, Memory, Origin, Phase, Site, Span, Unwritten};
 
 /// The kinds that users see, and name in suppression files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -19,10 +19,11 @@ pub enum Kind {
     WrongContext,
     InvalidPointer,
     OutOfBoundsRead,
+    UninitializedRead,
 }
 
 impl Kind {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::Leak,
         Self::DoubleFree,
         Self::BadFree,
@@ -37,6 +38,7 @@ impl Kind {
         Self::WrongContext,
         Self::InvalidPointer,
         Self::OutOfBoundsRead,
+        Self::UninitializedRead,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -55,6 +57,7 @@ impl Kind {
             Self::WrongContext => "wrong-context",
             Self::InvalidPointer => "invalid-pointer",
             Self::OutOfBoundsRead => "out-of-bounds-read",
+            Self::UninitializedRead => "uninitialized-read",
         }
     }
 }
@@ -120,6 +123,12 @@ pub enum Problem {
     },
     /// The guilty call is the launch, and the buffer the one that the pointer came from.
     BadAccess(Box<BadAccess>),
+    /// A copy of `len` bytes has brought some to the host that nothing wrote. `kernels` had the buffer, most recent first.
+    UnwrittenCopy {
+        len: u64,
+        unwritten: Unwritten,
+        kernels: Vec<Operation>,
+    },
     /// The canary was overwritten. `kernels` had the buffer, most recent first; if `certain`, the
     /// canary was whole before the first of them, and the guilty call is its launch.
     Written {
@@ -290,6 +299,7 @@ impl Finding {
             Problem::NullPointer { .. } => Kind::InvalidPointer,
             Problem::Overlap { .. } => Kind::CopyOverlap,
             Problem::BadAccess(ref access) => access.kind(),
+            Problem::UnwrittenCopy { .. } => Kind::UninitializedRead,
             Problem::Written {
                 zone: Zone::Front, ..
             } => Kind::BufferUnderflow,

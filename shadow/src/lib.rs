@@ -23,6 +23,7 @@ mod lifecycle;
 mod map;
 mod pending;
 mod span;
+mod unwritten;
 mod work;
 
 pub use account::{Account, Amount, Change, Holder, Location, Sample, Statement};
@@ -47,4 +48,5 @@ pub use map::{
 };
 pub use pending::{BusyLane, Retired, Time, User};
 pub use span::{Region, Span};
-pub use work::{Kernel, Lane, Marker, Step, Use, Uses, Work};
+pub use unwritten::{Download, Unwritten};
+pub use work::{Downloads, Kernel, Lane, Marker, Step, Use, Uses, Work};

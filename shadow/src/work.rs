@@ -1,8 +1,10 @@
 //! Device work, in the terms that every runtime's queues, streams and lists come down to.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
-use crate::{BufferRef, DeviceId, Id, KernelId, Role, Site};
+use crate::{BufferRef, DeviceId, Download, Id, KernelId, Role, Site};
 
 /// Steps that run in order: a queue, a stream, an immediate list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +43,9 @@ pub struct Use {
 
 pub type Uses = SmallVec<[Use; 2]>;
 
+/// It takes one word, as nearly all work has none.
+pub type Downloads = Option<Arc<Vec<Download>>>;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     pub name: KernelId,
@@ -56,6 +61,8 @@ pub struct Work {
     pub site: Site,
     pub kernel: Option<Kernel>,
     pub uses: Uses,
+    /// Those of its copies that are to be examined for unwritten bytes.
+    pub downloads: Downloads,
 }
 
 impl Work {

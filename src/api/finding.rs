@@ -64,6 +64,8 @@ kinds! {
     InvalidPointer = 13,
     /// A kernel read outside a buffer, an array or a variable.
     OutOfBoundsRead = 14,
+    /// A kernel, or a copy to the host, read memory that nothing had written.
+    UninitializedRead = 15,
 }
 
 impl fmt::Display for Kind {

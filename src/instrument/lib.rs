@@ -3,6 +3,8 @@
 //! A checked kernel takes one more parameter, an array of [`Word`]s that the host fills in for each launch.
 //! It compares each access with the object that the address derives from. If the access leaves that, it
 //! stores a [`Record`], and then carries the access out all the same.
+//!
+//! Given the pattern that new memory is filled with, it also records each load that finds that, and fills its own arrays with it.
 
 #![forbid(unsafe_code)]
 
@@ -108,9 +110,21 @@ pub struct Pointer {
 /// One comparison, for all the accesses at fixed distances from one address.
 #[derive(Clone, Debug)]
 pub struct Check {
+    pub purpose: Purpose,
     pub object: Object,
     pub sites: Vec<Site>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Bounds,
+    /// It has one site, and compares what that loads with the pattern of unwritten memory.
+    Unwritten,
+}
+
+/// A value that is only moved may be a structure's padding, and one of 8 or 16 bits has the pattern too often by chance. Such a load
+/// counts as unwritten only if so many aligned bytes around it all have the pattern.
+const NEIGHBOURHOOD: u64 = 16;
 
 /// What an address derives from.
 #[derive(Clone, Debug, PartialEq, Eq)]

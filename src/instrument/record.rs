@@ -1,6 +1,6 @@
 //! What a checked kernel says of a bad access, and what that means.
 
-use crate::{Checked, Object, Site};
+use crate::{Check, Checked, Object, Purpose, Site};
 
 /// The bits of [`Record::thread`] that tell the threads of a block apart.
 pub(crate) const THREAD_BITS: u32 = 10;
@@ -63,29 +63,42 @@ impl Checked {
         2 * self.checks.len()
     }
 
+    fn check_of(&self, record: &Record, purpose: Purpose) -> Option<&Check> {
+        self.checks
+            .get((record.check as usize).checked_sub(1)?)
+            .filter(|check| check.purpose == purpose)
+    }
+
+    /// The load that has found unwritten memory, if that is what the record says and the load is within its object.
+    pub fn unwritten_read(&self, record: &Record) -> Option<(&Object, &Site)> {
+        let check = self.check_of(record, Purpose::Unwritten)?;
+        let is_inside = record.address.wrapping_sub(record.start)
+            < crate::limit(record.size, record.length.max(1).into());
+        Some((&check.object, check.sites.first()?)).filter(|_| is_inside)
+    }
+
     /// Those accesses of a record's check that leave their object.
     pub fn violations(&self, record: Record) -> impl Iterator<Item = Violation<'_>> {
-        let check = (record.check as usize)
-            .checked_sub(1)
-            .and_then(|index| self.checks.get(index));
-        check.into_iter().flat_map(move |check| {
-            check.sites.iter().filter_map(move |site| {
-                let offset = record
-                    .address
-                    .wrapping_add(site.offset)
-                    .wrapping_sub(record.start);
-                let width = if record.length > 0 {
-                    record.length.into()
-                } else {
-                    site.width.max(1)
-                };
-                (offset >= crate::limit(record.size, width)).then_some(Violation {
-                    object: &check.object,
-                    site,
-                    offset: offset as i64,
-                    width,
+        self.check_of(&record, Purpose::Bounds)
+            .into_iter()
+            .flat_map(move |check| {
+                check.sites.iter().filter_map(move |site| {
+                    let offset = record
+                        .address
+                        .wrapping_add(site.offset)
+                        .wrapping_sub(record.start);
+                    let width = if record.length > 0 {
+                        record.length.into()
+                    } else {
+                        site.width.max(1)
+                    };
+                    (offset >= crate::limit(record.size, width)).then_some(Violation {
+                        object: &check.object,
+                        site,
+                        offset: offset as i64,
+                        width,
+                    })
                 })
             })
-        })
     }
 }

@@ -126,6 +126,32 @@ fn a_graph_needs_its_inputs_but_not_its_own_tensors() {
 }
 
 #[test]
+fn a_tensor_starts_out_unwritten_in_the_order_of_its_stream() {
+    let flags = ["--detect-uninitialized"];
+    for build in builds() {
+        if !build.has_streams() {
+            build
+                .launcher(&flags)
+                .arg("correct")
+                .run()
+                .assert_clean()
+                .assert_says("is not filled");
+            continue;
+        }
+        for bug in ["unwritten", "unwritten-in-graph"] {
+            build
+                .assert_finds(&flags, bug, "uninitialized-read")
+                .assert_says("nothing has written 100 bytes at offset 900");
+        }
+        build
+            .launcher(&flags)
+            .arg("written-elsewhere")
+            .run()
+            .assert_clean();
+    }
+}
+
+#[test]
 fn a_list_of_level_zero_may_run_after_its_tensors_are_gone() {
     for build in builds().filter(|build| !build.has_streams()) {
         let outcome = build.launcher(&[]).arg("batched").run();

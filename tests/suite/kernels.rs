@@ -8,26 +8,30 @@ use regex_lite::Regex;
 
 use crate::support::{self, Outcome, Run, Stack, Toolkit, repo};
 
-const KINDS: &str = "fixtures/kernels/kinds.cu";
-
 struct Kinds {
     stack: &'static Stack,
     toolkit: Toolkit,
+    file: &'static str,
     source: String,
 }
 
 impl Kinds {
     fn built_with(flags: &str) -> Option<Self> {
+        Self::of("kinds.cu", flags)
+    }
+
+    fn of(file: &'static str, flags: &str) -> Option<Self> {
         let (stack, toolkit) = (support::stack("cuda")?, Toolkit::new()?);
         fs::write(
             toolkit.folder.path().join("image"),
-            toolkit.nvcc("kinds.cu", flags),
+            toolkit.nvcc(file, flags),
         )
         .unwrap();
         Some(Self {
             stack,
             toolkit,
-            source: fs::read_to_string(repo(KINDS)).unwrap(),
+            file,
+            source: fs::read_to_string(repo("fixtures/kernels").join(file)).unwrap(),
         })
     }
 
@@ -55,7 +59,8 @@ impl Kinds {
         let mut command = self
             .stack
             .command(self.stack.compile("fixtures/kernels/launch.c", &[]));
-        self.arguments(&mut command, how, index, names);
+        self.arguments(&mut command, how, index, names)
+            .envs((self.file == "unwritten.cu").then_some(("HALF", "1")));
         command
     }
 
@@ -70,21 +75,21 @@ impl Kinds {
     }
 
     /// Each kernel is clean with its last index, and has one finding at a marked line with the next.
-    fn assert_all_are_found(&self, how: &str) {
+    fn assert_all_are_found(&self, how: &str, options: &str) {
         let names = self.names();
-        let clean = self.plain(how, "15", &names).checked("").run();
+        let clean = self.plain(how, "15", &names).checked(options).run();
         assert_eq!(
             clean.assert_clean().stdout,
             self.plain(how, "15", &names).run().assert_exit(0).stdout
         );
-        let outcome = self.plain(how, "16", &names).checked("").run();
+        let outcome = self.plain(how, "16", &names).checked(options).run();
         let marked = self
             .source
             .lines()
             .zip(1..)
             .skip(2)
             .filter_map(|(text, line)| Some((text.split_once("//~ ")?.1, line)));
-        let place = Regex::new(r"kinds\.cu:(\d+)").unwrap();
+        let place = Regex::new(&format!(r"{}:(\d+)", self.file)).unwrap();
         let found = outcome.reports().map(|(kind, text)| {
             (
                 kind,
@@ -110,8 +115,39 @@ fn each_kind_of_access_is_found_at_its_line() {
         let Some(kinds) = Kinds::built_with(&format!("-arch=sm_90 -lineinfo {flags}")) else {
             return;
         };
-        hows.iter().for_each(|how| kinds.assert_all_are_found(how));
+        hows.iter()
+            .for_each(|how| kinds.assert_all_are_found(how, ""));
     }
+}
+
+#[test]
+fn each_kind_of_read_of_unwritten_memory_is_found_at_its_line() {
+    let Some(kinds) = Kinds::of("unwritten.cu", "-arch=sm_90 -lineinfo -fatbin") else {
+        return;
+    };
+    for how in ["module", "graph"] {
+        kinds.assert_all_are_found(how, "detect_uninitialized=1");
+    }
+    let mut command = kinds.plain("module", "16", &["word", "atomic", "shared_array"]);
+    command.checked("").run().assert_clean();
+    let outcome = command.checked("detect_uninitialized=1").run();
+    for text in [
+        "kernel word reads 4 bytes at offset 32 of a 64-byte device buffer: nothing has written there\n    #0 in word ",
+        "through argument 0 (a)\n",
+        "allocated by cuMemAlloc",
+        "kernel atomic atomically updates 4 bytes at offset 32 ",
+        "at offset 32 of the 64-byte shared array tile: nothing has written there",
+    ] {
+        outcome.assert_says(text);
+    }
+}
+
+#[test]
+fn a_read_out_of_bounds_is_not_one_of_unwritten_memory_too() {
+    let Some(kinds) = Kinds::built_with("-arch=sm_90 -lineinfo -fatbin") else {
+        return;
+    };
+    kinds.assert_all_are_found("module", "detect_uninitialized=1");
 }
 
 #[test]

@@ -8,6 +8,7 @@ use crate::support::{self, Engine, Outcome, Run, cases_of, repo};
 
 const CALLS: &str = "fixtures/sycl/calls.cpp";
 const KERNELS: &str = "fixtures/sycl/kernels.cpp";
+const UNWRITTEN: &str = "fixtures/sycl/unwritten.cpp";
 const FEATURES: &str = "fixtures/sycl/features.cpp";
 
 /// Chooses between the two adapters that Unified Runtime has for Level Zero.
@@ -21,6 +22,8 @@ const WAYS: [(&str, &[&str]); 4] = [
     ("1", &["--strict"]),
 ];
 
+const DETECTING: (&str, &[&str]) = ("1", &["--detect-uninitialized"]);
+
 fn run(engine: Engine, (adapter, flags): (&str, &[&str]), program: &Path) -> Option<Command> {
     let mut command = engine.run(flags, Some("dpcpp"), program)?;
     command.env(ADAPTER, adapter);
@@ -32,7 +35,7 @@ fn features_work_on(engine: Engine) -> Option<()> {
         FEATURES,
         &["-O2", "-g0", "-fsycl-device-code-split=per_kernel"],
     )?;
-    for way in WAYS {
+    for way in WAYS.into_iter().chain([DETECTING]) {
         let outcome = run(engine, way, &program)?.run();
         outcome
             .assert_all_pass(FEATURES)
@@ -112,6 +115,41 @@ fn each_bad_access_of_an_unoptimized_kernel_is_found_too() {
         Engine::Intel,
         &[],
     );
+}
+
+/// Intel's engine gives each lane of a vector its own private arrays, but not its own addresses of them.
+#[test]
+fn a_private_arrays_offset_is_right_in_vectorized_code() {
+    let Some(program) = support::compile_sycl(UNWRITTEN, &["-O2"]) else {
+        return;
+    };
+    let Some(mut command) = run(Engine::Intel, DETECTING, &program) else {
+        return;
+    };
+    command
+        .arg("private_array")
+        .run()
+        .assert_says("reads 4 bytes at offset 60 of a 64-byte private array");
+}
+
+#[test]
+fn each_read_of_unwritten_memory_is_found_at_its_line() {
+    let builds = [
+        ("-O2", Engine::Pocl),
+        ("-O0", Engine::Intel),
+        ("-O2", Engine::Intel),
+    ];
+    for (level, engine) in builds
+        .into_iter()
+        .take(if support::flag("LONG") { 3 } else { 1 })
+    {
+        bugs_are_found(
+            UNWRITTEN,
+            support::compile_sycl(UNWRITTEN, &[level]),
+            engine,
+            &["--detect-uninitialized"],
+        );
+    }
 }
 
 #[test]
@@ -212,5 +250,9 @@ fn dpnp_gives_the_same_results_checked_on_pocl() {
 
 #[test]
 fn dpnp_gives_the_same_results_checked_on_intels_engine() {
-    dpnp_works_on(Engine::Intel, 10, &WAYS[1..2]);
+    dpnp_works_on(
+        Engine::Intel,
+        10,
+        &[WAYS[1], DETECTING][..if support::flag("LONG") { 2 } else { 1 }],
+    );
 }

@@ -115,7 +115,13 @@ impl Shadow {
 
     /// Tells each buffer of a launch that the kernel had it. A kernel that is given a chunk can
     /// reach the redzones of the pool, so that buffer joins its uses.
-    fn note_launch(&mut self, Work { site, kernel, uses }: &mut Work, scope: Option<ScopeId>) {
+    fn note_launch(
+        &mut self,
+        Work {
+            site, kernel, uses, ..
+        }: &mut Work,
+        scope: Option<ScopeId>,
+    ) {
         let Some(kernel) = kernel else { return };
         let launch = Launch {
             kernel: kernel.name,

@@ -21,7 +21,7 @@ use smallvec::{SmallVec, smallvec};
 pub use self::order::BusyLane;
 pub(crate) use self::uses::LastWork;
 pub use self::uses::User;
-use crate::{BufferRef, DeviceId, Lane, Marker, Step, Work};
+use crate::{BufferRef, DeviceId, Download, Lane, Marker, Step, Work};
 
 /// Counts steps in the order in which they were noted, from 1.
 pub type Time = u64;
@@ -103,6 +103,8 @@ pub struct Retired {
     pub incomplete: bool,
     /// Freed buffers that no work can use any more.
     pub frees: Vec<BufferRef>,
+    /// Oldest first within each lane.
+    pub downloads: Vec<Download>,
     /// The lanes that have got further, and how far.
     pub lanes: SmallVec<[(Lane, Time); 2]>,
 }
@@ -257,6 +259,9 @@ impl Pending {
                     Step::Work(work) => {
                         if entry.time <= log.indexed {
                             uses::unindex(&mut self.last_uses, (id, entry.time), &work);
+                        }
+                        if let Some(downloads) = &work.downloads {
+                            retired.downloads.extend_from_slice(downloads);
                         }
                         if let Some(kernels) = &mut retired.kernels {
                             kernels.extend(work.kernel.is_some().then_some(work));

@@ -8,6 +8,7 @@ mod heap;
 mod pending;
 mod pools;
 mod readers;
+mod unwritten;
 
 use devsan_shadow::{
     Buffer, BufferRef, DeviceId, Family, FreeCall, Heap, Id, Limits, Origin, Place, RuntimeId,

@@ -122,6 +122,7 @@ impl Host {
             role: Role::Source,
         };
         Step::Work(Work {
+            downloads: None,
             site: site(stack),
             kernel: None,
             uses: [used].into_iter().collect(),

@@ -111,6 +111,8 @@ options! {
     quarantine_mb: u64 as Bounded<{ 1 << 30 }> = "256";
     /// KiB to poison at the start of each freed buffer, so that a late write shows.
     poison_kb: u64 as Bounded<{ 1 << 20 }> = "64";
+    /// Report reads of device memory that nothing has written, by checked kernels and by copies to the host.
+    detect_uninitialized: bool = "0";
     /// Fill new buffers with NaNs, so that reads of unwritten memory show in results.
     nan_fill: bool = "0";
     /// When redzones are read: at each free, also at each wait, or also after each launch.

@@ -19,6 +19,7 @@ const FOR_LEAKS: &[&str] = &["detect_leaks", "leaks", "defer_leaks", "array_leak
 const FOR_THE_REST: &[&str] = &[
     "redzone", "front_redzone", "padding_mb", "guard_pages", "guard_align", "guard_mb", "host_heap",
     "quarantine_mb", "poison_kb", "check_at", "require_wait", "kernel_checks", "skip_kernels",
+    "detect_uninitialized",
 ];
 
 /// Those of such options that differ from their defaults, by name.

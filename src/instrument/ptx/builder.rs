@@ -1,6 +1,7 @@
 //! New instructions, and the registers that they need.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use super::syntax::{Instruction, Operand, Register, Statement};
 
@@ -35,10 +36,18 @@ impl Builder {
     /// Adds a branch, and returns the label that it goes to.
     #[must_use]
     pub fn skip_unless(&mut self, predicate: Operand) -> Statement {
+        let label = self.label();
+        self.push(
+            Some(&predicate.negated()),
+            "bra",
+            &[&Operand::Name(label.clone())],
+        );
+        Statement::Label(label)
+    }
+
+    pub fn label(&mut self) -> Rc<str> {
         self.labels += 1;
-        let label = format!("$devsan_{}", self.labels);
-        self.push(Some(&predicate.negated()), "bra", &[&Operand::name(&label)]);
-        Statement::Label(label.into())
+        format!("$devsan_{}", self.labels).into()
     }
 
     pub fn declarations(&self) -> impl Iterator<Item = Statement> {

@@ -10,7 +10,7 @@ use super::loops::{Change, Loop};
 use super::shadows::Shadows;
 use super::sites::Due;
 use super::syntax::{Instruction, Operand, Statement};
-use crate::{Check, Object, Site};
+use crate::{Check, Object, Purpose, Site};
 
 /// The most checks before one branch. Each keeps an address in registers from there to its access.
 const MOST_TOGETHER: usize = 8;
@@ -41,6 +41,8 @@ pub struct Placer<'a> {
     pub files: &'a HashMap<i64, &'a str>,
     pub mentions: &'a HashMap<Rc<str>, usize>,
     pub is_constant: &'a dyn Fn(&str) -> bool,
+    /// A load that is made early is devsan's own, and would not be tested for unwritten memory.
+    pub may_move_loads: bool,
 }
 
 fn is_brace(statement: &Statement) -> bool {
@@ -221,7 +223,9 @@ impl Placer<'_> {
     ) {
         let mut ahead = Lookahead::new(block, start);
         let is_checked = |at: &usize| {
-            !loaded.contains_key(at) && due.binary_search_by_key(at, |due| due.at).is_err()
+            self.may_move_loads
+                && !loaded.contains_key(at)
+                && due.binary_search_by_key(at, |due| due.at).is_err()
         };
         ahead.early_loads = block
             .movable_loads(start..reach.min(start + AHEAD))
@@ -317,6 +321,7 @@ impl Placer<'_> {
         });
         let checks = &mut self.shadows.checked.checks;
         checks.push(Check {
+            purpose: Purpose::Bounds,
             object: group.members[0].1.object.clone(),
             sites: sites.collect(),
         });
@@ -329,7 +334,7 @@ impl Placer<'_> {
         Group { key, members }: &Group,
         ahead: &mut Lookahead,
     ) -> Test {
-        let Check { object, sites } = &self.shadows.checked.checks[check];
+        let Check { object, sites, .. } = &self.shadows.checked.checks[check];
         let mut compute = |value| ahead.compute(value, &mut self.shadows.context.code);
         let is_predicate = |condition: &Operand| {
             condition

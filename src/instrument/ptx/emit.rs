@@ -52,6 +52,11 @@ pub fn emit(tests: &[Test], context: &mut Context) {
     for test in tests {
         test.record(&records, thread.as_ref(), &launch, code);
     }
+    raise(flag, code);
+    code.statements.push(done);
+}
+
+pub fn raise(flag: Operand, code: &mut Builder) {
     // The records must have left the GPU before the flag does, and before an access that may fault.
     code.push(None, "membar.sys", &[]);
     code.push(
@@ -59,10 +64,39 @@ pub fn emit(tests: &[Test], context: &mut Context) {
         "st.volatile.global.u32",
         &[&Operand::Address(flag.into(), 0), &Number(1)],
     );
-    code.statements.push(done);
 }
 
-fn thread_number(code: &mut Builder) -> Operand {
+/// The fields are in the order of a [`Record`]'s, with the launch and the check as one.
+pub fn store_record(
+    record: &Operand,
+    [address, thread, start, size, label, length]: [Operand; 6],
+    guard: Option<&Operand>,
+    code: &mut Builder,
+) {
+    for (type_name, field, value) in [
+        (
+            "v2.u64",
+            offset_of!(Record, address),
+            Operand::Vector(vec![address, thread]),
+        ),
+        (
+            "v2.u64",
+            offset_of!(Record, start),
+            Operand::Vector(vec![start, size]),
+        ),
+        ("u64", offset_of!(Record, launch), label),
+        ("u32", offset_of!(Record, length), length),
+    ] {
+        let place = Operand::Address(record.clone().into(), field as i64);
+        code.push(
+            guard,
+            &format!("st.volatile.global.{type_name}"),
+            &[&place, &value],
+        );
+    }
+}
+
+pub fn thread_number(code: &mut Builder) -> Operand {
     let mut row_of = |index: &str, extent: &str| {
         let mut read =
             |name: &str, axis| code.resize(32, 'u', &Operand::name(&format!("%{name}.{axis}")));
@@ -189,27 +223,12 @@ impl Test {
             .length
             .as_ref()
             .map_or(Number(0), |_| code.resize(32, 'u', &width));
-        for (type_name, field, value) in [
-            (
-                "v2.u64",
-                offset_of!(Record, address),
-                Operand::Vector(vec![address, thread]),
-            ),
-            (
-                "v2.u64",
-                offset_of!(Record, start),
-                Operand::Vector(vec![start, size]),
-            ),
-            ("u64", offset_of!(Record, launch), label),
-            ("u32", offset_of!(Record, length), length),
-        ] {
-            let place = Operand::Address(record.clone().into(), field as i64);
-            code.push(
-                guard.as_ref(),
-                &format!("st.volatile.global.{type_name}"),
-                &[&place, &value],
-            );
-        }
+        store_record(
+            &record,
+            [address, thread, start, size, label, length],
+            guard.as_ref(),
+            code,
+        );
         code.statements.extend(next);
     }
 }

@@ -24,6 +24,7 @@ mod provenance;
 mod shadows;
 mod sites;
 mod syntax;
+mod unwritten;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -33,11 +34,11 @@ use self::context::{Context, Extra};
 pub use self::cubin::Cubin;
 pub use self::image::{Code, code_in, size_of_image};
 use self::link::Needs;
-use self::module::Function;
 pub use self::module::Module;
+use self::module::{Function, Variable};
 use self::provenance::Provenance;
 use self::shadows::Shadows;
-use self::syntax::{Commas, Statement};
+use self::syntax::{Commas, Space, Statement};
 use crate::{Checked, Error, Rewritten};
 
 /// The hardware's registers that keep their values while a thread runs.
@@ -50,6 +51,10 @@ struct Rewriter<'m, 'a> {
     module: &'m Module<'a>,
     imports: BTreeSet<&'a str>,
     buffers: usize,
+    /// The module's shared arrays that the kernel uses.
+    shared: Vec<&'m Variable<'a>>,
+    /// A bulk copy has no order with earlier stores, so the pattern could overwrite its data.
+    may_mark_shared: bool,
     /// The parameters that each function so far has gained.
     gained: HashMap<&'a str, Vec<Extra>>,
     passed: Vec<doubts::Passed>,
@@ -86,6 +91,17 @@ impl Module<'_> {
 
         let mut rewriter = Rewriter {
             module: self,
+            shared: needs
+                .own_variables
+                .values()
+                .copied()
+                .filter(|variable| variable.space == Space::Shared)
+                .collect(),
+            may_mark_shared: !needs
+                .functions
+                .iter()
+                .flat_map(|(_, body)| body.instructions())
+                .any(|instruction| instruction.has("bulk")),
             imports: needs.imports,
             buffers: kernel.words().min(MOST_SEARCHED),
             gained: HashMap::new(),
@@ -178,8 +194,20 @@ impl<'a> Rewriter<'_, 'a> {
             files: &self.module.files,
             mentions: &body.mentions,
             is_constant: &is_constant,
+            may_move_loads: self.module.unwritten.is_none(),
         };
-        let statements = placer.place(&statements);
+        let mut statements = placer.place(&statements);
+        if let Some(pattern) = self.module.unwritten {
+            let shared = self.shared.iter().copied().filter(|_| function.is_kernel);
+            let arrays = body.variables.iter().chain(shared);
+            let marks_shared = function.is_kernel && self.may_mark_shared && !function.is_tritons();
+            unwritten::mark(
+                arrays.filter(|array| array.space == Space::Local || marks_shared),
+                pattern,
+                &mut placer.shadows.context.code,
+            );
+            statements = placer.test_loads(statements, pattern);
+        }
 
         let mut statements = [std::mem::take(&mut context.prologue), statements].concat();
         for statement in &mut statements {

@@ -13,6 +13,8 @@ pub struct Module<'a> {
     /// The directives that name its version and its target.
     pub(super) header: Vec<String>,
     pub(super) is_for_debugger: bool,
+    /// The pattern of unwritten memory, if its kernels are to look for that.
+    pub unwritten: Option<u32>,
     /// See [`Cubin::fusions`].
     pub(super) fusions: HashMap<u32, Option<bool>>,
     pub(super) files: HashMap<i64, &'a str>,

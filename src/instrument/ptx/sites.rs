@@ -44,10 +44,7 @@ impl Placer<'_> {
                 let space = access
                     .as_ref()
                     .map_or(instruction.space(), |access| access.space);
-                if space == Space::Shared
-                    && self.mentions.contains_key(TRITON_SHARED)
-                    && !instruction.has("tensor")
-                {
+                if self.is_tritons_own(space) && !instruction.has("tensor") {
                     continue;
                 }
                 let Some((object, access)) =
@@ -78,6 +75,10 @@ impl Placer<'_> {
         due
     }
 
+    pub(super) fn is_tritons_own(&self, space: Space) -> bool {
+        space == Space::Shared && self.mentions.contains_key(TRITON_SHARED)
+    }
+
     /// Returns whether the instruction copies a tensor whose descriptor is among the kernel's arguments.
     fn note_descriptor(&mut self, copy: &Instruction) -> bool {
         let Some((descriptor, kind)) = described(copy) else {
@@ -93,7 +94,7 @@ impl Placer<'_> {
     }
 
     /// `None` if the address is not known to be one of the space that the access is in.
-    fn object(&mut self, access: &Access) -> Option<Object> {
+    pub(super) fn object(&mut self, access: &Access) -> Option<Object> {
         let is_wide = access
             .base
             .register()
@@ -160,7 +161,7 @@ impl Placer<'_> {
             })
     }
 
-    fn site(
+    pub(super) fn site(
         &self,
         instruction: &Instruction,
         kind: AccessKind,

@@ -12,6 +12,7 @@ mod link;
 mod module;
 mod plan;
 mod provenance;
+mod unwritten;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -40,6 +41,8 @@ pub struct Request<'a> {
     pub passing: Passing,
     /// That of the original. A compiler may choose another for the twin, which would change what sub-groups compute.
     pub sub_group_size: Option<u32>,
+    /// The pattern of unwritten memory, if the twin is to look for that.
+    pub unwritten: Option<u32>,
     /// Where the original has a variable, which the two must share.
     pub address_of: &'a dyn Fn(&str) -> Option<u64>,
 }
@@ -52,7 +55,7 @@ impl Module {
     pub fn instrument(&self, request: &Request) -> Result<Rewritten<Vec<u8>>, Error> {
         let entry = self.entry(request.kernel).ok_or(Error::NoSuchKernel)?;
         let provenance = Provenance::of(self, entry)?;
-        let plan = Plan::of(&provenance, entry);
+        let plan = Plan::of(&provenance, entry, request.unwritten);
         if plan.checked.table.len() > MOST_WORDS {
             return unsupported("has too many pointers");
         }

@@ -10,7 +10,8 @@ use super::lines::Mark;
 use super::provenance::Provenance;
 use super::provenance::arithmetic::{is_cast, is_chain};
 use super::provenance::value::{FrameId, Offset, Value, Variable};
-use crate::{Check, Checked, Doubts, Object, Place, Pointer, Site, Word, intern};
+use super::unwritten::Probe;
+use crate::{Check, Checked, Doubts, Object, Place, Pointer, Purpose, Site, Word, intern};
 
 /// Something that only the kernel's own function has, or one of a function's callers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +52,8 @@ pub struct Guard {
     pub access: Access,
     /// Each with its place in [`Checked::checks`].
     pub candidates: Vec<(Bounds, usize)>,
+    /// With how much further on the checks for unwritten memory are than those of the candidates.
+    pub probe: Option<(Probe, usize)>,
 }
 
 #[derive(Default)]
@@ -61,6 +64,10 @@ pub struct Plan {
     pub needs: BTreeMap<FrameId, BTreeSet<Need>>,
     /// What a record is made with: where it goes, the flag, the launch and the thread.
     pub reporting: Vec<Need>,
+    /// The pattern of unwritten memory.
+    pub unwritten: Option<u32>,
+    /// The arrays that are filled with it.
+    pub marked: BTreeMap<Variable, Bounds>,
     pub checked: Checked,
 }
 
@@ -80,11 +87,14 @@ enum Outcome {
 }
 
 impl Plan {
-    pub fn of(provenance: &Provenance, entry: &Entry) -> Self {
+    pub fn of(provenance: &Provenance, entry: &Entry, unwritten: Option<u32>) -> Self {
         let mut planner = Planner {
             provenance,
             entry,
-            plan: Self::default(),
+            plan: Self {
+                unwritten,
+                ..Self::default()
+            },
         };
         planner.plan.needs.entry(0).or_default();
         (0..provenance.frames.len()).for_each(|frame| planner.visit(frame));
@@ -98,7 +108,9 @@ impl Planner<'_> {
         let module = provenance.module;
         // An update reads and writes one address, and one check serves both.
         let mut in_block: Vec<(Access, Vec<usize>)> = Vec::new();
-        for index in module.body(provenance.frames[frame].function) {
+        let function = provenance.frames[frame].function;
+        let computed = self.plan.unwritten.map(|_| module.computed_with(function));
+        for index in module.body(function) {
             let instruction = &module.instructions()[index];
             match instruction.parts() {
                 // A load that has been moved has no line. That before it is most often the line of its address.
@@ -112,7 +124,10 @@ impl Planner<'_> {
                 };
                 let width = provenance.fixed_width(frame, access.width);
                 access.width = width.map_or(access.width, Width::Fixed);
-                let outcome = self.judge(frame, access, &pointer);
+                let probe = computed
+                    .as_ref()
+                    .and_then(|computed| module.probe(instruction, access, computed));
+                let outcome = self.judge(frame, access, &pointer, probe.is_some());
                 let coverage = &mut self.plan.checked.coverage;
                 match outcome {
                     Outcome::Irrelevant => {}
@@ -155,7 +170,40 @@ impl Planner<'_> {
                 checks
                     .iter()
                     .for_each(|&check| self.plan.checked.checks[check].sites.push(site.clone()));
+                if let Some(probe) = probe.filter(|_| earlier.is_none()) {
+                    self.add_probe((frame, index), probe, &checks);
+                }
                 in_block.push((access, checks));
+            }
+        }
+    }
+
+    /// For the last guard of an instruction, whose `checks` are the last so far.
+    fn add_probe(&mut self, instruction: (FrameId, usize), probe: Probe, checks: &[usize]) {
+        let Plan {
+            guards,
+            checked,
+            marked,
+            ..
+        } = &mut self.plan;
+        let Some(guard) = guards
+            .get_mut(&instruction)
+            .and_then(|guards| guards.last_mut())
+        else {
+            return;
+        };
+        guard.probe = Some((probe, checks.len()));
+        for &check in checks {
+            checked.checks.push(Check {
+                purpose: Purpose::Unwritten,
+                ..checked.checks[check].clone()
+            });
+        }
+        for &(bounds, _) in &guard.candidates {
+            if let Bounds::Variable { variable, .. } | Bounds::Local { variable, .. } = bounds
+                && self.provenance.module.can_mark(variable)
+            {
+                marked.insert(variable, bounds);
             }
         }
     }
@@ -180,7 +228,13 @@ impl Planner<'_> {
         Need::Word(self.plan.checked.position_of(word))
     }
 
-    fn judge(&mut self, frame: FrameId, access: Access, pointer: &Value) -> Outcome {
+    fn judge(
+        &mut self,
+        frame: FrameId,
+        access: Access,
+        pointer: &Value,
+        is_probed: bool,
+    ) -> Outcome {
         use StorageClass::{CrossWorkgroup, Function, Generic, UniformConstant, Workgroup};
         let (provenance, module) = (self.provenance, self.provenance.module);
         let Some((class, _)) = module
@@ -221,6 +275,7 @@ impl Planner<'_> {
             access.width,
             self.size_of(variable),
         ) {
+            _ if is_probed && module.is_always_probed(variable) => false,
             (Offset::Exact(at @ 0..), Width::Fixed(width), Some(size)) => {
                 access.index.is_none() && (at as u64).saturating_add(width) <= size
             }
@@ -368,11 +423,13 @@ impl Planner<'_> {
         let mut guard = Guard {
             access,
             candidates: Vec::new(),
+            probe: None,
         };
         for (bounds, object) in candidates {
             let checks = &mut self.plan.checked.checks;
             guard.candidates.push((bounds, checks.len()));
             checks.push(Check {
+                purpose: Purpose::Bounds,
                 object,
                 sites: Vec::new(),
             });
@@ -384,6 +441,7 @@ impl Planner<'_> {
                 Bounds::Local { variable, size } => needs.extend([Need::Address(variable), size]),
                 Bounds::Listed { directory, .. } => {
                     checks.push(Check {
+                        purpose: Purpose::Bounds,
                         object: Object::Listed { is_at_start: false },
                         sites: Vec::new(),
                     });

@@ -2,17 +2,17 @@
 
 use std::sync::OnceLock;
 
-use devsan_shadow::{Array, Home, Span, StackId};
+use devsan_shadow::{Array, Span, StackId};
 
 use super::{abridge, checked};
-use crate::checker::Call;
+use crate::clients;
 use crate::process::checker;
-use crate::{clients, runtime};
+use crate::runtime::{self, PoolStreams};
 
 const POOL: &&str = &"CuPy's pool";
 
-/// Asks the runtime that this CuPy was built for about a stream.
-static HOME_OF: OnceLock<fn(&Call, u64) -> Home> = OnceLock::new();
+/// Those of the runtime that this CuPy was built for.
+static STREAMS: OnceLock<PoolStreams> = OnceLock::new();
 
 #[unsafe(no_mangle)]
 extern "C" fn devsan_cupy_allocated_(address: u64, size: u64, block_len: u64, stream: u64) {
@@ -20,21 +20,26 @@ extern "C" fn devsan_cupy_allocated_(address: u64, size: u64, block_len: u64, st
         return;
     }
     checked(POOL, |call| {
-        let home_of = HOME_OF.get().copied().unwrap_or_else(|| {
+        let streams = STREAMS.get().copied().unwrap_or_else(|| {
             clients::note_watched(clients::python::FILE, true);
-            let home_of = if runtime::has_hip() {
-                runtime::hip_home
-            } else {
-                runtime::cuda_home
-            };
-            *HOME_OF.get_or_init(|| home_of)
+            *STREAMS.get_or_init(|| {
+                if runtime::has_hip() {
+                    runtime::HIP_STREAMS
+                } else {
+                    runtime::CUDA_STREAMS
+                }
+            })
         });
-        let (block, home) = (Span::new(address, block_len), home_of(call, stream));
-        checker().allocate_array(
-            call,
-            Array { size, block, home },
-            abridge(call, StackId::NONE),
-        );
+        let array = Array {
+            size,
+            block: Span::new(address, block_len),
+            home: (streams.home)(call, stream),
+        };
+        checker().allocate_array(call, array, abridge(call, StackId::NONE));
+        // SAFETY: the pool has just handed the block out for this stream, and the program has yet to be given it.
+        checker().fill_array(array, |span, pattern| unsafe {
+            (streams.fill)(call, stream, span, pattern)
+        });
     });
 }
 

@@ -47,7 +47,7 @@ fn check_in_time(old: &Options, new: &Options) -> Result<(), String> {
     }
     let early = changed!(old, new: redzone, front_redzone, padding_mb, quarantine_mb, poison_kb, check_at,
         guard_pages, guard_align, guard_mb, trace_faults, stack_depth, suppressions, report_dir,
-        fail_alloc, memory, kernel_checks, skip_kernels);
+        fail_alloc, memory, kernel_checks, skip_kernels, detect_uninitialized);
     match early.filter(|_| started_checker().is_some()) {
         Some(name) => Err(format!(
             "option '{name}' must be set before the first GPU call, scope or pool"

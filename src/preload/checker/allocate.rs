@@ -1,7 +1,6 @@
 //! Allocation: pad, record, arm.
 
 use std::num::NonZeroU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 use devsan_shadow::{Buffer, DeviceId, Family, Id, Memory, Origin, PAGE, Pattern, Placement, Span};
 
@@ -130,20 +129,18 @@ impl Checker {
         };
 
         let (address, _proof) = (placed.1.user.start, self.driver_still_works());
-        let fills_with_nans = request.pad
-            && self.nan_fill.load(Relaxed)
-            && self.has_canaries(&attached, request.memory);
+        let contents = self
+            .fresh_pattern()
+            .filter(|_| request.pad && self.has_canaries(&attached, request.memory));
         match stream {
-            Some(stream) => {
-                self.initialize_in_order(call, &attached, placed, stream, fills_with_nans)
-            }
-            None => self.initialize(&attached, placed, fills_with_nans),
+            Some(stream) => self.initialize_in_order(call, &attached, placed, stream, contents),
+            None => self.initialize(&attached, placed, contents),
         }
         Ok(address)
     }
 
-    /// Writes the redzones of a new buffer, or leaves them for the next launch, and writes its NaNs.
-    fn initialize(&self, attached: &Attached, (buffer, record): Placed, fills_with_nans: bool) {
+    /// Writes the redzones of a new buffer, or leaves them for the next launch, and writes its `contents`.
+    fn initialize(&self, attached: &Attached, (buffer, record): Placed, contents: Option<Pattern>) {
         let trial = || match record.migrates {
             true => attached.enter(|| attached.device.scratch())?,
             false => Some(record.redzones().last()?.1),
@@ -154,11 +151,12 @@ impl Checker {
         let arms = !record.is_armed()
             && self.can_arm(attached, &record)
             && (record.memory == Memory::Host || keeps_canaries());
-        if fills_with_nans && self.has_canaries(attached, record.memory) {
+        if let Some(contents) = contents
+            && self.has_canaries(attached, record.memory)
+        {
             let memory = whereabouts(record.block, record.memory, record.migrates);
             // SAFETY: the block is allocated, and the program has yet to be given it.
-            attached
-                .enter(|| unsafe { self.fill_on(attached, memory, &[record.user], Pattern::NAN) });
+            attached.enter(|| unsafe { self.fill_on(attached, memory, &[record.user], contents) });
         }
         let is_due_now = |&buffer: &_| arms && self.state().shadow.arm(buffer);
         self.write_canaries(buffer.filter(is_due_now).as_slice());

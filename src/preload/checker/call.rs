@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use devsan_shadow::{ScopeId, Site, StackId, Time};
+use devsan_shadow::{Downloads, ScopeId, Site, StackId, Time};
 
 use crate::sys::{Out, thread_id};
 
@@ -42,6 +42,8 @@ pub struct Call<'a> {
     stack: Cell<Option<StackId>>,
     /// It has been refused for a finding that is not suppressed.
     pub(super) fails_the_run: Cell<bool>,
+    /// Those of its copies that no step has taken along yet.
+    pub(super) downloads: Cell<Downloads>,
 }
 
 impl<'a> Call<'a> {
@@ -53,6 +55,7 @@ impl<'a> Call<'a> {
             began,
             stack: Cell::new(None),
             fails_the_run: Cell::new(false),
+            downloads: Cell::new(None),
         }
     }
 
@@ -67,6 +70,7 @@ impl<'a> Call<'a> {
             name: site.call,
             stack: Cell::new(Some(site.stack)),
             fails_the_run: Cell::new(false),
+            downloads: Cell::new(None),
             ..*self
         }
     }

@@ -24,6 +24,7 @@ mod streams;
 #[cfg(test)]
 mod tests;
 mod timeline;
+mod unwritten;
 mod usage;
 mod work;
 
@@ -78,6 +79,7 @@ pub struct Config {
     pub limits: Limits,
     pub check_at: CheckAt,
     pub nan_fill: bool,
+    pub detect_uninitialized: bool,
     pub require_wait: bool,
     pub leaks: Leaks,
     pub memory: bool,
@@ -109,6 +111,7 @@ impl From<&Options> for Config {
             },
             check_at: options.check_at,
             nan_fill: options.nan_fill,
+            detect_uninitialized: options.detect_uninitialized,
             require_wait: options.require_wait,
             leaks: options.leaks,
             memory: options.memory,
@@ -175,6 +178,7 @@ pub struct Checker {
     guarding: Guarding,
     check_at: CheckAt,
     nan_fill: AtomicBool,
+    detect_uninitialized: bool,
     require_wait: AtomicBool,
     /// Stream-ordered memory is to behave as that of a framework's cache, which is off.
     stands_in_for_pools: bool,
@@ -221,6 +225,8 @@ struct State {
     pools: backing::pool::Pools,
     graphs: HashMap<Id, work::graph::Graph>,
     kernels: kernels::Kernels,
+    array_fills: unwritten::ArrayFills,
+    blamed: unwritten::Blamed,
     usage: usage::Usage,
     failed_allocation: Option<work::null::FailedAllocation>,
     /// The GPUs whose fault has been reported.
@@ -242,6 +248,7 @@ impl Checker {
             guarding: config.guarding,
             check_at: config.check_at,
             nan_fill: config.nan_fill.into(),
+            detect_uninitialized: config.detect_uninitialized,
             require_wait: config.require_wait.into(),
             stands_in_for_pools: config.stands_in_for_pools,
             quarantine: config.limits.quarantine,
@@ -272,6 +279,8 @@ impl Checker {
                 pools: Default::default(),
                 graphs: HashMap::new(),
                 kernels: Default::default(),
+                array_fills: Default::default(),
+                blamed: Default::default(),
                 retired_kernels: Vec::new(),
                 usage: usage::Usage::default(),
                 failed_allocation: None,

@@ -34,13 +34,13 @@ mod ze;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::{DeviceId, Heap, Id, Place, RuntimeId};
+use devsan_shadow::{DeviceId, Heap, Home, Id, Pattern, Place, RuntimeId, Span};
 
-pub use self::cuda::{home as cuda_home, nvrtc};
-pub use self::hip::home as hip_home;
+pub use self::cuda::{POOL_STREAMS as CUDA_STREAMS, nvrtc};
+pub use self::hip::POOL_STREAMS as HIP_STREAMS;
 pub use self::hsa::tool;
 pub use self::ze::driver_aborts;
-use crate::checker::Device;
+use crate::checker::{Call, Device};
 use crate::clients;
 use crate::process::hook::Hook;
 use crate::process::{checker, exit};
@@ -48,6 +48,14 @@ use crate::report::sink;
 use crate::sys::library::Library;
 
 pub static ALL: [&Runtime; 4] = [&ze::RUNTIME, &hsa::RUNTIME, &hip::RUNTIME, &cuda::RUNTIME];
+
+/// What a framework's pool needs of the runtime whose streams it names.
+#[derive(Clone, Copy)]
+pub struct PoolStreams {
+    pub home: fn(&Call, u64) -> Home,
+    /// Writes a span in the order of a stream, or of its capture. The stream must exist, and the span be devsan's to write when it gets there.
+    pub fill: unsafe fn(&Call, u64, Span, Pattern),
+}
 
 pub struct Runtime {
     api: Api,

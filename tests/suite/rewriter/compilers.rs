@@ -4,24 +4,28 @@ use std::process::Command;
 
 use devsan_instrument::ptx::{Module, code_in};
 use devsan_instrument::{Coverage, Error, Rewritten};
+use devsan_shadow::Pattern;
 
 use super::ptx::properties;
 use crate::support::{Run, Toolkit, repo};
 
 impl Toolkit {
-    /// Checks and assembles every kernel, and returns the sum of their coverage.
+    /// Checks and assembles every kernel, with the tests for unwritten memory and without, and returns the sum of their coverage.
     fn assemble(&self, image: &[u8]) -> Coverage {
         let (code, mut all) = (code_in(image, 90).unwrap().text, Coverage::default());
-        let (module, file) = (
+        let (mut module, file) = (
             Module::parse(&code).unwrap(),
             self.folder.path().join("checked.ptx"),
         );
-        for kernel in module.kernels() {
-            let Rewritten { code, checked } = module.instrument(kernel, Some(128)).unwrap();
-            std::fs::write(&file, code).unwrap();
-            self.build("ptxas", &file, "-arch=sm_90a -O1");
-            all.checked += checked.coverage.checked;
-            all.unchecked += checked.coverage.unchecked;
+        for unwritten in [Some(Pattern::UNWRITTEN.0), None] {
+            (module.unwritten, all) = (unwritten, Coverage::default());
+            for kernel in module.kernels() {
+                let Rewritten { code, checked } = module.instrument(kernel, Some(128)).unwrap();
+                std::fs::write(&file, code).unwrap();
+                self.build("ptxas", &file, "-arch=sm_90a -O1");
+                all.checked += checked.coverage.checked;
+                all.unchecked += checked.coverage.unchecked;
+            }
         }
         assert!(all.checked > 0);
         all
@@ -37,6 +41,7 @@ fn every_access_of_nvccs_kernels_is_checked() {
     for (source, unchecked) in [
         ("common.cu", 0),
         ("kinds.cu", 1),
+        ("unwritten.cu", 0),
         ("hopper.cu", 0),
         ("library.cu", 0),
     ] {

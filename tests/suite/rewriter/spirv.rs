@@ -9,6 +9,7 @@ use std::process::Command;
 
 use devsan_instrument::spirv::{Binary, Module};
 use devsan_instrument::{Checked, Coverage};
+use devsan_shadow::Pattern;
 use devsan_spirv::names::MAGIC_NUMBER;
 use object::{Object, ObjectSection};
 
@@ -51,8 +52,11 @@ fn the_checks_are_as_in_their_snapshot_and_the_code_is_valid() {
     let mut listing = String::new();
     for module in seeds.iter().map(|seed| read(seed)) {
         for entry in module.entries() {
-            let twin = rewrite(&module, &entry.name).unwrap();
-            assert_accepts(&mut Command::new(&validator), &twin.code);
+            let [twin, _] = [None, Some(Pattern::UNWRITTEN.0)].map(|unwritten| {
+                let twin = rewrite(&module, &entry.name, unwritten).unwrap();
+                assert_accepts(&mut Command::new(&validator), &twin.code);
+                twin
+            });
             let Checked {
                 checks, coverage, ..
             } = twin.checked;
@@ -181,7 +185,7 @@ fn dpnps_kernels_are_checked_and_intels_compiler_builds_them() {
         .enumerate()
     {
         for entry in module.entries() {
-            let twin = rewrite(&module, &entry.name)
+            let twin = rewrite(&module, &entry.name, None)
                 .unwrap_or_else(|error| panic!("{}: {error}", entry.name));
             all.checked += twin.checked.coverage.checked;
             all.unchecked += twin.checked.coverage.unchecked;

@@ -100,6 +100,10 @@ impl<'m> Builder<'m> {
         self.intern(Op::Constant, &[narrow, value], 1)
     }
 
+    pub fn truth_itself(&mut self) -> Id {
+        self.intern(Op::ConstantTrue, &[self.truth], 1)
+    }
+
     pub fn effect(&mut self, op: Op, operands: &[u32]) {
         self.code.push(Instruction::new(op, operands));
     }
@@ -122,6 +126,10 @@ impl<'m> Builder<'m> {
 
     pub fn test(&mut self, op: Op, operands: &[Id]) -> Id {
         self.value(op, self.truth, operands)
+    }
+
+    pub fn choose<const N: usize>(&mut self, condition: Id, yes: [Id; N], no: [Id; N]) -> [Id; N] {
+        std::array::from_fn(|at| self.wide(Op::Select, &[condition, yes[at], no[at]]))
     }
 
     /// One of the module's own integers, as 64 bits.

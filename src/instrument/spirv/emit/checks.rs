@@ -9,6 +9,9 @@ use crate::spirv::access::Width;
 use crate::spirv::plan::{Bounds, Guard, Need};
 use crate::spirv::provenance::value::Variable;
 
+/// For a record: the number of its check, the address, and the start and the size of the object.
+type Facts = [Id; 4];
+
 impl Emitter<'_> {
     /// The address of a pointer of type `kind`, as one of `class` would have it. A GPU marks local and private addresses
     /// when it makes them generic.
@@ -69,7 +72,11 @@ impl Emitter<'_> {
     }
 
     /// The number of a candidate's check, and its start and size.
-    fn bounds(&mut self, (bounds, check): (Bounds, usize), class: StorageClass) -> Option<[Id; 3]> {
+    pub(super) fn bounds(
+        &mut self,
+        (bounds, check): (Bounds, usize),
+        class: StorageClass,
+    ) -> Option<[Id; 3]> {
         let mut start_of = |variable: Variable| {
             self.address(
                 self.given(Need::Address(variable))?,
@@ -110,7 +117,14 @@ impl Emitter<'_> {
         Some([self.out.number(check as u64), start, size])
     }
 
-    pub(super) fn check(&mut self, Guard { access, candidates }: &Guard) -> Option<()> {
+    pub(super) fn check(
+        &mut self,
+        Guard {
+            access,
+            candidates,
+            probe,
+        }: &Guard,
+    ) -> Option<()> {
         let (kind, (class, _)) = (
             self.module.type_of(access.pointer)?,
             self.module.pointee_of(access.pointer)?,
@@ -136,9 +150,8 @@ impl Emitter<'_> {
             .collect::<Option<Vec<_>>>()?;
         let (zero, out) = (self.out.number(0), &mut self.out);
         let mut is_bad = out.test(Op::INotEqual, &[width, zero]);
-        // The record goes by the candidate that the address is nearest to.
-        let mut nearest: Option<[Id; 4]> = None;
-        for &[check, start, size] in &all {
+        let (mut nearest, mut within) = (None::<(Id, Facts)>, None::<Facts>);
+        for (&[check, start, size], (bounds, _)) in all.iter().zip(candidates) {
             let (offset, slack) = (
                 out.wide(Op::ISub, &[address, start]),
                 out.with_number(Op::ISub, width, 1),
@@ -150,30 +163,59 @@ impl Emitter<'_> {
             let limit = out.wide(Op::Select, &[has_room, room, zero]);
             let is_outside = out.test(Op::UGreaterThanEqual, &[offset, limit]);
             is_bad = out.test(Op::LogicalAnd, &[is_bad, is_outside]);
-            let mut own = [check, start, size, zero];
+            // Work-items race to store a record, and each has its private arrays elsewhere. So those are recorded as if they began at 0.
+            let is_private = matches!(bounds, Bounds::Variable { variable, .. } if variable.class == StorageClass::Function);
+            let own = if is_private {
+                [check, offset, zero, size]
+            } else {
+                [check, address, start, size]
+            };
+            let mut distance = zero;
             if all.len() > 1 {
                 let (before, after) = (
                     out.wide(Op::ISub, &[start, address]),
                     out.wide(Op::ISub, &[offset, limit]),
                 );
                 let is_before = out.test(Op::ULessThan, &[address, start]);
-                own[3] = out.wide(Op::Select, &[is_before, before, after]);
+                distance = out.wide(Op::Select, &[is_before, before, after]);
             }
-            nearest = Some(nearest.map_or(own, |other| {
-                let is_nearer = out.test(Op::ULessThan, &[own[3], other[3]]);
-                std::array::from_fn(|at| out.wide(Op::Select, &[is_nearer, own[at], other[at]]))
+            // A bad access goes by the candidate that it is nearest to.
+            nearest = Some(nearest.map_or((distance, own), |(least, other)| {
+                let is_nearer = out.test(Op::ULessThan, &[distance, least]);
+                (
+                    out.wide(Op::Select, &[is_nearer, distance, least]),
+                    out.choose(is_nearer, own, other),
+                )
             }));
+            within = probe.map(|_| within.map_or(own, |other| out.choose(is_outside, other, own)));
         }
-        let ([check, start, size, _], nothing) = (nearest?, out.kind(Op::TypeVoid, &[]));
-        out.value(
-            Op::FunctionCall,
-            nothing,
-            &[
-                &[self.report, is_bad, check, address, width, start, size],
-                &reporting[..],
-            ]
-            .concat(),
-        );
+        self.record(is_bad, nearest?.1, width, &reporting);
+        if let (Some((probe, distance)), Some([check, recorded, start, size]), Some(pattern)) =
+            (*probe, within, self.plan.unwritten)
+        {
+            let out = &mut self.out;
+            let [is_unwritten, further, width] = out.probe(probe, class, [address, width], pattern);
+            let facts = [
+                out.with_number(Op::IAdd, check, distance as u64),
+                out.wide(Op::IAdd, &[recorded, further]),
+                start,
+                size,
+            ];
+            self.record(is_unwritten, facts, width, &reporting);
+        }
         Some(())
+    }
+
+    fn record(
+        &mut self,
+        condition: Id,
+        [check, address, start, size]: Facts,
+        width: Id,
+        reporting: &[Id],
+    ) {
+        let nothing = self.out.kind(Op::TypeVoid, &[]);
+        let arguments = [self.report, condition, check, address, width, start, size];
+        self.out
+            .value(Op::FunctionCall, nothing, &[&arguments, reporting].concat());
     }
 }

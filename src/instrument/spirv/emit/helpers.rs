@@ -10,7 +10,11 @@ use crate::directory::Entry;
 use crate::record::{Record, THREAD_BITS};
 
 impl Builder<'_> {
-    fn begin<const N: usize>(&mut self, result: Id, parameters: [Id; N]) -> (Id, [Id; N]) {
+    pub(super) fn begin<const N: usize>(
+        &mut self,
+        result: Id,
+        parameters: [Id; N],
+    ) -> (Id, [Id; N]) {
         let kind = self.kind(Op::TypeFunction, &[&[result], &parameters[..]].concat());
         let function = self.value(
             Op::Function,

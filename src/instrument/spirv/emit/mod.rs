@@ -4,6 +4,7 @@ mod builder;
 mod checks;
 mod helpers;
 mod prune;
+mod unwritten;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -27,6 +28,8 @@ struct Emitter<'a> {
     out: Builder<'a>,
     report: Id,
     search: Id,
+    /// The functions that fill a private and a local array with the pattern of unwritten memory.
+    markers: Option<[Id; 2]>,
     /// The id of each copy.
     copies: BTreeMap<FrameId, Id>,
     function: Function,
@@ -56,6 +59,10 @@ pub fn twin(
     let module = provenance.module;
     let mut out = Builder::new(module);
     let (report, search) = (out.define_report(), out.define_search());
+    let markers = plan.unwritten.map(|pattern| {
+        [StorageClass::Function, StorageClass::Workgroup]
+            .map(|class| out.define_marker(class, pattern))
+    });
     let copies = plan.needs.keys().map(|&frame| (frame, out.id())).collect();
     let mut emitter = Emitter {
         module,
@@ -65,6 +72,7 @@ pub fn twin(
         out,
         report,
         search,
+        markers,
         copies,
         function: Function::default(),
     };
@@ -179,6 +187,7 @@ impl Emitter<'_> {
             head.iter()
                 .filter_map(|parameter| Some(grammar::result(parameter)?.0)),
         );
+        let mut has_begun = false;
         for index in first_block..body.end {
             let instruction = &module.instructions()[index];
             // Nothing may come between these and the start of their block.
@@ -187,6 +196,9 @@ impl Emitter<'_> {
                 Op::Label | Op::Phi | Op::Variable | Op::Line
             ) {
                 table.take().inspect(|&table| self.read_table(table));
+                if !std::mem::replace(&mut has_begun, true) {
+                    self.mark_arrays()?;
+                }
                 made.drain(..).for_each(|id| _ = self.look_up(id));
             }
             plan.guards
@@ -305,6 +317,8 @@ impl Emitter<'_> {
         };
         match kept.op() {
             Op::Line => return Some(()),
+            // A compiler would take the marks of an array for dead stores.
+            Op::LifetimeStart | Op::LifetimeStop if self.markers.is_some() => return Some(()),
             // A compiler that knows the size of the object could take the promise for proof that a check passes.
             Op::InBoundsAccessChain if kept.operands.len() > 2 && is_in_variable() => {
                 kept.opcode = Op::AccessChain as u16

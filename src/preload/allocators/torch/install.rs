@@ -3,10 +3,7 @@
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::Home;
-
 use super::{CACHE, Cache, Streams, wrappers};
-use crate::checker::Call;
 use crate::sys::linkage::{Export, Import};
 use crate::sys::loaded::Module;
 use crate::{clients, options, runtime};
@@ -134,9 +131,9 @@ pub fn watch_if_ready() {
 /// # Safety
 /// `table` must be the virtual table of the allocator in `library`.
 unsafe fn watch(library: &Module, table: usize, all: &[Module]) -> Option<()> {
-    let home: Option<fn(&Call, u64) -> Home> = match clients::file_name(&library.name) {
-        name if name.starts_with(b"libc10_cuda") => Some(runtime::cuda_home),
-        name if name.starts_with(b"libc10_hip") => Some(runtime::hip_home),
+    let own_streams = match clients::file_name(&library.name) {
+        name if name.starts_with(b"libc10_cuda") => Some(runtime::CUDA_STREAMS),
+        name if name.starts_with(b"libc10_hip") => Some(runtime::HIP_STREAMS),
         _ => None,
     };
     let report_slots =
@@ -144,16 +141,16 @@ unsafe fn watch(library: &Module, table: usize, all: &[Module]) -> Option<()> {
     let allocate_slot = table + ALLOCATE_SLOT * WORD;
     let record_stream_slot = record_stream_slot(all)
         .map(|slot| table + slot * WORD)
-        .filter(|_| home.is_some());
+        .filter(|_| own_streams.is_some());
 
     // SAFETY: each name gives its function's type. Each slot holds a function, which its wrapper goes on to call.
     unsafe {
         let in_slot = |slot| *(slot as *const usize);
-        let streams = match home {
-            Some(home) => Some(Streams {
+        let streams = match own_streams {
+            Some(runtime) => Some(Streams {
                 current: function(library, names::CURRENT_STREAM)?,
                 handle: function(library, names::STREAM_HANDLE)?,
-                home,
+                runtime,
             }),
             None => None,
         };

@@ -19,6 +19,7 @@ use super::{abridge, checked};
 use crate::checker::Call;
 use crate::process::checker;
 use crate::report::sink;
+use crate::runtime::PoolStreams;
 use crate::sys::In;
 use crate::{clients, stack};
 
@@ -35,7 +36,7 @@ struct Stream([u64; 2]);
 struct Streams {
     current: unsafe extern "C" fn(i8) -> Stream,
     handle: unsafe extern "C" fn(&Stream) -> u64,
-    home: fn(&Call, u64) -> Home,
+    runtime: PoolStreams,
 }
 
 /// The library's own functions.
@@ -133,16 +134,31 @@ fn pass_trial() -> StackId {
 #[inline]
 fn allocated(call: &Call, size: u64, block: Span, gpu: i8) {
     let native = PROVEN.get().copied().unwrap_or_else(pass_trial);
-    let home = match &cache().streams {
+    let stream = cache().streams.as_ref().map(|streams| {
         // SAFETY: these are the library's functions of those types, and it has just used this GPU.
-        Some(streams) => (streams.home)(call, unsafe { (streams.handle)(&(streams.current)(gpu)) }),
+        let handle = unsafe { (streams.handle)(&(streams.current)(gpu)) };
+        (streams.runtime, handle)
+    });
+    let home = match stream {
+        Some((runtime, handle)) => (runtime.home)(call, handle),
         None if OPEN_GRAPH_POOLS.load(Relaxed) > 0 => Home::Graph,
         None => Home::Unknown,
     };
     // Unless `record_stream` is seen, any use by another stream may be announced.
     let is_blind = matches!(home, Home::Stream(_)) && cache().record_stream.is_none();
-    let home = if is_blind { Home::Unknown } else { home };
-    checker().allocate_array(call, Array { size, block, home }, abridge(call, native));
+    let array = Array { size, block, home };
+    checker().allocate_array(
+        call,
+        Array {
+            home: if is_blind { Home::Unknown } else { home },
+            ..array
+        },
+        abridge(call, native),
+    );
+    checker().fill_array(array, |span, pattern| {
+        // SAFETY: the cache has just handed the block out for this stream, and the program has yet to be given it.
+        stream.inspect(|&(runtime, handle)| unsafe { (runtime.fill)(call, handle, span, pattern) });
+    });
 }
 
 /// `c10::reportMemoryUsageToProfiler` is called under the cache's lock, so no other thread has a block that

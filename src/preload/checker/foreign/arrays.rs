@@ -74,6 +74,7 @@ impl Checker {
                     free,
                 });
         }
+        state.array_fills.forget_array(array);
         state.shadow.free_array(array, site, scope);
     }
 

@@ -53,6 +53,14 @@ pub(super) enum Bound {
 }
 
 impl Bound {
+    pub fn extent(&self) -> Option<&Extent> {
+        if let Self::Buffer(_, extent) = self {
+            Some(extent)
+        } else {
+            None
+        }
+    }
+
     #[inline]
     pub fn span(&self) -> Option<Span> {
         match self {

@@ -11,6 +11,7 @@ mod echo;
 mod log;
 mod mailbox;
 mod strays;
+mod unwritten;
 mod verdict;
 
 use std::ops::Range;

@@ -64,9 +64,20 @@ impl Offence {
     }
 }
 
+/// For an object that is no buffer.
+pub(super) fn target_of(object: &Object) -> Target {
+    match object {
+        Object::Variable(symbol) => Target::Variable(symbol.clone()),
+        Object::Shared(symbol) => Target::Shared(symbol.clone()),
+        Object::DynamicShared => Target::DynamicShared,
+        Object::Local => Target::Local,
+        Object::Buffer(_) | Object::Listed { .. } | Object::Varying => Target::Array,
+    }
+}
+
 impl CheckedLaunch {
     /// Where the bounds of a record are among the launch's.
-    fn slot_of(&self, object: &Object, record: &Record) -> Option<usize> {
+    pub(super) fn slot_of(&self, object: &Object, record: &Record) -> Option<usize> {
         match *object {
             Object::Buffer(pointer) => Some(pointer),
             // A searched buffer comes last, and has the most excuses.
@@ -102,6 +113,7 @@ impl CheckedLaunch {
                 AccessKind::Write => Effect::Write,
                 AccessKind::Atomic => Effect::Atomic,
             },
+            is_unwritten: false,
             width: span.len,
             target,
             offset: span.start.wrapping_sub(object.start) as i64,
@@ -269,13 +281,7 @@ impl Checker {
         }
         if let Bound::None = bound {
             (access.offset, access.size) = (offset, record.size);
-            access.target = match object {
-                Object::Variable(symbol) => Target::Variable(symbol.clone()),
-                Object::Shared(symbol) => Target::Shared(symbol.clone()),
-                Object::DynamicShared => Target::DynamicShared,
-                Object::Local => Target::Local,
-                Object::Buffer(_) | Object::Listed { .. } | Object::Varying => Target::Array,
-            };
+            access.target = target_of(object);
         }
         Ok(Offence {
             access,
@@ -326,6 +332,15 @@ impl Checker {
                 None => bugs.push(vec![offence]),
             }
         }
+        let unwritten = self
+            .judge_unwritten(&launch, &records, site)
+            .into_iter()
+            .map(|finding| Verdict {
+                finding,
+                scope,
+                damaged: Vec::new(),
+                may_fault: false,
+            });
         let shadow = &self.state().shadow;
         let verdict = |bug: Vec<Offence>| {
             let Offence {
@@ -333,11 +348,7 @@ impl Checker {
                 address,
                 bound,
             } = &bug[0];
-            let own = if let Bound::Buffer(_, own) = bound {
-                Some(own)
-            } else {
-                None
-            };
+            let own = bound.extent();
             let victim = match shadow.occupant(*address, launch.displaced) {
                 Occupant::Buffer(other) if shadow.displaced() == launch.displaced => Some(other),
                 _ => None,
@@ -350,16 +361,11 @@ impl Checker {
                 .iter()
                 .filter(|offence| offence.access.effect != Effect::Read);
             let damaged = writes.flat_map(|write| {
-                let own = if let Bound::Buffer(_, own) = write.bound {
-                    Some(own)
-                } else {
-                    None
-                };
+                let own = write.bound.extent();
                 let own = own
                     .filter(|own| own.described.origin == Origin::Allocated)
                     .map(|own| own.buffer);
-                own.into_iter()
-                    .chain(shadow.canaries_under(write.span()))
+                own.into_iter().chain(shadow.canaries_under(write.span()))
             });
             Verdict {
                 finding: Finding {
@@ -376,9 +382,12 @@ impl Checker {
                 },
                 scope,
                 damaged: damaged.collect(),
-                may_fault: bug.iter().map(Offence::span).any(|span| !shadow.is_backed(span.start) || !shadow.is_backed(span.last())),
+                may_fault: bug
+                    .iter()
+                    .map(Offence::span)
+                    .any(|span| !shadow.is_backed(span.start) || !shadow.is_backed(span.last())),
             }
         };
-        bugs.into_iter().map(verdict).collect()
+        unwritten.chain(bugs.into_iter().map(verdict)).collect()
     }
 }

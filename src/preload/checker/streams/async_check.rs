@@ -133,6 +133,7 @@ impl Checker {
         };
         let (lane, state) = (recorded.lane, &mut *self.state());
         let step = Step::Work(Work {
+            downloads: None,
             site,
             kernel: None,
             uses: Uses::new(),

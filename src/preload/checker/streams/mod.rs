@@ -76,14 +76,14 @@ pub trait Stream {
 }
 
 impl Checker {
-    /// Has a stream write the redzones of the buffer that it has just been given, and its NaNs.
+    /// Has a stream write the redzones of the buffer that it has just been given, and its `contents`.
     pub(super) fn initialize_in_order(
         &self,
         call: &Call,
         attached: &Attached,
         (buffer, record): Placed,
         stream: StreamRef,
-        fills_with_nans: bool,
+        contents: Option<Pattern>,
     ) {
         let arms = !record.is_armed() && self.can_arm(attached, &record);
         let enqueue = || {
@@ -94,12 +94,12 @@ impl Checker {
                 .redzones()
                 .filter(|_| arms)
                 .map(|(_, span)| (span, Pattern::CANARY));
-            let mut fills = redzones.chain(fills_with_nans.then_some((record.user, Pattern::NAN)));
+            let mut fills = redzones.chain(contents.map(|contents| (record.user, contents)));
             // SAFETY: the stream has just been given the block, and the program not yet.
             fills.try_for_each(|(span, pattern)| unsafe { fill(stream.stream, span, pattern) })
         };
         let recorded =
-            (arms || fills_with_nans).then(|| self.enqueue_fenced(attached, stream, enqueue));
+            (arms || contents.is_some()).then(|| self.enqueue_fenced(attached, stream, enqueue));
 
         let (lane, scope) = (stream.stream.lane(), call.scope());
         let state = &mut *self.state();

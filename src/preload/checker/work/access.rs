@@ -1,8 +1,8 @@
 //! Copies and fills, and calls that only name a range.
 
 use devsan_shadow::{
-    BufferRef, Finding, Id, Located, PAGE, Phase, Problem, Region, Role, Span, Step, Use, Uses,
-    Work,
+    BufferRef, Finding, Id, Kernel, Located, PAGE, Phase, Problem, Region, Role, Span, Step, Use,
+    Uses, Work,
 };
 
 use crate::checker::foreign::host::Pageable;
@@ -66,7 +66,16 @@ impl Call<'_> {
             site: self.site(),
             kernel: None,
             uses,
+            downloads: self.downloads.take(),
         })
+    }
+
+    /// The same for a call that waits for a download, and so can tell that it has [copied](Checker::copied).
+    pub fn work_of_blocking_copy(&self, uses: Uses) -> Step {
+        let downloads = self.downloads.take();
+        let step = self.work(uses);
+        self.downloads.set(downloads);
+        step
     }
 
     /// Work of this call's that names no buffer. It counts, as it can be why a lane is busy.
@@ -118,18 +127,17 @@ impl Checker {
     pub fn check_contexts(
         &self,
         call: &Call,
-        step: &Step,
+        (uses, launched): (&[Use], Option<Kernel>),
         context_for: impl Fn(Role) -> Option<Id>,
     ) {
-        let Some(work) = step.work() else { return };
         let finding = {
             let shadow = &self.state().shadow;
             let check = |&used: &Use| shadow.check_context(used, context_for(used.role)?);
-            let mut finding = work.uses.iter().find_map(check);
+            let mut finding = uses.iter().find_map(check);
             if let Some(Problem::WrongContext { kernel, .. }) =
                 finding.as_mut().map(|finding| &mut finding.problem)
             {
-                *kernel = work.kernel.map(|kernel| shadow.kernel_name(kernel.name));
+                *kernel = launched.map(|kernel| shadow.kernel_name(kernel.name));
             }
             finding
         };
@@ -163,6 +171,11 @@ impl Checker {
             && let Some(shared) = to.overlap(from)
         {
             return Err(self.refuse_overlap(call, to.hull(), from.hull(), shared));
+        }
+        if self.detect_uninitialized
+            && let (Some(to), Some(from)) = (to, from)
+        {
+            self.note_copy(call, to, from, &uses);
         }
         Ok(uses)
     }

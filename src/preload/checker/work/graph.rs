@@ -178,7 +178,12 @@ impl Checker {
             }
             Command::Record(_) | Command::Unknown => return None,
         };
-        Some(Step::Work(Work { site, kernel, uses }))
+        Some(Step::Work(Work {
+            site,
+            kernel,
+            uses,
+            downloads: None,
+        }))
     }
 
     /// One of its nodes does something else now.

@@ -142,6 +142,7 @@ impl Checker {
                 is_stock,
             }),
             uses,
+            downloads: None,
         })
     }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use devsan_shadow::{
     Arrays, DeviceId, Finding, Id, Lane, Marker, Problem, Role, RuntimeId, ScopeId, Step, Time,
-    Uses, Work,
+    Uses,
 };
 use smallvec::SmallVec;
 
@@ -114,6 +114,9 @@ impl Checker {
 
     #[inline]
     fn prepare_for(&self, lane: Option<Lane>, steps: Steps) -> Submission<'_> {
+        if let Some(lane) = self.fresh_pattern().and(lane) {
+            self.await_array_fills(lane, &steps);
+        }
         let is_under_way = steps.iter().any(Step::needs_canaries);
         let submission = Submission {
             checker: self,
@@ -273,15 +276,8 @@ impl Checker {
     /// Adds one copy or fill to a recording.
     #[inline(never)]
     pub fn record_transfer(&self, call: &Call, list: Id, uses: Uses) {
-        let site = call.site();
-        self.state().shadow.record_one(
-            list,
-            Step::Work(Work {
-                site,
-                kernel: None,
-                uses,
-            }),
-        );
+        let step = call.work(uses);
+        self.state().shadow.record_one(list, step);
     }
 
     /// The list is being reset, if `reused`, or else destroyed.

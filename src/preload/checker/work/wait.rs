@@ -88,6 +88,7 @@ impl Checker {
         if let Marker::Idle(lane) = marker {
             state.timelines.end_stream(lane);
             state.dropped_arrays.remove(&lane);
+            state.array_fills.forget_lane(lane);
             state.orphan_launches(lane);
         }
         self.publish_time(&state);
@@ -123,6 +124,7 @@ impl Checker {
             kernels,
             incomplete,
             frees,
+            downloads,
             lanes,
         } = retired;
         let (actions, streams) = (
@@ -136,6 +138,9 @@ impl Checker {
         let evidence = self.finish_launches(&mut state, &lanes);
         drop(state);
         self.judge_launches(evidence);
+        if !downloads.is_empty() {
+            self.examine_downloads(&downloads);
+        }
 
         streams
             .into_iter()

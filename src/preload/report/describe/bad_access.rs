@@ -146,6 +146,9 @@ pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String
                 bytes(width)
             );
         }
+        Target::Unknown => {
+            return format!("{kernel} {verb} {} that nothing has written", bytes(width));
+        }
         Target::Variable(symbol) => named("variable", symbol),
         Target::Shared(symbol) => named(&format!("{shared} array"), symbol),
         Target::DynamicShared if access.terms == Terms::OpenCl => named("local array", ""),
@@ -154,6 +157,7 @@ pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String
         Target::Array => format!("a {size}-byte array"),
     };
     let overrun = match &access.target {
+        _ if access.is_unwritten => ": nothing has written there".into(),
         Target::FreedBuffer | Target::Null => String::new(),
         _ if offset < 0 => format!(": {} before its start", bytes(offset.unsigned_abs())),
         _ => format!(

@@ -124,6 +124,22 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
                     .map(|kernel| operation("the buffer was first given to", kernel)),
             );
         }
+        Problem::UnwrittenCopy { kernels, .. } => {
+            for launch in kernels
+                .iter()
+                .map(|kernel| operation("the buffer was given to", kernel))
+            {
+                if !passages.contains(&launch) {
+                    passages.push(launch);
+                }
+            }
+            passages.extend(kernels.is_empty().then(|| {
+                (
+                    "no kernel is known to have had the buffer".into(),
+                    StackId::NONE,
+                )
+            }));
+        }
         Problem::DeviceFault {
             pending, culprit, ..
         } => {
@@ -233,6 +249,22 @@ fn sentence(finding: &Finding) -> String {
             bytes(shared.len),
         ),
         Problem::BadAccess(access) => bad_access::sentence(access, buffer),
+        Problem::UnwrittenCopy { len, unwritten, .. } => {
+            let offset = unwritten.longest.start - buffer.map_or(0, |buffer| buffer.span.start);
+            let others = match unwritten.parts - 1 {
+                0 => String::new(),
+                more => format!(
+                    ", nor {} in {}",
+                    bytes(unwritten.bytes - unwritten.longest.len),
+                    counted(more, "other place")
+                ),
+            };
+            format!(
+                "{call} copies {} of {subject} to the host, but nothing has written {} at offset {offset}{others}",
+                bytes(*len),
+                bytes(unwritten.longest.len)
+            )
+        }
         Problem::Written {
             zone,
             damage,

@@ -5,7 +5,7 @@ use devsan_shadow::{Memory, Region, Uses};
 use super::DRIVER;
 use super::abi::*;
 use super::stream::{Stream, enqueue};
-use crate::checker::{Call, Sides};
+use crate::checker::{Call, Code, Sides};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::sys::{In, Out};
@@ -60,7 +60,9 @@ fn transfer(
             .is_none_or(|it| it.memory == Memory::Host)
     };
     if stream == BLOCKING && sides.to.is_some_and(is_host) {
-        return Stream::named(call, 0).waited(call, real());
+        return Stream::named(call, 0)
+            .waited(call, real())
+            .on_success(|| checker().copied(call));
     }
     enqueue(call, stream.unwrap_or(0), call.work(uses), real)
 }

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use devsan_shadow::{Family, Memory};
+use devsan_shadow::{Family, Memory, Region};
 
 use super::abi::*;
 use super::context::{Context, with_current};
@@ -167,6 +167,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
         pitch.set(row);
         // SAFETY: a context is current.
         allocate(call, out, size, device(size), |out, size| unsafe { cuMemAlloc_v2(out, size) })
+            .on_success(|| checker().fill_between_rows(Region::planar(out.value(), width, height, row)))
     };
 
     /// Its blocks are never reused: they keep the program's advice and the place of their pages.

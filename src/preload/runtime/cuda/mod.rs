@@ -34,7 +34,7 @@ mod stream;
 mod virtual_memory;
 
 pub use self::checked::nvrtc;
-pub use self::stream::home;
+pub use self::stream::POOL_STREAMS;
 use super::{Api, Runtime};
 use crate::sys::library::Library;
 

@@ -91,7 +91,7 @@ fn allocate(
         ..Request::new(device, memory, FAMILY, size)
     };
 
-    let address = if stream.is_capturing() {
+    if stream.is_capturing() {
         // SAFETY: the context is current.
         let ordinary = |size| output(|block| unsafe { memory::cuMemAlloc_v2(block, size) });
         let serve = |stream| {
@@ -100,24 +100,31 @@ fn allocate(
             with_current(context.handle, || Status::apart_from_captures(allocate))
                 .unwrap_or_else(|status| Some(Err(status)))
         };
-        let Some(address) = capture::followed(stream).and_then(serve) else {
-            return untracked();
+        let status = match capture::followed(stream).and_then(serve) {
+            Some(address) => Status::of(address.map(|address| out.set(address))),
+            None => untracked(),
         };
-        address
-    } else {
-        let request = request(Gpu::attach_itself(context.ordinal));
-        let is_for_host = traits.is_on_host;
-        let running = Running {
-            stream,
-            context,
-            is_for_host,
-        };
-        let request = Request {
-            stream: Some(&running),
-            ..request
-        };
-        checker().allocate(call, request, |size| output(|block| real(block, size)))
+        if let Some(pattern) = checker()
+            .fresh_pattern()
+            .filter(|_| status.is_ok() && !traits.is_on_host)
+        {
+            // SAFETY: at this point of each run of the graph, the memory is new.
+            unsafe { stream::fill(call, handle, Span::new(out.value(), size), pattern) };
+        }
+        return status;
+    }
+    let request = request(Gpu::attach_itself(context.ordinal));
+    let is_for_host = traits.is_on_host;
+    let running = Running {
+        stream,
+        context,
+        is_for_host,
     };
+    let request = Request {
+        stream: Some(&running),
+        ..request
+    };
+    let address = checker().allocate(call, request, |size| output(|block| real(block, size)));
     Status::of(address.map(|address| out.set(address)))
 }
 

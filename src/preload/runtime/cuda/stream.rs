@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use devsan_shadow::{Home, Lane, Marker, Step};
+use devsan_shadow::{Home, Lane, Marker, Pattern, Span, Step};
 use smallvec::smallvec;
 
 use super::abi::*;
@@ -13,7 +13,9 @@ use super::{DRIVER, capture, core_dump};
 use crate::checker::{Call, Code, Progress, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::PoolStreams;
 use crate::runtime::cuda_like::Dialect;
+use crate::runtime::cuda_like::stream::RawStream;
 use crate::sys::{Out, thread_id};
 
 /// Whether the legacy stream may be busy only because it waits for another.
@@ -113,7 +115,16 @@ impl Stream {
     }
 }
 
-pub fn home(call: &Call, handle: Handle) -> Home {
+pub const POOL_STREAMS: PoolStreams = PoolStreams { home, fill };
+
+/// # Safety
+/// As for [`PoolStreams::fill`].
+pub unsafe fn fill(call: &Call, handle: Handle, span: Span, pattern: Pattern) {
+    // SAFETY: the caller's promise.
+    unsafe { RawStream::<Status>::new(Stream::named(call, handle).0).fill_span(span, pattern) }
+}
+
+fn home(call: &Call, handle: Handle) -> Home {
     match Stream::named(call, handle) {
         stream if stream.is_capturing() => Home::Graph,
         stream => stream.context().map_or(Home::Unknown, |context| {

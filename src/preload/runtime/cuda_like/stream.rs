@@ -10,12 +10,13 @@ use devsan_shadow::{Block, Pattern, Piece, Span};
 use super::Dialect;
 use super::abi::*;
 use crate::checker::{DeviceError, Fence, output};
+use crate::report::sink;
 use crate::sys::Backoff;
 
 /// How long a [`ReleaseStream`] may take. It can share a hardware queue with a stream that is blocked.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// A stream that exists, and is not being captured.
+/// A stream that exists. Only a fill may be given to one that is being captured.
 pub struct RawStream<S>(Handle, PhantomData<S>);
 
 impl<S: Dialect> RawStream<S> {
@@ -41,6 +42,20 @@ impl<S: Dialect> RawStream<S> {
                 }
             }
         })
+    }
+
+    /// A failure leaves the span as it is.
+    ///
+    /// # Safety
+    /// The span must be devsan's to write when the stream gets to it.
+    pub unsafe fn fill_span(&self, span: Span, pattern: Pattern) {
+        // SAFETY: the caller's promise.
+        let fill = |piece| unsafe { self.fill(piece, pattern) };
+        if let Err(DeviceError::Failed(why)) = pattern.pieces(span).try_for_each(fill) {
+            sink::limit(format_args!(
+                "some new memory is not filled, so reads of its unwritten bytes may be missed: {why}"
+            ));
+        }
     }
 
     /// # Safety

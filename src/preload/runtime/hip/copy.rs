@@ -166,9 +166,23 @@ fn run(call: &Call, sides: Sides, stream: Option<Handle>, real: impl FnOnce() ->
     };
     // Between a buffer and plain host memory, such a copy is how many programs wait for a kernel.
     if stream.is_none() && sides.to.and(sides.from).is_some() && uses.len() == 1 {
-        return real().on_success(|| stream::waited(call, 0));
+        return real()
+            .on_success(|| stream::waited(call, 0))
+            .on_success(|| checker().copied(call));
     }
-    let status = stream::enqueue(call, stream.unwrap_or(0), call.work(uses), real);
+    let status = match stream {
+        Some(stream) if *call.name != "hipMemcpyWithStream" => {
+            stream::enqueue(call, stream, call.work(uses), real)
+        }
+        // A copy to the host has finished when these return.
+        _ => stream::enqueue(
+            call,
+            stream.unwrap_or(0),
+            call.work_of_blocking_copy(uses),
+            real,
+        )
+        .on_success(|| checker().copied(call)),
+    };
     if let Some(stream) = stream
         .and_then(|it| stream::captured(call, it))
         .filter(|_| status.is_ok())

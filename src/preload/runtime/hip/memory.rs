@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use devsan_shadow::{Family, Heap, Memory, Origin};
+use devsan_shadow::{Family, Heap, Memory, Origin, Region};
 
 use super::abi::*;
 use super::device::{self, Kind};
@@ -163,7 +163,10 @@ fn allocate_pitched(
         let block = output(|block| unsafe { hipMalloc3D(block, extent) });
         Status::of(block.map(|block| out.set(block.address)))
     };
-    allocate(call, ON_DEVICE, out, size, shaped).on_success(|| pitch_out.set(pitch))
+    allocate(call, ON_DEVICE, out, size, shaped).on_success(|| {
+        pitch_out.set(pitch);
+        checker().fill_between_rows(Region::planar(out.value(), width, height * depth, pitch));
+    })
 }
 
 /// A shape that has at least `size` bytes. It gets more rows, unless they are few and so long that

@@ -25,7 +25,7 @@ mod status;
 mod stream;
 mod virtual_memory;
 
-pub use self::stream::home;
+pub use self::stream::POOL_STREAMS;
 use super::{Api, Runtime};
 use crate::sys::library::Library;
 

@@ -38,8 +38,14 @@ fn allocate(
 ) -> Status {
     // In a capture this only adds a node to the graph.
     let Some(stream) = Stream::running(call, handle) else {
-        return real(out, size)
-            .on_success(|| checker().note_untracked(Span::new(out.value(), size)));
+        return real(out, size).on_success(|| {
+            let span = Span::new(out.value(), size);
+            checker().note_untracked(span);
+            if let Some(pattern) = checker().fresh_pattern() {
+                // SAFETY: at this point of each run of the graph, the memory is new.
+                unsafe { stream::fill(call, handle, span, pattern) };
+            }
+        });
     };
     let device = device::attach(stream.ordinal, Kind::Ordered);
     let request = Request {

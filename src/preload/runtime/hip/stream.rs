@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use devsan_shadow::{Home, Lane, Marker, Step};
+use devsan_shadow::{Home, Lane, Marker, Pattern, Span, Step};
 use smallvec::smallvec;
 
 use super::abi::*;
@@ -13,7 +13,9 @@ use super::{HIP, context, event, range};
 use crate::checker::{Call, Code, Fence, Progress, Steps, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
+use crate::runtime::PoolStreams;
 use crate::runtime::cuda_like::Dialect;
+use crate::runtime::cuda_like::stream::RawStream;
 use crate::sys::library::imports;
 use crate::sys::{Out, thread_id};
 
@@ -197,7 +199,16 @@ impl Stream {
     }
 }
 
-pub fn home(call: &Call, handle: Handle) -> Home {
+pub const POOL_STREAMS: PoolStreams = PoolStreams { home, fill };
+
+/// # Safety
+/// As for [`PoolStreams::fill`].
+pub unsafe fn fill(call: &Call, handle: Handle, span: Span, pattern: Pattern) {
+    // SAFETY: the caller's promise.
+    unsafe { RawStream::<Status>::new(resolve(call, handle)).fill_span(span, pattern) }
+}
+
+fn home(call: &Call, handle: Handle) -> Home {
     match quietly(|| Stream::named(call, handle)) {
         Some(stream) if is_capturing(stream.lane.handle) => Home::Graph,
         stream => stream.map_or(Home::Unknown, |stream| Home::Stream(stream.lane)),

@@ -58,7 +58,7 @@ hooks! { pub static ASYNC_HOOKS in ROCR, exported = true, nested = true;
 }
 
 pub fn blocking(call: &Call, sides: Sides, real: impl FnOnce() -> Status) -> Status {
-    unless_refused(checker().transfer(call, sides), real)
+    unless_refused(checker().transfer(call, sides), real).on_success(|| checker().copied(call))
 }
 
 /// A side of a blocking copy, which takes any host memory and so is not bound by a lock on a

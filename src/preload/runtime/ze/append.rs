@@ -154,7 +154,7 @@ impl Append {
             && self.waits.is_empty()
             && list.is_some_and(|it| it.synchronous)
         {
-            return real();
+            return real().on_success(|| checker().copied(call));
         }
         let (handle, signal, is_refused) = (self.list, self.signal, self.is_refused());
         let launches = match &self.task {
@@ -186,15 +186,14 @@ impl Append {
             Some(_) => None,
             None => Some(API.id(own)),
         };
-        match &self.task {
-            Task::Transfer(uses) => {
-                checker().check_contexts(call, &call.work(uses.clone()), context_for)
-            }
+        let work = match &self.task {
+            Task::Transfer(uses) => Some((&uses[..], None)),
             Task::Step(step) | Task::Checked(step, _) => {
-                checker().check_contexts(call, step, context_for)
+                step.work().map(|work| (&work.uses[..], work.kernel))
             }
-            Task::Nothing | Task::Replay(..) | Task::Refused(_) => {}
-        }
+            Task::Nothing | Task::Replay(..) | Task::Refused(_) => None,
+        };
+        work.inspect(|&work| checker().check_contexts(call, work, context_for));
     }
 
     fn steps(self, call: &Call) -> Steps {

@@ -13,6 +13,7 @@ use super::kernel::OwnKernel;
 use crate::checker::{Call, Code as _, output};
 use crate::clients::{self, Loader};
 use crate::options;
+use crate::process::checker;
 use crate::runtime::cuda::abi::*;
 use crate::runtime::cuda::context::Context;
 use crate::runtime::cuda::driver::*;
@@ -69,6 +70,7 @@ impl Image {
             Parsed::new(code, |code: &Code| {
                 let mut module = Module::of(code)?;
                 module.limit_version(newest_ptx());
+                module.unwritten = checker().pattern_for_kernels();
                 Ok(module)
             })
         };

@@ -281,6 +281,7 @@ impl Module {
             kernel: symbol,
             passing,
             sub_group_size,
+            unwritten: checker().pattern_for_kernels(),
             address_of: &|variable| self.address_of(variable),
         };
         let Rewritten { code, checked } = read

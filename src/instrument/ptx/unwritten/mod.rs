@@ -1,0 +1,344 @@
+//! Tests what a kernel loads for the pattern of unwritten memory.
+//!
+//! A load costs one comparison for each word, and all those up to the next store share one branch, so that they still start together.
+//! The code behind the branch loads again what is in doubt, and so keeps no value in a register. The first thread to overwrite
+//! unwritten bytes has by then passed that code, so a race cannot hide them from all.
+
+mod marks;
+mod uses;
+
+use std::collections::HashSet;
+
+pub use self::marks::mark;
+use super::access::accesses;
+use super::builder::Builder;
+use super::checks::Placer;
+use super::context::{Bounds, Context};
+use super::emit::{raise, store_record, thread_number};
+use super::syntax::Operand::{self, Number};
+use super::syntax::{Instruction, Register, Space, Statement, bits_of};
+use crate::{AccessKind, Check, NEIGHBOURHOOD, Object, Purpose, Record, Word};
+
+/// The most loads before one branch. Each keeps its address in registers until there.
+const MOST_TOGETHER: usize = 16;
+
+/// A load, or the one that an atomic begins with. Its operands are copies, as the kernel may go on to change its own.
+struct Load {
+    check: usize,
+    /// The opcode that reads the same memory again, less its type.
+    reload: String,
+    bits: u32,
+    base: Operand,
+    offset: i64,
+    guard: Option<Operand>,
+    bounds: Bounds,
+    /// The bytes of each element.
+    element: u64,
+    width: u64,
+    /// The elements that the kernel computes with. If there is none, the load goes by its [neighbourhood](NEIGHBOURHOOD).
+    computed: Vec<usize>,
+}
+
+/// The loads since the last branch, and whether any of them may have found the pattern.
+#[derive(Default)]
+struct Group {
+    loads: Vec<Load>,
+    is_suspect: Option<Operand>,
+}
+
+/// Whether the memory that has been loaded may change at this statement, or the next may not follow. Nor may a branch come
+/// between the arguments of a call.
+fn ends_group(statement: &Statement) -> bool {
+    const WRITERS: [&str; 10] = [
+        "st", "atom", "red", "cp", "stmatrix", "multimem", "sust", "bar", "barrier", "mbarrier",
+    ];
+    match statement {
+        Statement::Instruction(next) => {
+            next.ends_block() || WRITERS.contains(&next.mnemonic()) || next.has("store")
+        }
+        Statement::Directive(text) => text.starts_with(".param"),
+        Statement::Label(_) => true,
+        Statement::Open | Statement::Close => false,
+    }
+}
+
+impl Placer<'_> {
+    /// Returns the statements with their tests, after those that have been written so far.
+    pub fn test_loads(&mut self, statements: Vec<Statement>, pattern: u32) -> Vec<Statement> {
+        let (computed, mut group) = (uses::computed_with(&statements), Group::default());
+        for statement in statements {
+            let load = statement
+                .instruction()
+                .and_then(|instruction| self.load(instruction, &computed));
+            let context = &mut *self.shadows.context;
+            let is_load = statement
+                .instruction()
+                .is_some_and(|instruction| instruction.mnemonic().starts_with("ld"));
+            let later = match (load, statement.instruction()) {
+                (Some(load), Some(instruction)) if is_load => {
+                    context.code.statements.push(statement.clone());
+                    let lanes = instruction.operands[0].elements();
+                    group.add(load, lanes, pattern, &mut context.code);
+                    None
+                }
+                (Some(load), _) => {
+                    let old = load.read(
+                        &load.address(&mut context.code),
+                        load.element,
+                        &mut context.code,
+                    );
+                    group.add(load, &[old], pattern, &mut context.code);
+                    Some(statement)
+                }
+                (None, _) => Some(statement),
+            };
+            if later.as_ref().is_some_and(ends_group) || group.loads.len() == MOST_TOGETHER {
+                std::mem::take(&mut group).confirm(pattern, context);
+            }
+            context.code.statements.extend(later);
+        }
+        group.confirm(pattern, self.shadows.context);
+        std::mem::take(&mut self.shadows.context.code.statements)
+    }
+
+    /// Adds a check for an instruction of the original's that reads memory, and copies its operands.
+    fn load(&mut self, instruction: &Instruction, computed: &HashSet<Register>) -> Option<Load> {
+        let is_read = ["ld", "ldu", "atom", "red"].contains(&instruction.mnemonic())
+            && !instruction.has("exch")
+            && !instruction.has("async");
+        let access = accesses(instruction)
+            .pop()
+            .flatten()
+            .filter(|_| is_read && instruction.line > 0)?;
+        let element = u64::from(instruction.qualifiers().filter_map(bits_of).last()? / 8);
+        let is_plain = |result: &Register| (8 * element..=64).contains(&result.bits.into());
+        if access.space == Space::Const
+            || self.is_tritons_own(access.space)
+            || !(1..=8).contains(&element)
+            || !instruction.results().all(is_plain)
+        {
+            return None;
+        }
+        let (object, bounds) = match self.object(&access) {
+            Some(object) => (object, self.shadows.bounds(&access.base)),
+            None => (Object::Varying, Bounds::UNKNOWN),
+        };
+        let site = self.site(instruction, access.kind, &access.base, access.width);
+        let checks = &mut self.shadows.checked.checks;
+        checks.push(Check {
+            purpose: Purpose::Unwritten,
+            object,
+            sites: vec![site],
+        });
+        let code = &mut self.shadows.context.code;
+        let space = instruction
+            .qualifiers()
+            .find(|part| Space::named(part).is_some());
+        Some(Load {
+            check: checks.len() - 1,
+            // A cache may still have the pattern that another block has overwritten.
+            reload: match space {
+                Some("local") => "ld.local".into(),
+                Some(space) => format!("ld.volatile.{space}"),
+                None => "ld.volatile".into(),
+            },
+            bits: if access.space.is_window() { 32 } else { 64 },
+            base: copy(&access.base, code),
+            offset: access.offset,
+            guard: instruction.guard.as_ref().map(|guard| copy(guard, code)),
+            bounds: Bounds {
+                start: copy(&bounds.start, code),
+                size: copy(&bounds.size, code),
+            },
+            element,
+            width: access.width,
+            computed: match access.kind {
+                _ if element < 4 => Vec::new(),
+                AccessKind::Atomic => vec![0],
+                _ => instruction
+                    .lanes()
+                    .filter(|(_, result)| computed.contains(result))
+                    .map(|(lane, _)| lane)
+                    .collect(),
+            },
+        })
+    }
+}
+
+fn copy(operand: &Operand, code: &mut Builder) -> Operand {
+    match operand {
+        Operand::Not(register) => copy(&Operand::Register(register.clone()), code).negated(),
+        Operand::Register(Register { bits: 1, .. }) => code.compute(1, "mov.pred", &[operand]),
+        Operand::Register(Register { bits, .. }) => {
+            code.compute(*bits, &format!("mov.b{bits}"), &[operand])
+        }
+        _ => operand.clone(),
+    }
+}
+
+/// Adds the comparison of `value`, which has so many bytes, with the pattern. `join` is how that combines with what is `known`.
+fn compare(
+    value: &Operand,
+    (bytes, pattern): (u64, u32),
+    (join, known): (&str, Option<Operand>),
+    code: &mut Builder,
+) -> Operand {
+    let bits = 8 * bytes as u32;
+    let (value, pattern) = (
+        code.resize(bits, 'u', value),
+        Number(((u64::from(pattern) * 0x1_0000_0001) >> (64 - bits)) as i64),
+    );
+    match known {
+        Some(known) => code.compute(
+            1,
+            &format!("setp.eq.{join}.b{bits}"),
+            &[&value, &pattern, &known],
+        ),
+        None => code.compute(1, &format!("setp.eq.b{bits}"), &[&value, &pattern]),
+    }
+}
+
+impl Load {
+    fn address(&self, code: &mut Builder) -> Operand {
+        let base = code.resize(self.bits, 'u', &self.base);
+        code.offset(self.bits, &base, self.offset)
+    }
+
+    /// Zero if the load is not made.
+    fn read(&self, address: &Operand, bytes: u64, code: &mut Builder) -> Operand {
+        let bits = 8 * bytes as u32;
+        let value = code.compute(
+            bits.max(16),
+            &format!("mov.b{}", bits.max(16)),
+            &[&Number(0)],
+        );
+        code.push(
+            self.guard.as_ref(),
+            &format!("{}.b{bits}", self.reload),
+            &[&value, &Operand::Address(address.clone().into(), 0)],
+        );
+        value
+    }
+
+    /// Each way in which it may be unwritten: whether it is, and the address and the width to report.
+    fn verdicts(&self, pattern: u32, code: &mut Builder) -> Vec<(Operand, Operand, u64)> {
+        let address = self.address(code);
+        if self.computed.is_empty() {
+            let first = code.compute(
+                self.bits,
+                &format!("and.b{}", self.bits),
+                &[&address, &Number(-(NEIGHBOURHOOD as i64))],
+            );
+            let is_unwritten = (0..NEIGHBOURHOOD as i64)
+                .step_by(8)
+                .fold(None, |known, at| {
+                    let word = self.read(&code.offset(self.bits, &first, at), 8, code);
+                    Some(compare(&word, (8, pattern), ("and", known), code))
+                });
+            return Vec::from_iter(
+                is_unwritten.map(|is_unwritten| (is_unwritten, address, self.width)),
+            );
+        }
+        let verdict = |&lane: &usize| {
+            let own = code.offset(self.bits, &address, lane as i64 * self.element as i64);
+            let value = self.read(&own, self.element, code);
+            (
+                compare(&value, (self.element, pattern), ("and", None), code),
+                own,
+                self.element,
+            )
+        };
+        self.computed.iter().map(verdict).collect()
+    }
+}
+
+impl Group {
+    /// `lanes` hold what it has loaded.
+    fn add(&mut self, load: Load, lanes: &[Operand], pattern: u32, code: &mut Builder) {
+        let first = lanes
+            .iter()
+            .position(|lane| lane.register().is_some())
+            .filter(|_| load.computed.is_empty());
+        for lane in load.computed.iter().copied().chain(first) {
+            let mut test = |value: &Operand, wanted, code: &mut Builder| {
+                self.is_suspect = Some(compare(value, wanted, ("or", self.is_suspect.take()), code))
+            };
+            match load.element {
+                // Any of four values would be too common in an image, so a byte is compared with the one for its address.
+                1 => {
+                    let address = load.address(code);
+                    let [address, byte] =
+                        [&address, &lanes[lane]].map(|value| code.resize(32, 'u', value));
+                    let shift = code.integer(
+                        32,
+                        "mad.lo",
+                        &[&address, &Number(8), &Number(8 * lane as i64)],
+                    );
+                    let shift = code.compute(32, "and.b32", &[&shift, &Number(24)]);
+                    let wanted = code.compute(32, "shr.u32", &[&Number(pattern.into()), &shift]);
+                    let difference = code.compute(32, "xor.b32", &[&wanted, &byte]);
+                    test(
+                        &code.compute(32, "and.b32", &[&difference, &Number(0xff)]),
+                        (4, 0),
+                        code,
+                    );
+                }
+                2 => [pattern, pattern.rotate_left(16)]
+                    .into_iter()
+                    .for_each(|half| test(&lanes[lane], (2, half), code)),
+                bytes => test(&lanes[lane], (bytes, pattern), code),
+            }
+        }
+        self.loads.push(load);
+    }
+
+    /// Adds the branch, and behind it the record of the first load that is unwritten.
+    fn confirm(self, pattern: u32, context: &mut Context) {
+        let Some(is_suspect) = self.is_suspect else {
+            return;
+        };
+        let [records, flag, launch] =
+            [Word::Records, Word::Flag, Word::Launch].map(|word| context.word(word));
+        let code = &mut context.code;
+        let done = code.skip_unless(is_suspect);
+        let mut fields = [(); 5].map(|()| Number(0));
+        for load in self.loads.iter().rev() {
+            for (is_unwritten, address, width) in load.verdicts(pattern, code).into_iter().rev() {
+                let start = code.resize(load.bits, 'u', &load.bounds.start);
+                let [address, start] = [address, start].map(|value| code.resize(64, 's', &value));
+                let own = [
+                    Number(load.check as i64 + 1),
+                    address,
+                    start,
+                    load.bounds.size.clone(),
+                    Number(width as i64),
+                ];
+                fields = std::array::from_fn(|at| match own[at] == fields[at] {
+                    true => own[at].clone(),
+                    false => code.compute(64, "selp.b64", &[&own[at], &fields[at], &is_unwritten]),
+                });
+            }
+        }
+        let [number, address, start, size, width] =
+            fields.map(|field| code.compute(64, "mov.b64", &[&field]));
+        let is_found = code.compute(1, "setp.ne.u64", &[&number, &Number(0)]);
+        let next = code.skip_unless(is_found);
+        let pair = 2 * size_of::<Record>() as i64;
+        let after = code.integer(64, "mad.lo", &[&number, &Number(pair), &records]);
+        let (record, label) = (
+            code.offset(64, &after, -pair),
+            code.integer(64, "mad.lo", &[&number, &Number(1 << 32), &launch]),
+        );
+        let fields = [
+            address,
+            thread_number(code),
+            start,
+            size,
+            label,
+            code.resize(32, 'u', &width),
+        ];
+        store_record(&record, fields, None, code);
+        raise(flag, code);
+        code.statements.extend([next, done]);
+    }
+}

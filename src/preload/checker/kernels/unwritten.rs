@@ -1,0 +1,138 @@
+//! The records of loads that have found the pattern of unwritten memory.
+
+use devsan_instrument::{AccessKind, Object, Record, UNBOUNDED};
+use devsan_shadow::{BadAccess, BufferRef, Finding, Occupant, Problem, Site, Span, Target};
+
+use super::CheckedLaunch;
+use super::bounds::Bound;
+use super::verdict::target_of;
+use crate::checker::{Checker, State};
+
+struct Read {
+    access: BadAccess,
+    address: u64,
+    bound: Bound,
+}
+
+impl Read {
+    fn buffer(&self) -> Option<BufferRef> {
+        self.bound.extent().map(|extent| extent.buffer)
+    }
+
+    fn is_part_of(&self, other: &Self) -> bool {
+        let start = |read: &Self| read.address.wrapping_sub(read.access.offset as u64);
+        self.access.target == other.access.target && start(self) == start(other)
+            || self.access.source == other.access.source
+    }
+}
+
+impl CheckedLaunch {
+    /// Those that its arguments point into.
+    fn written_buffers(&self) -> impl Iterator<Item = BufferRef> {
+        let checks = self.kernel.loaded.checked.checks.iter();
+        let writes =
+            checks.filter(|check| check.sites.iter().any(|site| site.kind != AccessKind::Read));
+        writes.filter_map(|check| match check.object {
+            Object::Buffer(pointer) => Some(self.bounds[pointer].extent()?.buffer),
+            _ => None,
+        })
+    }
+}
+
+impl Checker {
+    /// `None` for a record of another kind, and for a load that is out of bounds, which is a bug of its own.
+    fn unwritten_read(&self, launch: &CheckedLaunch, record: &Record) -> Option<Read> {
+        let (object, site) = launch.kernel.loaded.checked.unwritten_read(record)?;
+        let (span, slot) = (
+            Span::new(record.address, record.length.into()),
+            launch.slot_of(object, record),
+        );
+        let may_be_buffer = matches!(
+            object,
+            Object::Buffer(_) | Object::Listed { .. } | Object::Varying
+        );
+        let state = self.state();
+        let shadow = &state.shadow;
+        let bound = match (
+            slot.map(|slot| launch.bounds[slot]),
+            shadow.occupant(span.start, launch.displaced),
+        ) {
+            (Some(bound @ Bound::Buffer(_, extent)), _) if extent.usable().covers(span) => bound,
+            _ if !may_be_buffer => Bound::None,
+            (_, Occupant::Nothing) => return None,
+            (_, Occupant::Buffer(_)) if shadow.displaced() == launch.displaced => {
+                Bound::Buffer(None, shadow.extent_around(span.start)?)
+            }
+            _ => Bound::None,
+        };
+        drop(state);
+        let mut access = launch.describe(site, span, &bound);
+        (access.is_unwritten, access.position) = (
+            true,
+            Some(record.position(launch.shape.grid, launch.shape.block)),
+        );
+        match bound {
+            // The buffer may have been freed since the launch.
+            Bound::Buffer(..) => access.target = Target::Buffer,
+            _ if record.size == UNBOUNDED => access.target = Target::Unknown,
+            _ => {
+                (access.target, access.offset, access.size) = (
+                    target_of(object),
+                    (span.start - record.start) as i64,
+                    record.size,
+                )
+            }
+        }
+        Some(Read {
+            access,
+            address: span.start,
+            bound,
+        })
+    }
+
+    /// One object is one bug, however many lines read it, and so is one line.
+    pub(super) fn judge_unwritten(
+        &self,
+        launch: &CheckedLaunch,
+        records: &[Record],
+        site: Site,
+    ) -> Vec<Finding> {
+        let mut reads = Vec::from_iter(
+            records
+                .iter()
+                .filter_map(|record| self.unwritten_read(launch, record)),
+        );
+        if reads.is_empty() {
+            return Vec::new();
+        }
+        let mut state = self.state();
+        let (buffers, State { blamed, .. }) = (
+            Vec::from_iter(reads.iter().filter_map(Read::buffer)),
+            &mut *state,
+        );
+        // An array on the chip may only have been given what was unwritten in a buffer.
+        reads.retain(|read| {
+            read.buffer()
+                .map_or(buffers.is_empty(), |buffer| !blamed.is_derived(buffer))
+        });
+        blamed.add(buffers.into_iter(), launch.written_buffers());
+        drop(state);
+        let mut bugs: Vec<Read> = Vec::new();
+        for read in reads {
+            if !bugs.iter().any(|bug| read.is_part_of(bug)) {
+                bugs.push(read);
+            }
+        }
+        let finding = |Read {
+                           access,
+                           address,
+                           bound,
+                       }| Finding {
+            problem: Problem::BadAccess(access.into()),
+            address,
+            site: Some(site),
+            buffer: bound.extent().map(|extent| extent.described),
+        };
+        bugs.into_iter().map(finding).collect()
+    }
+}
