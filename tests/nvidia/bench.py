@@ -17,6 +17,7 @@ HERE = Path(__file__).resolve().parent
 REPO = HERE.parent.parent
 WORKLOADS = HERE / "workloads"
 PEER = ["compute-sanitizer", "--leak-check", "full"]
+DETECTING = "detect_uninitialized=1"
 
 Command = Sequence[str | Path]
 Case = TypeVar("Case")

@@ -14,12 +14,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from bench import PEER, REPO, WORKLOADS, Bench, Command, in_parallel, print_table
+from bench import DETECTING, PEER, REPO, WORKLOADS, Bench, Command, in_parallel, print_table
 
 # Two processes of one program differ by a few percent, for as long as they live.
 PROCESSES = 4
 ROUNDS = 10
 STEPS = ["resnet-18", "transformer", "gpt-decoding"]
+# It sees a tensor as unwritten only if the cache is off.
+INITCHECK = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", PEER[0], "--tool", "initcheck"]
 
 
 class Worker(subprocess.Popen[str]):
@@ -61,7 +63,8 @@ def compare(
     for mode in modes:
         for name, build in builds.items():
             tools[f"{name} {mode}".strip()] = [*bench.checked(mode, build), *plain]
-    peer = {PEER[0]: [*PEER, *plain]} if bench.has_peer else {}
+    rival = INITCHECK if modes == [DETECTING] else PEER
+    peer = {PEER[0]: [*rival, *plain]} if bench.has_peer else {}
     turns = [*tools.items()] * processes + [*peer.items()]
     rows, start = [], len(Path(bench.log.name).read_text())
     with ExitStack() as stack:
@@ -100,11 +103,11 @@ def compare(
     return rows
 
 
-def compare_kernels(bench: Bench) -> None:
+def compare_kernels(bench: Bench, mode: str = "") -> None:
     source, worker = REPO / "fixtures/kernels/common.cu", WORKLOADS / "time_kernels.py"
     image = bench.build(["nvcc", "-arch=native", "-lineinfo", "-fatbin", source], "kernels.fatbin")
     works = re.findall(r'^ +\(?"(\w+)"[,:]', worker.read_text(), re.MULTILINE)
-    rows = compare(bench, works, [sys.executable, worker, image], [""], 1)
+    rows = compare(bench, works, [sys.executable, worker, image], [mode], 1)
     for column in list(zip(*rows, strict=True))[2:]:
         ratios = [float(cell.split()[-1].removesuffix("×")) for cell in column]
         print(f"geometric mean {geometric_mean(ratios):.2f}×, most {max(ratios):.2f}×")
@@ -147,3 +150,10 @@ def run(bench: Bench) -> None:
         compare(
             bench, [f"first-40-{model}", model, "memory"], command, ["", "pools=off", "strict=1"], 3
         )
+
+
+def run_unwritten(bench: Bench) -> None:
+    compare_kernels(bench, DETECTING)
+    for model in STEPS:
+        command: Command = [sys.executable, WORKLOADS / "time_steps.py", model]
+        compare(bench, [model], command, [DETECTING], 3)

@@ -4,7 +4,7 @@ import re
 import sys
 from dataclasses import dataclass
 
-from bench import REPO, WORKLOADS, Bench, Command, in_parallel, print_table
+from bench import DETECTING, REPO, WORKLOADS, Bench, Command, in_parallel, print_table
 
 SECONDS = 150
 PARTS = 4
@@ -65,7 +65,7 @@ CASES = [
     *(
         Case(f"with_torch.py {mode}", options)
         for mode in ["compile", "compile-graphs", "eager", "graphs", "workers", "limits"]
-        for options in ["pools=off", "strict=1"]
+        for options in ["pools=off", "strict=1", DETECTING]
     ),
     Case("with_torch.py graphs", "pools=off memory=1"),
     Case("with_torch.py workers", "leaks=lost memory=1"),

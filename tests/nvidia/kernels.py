@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from bench import PEER, REPO, WORKLOADS, Bench, Command, Outcome, in_parallel, print_table
+from bench import DETECTING, PEER, REPO, WORKLOADS, Bench, Command, Outcome, in_parallel, print_table
 
 KERNELS = REPO / "fixtures/kernels"
 BUILDS = [
@@ -12,6 +12,8 @@ BUILDS = [
     ("kinds.cu", "-lineinfo -fatbin", "graph"),
     ("kinds.cu", "-lineinfo -cubin", "library"),
     ("kinds.cu", "-G -cubin", "module"),
+    ("unwritten.cu", "-lineinfo -fatbin", "module"),
+    ("unwritten.cu", "-lineinfo -fatbin", "graph"),
     ("hopper.cu", "-lineinfo -fatbin", "module"),
 ]
 
@@ -29,7 +31,8 @@ def findings(outcome: Outcome, source: Path) -> set[tuple[str, int]]:
 
 def compare(bench: Bench, name: str, source: Path, correct: Command, wrong: Command) -> list[str]:
     """`correct` must be clean and unchanged, and `wrong` have the findings that `source` marks."""
-    commands = [correct, [*bench.checked(), *correct], [*bench.checked(), *wrong]]
+    checked = bench.checked(DETECTING if "unwritten" in source.name else "")
+    commands = [correct, [*checked, *correct], [*checked, *wrong]]
     plain, clean, found = in_parallel(bench.run, commands)
     is_same = plain.code == clean.code == 0 and plain.stdout == clean.stdout != ""
     bench.expect(is_same and not clean.warnings, f"{name}, correct: {clean}")
@@ -60,7 +63,8 @@ def run(bench: Bench) -> None:
                 it for it, run in zip(names, runs, strict=True) if "Invalid" not in run.stdout
             ]
             print(f"Of {len(names)} kinds, {PEER[0]} misses {', '.join(missed)}.")
-        correct, wrong = ([launch, how, index, image, *names] for index in ["15", "16"])
+        start: Command = ["env", "HALF=1", launch] if file == "unwritten.cu" else [launch]
+        correct, wrong = ([*start, how, index, image, *names] for index in ["15", "16"])
         return compare(bench, name, source, correct, wrong)
 
     def program(file: str) -> list[str]:
@@ -70,7 +74,7 @@ def run(bench: Bench) -> None:
         return compare(bench, file, WORKLOADS / file, [*command, "correct"], [*command, "wrong"])
 
     jobs = [(kinds, build) for build in BUILDS if bench.wants(" ".join(build))]
-    files = ["with_launches.cu", "with_tiles.py", "with_compilers.py"]
+    files = ["with_launches.cu", "with_tiles.py", "with_compilers.py", "with_unwritten.py"]
     jobs += [(program, file) for file in files if bench.wants(file)]
     rows = in_parallel(lambda job: job[0](job[1]), jobs)
     print_table(["program", "bugs found at their lines", "checked in its correct form"], rows)
