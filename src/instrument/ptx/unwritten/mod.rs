@@ -10,7 +10,7 @@ mod uses;
 use std::collections::HashSet;
 
 pub use self::marks::mark;
-use super::access::accesses;
+use super::access::{Access, accesses};
 use super::builder::Builder;
 use super::checks::Placer;
 use super::context::{Bounds, Context};
@@ -22,7 +22,7 @@ use crate::{AccessKind, Check, NEIGHBOURHOOD, Object, Purpose, Record, Word};
 /// The most loads before one branch. Each keeps its address in registers until there.
 const MOST_TOGETHER: usize = 16;
 
-/// A load, or the one that an atomic begins with. Its operands are copies, as the kernel may go on to change its own.
+/// A read of memory. Its operands are copies, as the kernel may go on to change its own.
 struct Load {
     check: usize,
     /// The opcode that reads the same memory again, less its type.
@@ -49,17 +49,26 @@ struct Group {
 /// Whether the memory that has been loaded may change at this statement, or the next may not follow. Nor may a branch come
 /// between the arguments of a call.
 fn ends_group(statement: &Statement) -> bool {
-    const WRITERS: [&str; 10] = [
-        "st", "atom", "red", "cp", "stmatrix", "multimem", "sust", "bar", "barrier", "mbarrier",
+    const WRITERS: [&str; 9] = [
+        "st", "atom", "red", "stmatrix", "multimem", "sust", "bar", "barrier", "mbarrier",
     ];
     match statement {
         Statement::Instruction(next) => {
-            next.ends_block() || WRITERS.contains(&next.mnemonic()) || next.has("store")
+            next.ends_block()
+                || WRITERS.contains(&next.mnemonic())
+                || next.has("store")
+                || next.has("wait_group")
+                || next.has("wait_all")
         }
         Statement::Directive(text) => text.starts_with(".param"),
         Statement::Label(_) => true,
         Statement::Open | Statement::Close => false,
     }
+}
+
+/// Whether its own results show what it has read. Others get a load before them.
+fn is_load(instruction: &Instruction) -> bool {
+    ["ld", "ldu"].contains(&instruction.mnemonic())
 }
 
 impl Placer<'_> {
@@ -71,11 +80,8 @@ impl Placer<'_> {
                 .instruction()
                 .and_then(|instruction| self.load(instruction, &computed));
             let context = &mut *self.shadows.context;
-            let is_load = statement
-                .instruction()
-                .is_some_and(|instruction| instruction.mnemonic().starts_with("ld"));
             let later = match (load, statement.instruction()) {
-                (Some(load), Some(instruction)) if is_load => {
+                (Some(load), Some(instruction)) if is_load(instruction) => {
                     context.code.statements.push(statement.clone());
                     let lanes = instruction.operands[0].elements();
                     group.add(load, lanes, pattern, &mut context.code);
@@ -103,19 +109,22 @@ impl Placer<'_> {
 
     /// Adds a check for an instruction of the original's that reads memory, and copies its operands.
     fn load(&mut self, instruction: &Instruction, computed: &HashSet<Register>) -> Option<Load> {
-        let is_read = ["ld", "ldu", "atom", "red"].contains(&instruction.mnemonic())
-            && !instruction.has("exch")
-            && !instruction.has("async");
-        let access = accesses(instruction)
-            .pop()
-            .flatten()
-            .filter(|_| is_read && instruction.line > 0)?;
-        let element = u64::from(instruction.qualifiers().filter_map(bits_of).last()? / 8);
+        let is_read = |access: &Access| {
+            instruction.line > 0 && access.kind != AccessKind::Write && !instruction.has("exch")
+        };
+        let access = accesses(instruction).pop().flatten().filter(is_read)?;
+        // A copy or the load of a matrix goes by its first word.
+        let is_scalar = is_load(instruction) || access.kind == AccessKind::Atomic;
+        let element = if is_scalar {
+            u64::from(instruction.qualifiers().filter_map(bits_of).last()? / 8)
+        } else {
+            4
+        };
         let is_plain = |result: &Register| (8 * element..=64).contains(&result.bits.into());
         if access.space == Space::Const
             || self.is_tritons_own(access.space)
             || !(1..=8).contains(&element)
-            || !instruction.results().all(is_plain)
+            || is_load(instruction) && !instruction.results().all(is_plain)
         {
             return None;
         }
@@ -133,7 +142,16 @@ impl Placer<'_> {
         let code = &mut self.shadows.context.code;
         let space = instruction
             .qualifiers()
-            .find(|part| Space::named(part).is_some());
+            .filter(|part| Space::named(part) == Some(access.space))
+            .last();
+        let conditions = instruction.guard.iter().chain(&access.condition);
+        let guard = conditions.fold(None, |all, condition| {
+            let holds = match condition.register() {
+                Some(Register { bits: 1, .. }) => copy(condition, code),
+                _ => code.compute(1, "setp.ne.u32", &[condition, &Number(0)]),
+            };
+            Some(code.join("and", all, holds))
+        });
         Some(Load {
             check: checks.len() - 1,
             // A cache may still have the pattern that another block has overwritten.
@@ -145,15 +163,15 @@ impl Placer<'_> {
             bits: if access.space.is_window() { 32 } else { 64 },
             base: copy(&access.base, code),
             offset: access.offset,
-            guard: instruction.guard.as_ref().map(|guard| copy(guard, code)),
+            guard,
             bounds: Bounds {
                 start: copy(&bounds.start, code),
                 size: copy(&bounds.size, code),
             },
             element,
-            width: access.width,
+            width: if is_scalar { access.width } else { element },
             computed: match access.kind {
-                _ if element < 4 => Vec::new(),
+                _ if element < 4 || !is_scalar => Vec::new(),
                 AccessKind::Atomic => vec![0],
                 _ => instruction
                     .lanes()
