@@ -22,6 +22,14 @@ const UNIFORM: [BuiltIn; 9] = [
     BuiltIn::SubgroupMaxSize,
 ];
 
+/// What decides whether an operation of a sub-group runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Divergence {
+    /// The place of the sub-group alone, so that the kernel is right for sub-groups of any width.
+    BySubGroup,
+    ByWorkItem,
+}
+
 #[derive(Default)]
 struct Function<'a> {
     parameters: Vec<Id>,
@@ -39,42 +47,70 @@ struct Module<'a> {
     collective: HashSet<Id>,
     /// The variables whose contents vary, and the results of operations on sub-groups.
     sources: HashSet<Id>,
+    /// How much a sum of built-in values grows from one work-item of a sub-group to the next.
+    slopes: HashMap<Id, i32>,
+    truths: HashSet<Id>,
+    /// What is the same throughout a sub-group: its number, and the index of its first work-item.
+    of_sub_group: HashSet<Id>,
 }
 
 impl Binary {
-    /// The functions of those kernels. Calls into other modules are not followed.
-    pub fn divergent_kernels(&self) -> HashSet<Id> {
+    /// By the functions of the kernels that have any. Calls into other modules are not followed.
+    pub fn divergence(&self) -> HashMap<Id, Divergence> {
         let module = Module::of(self);
         let kernels = self.entries().into_iter().map(|entry| entry.function);
-        kernels
-            .filter(|&kernel| !module.collective.is_empty() && module.diverges(kernel))
+        let divergent = kernels.filter(|&kernel| {
+            !module.collective.is_empty() && module.diverges(kernel, &HashSet::new())
+        });
+        divergent
+            .map(|kernel| {
+                (
+                    kernel,
+                    if module.diverges(kernel, &module.of_sub_group) {
+                        Divergence::ByWorkItem
+                    } else {
+                        Divergence::BySubGroup
+                    },
+                )
+            })
             .collect()
     }
 }
 
 impl<'a> Module<'a> {
     fn of(binary: &'a Binary) -> Self {
-        let is_varying =
-            |(_, which): &(Id, &[u32])| !UNIFORM.iter().any(|&uniform| *which == [uniform as u32]);
-        let sources = binary
-            .decorated(Decoration::BuiltIn as u32)
-            .filter(is_varying)
-            .map(|(id, _)| id)
-            .collect();
-        let (mut module, mut function, mut block) = (
-            Self {
-                sources,
-                ..Self::default()
-            },
-            None,
-            None,
-        );
+        let (mut module, mut function, mut block) = (Self::default(), None, None);
+        for (id, which) in binary.decorated(Decoration::BuiltIn as u32) {
+            match which.first().copied().and_then(BuiltIn::from_u32) {
+                Some(which) if UNIFORM.contains(&which) => _ = module.slopes.insert(id, 0),
+                which => {
+                    use BuiltIn::{
+                        GlobalInvocationId, LocalInvocationId, SubgroupId,
+                        SubgroupLocalInvocationId,
+                    };
+                    module.sources.insert(id);
+                    module.slopes.extend(
+                        matches!(
+                            which,
+                            Some(
+                                GlobalInvocationId | LocalInvocationId | SubgroupLocalInvocationId
+                            )
+                        )
+                        .then_some((id, 1)),
+                    );
+                    module
+                        .of_sub_group
+                        .extend((which == Some(SubgroupId)).then_some(id));
+                }
+            }
+        }
         for instruction in &binary.instructions {
             match instruction.parts() {
                 (op, &[id, ..]) if op.is_type() => _ = module.types.insert(id),
                 (Op::Constant, &[_, id, scope]) if scope == Scope::Workgroup as u32 => {
                     _ = module.whole_group.insert(id)
                 }
+                (Op::ConstantTrue, &[_, id]) => _ = module.truths.insert(id),
                 (Op::Function, &[_, id, ..]) => (function, block) = (Some(id), None),
                 (Op::FunctionParameter, &[_, id]) if let Some(function) = function => module
                     .functions
@@ -114,6 +150,10 @@ impl<'a> Module<'a> {
         {
             self.sources.extend(self.result(instruction));
         }
+        if let Some((id, slope)) = self.result(instruction).zip(self.slope(instruction)) {
+            self.slopes.insert(id, slope);
+            self.of_sub_group.extend((slope == 0).then_some(id));
+        }
         self.collective.extend(is_of_sub_group.then_some(block));
         self.functions
             .entry(function)
@@ -124,14 +164,27 @@ impl<'a> Module<'a> {
             .push(instruction);
     }
 
+    fn slope(&self, instruction: &Instruction) -> Option<i32> {
+        let of = |id| self.slopes.get(id).copied();
+        match instruction.parts() {
+            (Op::Load | Op::Bitcast | Op::UConvert, [_, _, from, ..])
+            | (Op::CompositeExtract, [_, _, from, 0]) => of(from),
+            (Op::Select, [_, _, condition, from, _]) if self.truths.contains(condition) => of(from),
+            (Op::IAdd, [_, _, left, right]) => of(left)?.checked_add(of(right)?),
+            (Op::ISub, [_, _, left, right]) => of(left)?.checked_sub(of(right)?),
+            _ => None,
+        }
+    }
+
     fn result(&self, instruction: &Instruction) -> Option<Id> {
         let &[kind, id] = instruction.operands.first_chunk()?;
         self.types.contains(&kind).then_some(id)
     }
 
-    fn diverges(&self, kernel: Id) -> bool {
+    /// The values that are `given` count as uniform.
+    fn diverges(&self, kernel: Id, given: &HashSet<Id>) -> bool {
         // Labels and functions are in this set too, if they are divergent.
-        let (mut varying, mut reached) = (self.sources.clone(), HashSet::from([kernel]));
+        let (mut varying, mut reached) = (&self.sources - given, HashSet::from([kernel]));
         let mut followed = HashSet::new();
         loop {
             let before = (varying.len(), reached.len());
@@ -172,7 +225,10 @@ impl<'a> Module<'a> {
                             _ if is_divergent
                                 || inputs(instruction).iter().any(|id| varying.contains(id)) =>
                             {
-                                varying.extend(self.result(instruction))
+                                varying.extend(
+                                    self.result(instruction)
+                                        .filter(|id| is_divergent || !given.contains(id)),
+                                )
                             }
                             _ => {}
                         }

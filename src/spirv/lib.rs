@@ -13,6 +13,7 @@ use spirv::{
     StorageClass,
 };
 
+pub use self::divergence::Divergence;
 pub use self::layout::Types;
 pub use spirv as names;
 

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use crate::api::device::{MAX_GROUP, SUB_GROUPS};
 use crate::engine::EngineId;
 use crate::memory::Reach;
 use crate::program::Program;
 use crate::remote::Ending;
 use crate::wire::{Argument, Request, Shape};
 use crate::{Gpu, lock, notices};
-use devsan_spirv::{Entry, Parameter};
+use devsan_spirv::{Divergence, Entry, Parameter};
 
 /// A host function that stands for a kernel. It reaches the GPU's memory only through the two functions that it is
 /// given, which return non-zero after a fault.
@@ -57,13 +58,26 @@ impl Code {
         }
     }
 
-    /// Why a work-group must be a single sub-group, if it must. The caller must not have the driver's lock.
-    pub fn needs_one_sub_group(&self) -> Option<String> {
+    /// The most work-items in a sub-group, and why a work-group must be just one, if it must. The caller must not have the driver's lock.
+    pub fn sub_groups(&self) -> (u32, Option<String>) {
         let Self::Spirv(program, entry) = self else {
-            return None;
+            return (SUB_GROUPS[0], None);
         };
-        let executor = program.diverges(entry).then(|| lock().executor())?.ok()?;
-        executor.forbids_divergence().map(String::from)
+        let divergence = program.divergence(entry);
+        let why = divergence
+            .and_then(|_| lock().executor().ok())
+            .and_then(|executor| executor.forbids_divergence().map(String::from));
+        let is_widened = entry.sub_group_size == 0
+            && divergence == Some(Divergence::BySubGroup)
+            && why.is_some();
+        (
+            if is_widened {
+                MAX_GROUP
+            } else {
+                entry.sub_group_size.max(SUB_GROUPS[0])
+            },
+            why,
+        )
     }
 
     /// `value` is empty for a null pointer, which SYCL also passes for any eight bytes of zeroes.
@@ -162,11 +176,9 @@ impl Launch {
             return Ending::Skipped("it takes an image or a sampler".into());
         }
         let mut shape = self.shape;
-        let width = Some(entry.sub_group_size)
-            .filter(|&size| size != 0)
-            .unwrap_or(shape.group_size[0]);
-        if shape.group_size.iter().product::<u32>() > width
-            && let Some(why) = self.code.needs_one_sub_group()
+        let [columns, rows, layers] = shape.group_size;
+        if let (width, Some(why)) = self.code.sub_groups()
+            && (columns > width || rows * layers > 1)
         {
             return Ending::Skipped(why);
         }

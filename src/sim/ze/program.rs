@@ -1,13 +1,13 @@
 //! The SPIR-V of a module, with its variables in the GPU's memory, as the executor gets it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use crate::api::device::SUB_GROUPS;
 use crate::remote::Executor;
 use crate::wire::Request;
-use devsan_spirv::{Binary, Entry, Id, Linkage, Variable};
+use devsan_spirv::{Binary, Divergence, Entry, Id, Linkage, Variable};
 
 /// One SPIR-V module.
 pub struct Part {
@@ -16,7 +16,7 @@ pub struct Part {
     kernels: HashSet<String>,
     /// Each with its address, unless it is another module's.
     variables: Vec<(Variable, Option<usize>)>,
-    divergent_kernels: OnceLock<HashSet<Id>>,
+    divergence: OnceLock<HashMap<Id, Divergence>>,
 }
 
 impl Part {
@@ -30,14 +30,15 @@ impl Part {
                 .collect(),
             binary,
             variables,
-            divergent_kernels: OnceLock::new(),
+            divergence: OnceLock::new(),
         }
     }
 
-    fn diverges(&self, kernel: Id) -> bool {
-        self.divergent_kernels
-            .get_or_init(|| self.binary.divergent_kernels())
-            .contains(&kernel)
+    fn divergence(&self, kernel: Id) -> Option<Divergence> {
+        self.divergence
+            .get_or_init(|| self.binary.divergence())
+            .get(&kernel)
+            .copied()
     }
 
     fn address_of(&self, symbol: &str) -> Option<usize> {
@@ -61,7 +62,8 @@ impl Part {
         binary.place(&Vec::from_iter(placed));
         // Left to itself, PoCL makes one sub-group of each row of a work-group.
         binary.fix_sub_group_size(SUB_GROUPS[0], |kernel| {
-            !self.diverges(kernel) || executor.forbids_divergence().is_none()
+            self.divergence(kernel) != Some(Divergence::BySubGroup)
+                || executor.forbids_divergence().is_none()
         });
         binary.bytes()
     }
@@ -94,13 +96,11 @@ impl Program {
             .extend(other.parts.iter().cloned());
     }
 
-    /// Whether the sub-groups of a kernel may disagree on which operations of a sub-group they run.
-    pub fn diverges(&self, entry: &Entry) -> bool {
-        let has_it = |part: &&Arc<Part>| part.kernels.contains(&entry.name);
+    pub fn divergence(&self, entry: &Entry) -> Option<Divergence> {
         self.parts
             .iter()
-            .find(has_it)
-            .is_some_and(|part| part.diverges(entry.function))
+            .find(|part| part.kernels.contains(&entry.name))?
+            .divergence(entry.function)
     }
 
     /// Returns the number by which the executor knows it.

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use super::device::{MAX_GROUP, SUB_GROUPS};
+use super::device::MAX_GROUP;
 use super::list::appends;
 use crate::abi::{self, Array, Handle, Name, Outcome, Tagged};
 use crate::engine::Command;
@@ -113,10 +113,7 @@ pub extern "C" fn properties(kernel: Handle, out: &mut Tagged<[u32; 19]>) -> Out
     const MAX_GROUP_SIZE: u32 = 0x1_0013;
     let kernel = enter()?.kernels.get(kernel)?.clone();
     let required = kernel.entry().map_or(0, |entry| entry.sub_group_size);
-    let sub_group = match required {
-        0 if kernel.launch.code.needs_one_sub_group().is_some() => MAX_GROUP,
-        _ => required.max(SUB_GROUPS[0]),
-    };
+    let (sub_group, _) = kernel.launch.code.sub_groups();
     // It needs no memory of its own, and its UUID is zero.
     out.fields = [0; _];
     out.fields[0] = kernel.launch.code.parameter_count().unwrap_or(0) as u32;
