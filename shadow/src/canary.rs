@@ -39,7 +39,7 @@ impl Pattern {
     pub const NAN: Self = Self(u32::MAX);
     /// For memory that nothing has written. It is a NaN as an `f32`, as an `f64` of two such words, and as the `bf16` and the
     /// `f16` in its halves, but not one that arithmetic makes. Its first byte, where a structure has a lone `char`, is no common value.
-    pub const UNWRITTEN: Self = Self(0x7ff5_ffa7);
+    pub const UNWRITTEN: Self = Self(0x7ff5_7fa7);
 
     pub const fn byte_at(self, address: u64) -> u8 {
         self.0.to_le_bytes()[(address % 4) as usize]

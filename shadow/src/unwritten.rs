@@ -5,10 +5,7 @@ use std::ops::Range;
 use crate::{BufferRef, Described, Pattern, Region, ScopeId, Site, Span};
 
 const WORD: usize = 4;
-/// The largest structure that is thought to be copied alone. Any longer, it is more likely an array that lacks its last element.
-const LARGEST_SINGLE: usize = 128;
 const LARGEST_ELEMENT: usize = 4096;
-const LARGEST_ALIGNMENT: usize = 64;
 /// In a longer row, random data has the pattern in some word too often for a lone word to prove anything.
 const LONGEST_EXACT: usize = 4 << 20;
 
@@ -38,11 +35,24 @@ pub struct Unwritten {
 impl Unwritten {
     /// Whether [`find`](Self::find) could find anything in bytes that these are a part of.
     pub fn may_be_in(start: u64, bytes: &[u8]) -> bool {
-        words(start, bytes).fold(false, |any, (_, is_unwritten)| any | is_unwritten)
+        bytes.len() < WORD
+            || words(start, bytes).fold(false, |any, (_, is_unwritten)| any | is_unwritten)
     }
 
     /// Examines one row, whose `bytes` came from the device's memory at `start`.
     pub fn find(start: u64, bytes: &[u8]) -> Option<Self> {
+        // A copy of one 16-bit value has no whole word. One byte alone would have the pattern too often.
+        if (2..WORD).contains(&bytes.len()) {
+            let (len, is_unwritten) = (
+                bytes.len() as u64,
+                (0..bytes.len()).all(|at| has_pattern((start, bytes), at)),
+            );
+            return is_unwritten.then_some(Self {
+                longest: Span::new(start, len),
+                parts: 1,
+                bytes: len,
+            });
+        }
         let mut runs: Vec<Range<usize>> = Vec::new();
         for (at, _) in words(start, bytes).filter(|word| word.1) {
             match runs.last_mut() {
@@ -56,10 +66,9 @@ impl Unwritten {
                 || run.start == 0
                 || run.end == bytes.len()
         });
-        let is_stride = |&stride: &usize| {
-            bytes.len().is_multiple_of(stride) && (stride < bytes.len() || stride <= LARGEST_SINGLE)
-        };
-        let mut strides = (2 * WORD..=LARGEST_ELEMENT).step_by(WORD).filter(is_stride);
+        let mut strides = (2 * WORD..=LARGEST_ELEMENT)
+            .step_by(WORD)
+            .filter(|&stride| bytes.len().is_multiple_of(stride));
         if runs.is_empty() || strides.any(|stride| is_padding(&runs, (start, bytes), stride)) {
             return None;
         }
@@ -99,20 +108,37 @@ fn words(start: u64, bytes: &[u8]) -> impl Iterator<Item = (usize, bool)> {
     })
 }
 
-/// Whether the bytes could be structures of `stride` bytes, with `runs` in their padding. Padding is unwritten in every element,
+fn has_pattern((start, bytes): (u64, &[u8]), at: usize) -> bool {
+    bytes[at] == Pattern::UNWRITTEN.byte_at(start + at as u64)
+}
+
+/// The largest alignment that is believed of a member or of a structure's end. The larger the structure, the more likely is it that
+/// it is really an array that lacks an element, or the row of a matrix that lacks some columns.
+fn largest_alignment(stride: usize, is_alone: bool, is_end: bool) -> usize {
+    match (is_alone, stride) {
+        (false, ..=256) => 64,
+        (false, _) | (true, ..=128) => 16,
+        (true, ..=512) if !is_end => 8,
+        (true, _) => 1,
+    }
+}
+
+/// Whether the bytes could be structures of `stride` bytes, with `runs` in their padding. Padding is unwritten in most elements,
 /// and is shorter than the alignment that it serves.
-fn is_padding(runs: &[Range<usize>], (start, bytes): (u64, &[u8]), stride: usize) -> bool {
+fn is_padding(runs: &[Range<usize>], row: (u64, &[u8]), stride: usize) -> bool {
+    let count = row.1.len() / stride;
     let is_hole = |column: usize| {
-        (column..bytes.len())
-            .step_by(stride)
-            .all(|at| bytes[at] == Pattern::UNWRITTEN.byte_at(start + at as u64))
+        4 * (0..count)
+            .filter(|index| has_pattern(row, index * stride + column))
+            .count()
+            >= 3 * count
     };
     // A short member may have the pattern's value by chance, so a word goes by its last byte.
     let mut columns = runs
         .iter()
         .flat_map(|run| run.clone().skip(WORD - 1).step_by(WORD))
         .map(|at| at % stride);
-    if !columns.clone().take(1).all(is_hole) {
+    if runs.iter().any(|run| run.len() >= stride) || !columns.clone().take(1).all(is_hole) {
         return false;
     }
     let holes = Vec::from_iter((0..stride).map(is_hole));
@@ -124,8 +150,9 @@ fn is_padding(runs: &[Range<usize>], (start, bytes): (u64, &[u8]), stride: usize
         .any(|member| !member.contains(&true));
     let mut padding = Vec::new();
     for run in holes.chunk_by(PartialEq::eq) {
-        let alignment =
-            LARGEST_ALIGNMENT.min(1 << ((padding.len() + run.len()) | stride).trailing_zeros());
+        let end = padding.len() + run.len();
+        let alignment = largest_alignment(stride, count == 1, end == stride)
+            .min(1 << (end | stride).trailing_zeros());
         let is_padding = run[0]
             && !padding.is_empty()
             && run.len() < alignment

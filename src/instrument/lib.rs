@@ -13,8 +13,9 @@ pub mod ptx;
 mod record;
 pub mod spirv;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
+use std::hash::Hash;
 
 pub use self::record::{Record, Violation};
 
@@ -118,12 +119,14 @@ pub struct Check {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Bounds,
-    /// It has one site, and compares what that loads with the pattern of unwritten memory.
-    Unwritten,
+    /// It has one site, and compares each element that the kernel computes with to the pattern of unwritten memory.
+    Elements,
+    /// The same for the bytes around a narrow value, or one that is only moved.
+    Neighbourhood,
 }
 
 /// A value that is only moved may be a structure's padding, and one of 8 or 16 bits has the pattern too often by chance. Such a load
-/// counts as unwritten only if so many aligned bytes around it all have the pattern.
+/// counts as unwritten only if so many aligned bytes around it all have the pattern, as far as they are in its object.
 const NEIGHBOURHOOD: u64 = 16;
 
 /// What an address derives from.
@@ -267,4 +270,14 @@ fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
             items.push(item);
             items.len() - 1
         })
+}
+
+/// The `roots`, and all that `edges` lead to from them.
+fn closure<T: Clone + Eq + Hash>(mut roots: Vec<T>, mut edges: HashMap<T, Vec<T>>) -> HashSet<T> {
+    let mut found = HashSet::new();
+    while let Some(next) = roots.pop() {
+        roots.extend(edges.remove(&next).into_iter().flatten());
+        found.insert(next);
+    }
+    found
 }

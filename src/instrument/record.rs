@@ -63,23 +63,22 @@ impl Checked {
         2 * self.checks.len()
     }
 
-    fn check_of(&self, record: &Record, purpose: Purpose) -> Option<&Check> {
-        self.checks
-            .get((record.check as usize).checked_sub(1)?)
-            .filter(|check| check.purpose == purpose)
+    fn check_of(&self, record: &Record) -> Option<&Check> {
+        self.checks.get((record.check as usize).checked_sub(1)?)
     }
 
-    /// The load that has found unwritten memory, if that is what the record says and the load is within its object.
-    pub fn unwritten_read(&self, record: &Record) -> Option<(&Object, &Site)> {
-        let check = self.check_of(record, Purpose::Unwritten)?;
+    /// The check that has found unwritten memory, if that is what the record says and the load is within its object.
+    pub fn unwritten_read(&self, record: &Record) -> Option<&Check> {
         let is_inside = record.address.wrapping_sub(record.start)
             < crate::limit(record.size, record.length.max(1).into());
-        Some((&check.object, check.sites.first()?)).filter(|_| is_inside)
+        self.check_of(record)
+            .filter(|check| check.purpose != Purpose::Bounds && is_inside)
     }
 
     /// Those accesses of a record's check that leave their object.
     pub fn violations(&self, record: Record) -> impl Iterator<Item = Violation<'_>> {
-        self.check_of(&record, Purpose::Bounds)
+        self.check_of(&record)
+            .filter(|check| check.purpose == Purpose::Bounds)
             .into_iter()
             .flat_map(move |check| {
                 check.sites.iter().filter_map(move |site| {

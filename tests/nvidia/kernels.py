@@ -4,7 +4,17 @@ import re
 import sys
 from pathlib import Path
 
-from bench import DETECTING, PEER, REPO, WORKLOADS, Bench, Command, Outcome, in_parallel, print_table
+from bench import (
+    DETECTING,
+    PEER,
+    REPO,
+    WORKLOADS,
+    Bench,
+    Command,
+    Outcome,
+    in_parallel,
+    print_table,
+)
 
 KERNELS = REPO / "fixtures/kernels"
 BUILDS = [

@@ -138,7 +138,7 @@ fn a_tensor_starts_out_unwritten_in_the_order_of_its_stream() {
                 .assert_says("is not filled");
             continue;
         }
-        for bug in ["unwritten", "unwritten-in-graph"] {
+        for bug in ["unwritten", "unwritten-in-graph", "reused-in-graph"] {
             build
                 .assert_finds(&flags, bug, "uninitialized-read")
                 .assert_says("nothing has written 100 bytes at offset 900");

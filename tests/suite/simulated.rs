@@ -199,6 +199,15 @@ fn a_kernel_that_cannot_run_is_skipped_but_still_uses_its_buffer() {
 }
 
 #[test]
+fn what_a_skipped_launch_leaves_unwritten_is_no_finding() {
+    let Some(user) = User::new() else { return };
+    user.prepare(r#"cc "$repo/fixtures/simulate/module.c" -o module -lze_loader"#);
+    user.run("DEVICE=1 DOWNLOAD=1 devsan run --simulate ze --detect-uninitialized -- ./module native /dev/zero")
+        .assert_clean()
+        .assert_says("reads of unwritten memory are not reported once");
+}
+
+#[test]
 fn every_format_tells_of_skipped_launches() {
     const SKIPPED: &str = "ran on a simulated Level Zero GPU, with 3 launches skipped";
     let Some(user) = user_with_modules() else {

@@ -225,6 +225,17 @@ impl Shadow {
         }
     }
 
+    /// Whether any pending work is known to have a block or an array in it, or may have one that has been forgotten.
+    pub fn may_be_in_use(&self, block: BufferRef) -> bool {
+        let has_it = |used: &Use| {
+            self.get(used.buffer)
+                .is_none_or(|record| self[block].block.contains(record.user.start))
+        };
+        self.pending
+            .work_of(None)
+            .any(|work| work.may_reach(block) || work.uses.iter().any(has_it))
+    }
+
     /// Those with pending work.
     pub fn lanes(&self) -> Vec<Lane> {
         self.pending.lanes().collect()

@@ -37,7 +37,7 @@ proptest! {
         };
         prop_assert_eq!(written(None), None);
         // A short copy could be one structure.
-        if stride.is_multiple_of(4) && count * stride > 128 {
+        if stride.is_multiple_of(4) && count * stride > 512 {
             let element = Span::new(START + (missing % count * stride) as u64, stride as u64);
             prop_assert!(written(Some(missing % count)).is_some_and(|found| found.longest.covers(element)));
         }
@@ -56,13 +56,19 @@ fn a_short_member_may_have_the_patterns_value() {
 
 #[test]
 fn every_second_float_and_the_end_of_each_row_are_not_padding() {
-    for (stride, written) in [(8, 4), (1024, 512)] {
+    for (stride, written) in [(8, 4), (1024, 512), (1024, 996)] {
         let mut bytes = fresh(4096);
         bytes
             .chunks_mut(stride)
             .for_each(|part| part[..written].fill(0));
         let found = Unwritten::find(START, &bytes).unwrap();
-        assert_eq!((found.bytes, found.parts), (2048, 4096 / stride as u64));
+        assert_eq!(
+            (found.bytes, found.parts),
+            (
+                (4096 / stride * (stride - written)) as u64,
+                4096 / stride as u64
+            )
+        );
     }
 }
 
@@ -74,4 +80,22 @@ fn a_lone_word_proves_nothing_in_the_midst_of_megabytes() {
         Unwritten::find(START, &bytes).is_some()
     };
     assert!(!found(400, 4) && found(400, 8) && found((8 << 20) - 4, 4));
+}
+
+#[test]
+fn padding_may_be_in_a_large_structure_or_be_written_in_some() {
+    for (len, holes) in [(168, &[4][..]), (64, &[4, 20, 52])] {
+        let mut bytes = vec![0; len];
+        holes
+            .iter()
+            .for_each(|&at| Pattern::UNWRITTEN.write(0, &mut bytes[at..][..4]));
+        assert_eq!(Unwritten::find(START, &bytes), None);
+    }
+}
+
+#[test]
+fn two_bytes_are_the_least_that_is_judged() {
+    assert!(
+        Unwritten::find(START, &fresh(2)).is_some() && Unwritten::find(START, &fresh(1)).is_none()
+    );
 }

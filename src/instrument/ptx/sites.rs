@@ -144,7 +144,7 @@ impl Placer<'_> {
         }
     }
 
-    fn surely_fits(&self, access: &Access) -> bool {
+    pub(super) fn surely_fits(&self, access: &Access) -> bool {
         let Base::Array {
             array,
             offset: Some(offset),

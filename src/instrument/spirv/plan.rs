@@ -109,7 +109,7 @@ impl Planner<'_> {
         // An update reads and writes one address, and one check serves both.
         let mut in_block: Vec<(Access, Vec<usize>)> = Vec::new();
         let function = provenance.frames[frame].function;
-        let computed = self.plan.unwritten.map(|_| module.computed_with(function));
+        let uses = self.plan.unwritten.map(|_| module.uses_in(function));
         for index in module.body(function) {
             let instruction = &module.instructions()[index];
             match instruction.parts() {
@@ -124,10 +124,14 @@ impl Planner<'_> {
                 };
                 let width = provenance.fixed_width(frame, access.width);
                 access.width = width.map_or(access.width, Width::Fixed);
-                let probe = computed
+                let probe = uses
                     .as_ref()
-                    .and_then(|computed| module.probe(instruction, access, computed));
-                let outcome = self.judge(frame, access, &pointer, probe.is_some());
+                    .and_then(|uses| module.probe(instruction, access, uses));
+                let is_probed = probe.is_some()
+                    && uses
+                        .as_ref()
+                        .is_some_and(|uses| !uses.may_be_speculative(instruction));
+                let outcome = self.judge(frame, access, &pointer, is_probed);
                 let coverage = &mut self.plan.checked.coverage;
                 match outcome {
                     Outcome::Irrelevant => {}
@@ -195,7 +199,11 @@ impl Planner<'_> {
         guard.probe = Some((probe, checks.len()));
         for &check in checks {
             checked.checks.push(Check {
-                purpose: Purpose::Unwritten,
+                purpose: if let Probe::Around = probe {
+                    Purpose::Neighbourhood
+                } else {
+                    Purpose::Elements
+                },
                 ..checked.checks[check].clone()
             });
         }

@@ -1,15 +1,14 @@
 //! Which accesses are tested for the pattern of unwritten memory, and how.
 
-use std::collections::BTreeSet;
+use std::collections::{HashMap, HashSet};
 
 use devsan_spirv::names::{Op, StorageClass};
 use devsan_spirv::{Id, Instruction};
 
-use super::Module;
 use super::access::{Access, Width};
-use super::provenance::arithmetic::is_chain;
 use super::provenance::value::Variable;
-use crate::AccessKind;
+use super::{Module, grammar};
+use crate::{AccessKind, closure};
 
 #[derive(Clone, Copy)]
 pub enum Probe {
@@ -19,52 +18,74 @@ pub enum Probe {
     Around,
 }
 
+/// What a function does with the values that it loads.
+pub struct Uses {
+    /// Others it only moves, or takes apart.
+    computed: HashSet<Id>,
+    /// Others have an effect only if a selection chooses them, so the compiler may have loaded them where the source does not.
+    needed: HashSet<Id>,
+}
+
+impl Uses {
+    pub fn may_be_speculative(&self, load: &Instruction) -> bool {
+        matches!(load.parts(), (Op::Load, [_, result, ..]) if !self.needed.contains(result))
+    }
+}
+
 impl Module {
-    /// The values that a function computes with. Others it only moves, or takes apart.
-    pub(super) fn computed_with(&self, function: usize) -> BTreeSet<Id> {
-        let computes = |instruction: &&Instruction| {
-            let is_among =
-                |first: Op, last: Op| (first as u16..=last as u16).contains(&instruction.opcode);
-            match instruction.parts() {
-                (Op::UConvert | Op::SConvert, &[kind, ..]) => self.width_of(kind) == Some(8),
-                (
-                    Op::ShiftLeftLogical
-                    | Op::BitwiseOr
-                    | Op::BitwiseXor
-                    | Op::ExtInst
-                    | Op::Load
-                    | Op::Switch,
-                    _,
-                ) => true,
-                (op, _) => {
-                    is_chain(op)
-                        || is_among(Op::ConvertFToU, Op::FConvert)
-                        || is_among(Op::SNegate, Op::SMulExtended)
-                        || is_among(Op::IEqual, Op::FUnordGreaterThanEqual)
+    pub(super) fn uses_in(&self, function: usize) -> Uses {
+        let [mut computed, mut needed] = [Vec::new(), Vec::new()];
+        let [mut copies, mut inputs] = [HashMap::new(), HashMap::new()];
+        for instruction in &self.instructions()[self.body(function)] {
+            let (op, result) = (
+                instruction.op(),
+                grammar::result(instruction).map(|result| result.0),
+            );
+            let places = self
+                .ids(instruction)
+                .into_iter()
+                .flatten()
+                .filter(|&place| result.is_none() || place >= 2);
+            let sources = Vec::from_iter(places.map(|place| instruction.operands[place]));
+            match result {
+                Some(result) if op == Op::Select => {
+                    _ = inputs.insert(result, Vec::from_iter(sources.first().copied()))
                 }
+                Some(result) if op != Op::FunctionCall && self.accesses(instruction).is_empty() => {
+                    _ = inputs.insert(result, sources.clone())
+                }
+                _ => needed.extend(&sources),
             }
-        };
-        let users = self.instructions()[self.body(function)]
-            .iter()
-            .filter(computes);
-        let sources = |user: &Instruction| {
-            let first = if user.op() == Op::Switch { 0 } else { 2 };
-            Vec::from_iter(
-                self.ids(user)
-                    .into_iter()
-                    .flatten()
-                    .filter(|&place| place >= first)
-                    .map(|place| user.operands[place]),
-            )
-        };
-        users.flat_map(sources).collect()
+            match (op, result) {
+                (
+                    Op::Phi | Op::Select | Op::Bitcast | Op::CopyObject | Op::CompositeExtract,
+                    Some(result),
+                ) => _ = copies.insert(result, sources),
+                (Op::UConvert | Op::SConvert, Some(result))
+                    if self.size_of_value(result) < Some(4) => {}
+                (
+                    Op::Store
+                    | Op::FunctionCall
+                    | Op::ReturnValue
+                    | Op::CompositeInsert
+                    | Op::CompositeConstruct
+                    | Op::VectorShuffle,
+                    _,
+                ) => {}
+                _ => computed.extend(sources),
+            }
+        }
+        Uses {
+            computed: closure(computed, copies),
+            needed: closure(needed, inputs),
+        }
     }
 
     pub(super) fn probe(
         &self,
         instruction: &Instruction,
         access: Access,
-        computed: &BTreeSet<Id>,
+        uses: &Uses,
     ) -> Option<Probe> {
         let (Width::Fixed(width @ 1..), (class, pointee)) =
             (access.width, self.pointee_of(access.pointer)?)
@@ -78,14 +99,15 @@ impl Module {
             }
             (AccessKind::Atomic, _) => true,
             (_, (Op::Load | Op::AtomicLoad | Op::ExtInst, [_, result, ..])) => {
-                computed.contains(result)
+                uses.computed.contains(result)
             }
             _ => false,
         };
         Some(
             match self.width_of(self.types.element(pointee).unwrap_or(pointee)) {
                 Some(bytes @ (4 | 8)) if is_computed && width <= 128 => Probe::Elements {
-                    count: width / bytes,
+                    // SYCL computes with a vector of three as with one of four.
+                    count: if width == 4 * bytes { 3 } else { width / bytes },
                     bytes,
                 },
                 _ => Probe::Around,

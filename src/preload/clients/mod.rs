@@ -282,6 +282,12 @@ pub fn stops_at_errors(stack: StackId) -> bool {
     caller.is_some_and(|name| starts(name, table::STOPPING_RUNTIMES))
 }
 
+/// Whether a copy is SYCL's moving a whole buffer to a host task, as for the text of a `sycl::stream`.
+pub fn moves_for_itself(frames: &[Frame]) -> bool {
+    let has = |name| frames.iter().any(|frame| is_named(frame, name));
+    has("sycl::_V1::detail::MemCpyCommand::*") && !has("sycl::_V1::detail::addHostAccessorAndWait*")
+}
+
 /// Whether a call from `stack` is NCCL's.
 pub fn is_nccl(stack: StackId) -> bool {
     first_module(stack).is_some_and(|(_, name)| name.starts_with("libnccl"))

@@ -7,9 +7,8 @@
 mod marks;
 mod uses;
 
-use std::collections::HashSet;
-
 pub use self::marks::mark;
+use self::uses::Uses;
 use super::access::{Access, accesses};
 use super::builder::Builder;
 use super::checks::Placer;
@@ -74,11 +73,11 @@ fn is_load(instruction: &Instruction) -> bool {
 impl Placer<'_> {
     /// Returns the statements with their tests, after those that have been written so far.
     pub fn test_loads(&mut self, statements: Vec<Statement>, pattern: u32) -> Vec<Statement> {
-        let (computed, mut group) = (uses::computed_with(&statements), Group::default());
+        let (uses, mut group) = (Uses::of(&statements), Group::default());
         for statement in statements {
             let load = statement
                 .instruction()
-                .and_then(|instruction| self.load(instruction, &computed));
+                .and_then(|instruction| self.load(instruction, &uses));
             let context = &mut *self.shadows.context;
             let later = match (load, statement.instruction()) {
                 (Some(load), Some(instruction)) if is_load(instruction) => {
@@ -108,7 +107,7 @@ impl Placer<'_> {
     }
 
     /// Adds a check for an instruction of the original's that reads memory, and copies its operands.
-    fn load(&mut self, instruction: &Instruction, computed: &HashSet<Register>) -> Option<Load> {
+    fn load(&mut self, instruction: &Instruction, uses: &Uses) -> Option<Load> {
         let is_read = |access: &Access| {
             instruction.line > 0 && access.kind != AccessKind::Write && !instruction.has("exch")
         };
@@ -128,6 +127,27 @@ impl Placer<'_> {
         {
             return None;
         }
+        let computed = match access.kind {
+            _ if element < 4 || !is_scalar => Vec::new(),
+            AccessKind::Atomic => vec![0],
+            _ => Vec::from_iter(
+                instruction
+                    .lanes()
+                    .filter(|(_, result)| uses.computed.contains(result))
+                    .map(|(lane, _)| lane),
+            ),
+        };
+        let may_be_speculative = self.surely_fits(&access)
+            && !instruction
+                .results()
+                .any(|result| uses.needed.contains(result));
+        let may_be_padding = !instruction
+            .results()
+            .any(|result| uses.computed.contains(result))
+            && uses.continues_a_load(&access);
+        if is_load(instruction) && (may_be_speculative || may_be_padding) {
+            return None;
+        }
         let (object, bounds) = match self.object(&access) {
             Some(object) => (object, self.shadows.bounds(&access.base)),
             None => (Object::Varying, Bounds::UNKNOWN),
@@ -135,7 +155,11 @@ impl Placer<'_> {
         let site = self.site(instruction, access.kind, &access.base, access.width);
         let checks = &mut self.shadows.checked.checks;
         checks.push(Check {
-            purpose: Purpose::Unwritten,
+            purpose: if computed.is_empty() {
+                Purpose::Neighbourhood
+            } else {
+                Purpose::Elements
+            },
             object,
             sites: vec![site],
         });
@@ -170,15 +194,7 @@ impl Placer<'_> {
             },
             element,
             width: if is_scalar { access.width } else { element },
-            computed: match access.kind {
-                _ if element < 4 || !is_scalar => Vec::new(),
-                AccessKind::Atomic => vec![0],
-                _ => instruction
-                    .lanes()
-                    .filter(|(_, result)| computed.contains(result))
-                    .map(|(lane, _)| lane)
-                    .collect(),
-            },
+            computed,
         })
     }
 }
@@ -238,24 +254,42 @@ impl Load {
         value
     }
 
+    fn is_all_unwritten_around(
+        &self,
+        address: &Operand,
+        pattern: u32,
+        code: &mut Builder,
+    ) -> Operand {
+        let bits = self.bits;
+        let [own, first] = [4, NEIGHBOURHOOD as i64]
+            .map(|unit| code.compute(bits, &format!("and.b{bits}"), &[address, &Number(-unit)]));
+        let start = code.resize(bits, 'u', &self.bounds.start);
+        let own = compare(&self.read(&own, 4, code), (4, pattern), ("and", None), code);
+        (0..NEIGHBOURHOOD as i64).step_by(4).fold(own, |all, at| {
+            let word = code.offset(bits, &first, at);
+            let offset = code.integer(bits, "sub", &[&word, &start]);
+            let last = code.offset(bits, &offset, 3);
+            let last = code.resize(64, 'u', &last);
+            let is_outside = code.compute(1, "setp.ge.u64", &[&last, &self.bounds.size]);
+            let is_unwritten = compare(
+                &self.read(&word, 4, code),
+                (4, pattern),
+                ("or", Some(is_outside)),
+                code,
+            );
+            code.join("and", Some(all), is_unwritten)
+        })
+    }
+
     /// Each way in which it may be unwritten: whether it is, and the address and the width to report.
     fn verdicts(&self, pattern: u32, code: &mut Builder) -> Vec<(Operand, Operand, u64)> {
         let address = self.address(code);
         if self.computed.is_empty() {
-            let first = code.compute(
-                self.bits,
-                &format!("and.b{}", self.bits),
-                &[&address, &Number(-(NEIGHBOURHOOD as i64))],
-            );
-            let is_unwritten = (0..NEIGHBOURHOOD as i64)
-                .step_by(8)
-                .fold(None, |known, at| {
-                    let word = self.read(&code.offset(self.bits, &first, at), 8, code);
-                    Some(compare(&word, (8, pattern), ("and", known), code))
-                });
-            return Vec::from_iter(
-                is_unwritten.map(|is_unwritten| (is_unwritten, address, self.width)),
-            );
+            return vec![(
+                self.is_all_unwritten_around(&address, pattern, code),
+                address,
+                self.width,
+            )];
         }
         let verdict = |&lane: &usize| {
             let own = code.offset(self.bits, &address, lane as i64 * self.element as i64);

@@ -4,10 +4,11 @@ use devsan_spirv::Id;
 use devsan_spirv::names::{Op, StorageClass};
 
 use super::Emitter;
-use crate::UNBOUNDED;
+use super::unwritten::Sought;
 use crate::spirv::access::Width;
 use crate::spirv::plan::{Bounds, Guard, Need};
 use crate::spirv::provenance::value::Variable;
+use crate::{AccessKind, UNBOUNDED};
 
 /// For a record: the number of its check, the address, and the start and the size of the object.
 type Facts = [Id; 4];
@@ -194,7 +195,18 @@ impl Emitter<'_> {
             (*probe, within, self.plan.unwritten)
         {
             let out = &mut self.out;
-            let [is_unwritten, further, width] = out.probe(probe, class, [address, width], pattern);
+            let offset = out.wide(Op::ISub, &[recorded, start]);
+            // What other groups update with atomics may be stale in a cache.
+            let is_atomic = access.kind == AccessKind::Atomic && class != StorageClass::Function;
+            let [is_unwritten, further, width] = out.probe(
+                probe,
+                Sought {
+                    class,
+                    is_atomic,
+                    pattern,
+                },
+                [address, width, offset, size],
+            );
             let facts = [
                 out.with_number(Op::IAdd, check, distance as u64),
                 out.wide(Op::IAdd, &[recorded, further]),

@@ -12,6 +12,14 @@ use crate::spirv::unwritten::Probe;
 
 const WORD: u64 = 4;
 
+/// The pattern, and how to read the memory that may have it.
+#[derive(Clone, Copy)]
+pub struct Sought {
+    pub class: StorageClass,
+    pub is_atomic: bool,
+    pub pattern: u32,
+}
+
 impl Builder<'_> {
     /// Returns its type too.
     fn word_at(&mut self, class: StorageClass, address: Id) -> (Id, Id) {
@@ -21,33 +29,71 @@ impl Builder<'_> {
     }
 
     /// Whether so many bytes from a word's address all have the pattern.
-    fn has_pattern(&mut self, class: StorageClass, start: Id, bytes: u64, pattern: u32) -> Id {
+    fn has_pattern(
+        &mut self,
+        Sought {
+            class,
+            is_atomic,
+            pattern,
+        }: Sought,
+        start: Id,
+        bytes: u64,
+    ) -> Id {
         let (pattern, truth) = (self.narrow_number(pattern), self.truth_itself());
         (0..bytes).step_by(WORD as usize).fold(truth, |all, at| {
             let address = self.with_number(Op::IAdd, start, at);
             let (pointer, kind) = self.word_at(class, address);
-            let value = self.value(
-                Op::Load,
-                kind,
-                &[pointer, MemoryAccess::ALIGNED.bits(), WORD as u32],
-            );
+            let value = if is_atomic {
+                let [scope, order] = [Scope::Device as u32, MemorySemantics::RELAXED.bits()]
+                    .map(|value| self.narrow_number(value));
+                self.value(Op::AtomicLoad, kind, &[pointer, scope, order])
+            } else {
+                self.value(
+                    Op::Load,
+                    kind,
+                    &[pointer, MemoryAccess::ALIGNED.bits(), WORD as u32],
+                )
+            };
             let is_equal = self.test(Op::IEqual, &[value, pattern]);
             self.test(Op::LogicalAnd, &[all, is_equal])
         })
+    }
+
+    /// `offset` is that of `address` in an object of `size` bytes.
+    fn is_all_unwritten_around(&mut self, sought: Sought, [address, offset, size]: [Id; 3]) -> Id {
+        let [own, first] = [WORD, NEIGHBOURHOOD]
+            .map(|unit| self.with_number(Op::BitwiseAnd, address, unit.wrapping_neg()));
+        let (own, before) = (
+            self.has_pattern(sought, own, WORD),
+            self.with_number(Op::BitwiseAnd, address, NEIGHBOURHOOD - 1),
+        );
+        let offset = self.wide(Op::ISub, &[offset, before]);
+        (0..NEIGHBOURHOOD)
+            .step_by(WORD as usize)
+            .fold(own, |all, at| {
+                let (word, last) = (
+                    self.with_number(Op::IAdd, first, at),
+                    self.with_number(Op::IAdd, offset, at + WORD - 1),
+                );
+                let either = [
+                    self.has_pattern(sought, word, WORD),
+                    self.test(Op::UGreaterThanEqual, &[last, size]),
+                ];
+                let is_unwritten = self.test(Op::LogicalOr, &either);
+                self.test(Op::LogicalAnd, &[all, is_unwritten])
+            })
     }
 
     /// Whether an access is about to read unwritten memory, and the offset in it and the width of the part to report.
     pub fn probe(
         &mut self,
         probe: Probe,
-        class: StorageClass,
-        [address, width]: [Id; 2],
-        pattern: u32,
+        sought: Sought,
+        [address, width, offset, size]: [Id; 4],
     ) -> [Id; 3] {
         let Probe::Elements { count, bytes } = probe else {
-            let start = self.with_number(Op::BitwiseAnd, address, NEIGHBOURHOOD.wrapping_neg());
             return [
-                self.has_pattern(class, start, NEIGHBOURHOOD, pattern),
+                self.is_all_unwritten_around(sought, [address, offset, size]),
                 self.number(0),
                 width,
             ];
@@ -64,7 +110,7 @@ impl Builder<'_> {
         (0..count).rev().fold(none, |[any, later, width], index| {
             let own = self.with_number(Op::IAdd, start, index * bytes);
             let (is_unwritten, further) = (
-                self.has_pattern(class, own, bytes, pattern),
+                self.has_pattern(sought, own, bytes),
                 self.number(index * bytes),
             );
             [

@@ -80,10 +80,7 @@ impl Checker {
 
     #[cold]
     fn report_if_used_elsewhere(&self, call: &Call, dropped: Vec<DroppedArray>, home: Lane) {
-        let Some(stream) = self
-            .ask(home.device, |device| device.streams()?.borrow(home))
-            .flatten()
-        else {
+        let Some(stream) = self.stream_of(home) else {
             return;
         };
         for DroppedArray {

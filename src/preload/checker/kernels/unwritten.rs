@@ -1,6 +1,6 @@
 //! The records of loads that have found the pattern of unwritten memory.
 
-use devsan_instrument::{AccessKind, Object, Record, UNBOUNDED};
+use devsan_instrument::{AccessKind, Check, Object, Purpose, Record, UNBOUNDED};
 use devsan_shadow::{BadAccess, BufferRef, Finding, Occupant, Problem, Site, Span, Target};
 
 use super::CheckedLaunch;
@@ -12,6 +12,7 @@ struct Read {
     access: BadAccess,
     address: u64,
     bound: Bound,
+    may_be_move: bool,
 }
 
 impl Read {
@@ -42,7 +43,11 @@ impl CheckedLaunch {
 impl Checker {
     /// `None` for a record of another kind, and for a load that is out of bounds, which is a bug of its own.
     fn unwritten_read(&self, launch: &CheckedLaunch, record: &Record) -> Option<Read> {
-        let (object, site) = launch.kernel.loaded.checked.unwritten_read(record)?;
+        let Check {
+            purpose,
+            object,
+            sites,
+        } = launch.kernel.loaded.checked.unwritten_read(record)?;
         let (span, slot) = (
             Span::new(record.address, record.length.into()),
             launch.slot_of(object, record),
@@ -66,7 +71,7 @@ impl Checker {
             _ => Bound::None,
         };
         drop(state);
-        let mut access = launch.describe(site, span, &bound);
+        let mut access = launch.describe(sites.first()?, span, &bound);
         (access.is_unwritten, access.position) = (
             true,
             Some(record.position(launch.shape.grid, launch.shape.block)),
@@ -86,6 +91,7 @@ impl Checker {
         Some(Read {
             access,
             address: span.start,
+            may_be_move: *purpose == Purpose::Neighbourhood,
             bound,
         })
     }
@@ -111,9 +117,12 @@ impl Checker {
             &mut *state,
         );
         // An array on the chip may only have been given what was unwritten in a buffer.
+        let has_moved = reads
+            .iter()
+            .any(|read| read.may_be_move && read.buffer().is_some());
         reads.retain(|read| {
             read.buffer()
-                .map_or(buffers.is_empty(), |buffer| !blamed.is_derived(buffer))
+                .map_or(!has_moved, |buffer| !blamed.is_derived(buffer))
         });
         blamed.add(buffers.into_iter(), launch.written_buffers());
         drop(state);
@@ -123,15 +132,11 @@ impl Checker {
                 bugs.push(read);
             }
         }
-        let finding = |Read {
-                           access,
-                           address,
-                           bound,
-                       }| Finding {
-            problem: Problem::BadAccess(access.into()),
-            address,
+        let finding = |read: Read| Finding {
+            problem: Problem::BadAccess(read.access.into()),
+            address: read.address,
             site: Some(site),
-            buffer: bound.extent().map(|extent| extent.described),
+            buffer: read.bound.extent().map(|extent| extent.described),
         };
         bugs.into_iter().map(finding).collect()
     }

@@ -21,6 +21,9 @@ use crate::sys;
 /// What every runtime aligns a buffer to, and every framework an array.
 const ALIGNMENT: u64 = 256;
 
+/// As an index or a pointer, the pattern of unwritten memory leads further than this. Such an access is part of the read that gave it.
+const WILD: u64 = 1 << 30;
+
 /// One bug of one launch.
 pub(in crate::checker) struct Verdict {
     pub(super) finding: Finding,
@@ -314,12 +317,21 @@ impl Checker {
             .into_iter()
             .filter(|_| offences.is_empty() && !was_judged)
         {
-            launch.kernel.excuses[slot]
+            let before = launch.kernel.excuses[slot]
                 .update(Relaxed, Relaxed, |count| MOST_EXCUSES.min(count + 1));
+            if before + 1 == MOST_EXCUSES {
+                self.sink.limit("a kernel's pointer is no longer checked once it has led into another buffer in four launches, each time with an excuse");
+            }
         }
         if is_preview {
             return Vec::new();
         }
+        let unwritten = self.judge_unwritten(&launch, &records, site);
+        let is_wild = !unwritten.is_empty()
+            && offences
+                .extract_if(.., |offence| offence.distance() > WILD)
+                .count()
+                > 0;
         // Each bug goes by its write, if it has one, and by the access that is nearest to its target.
         offences.sort_by_key(|offence| (offence.access.effect == Effect::Read, offence.distance()));
         let mut bugs: Vec<Vec<Offence>> = Vec::new();
@@ -332,15 +344,16 @@ impl Checker {
                 None => bugs.push(vec![offence]),
             }
         }
-        let unwritten = self
-            .judge_unwritten(&launch, &records, site)
-            .into_iter()
-            .map(|finding| Verdict {
+        let unwritten = unwritten.into_iter().map(|finding| {
+            let may_be_pointer =
+                matches!(&finding.problem, Problem::BadAccess(access) if access.width == 8);
+            Verdict {
                 finding,
                 scope,
                 damaged: Vec::new(),
-                may_fault: false,
-            });
+                may_fault: is_wild || may_be_pointer,
+            }
+        });
         let shadow = &self.state().shadow;
         let verdict = |bug: Vec<Offence>| {
             let Offence {

@@ -56,8 +56,7 @@ impl Checker {
     #[cold]
     pub fn poison_freed_arrays(&self) {
         let Unpoisoned { lane, mut blocks } = std::mem::take(&mut self.state().unpoisoned);
-        let borrow = |lane: Lane| self.ask(lane.device, |device| device.streams()?.borrow(lane))?;
-        let Some(stream) = lane.and_then(borrow) else {
+        let Some(stream) = lane.and_then(|lane| self.stream_of(lane)) else {
             return;
         };
         let mut state = self.state();

@@ -76,6 +76,10 @@ pub trait Stream {
 }
 
 impl Checker {
+    pub(super) fn stream_of(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+        self.ask(lane.device, |device| device.streams()?.borrow(lane))?
+    }
+
     /// Has a stream write the redzones of the buffer that it has just been given, and its `contents`.
     pub(super) fn initialize_in_order(
         &self,

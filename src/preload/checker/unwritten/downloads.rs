@@ -8,7 +8,7 @@ use devsan_shadow::{
     Download, Finding, Memory, Origin, Problem, Region, Role, Span, Unwritten, Use,
 };
 
-use crate::checker::{Call, Checker};
+use crate::checker::{Call, Checker, State};
 use crate::sys;
 
 /// So many bytes are read at a time, until the pattern turns up. Its words are never split, as this is a multiple of four.
@@ -24,7 +24,8 @@ impl Checker {
         from: Region,
         uses: &[Use],
     ) {
-        let (site, scope, shadow) = (call.site(), call.scope(), &self.state().shadow);
+        let (site, scope, State { shadow, blamed, .. }) =
+            (call.site(), call.scope(), &mut *self.state());
         let side = |role| {
             let buffer = uses.iter().find(|used| used.role == role)?.buffer;
             let record = shadow.get(buffer)?;
@@ -32,8 +33,11 @@ impl Checker {
                 || matches!(record.origin, Origin::Registered | Origin::Heap);
             Some((buffer, record.describe(), is_on_host))
         };
-        if let (Some((source, described, false)), destination @ (None | Some((_, _, true)))) =
-            (side(Role::Source), side(Role::Destination))
+        let sides = (side(Role::Source), side(Role::Destination));
+        if let (Some((source, ..)), Some((destination, ..))) = sides {
+            blamed.note_copy(destination, source);
+        }
+        if let (Some((source, described, false)), destination @ (None | Some((_, _, true)))) = sides
         {
             let destination = destination
                 .filter(|(_, described, _)| described.origin == Origin::Allocated)
@@ -63,9 +67,6 @@ impl Checker {
     #[cold]
     pub(in crate::checker) fn examine_downloads(&self, downloads: &[Download]) {
         for (index, download) in downloads.iter().enumerate() {
-            let is_overwritten = downloads[index + 1..]
-                .iter()
-                .any(|later| later.to.hull().intersection(download.to.hull()).is_some());
             let state = self.state();
             // A new pinned buffer in the destination's place would have the pattern too.
             let is_gone = download.destination.is_some_and(|buffer| {
@@ -74,10 +75,10 @@ impl Checker {
                     .get(buffer)
                     .is_some_and(|record| record.phase().is_live())
             });
-            let is_moot = is_overwritten || is_gone || state.blamed.has(download.source);
+            let is_moot = is_gone || state.blamed.has(download.source);
             drop(state);
             if !is_moot {
-                self.examine_download(download);
+                self.examine_download(download, &downloads[index + 1..]);
             }
         }
     }
@@ -93,10 +94,11 @@ impl Checker {
             described,
             ..
         }: &Download,
+        later: &[Download],
     ) {
         let rows = to.each_row().zip(from.each_row());
         let Some(unwritten) = rows
-            .filter_map(|(to, from)| examine_row(to.start, from))
+            .filter_map(|(to, from)| examine_row(to, from, later))
             .reduce(Unwritten::and)
         else {
             return;
@@ -120,15 +122,28 @@ impl Checker {
 }
 
 /// The program may have learnt unseen that the copy had finished, and have unmapped its destination.
-fn examine_row(to: u64, from: Span) -> Option<Unwritten> {
+fn examine_row(to: Span, from: Span, later: &[Download]) -> Option<Unwritten> {
     let read = |part: Span| {
         let mut bytes = vec![0_u8; part.len as usize];
-        (sys::peek(to + (part.start - from.start), &mut bytes) == bytes.len()).then_some(bytes)
+        (sys::peek(to.start + (part.start - from.start), &mut bytes) == bytes.len())
+            .then_some(bytes)
     };
-    let head = (from.start.wrapping_neg() % 4).min(from.len);
+    let head = if from.len < 4 {
+        0
+    } else {
+        from.start.wrapping_neg() % 4
+    };
     let mut pieces = Span::new(from.start + head, from.len - head).pieces(PIECE);
     pieces.find(|&piece| {
         read(piece).is_some_and(|bytes| Unwritten::may_be_in(piece.start, &bytes))
     })?;
-    Unwritten::find(from.start, &read(from)?)
+    let mut bytes = read(from)?;
+    // What later copies have brought to the same place is theirs to answer for.
+    for theirs in later
+        .iter()
+        .filter_map(|later| later.to.hull().intersection(to))
+    {
+        bytes[(theirs.start - to.start) as usize..][..theirs.len as usize].fill(0);
+    }
+    Unwritten::find(from.start, &bytes)
 }

@@ -1,18 +1,21 @@
 //! Memory that nothing has written.
 //!
-//! No shadow records that. New memory is [filled](fills) with a pattern, so whatever writes or moves it, seen or not, keeps
+//! No shadow records that. New memory is [filled](fills) with a pattern, as are [arrays], so whatever writes or moves it, seen or not, keeps
 //! the state right. Checked kernels look for the pattern in what they load, and the host in what it [downloads].
 
+mod arrays;
 mod downloads;
 mod fills;
 
 use devsan_shadow::BufferRef;
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
-pub(super) use self::fills::ArrayFills;
+pub(super) use self::arrays::ArrayFills;
 
 /// Nothing else would bound the buffers that are remembered.
 const MOST_BLAMED: usize = 1 << 16;
+/// Copies may go round in a circle.
+const LONGEST_CHAIN: usize = 8;
 
 /// The buffers whose unwritten bytes a finding has explained. A kernel that has read such bytes may pass them on, and to report
 /// each later read of those would make many findings of one bug.
@@ -21,6 +24,8 @@ pub(super) struct Blamed {
     read: HashSet<BufferRef>,
     /// The same kernels may have written these.
     derived: HashSet<BufferRef>,
+    /// The buffer that each was last copied from. A kernel's finding is often made after such a copy was submitted.
+    sources: HashMap<BufferRef, BufferRef>,
 }
 
 impl Blamed {
@@ -36,8 +41,18 @@ impl Blamed {
         self.derived.extend(derived);
     }
 
+    fn note_copy(&mut self, destination: BufferRef, source: BufferRef) {
+        if self.sources.len() >= MOST_BLAMED {
+            self.sources.clear();
+        }
+        self.sources.insert(destination, source);
+    }
+
     pub fn is_derived(&self, buffer: BufferRef) -> bool {
-        self.derived.contains(&buffer)
+        let chain = std::iter::successors(Some(&buffer), |&buffer| self.sources.get(buffer));
+        chain
+            .take(LONGEST_CHAIN)
+            .any(|buffer| self.derived.contains(buffer))
     }
 
     fn has(&self, buffer: BufferRef) -> bool {

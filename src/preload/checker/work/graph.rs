@@ -123,7 +123,13 @@ impl Checker {
                 false => Arrays::MustLive,
             },
         };
-        let State { graphs, shadow, .. } = &mut *self.state();
+        let State {
+            graphs,
+            shadow,
+            array_fills,
+            ..
+        } = &mut *self.state();
+        array_fills.forget_captures();
         if let Some(old) = graphs.remove(&graph) {
             // The handle of a node that is gone may have come back for another.
             if old

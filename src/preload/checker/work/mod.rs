@@ -114,7 +114,7 @@ impl Checker {
 
     #[inline]
     fn prepare_for(&self, lane: Option<Lane>, steps: Steps) -> Submission<'_> {
-        if let Some(lane) = self.fresh_pattern().and(lane) {
+        if let Some(lane) = lane.filter(|_| self.detect_uninitialized) {
             self.await_array_fills(lane, &steps);
         }
         let is_under_way = steps.iter().any(Step::needs_canaries);

@@ -121,14 +121,15 @@ pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String
         (_, None) => "may write",
     };
     let (kernel, Words { shared, local, .. }) = (kernel_named(&access.kernel), Words::of(access));
-    // A compiler gives a function's own array a name such as `_ZZ4scanE8start_of` or `scan.start_of`, or none.
-    let named = |what: &str, symbol: &str| match demangled(symbol)
-        .rsplit([':', '.'])
-        .find(|part| part.parse::<u32>().is_err())
-    {
-        None | Some("") => format!("a {size}-byte {what}"),
-        Some(name) => format!("the {size}-byte {what} {name}"),
-    };
+    // A compiler gives a function's own array a name such as `_ZZ4scanE8start_of` or `scan.start_of`, or none. It may split one, and number the parts.
+    let named =
+        |what: &str, symbol: &str| match demangled(symbol.split("_$_").next().unwrap_or(symbol))
+            .rsplit([':', '.'])
+            .find(|part| part.parse::<u32>().is_err())
+        {
+            None | Some("") => format!("a {size}-byte {what}"),
+            Some(name) => format!("the {size}-byte {what} {name}"),
+        };
     let buffer = || buffer.map(subject).unwrap_or_default();
     let target = match &access.target {
         Target::Buffer => buffer(),
@@ -157,7 +158,10 @@ pub(super) fn sentence(access: &BadAccess, buffer: Option<&Described>) -> String
         Target::Array => format!("a {size}-byte array"),
     };
     let overrun = match &access.target {
-        _ if access.is_unwritten => ": nothing has written there".into(),
+        Target::Buffer if access.is_unwritten => ": nothing has written there".into(),
+        _ if access.is_unwritten => {
+            ": nothing has written there, or only what was unwritten itself".into()
+        }
         Target::FreedBuffer | Target::Null => String::new(),
         _ if offset < 0 => format!(": {} before its start", bytes(offset.unsigned_abs())),
         _ => format!(

@@ -87,10 +87,23 @@ pub fn finding(finding: shadow::Finding, scope: Option<ScopeId>) -> usize {
         describe::guilty_stack(&finding),
         case_of(&finding),
     );
+    if kind == Kind::UninitializedRead && counters::totals().skipped_launches > 0 {
+        limit(
+            "reads of unwritten memory are not reported once the simulated GPU has skipped a launch",
+        );
+        return 0;
+    }
     let counted = submit(case, scope, || {
         // Libraries such as MPI's copy in a context of their own, and know that their driver allows it.
-        let is_on_purpose = kind == Kind::WrongContext
-            && clients::runtime_owns(&symbolize::names(stack), LeakOwner::Process);
+        let is_on_purpose = match finding.problem {
+            shadow::Problem::WrongContext { .. } => {
+                clients::runtime_owns(&symbolize::names(stack), LeakOwner::Process)
+            }
+            shadow::Problem::UnwrittenCopy { .. } => {
+                clients::moves_for_itself(&symbolize::names(stack))
+            }
+            _ => false,
+        };
         (!is_on_purpose).then(|| resolve::finding(&finding))
     });
     let is_traceable = matches!(

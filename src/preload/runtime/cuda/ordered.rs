@@ -100,18 +100,19 @@ fn allocate(
             with_current(context.handle, || Status::apart_from_captures(allocate))
                 .unwrap_or_else(|status| Some(Err(status)))
         };
-        let status = match capture::followed(stream).and_then(serve) {
-            Some(address) => Status::of(address.map(|address| out.set(address))),
-            None => untracked(),
+        // SAFETY: at this point of each run of the graph, the memory is new.
+        let add_node = |span, pattern| unsafe { stream::fill(call, handle, span, pattern) };
+        let span = || Span::new(out.value(), size);
+        return match capture::followed(stream).and_then(serve) {
+            Some(address) => Status::of(address.map(|address| out.set(address)))
+                .on_success(|| checker().fill_in_capture(span(), add_node)),
+            None => untracked().on_success(|| {
+                checker()
+                    .sought_pattern()
+                    .filter(|_| !traits.is_on_host)
+                    .inspect(|&pattern| add_node(span(), pattern));
+            }),
         };
-        if let Some(pattern) = checker()
-            .fresh_pattern()
-            .filter(|_| status.is_ok() && !traits.is_on_host)
-        {
-            // SAFETY: at this point of each run of the graph, the memory is new.
-            unsafe { stream::fill(call, handle, Span::new(out.value(), size), pattern) };
-        }
-        return status;
     }
     let request = request(Gpu::attach_itself(context.ordinal));
     let is_for_host = traits.is_on_host;

@@ -41,7 +41,7 @@ fn allocate(
         return real(out, size).on_success(|| {
             let span = Span::new(out.value(), size);
             checker().note_untracked(span);
-            if let Some(pattern) = checker().fresh_pattern() {
+            if let Some(pattern) = checker().sought_pattern() {
                 // SAFETY: at this point of each run of the graph, the memory is new.
                 unsafe { stream::fill(call, handle, span, pattern) };
             }

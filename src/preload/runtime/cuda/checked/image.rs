@@ -70,7 +70,7 @@ impl Image {
             Parsed::new(code, |code: &Code| {
                 let mut module = Module::of(code)?;
                 module.limit_version(newest_ptx());
-                module.unwritten = checker().pattern_for_kernels();
+                module.unwritten = checker().sought_pattern().map(|pattern| pattern.0);
                 Ok(module)
             })
         };

@@ -281,7 +281,7 @@ impl Module {
             kernel: symbol,
             passing,
             sub_group_size,
-            unwritten: checker().pattern_for_kernels(),
+            unwritten: checker().sought_pattern().map(|pattern| pattern.0),
             address_of: &|variable| self.address_of(variable),
         };
         let Rewritten { code, checked } = read

@@ -1,0 +1,182 @@
+//! Filling the arrays of a framework's cache. Work may still be using the block of a new array, so its fill has to take its turn.
+
+use std::collections::BTreeMap;
+
+use devsan_shadow::{Array, BufferRef, DeviceId, Home, Lane, Memory, Pattern, Span, Step};
+use hashbrown::HashMap;
+use smallvec::{SmallVec, smallvec};
+
+use crate::checker::{Checker, Fence};
+
+/// A kernel judges a narrow load by the aligned bytes around it, so an array is filled up to a multiple of this.
+const GRANULE: u64 = 16;
+
+struct Fill {
+    /// The lane that has it, and then the others that have been made to wait for it.
+    lanes: SmallVec<[Lane; 1]>,
+    /// It comes right behind. A later one could be behind work that waits for the other lane.
+    fence: Fence,
+}
+
+#[derive(Default)]
+pub(in crate::checker) struct ArrayFills {
+    of_live: HashMap<BufferRef, Fill>,
+    spare_fences: HashMap<DeviceId, Vec<Fence>>,
+    /// The end and the start of each range that captures have been given since a graph was last made. They do not overlap.
+    captured: BTreeMap<u64, u64>,
+}
+
+impl ArrayFills {
+    #[inline]
+    pub fn forget_array(&mut self, array: BufferRef) {
+        if !self.of_live.is_empty()
+            && let Some(Fill { lanes, fence }) = self.of_live.remove(&array)
+        {
+            self.spare_fences
+                .entry(lanes[0].device)
+                .or_default()
+                .push(fence);
+        }
+    }
+
+    /// Its handle may come back for a stream that has waited for nothing.
+    pub fn forget_lane(&mut self, lane: Lane) {
+        self.of_live.values_mut().for_each(|fill| {
+            fill.lanes.truncate(
+                fill.lanes[1..]
+                    .iter()
+                    .take_while(|other| **other != lane)
+                    .count()
+                    + 1,
+            )
+        });
+    }
+
+    pub fn forget_captures(&mut self) {
+        self.captured.clear();
+    }
+
+    /// Returns whether a capture has had any of these bytes before.
+    fn capture(&mut self, span: Span) -> bool {
+        let (mut start, mut end, mut is_reused) = (span.start, span.start + span.len, false);
+        while let Some((&their_end, &their_start)) = self
+            .captured
+            .range(start + 1..)
+            .next()
+            .filter(|(_, start)| **start < end)
+        {
+            self.captured.remove(&their_end);
+            (start, end, is_reused) = (start.min(their_start), end.max(their_end), true);
+        }
+        self.captured.insert(end, start);
+        is_reused
+    }
+}
+
+impl Checker {
+    /// For an array that has just been allocated. `fill` writes a span in the order of the stream that is its home.
+    #[inline]
+    pub fn fill_array(&self, Array { size, block, home }: Array, fill: impl FnOnce(Span, Pattern)) {
+        if !self.detect_uninitialized {
+            return;
+        }
+        let (span, state) = (
+            Span::new(block.start, size.next_multiple_of(GRANULE).min(block.len)),
+            self.state(),
+        );
+        // The host may write managed memory at once, ahead of any stream.
+        let slab = state
+            .shadow
+            .block_at(block.start)
+            .map(|slab| &state.shadow[slab])
+            .filter(|slab| slab.memory == Memory::Device);
+        let gpu_of = |device| Some(state.devices.get(&device)?.place.gpu);
+        // The default stream of another GPU has no order with the work that last used the block.
+        let is_ordered = |slab_device| !matches!(home, Home::Stream(lane) if gpu_of(slab_device) != gpu_of(lane.device));
+        let can_fill = slab.is_some_and(|slab| is_ordered(slab.device));
+        drop(state);
+        match home {
+            Home::Stream(lane) if can_fill => {
+                fill(span, Pattern::UNWRITTEN);
+                self.fence_fill(lane, block.start);
+            }
+            Home::Graph if can_fill => self.fill_in_capture(span, fill),
+            _ => self.sink.limit("an array in managed memory, or of an unknown stream, is not filled, so reads of its unwritten bytes may be missed"),
+        }
+    }
+
+    /// For memory that a capture has just been given, and that lasts between the runs of its graph. `add_node` has each run fill it.
+    /// That would destroy an input which the program writes between the runs, so it is done only where earlier nodes would too.
+    pub fn fill_in_capture(&self, span: Span, add_node: impl FnOnce(Span, Pattern)) {
+        if !self.detect_uninitialized {
+            return;
+        }
+        let mut state = self.state();
+        let is_reused = state.array_fills.capture(span);
+        let slab = state
+            .shadow
+            .block_at(span.start)
+            .filter(|&slab| !state.shadow.may_be_in_use(slab));
+        let attached = slab.and_then(|slab| state.devices.get(&state.shadow[slab].device).cloned());
+        drop(state);
+        if is_reused {
+            add_node(span, Pattern::UNWRITTEN);
+        } else if let Some(attached) =
+            attached.filter(|attached| self.has_canaries(attached, Memory::Device))
+        {
+            // SAFETY: no pending work has the block, and the program has yet to be given this part of it.
+            attached.enter(|| unsafe {
+                self.fill_on(&attached, Memory::Device, &[span], Pattern::UNWRITTEN)
+            });
+        }
+    }
+
+    fn fence_fill(&self, lane: Lane, address: u64) -> Option<()> {
+        let mut state = self.state();
+        let array = state.shadow.array_at(address)?;
+        let spare = state
+            .array_fills
+            .spare_fences
+            .get_mut(&lane.device)
+            .and_then(Vec::pop);
+        drop(state);
+        let fence = self.stream_of(lane)?.record_fence(spare).ok()?;
+        self.state().array_fills.of_live.insert(
+            array,
+            Fill {
+                lanes: smallvec![lane],
+                fence,
+            },
+        );
+        Some(())
+    }
+
+    /// Has `lane` wait for the fills of other streams' arrays among these steps. A program that knows a new array to be idle may use it
+    /// on any stream at once, and a late fill would destroy what that writes.
+    #[cold]
+    pub(in crate::checker) fn await_array_fills(&self, lane: Lane, steps: &[Step]) {
+        let (mut due, mut state) = (Vec::new(), self.state());
+        for used in steps
+            .iter()
+            .filter_map(Step::work)
+            .flat_map(|work| &work.uses)
+        {
+            if let Some(fill) = state
+                .array_fills
+                .of_live
+                .get_mut(&used.buffer)
+                .filter(|fill| !fill.lanes.contains(&lane))
+            {
+                due.push((fill.lanes[0], fill.fence));
+                fill.lanes.push(lane);
+            }
+        }
+        drop(state);
+        if !due.is_empty()
+            && let Some(stream) = self.stream_of(lane)
+        {
+            due.into_iter()
+                .for_each(|(home, fence)| stream.wait_for_fence(home, fence));
+        }
+    }
+}
