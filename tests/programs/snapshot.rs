@@ -44,7 +44,11 @@ fn normalize(program: &Program, stderr: &str) -> String {
     let mut text = String::new();
     let mut in_report = false;
     // Whether a kernel's first launch finds the GPU busy depends on what ran before.
-    let is_kept = |line: &&str| !line.contains(WARNING) && !line.ends_with("on an idle GPU");
+    // On Level Zero alone, the programs' kernels are host functions in a native module.
+    let varies = |line: &str| {
+        line.ends_with("on an idle GPU") || line.contains("if its module is machine code")
+    };
+    let is_kept = |line: &&str| !line.contains(WARNING) && !varies(line);
     for line in stderr.lines().filter(is_kept) {
         in_report |= line.contains("ERROR: DevSanitizer: ");
         let is_foreign_frame = FRAME.is_match(line) && !line.contains(&own_file);
