@@ -98,6 +98,9 @@ pub fn update(list: Handle, desc: Desc<()>, has_taken: bool) {
                 .given
                 .take_if(|_| !has_taken || Arc::strong_count(&launch.slot) > 1);
         }
+        if launches.iter().all(|launch| launch.given.is_none()) {
+            return;
+        }
         let mut edit = |command, edit: &dyn Fn(&mut Given)| {
             let launch = launches
                 .iter_mut()
