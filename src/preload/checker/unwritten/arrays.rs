@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use devsan_shadow::{Array, BufferRef, DeviceId, Home, Lane, Memory, Pattern, Span, Step};
 use hashbrown::HashMap;
-use smallvec::{SmallVec, smallvec};
 
 use crate::checker::{Checker, Fence};
 
@@ -12,8 +11,9 @@ use crate::checker::{Checker, Fence};
 const GRANULE: u64 = 16;
 
 struct Fill {
-    /// The lane that has it, and then the others that have been made to wait for it.
-    lanes: SmallVec<[Lane; 1]>,
+    home: Lane,
+    /// The other lanes that have been made to wait for it.
+    followers: Vec<Lane>,
     /// It comes right behind. A later one could be behind work that waits for the other lane.
     fence: Fence,
 }
@@ -30,10 +30,10 @@ impl ArrayFills {
     #[inline]
     pub fn forget_array(&mut self, array: BufferRef) {
         if !self.of_live.is_empty()
-            && let Some(Fill { lanes, fence }) = self.of_live.remove(&array)
+            && let Some(Fill { home, fence, .. }) = self.of_live.remove(&array)
         {
             self.spare_fences
-                .entry(lanes[0].device)
+                .entry(home.device)
                 .or_default()
                 .push(fence);
         }
@@ -41,15 +41,9 @@ impl ArrayFills {
 
     /// Its handle may come back for a stream that has waited for nothing.
     pub fn forget_lane(&mut self, lane: Lane) {
-        self.of_live.values_mut().for_each(|fill| {
-            fill.lanes.truncate(
-                fill.lanes[1..]
-                    .iter()
-                    .take_while(|other| **other != lane)
-                    .count()
-                    + 1,
-            )
-        });
+        for fill in self.of_live.values_mut() {
+            fill.followers.retain(|&other| other != lane);
+        }
     }
 
     pub fn forget_captures(&mut self) {
@@ -111,23 +105,18 @@ impl Checker {
         if !self.detect_uninitialized {
             return;
         }
-        let mut state = self.state();
-        let is_reused = state.array_fills.capture(span);
-        let slab = state
+        if self.state().array_fills.capture(span) {
+            return add_node(span, Pattern::UNWRITTEN);
+        }
+        let state = self.state();
+        let is_idle = state
             .shadow
             .block_at(span.start)
-            .filter(|&slab| !state.shadow.may_be_in_use(slab));
-        let attached = slab.and_then(|slab| state.devices.get(&state.shadow[slab].device).cloned());
+            .is_some_and(|slab| !state.shadow.may_be_in_use(slab));
         drop(state);
-        if is_reused {
-            add_node(span, Pattern::UNWRITTEN);
-        } else if let Some(attached) =
-            attached.filter(|attached| self.has_canaries(attached, Memory::Device))
-        {
+        if is_idle {
             // SAFETY: no pending work has the block, and the program has yet to be given this part of it.
-            attached.enter(|| unsafe {
-                self.fill_on(&attached, Memory::Device, &[span], Pattern::UNWRITTEN)
-            });
+            unsafe { self.fill_at_once(span.start, &[span], Pattern::UNWRITTEN) };
         }
     }
 
@@ -144,7 +133,8 @@ impl Checker {
         self.state().array_fills.of_live.insert(
             array,
             Fill {
-                lanes: smallvec![lane],
+                home: lane,
+                followers: Vec::new(),
                 fence,
             },
         );
@@ -165,10 +155,10 @@ impl Checker {
                 .array_fills
                 .of_live
                 .get_mut(&used.buffer)
-                .filter(|fill| !fill.lanes.contains(&lane))
+                .filter(|fill| fill.home != lane && !fill.followers.contains(&lane))
             {
-                due.push((fill.lanes[0], fill.fence));
-                fill.lanes.push(lane);
+                due.push((fill.home, fill.fence));
+                fill.followers.push(lane);
             }
         }
         drop(state);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use devsan_shadow::{Memory, Pattern, Region};
+use devsan_shadow::{Memory, Pattern, Region, Span};
 
 use crate::checker::Checker;
 
@@ -24,12 +24,6 @@ impl Checker {
         if !self.detect_uninitialized || rows.width >= rows.row_pitch {
             return;
         }
-        let state = self.state();
-        let attached = state
-            .shadow
-            .block_at(rows.start)
-            .and_then(|buffer| state.devices.get(&state.shadow[buffer].device).cloned());
-        drop(state);
         let gaps = Vec::from_iter(
             Region {
                 width: rows.row_pitch - rows.width,
@@ -37,12 +31,26 @@ impl Checker {
             }
             .each_row(),
         );
+        // SAFETY: the block is allocated, and the program has yet to be given it.
+        unsafe { self.fill_at_once(rows.start, &gaps, Pattern::NAN) };
+    }
+
+    /// Fills `spans` of the device's block at `address`, ahead of all later work.
+    ///
+    /// # Safety
+    /// The block must stay allocated, and neither the program nor its work may be using the spans.
+    pub(super) unsafe fn fill_at_once(&self, address: u64, spans: &[Span], pattern: Pattern) {
+        let state = self.state();
+        let attached = state
+            .shadow
+            .block_at(address)
+            .and_then(|block| state.devices.get(&state.shadow[block].device).cloned());
+        drop(state);
         if let Some(attached) =
             attached.filter(|attached| self.has_canaries(attached, Memory::Device))
         {
-            // SAFETY: the block is allocated, and the program has yet to be given it.
-            attached
-                .enter(|| unsafe { self.fill_on(&attached, Memory::Device, &gaps, Pattern::NAN) });
+            // SAFETY: the caller's promise.
+            attached.enter(|| unsafe { self.fill_on(&attached, Memory::Device, spans, pattern) });
         }
     }
 }
