@@ -175,43 +175,9 @@ impl Planner<'_> {
                     .iter()
                     .for_each(|&check| self.plan.checked.checks[check].sites.push(site.clone()));
                 if let Some(probe) = probe.filter(|_| earlier.is_none()) {
-                    self.add_probe((frame, index), probe, &checks);
+                    self.plan.add_probe(module, (frame, index), probe, &checks);
                 }
                 in_block.push((access, checks));
-            }
-        }
-    }
-
-    /// For the last guard of an instruction, whose `checks` are the last so far.
-    fn add_probe(&mut self, instruction: (FrameId, usize), probe: Probe, checks: &[usize]) {
-        let Plan {
-            guards,
-            checked,
-            marked,
-            ..
-        } = &mut self.plan;
-        let Some(guard) = guards
-            .get_mut(&instruction)
-            .and_then(|guards| guards.last_mut())
-        else {
-            return;
-        };
-        guard.probe = Some((probe, checks.len()));
-        for &check in checks {
-            checked.checks.push(Check {
-                purpose: if let Probe::Around = probe {
-                    Purpose::Neighbourhood
-                } else {
-                    Purpose::Elements
-                },
-                ..checked.checks[check].clone()
-            });
-        }
-        for &(bounds, _) in &guard.candidates {
-            if let Bounds::Variable { variable, .. } | Bounds::Local { variable, .. } = bounds
-                && self.provenance.module.can_mark(variable)
-            {
-                marked.insert(variable, bounds);
             }
         }
     }

@@ -6,9 +6,10 @@ use devsan_spirv::names::{Op, StorageClass};
 use devsan_spirv::{Id, Instruction};
 
 use super::access::{Access, Width};
-use super::provenance::value::Variable;
+use super::plan::{Bounds, Plan};
+use super::provenance::value::{FrameId, Variable};
 use super::{Module, grammar};
-use crate::{AccessKind, closure};
+use crate::{AccessKind, Check, Purpose, closure};
 
 #[derive(Clone, Copy)]
 pub enum Probe {
@@ -134,5 +135,47 @@ impl Module {
         self.can_mark(variable)
             && (variable.class == StorageClass::Workgroup
                 || self.pointee_of(variable.id).is_some_and(is_array))
+    }
+}
+
+impl Plan {
+    /// For the last guard of an instruction, whose `checks` are the last so far.
+    pub(super) fn add_probe(
+        &mut self,
+        module: &Module,
+        instruction: (FrameId, usize),
+        probe: Probe,
+        checks: &[usize],
+    ) {
+        let Self {
+            guards,
+            checked,
+            marked,
+            ..
+        } = self;
+        let Some(guard) = guards
+            .get_mut(&instruction)
+            .and_then(|guards| guards.last_mut())
+        else {
+            return;
+        };
+        guard.probe = Some((probe, checks.len()));
+        for &check in checks {
+            checked.checks.push(Check {
+                purpose: if let Probe::Around = probe {
+                    Purpose::Neighbourhood
+                } else {
+                    Purpose::Elements
+                },
+                ..checked.checks[check].clone()
+            });
+        }
+        for &(bounds, _) in &guard.candidates {
+            if let Bounds::Variable { variable, .. } | Bounds::Local { variable, .. } = bounds
+                && module.can_mark(variable)
+            {
+                marked.insert(variable, bounds);
+            }
+        }
     }
 }
