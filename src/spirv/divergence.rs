@@ -55,24 +55,25 @@ struct Module<'a> {
 }
 
 impl Binary {
-    /// By the functions of the kernels that have any. Calls into other modules are not followed.
-    pub fn divergence(&self) -> HashMap<Id, Divergence> {
+    /// By the names of the kernels that have any. Calls into other modules are not followed.
+    pub fn divergence(&self) -> HashMap<String, Divergence> {
         let module = Module::of(self);
-        let kernels = self.entries().into_iter().map(|entry| entry.function);
-        let divergent = kernels.filter(|&kernel| {
-            !module.collective.is_empty() && module.diverges(kernel, &HashSet::new())
-        });
+        if module.collective.is_empty() {
+            return HashMap::new();
+        }
+        let divergent = self
+            .entries()
+            .into_iter()
+            .filter(|entry| module.diverges(entry.function, &HashSet::new()));
+        let kind = |kernel| {
+            if module.diverges(kernel, &module.of_sub_group) {
+                Divergence::ByWorkItem
+            } else {
+                Divergence::BySubGroup
+            }
+        };
         divergent
-            .map(|kernel| {
-                (
-                    kernel,
-                    if module.diverges(kernel, &module.of_sub_group) {
-                        Divergence::ByWorkItem
-                    } else {
-                        Divergence::BySubGroup
-                    },
-                )
-            })
+            .map(|entry| (entry.name, kind(entry.function)))
             .collect()
     }
 }

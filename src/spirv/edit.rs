@@ -97,11 +97,11 @@ impl Binary {
     }
 
     /// Makes sub-groups so wide, in those of the `chosen` kernels that leave that open.
-    pub fn fix_sub_group_size(&mut self, size: u32, chosen: impl Fn(Id) -> bool) {
+    pub fn fix_sub_group_size(&mut self, size: u32, chosen: impl Fn(&str) -> bool) {
         let open = self
             .entries()
             .into_iter()
-            .map(|entry| entry.sub_group_size == 0 && chosen(entry.function));
+            .map(|entry| entry.sub_group_size == 0 && chosen(&entry.name));
         let entries = self
             .parts()
             .enumerate()

@@ -1,43 +1,37 @@
 //! The SPIR-V of a module, with its variables in the GPU's memory, as the executor gets it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use crate::api::device::SUB_GROUPS;
 use crate::remote::Executor;
 use crate::wire::Request;
-use devsan_spirv::{Binary, Divergence, Entry, Id, Linkage, Variable};
+use devsan_spirv::{Binary, Divergence, Entry, Linkage, Variable};
 
 /// One SPIR-V module.
 pub struct Part {
     pub binary: Binary,
     linkage: Linkage,
-    kernels: HashSet<String>,
     /// Each with its address, unless it is another module's.
     variables: Vec<(Variable, Option<usize>)>,
-    divergence: OnceLock<HashMap<Id, Divergence>>,
+    divergence: OnceLock<HashMap<String, Divergence>>,
 }
 
 impl Part {
     pub fn new(binary: Binary, variables: Vec<(Variable, Option<usize>)>) -> Self {
         Self {
             linkage: binary.linkage(),
-            kernels: binary
-                .entries()
-                .into_iter()
-                .map(|entry| entry.name)
-                .collect(),
             binary,
             variables,
             divergence: OnceLock::new(),
         }
     }
 
-    fn divergence(&self, kernel: Id) -> Option<Divergence> {
+    fn divergence(&self, kernel: &str) -> Option<Divergence> {
         self.divergence
             .get_or_init(|| self.binary.divergence())
-            .get(&kernel)
+            .get(kernel)
             .copied()
     }
 
@@ -99,8 +93,7 @@ impl Program {
     pub fn divergence(&self, entry: &Entry) -> Option<Divergence> {
         self.parts
             .iter()
-            .find(|part| part.kernels.contains(&entry.name))?
-            .divergence(entry.function)
+            .find_map(|part| part.divergence(&entry.name))
     }
 
     /// Returns the number by which the executor knows it.
