@@ -241,10 +241,15 @@ impl Condition {
         };
         let distance = code.integer(bits, "sub", &[to, from]);
         let distance = code.offset(bits, &distance, if is_inclusive { 0 } else { -1 });
+        // The assembler divides the long way even by a constant, which a short loop would notice.
+        let (operation, by) = match size.count_ones() {
+            1 => ("shr", size.ilog2().into()),
+            _ => ("div", size),
+        };
         let further = code.compute(
             bits,
-            &format!("div.u{bits}"),
-            &[&distance, &Operand::Number(size)],
+            &format!("{operation}.u{bits}"),
+            &[&distance, &Operand::Number(by)],
         );
         let repeats = code.offset(bits, &further, 1);
         let goes_on = code.compute(
