@@ -136,28 +136,46 @@ impl CheckedLaunch {
     }
 
     /// The addresses that one of the arguments in `added` leads to from `pointer`, as a count of bytes or of elements.
-    fn reached_by_arguments(&self, pointer: u64, added: u64) -> impl Iterator<Item = u64> {
+    fn reached_by_arguments(
+        &self,
+        (pointer, added): (u64, u64),
+        is_address: impl Fn(u64) -> bool,
+    ) -> impl Iterator<Item = u64> {
         let arguments = self.arguments().enumerate();
         let arguments =
             arguments.filter(move |&(index, _)| added & Doubts::bit_of_argument(index) != 0);
-        let numbers = arguments.flat_map(|(_, bytes)| {
-            let narrow = bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&bytes| i32::from_ne_bytes(bytes).into());
-            narrow.chain(
-                bytes
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|&bytes| i64::from_ne_bytes(bytes)),
-            )
-        });
-        numbers.flat_map(move |number: i64| {
+        let numbers = arguments.flat_map(move |(_, bytes)| offsets_in(bytes, &is_address));
+        numbers.flat_map(move |number| {
             (0..5).map(move |shift| pointer.wrapping_add_signed(number << shift))
         })
     }
+}
+
+/// The integers that an argument may hold. An address is none, or each half would excuse a bug in some runs.
+fn offsets_in(argument: &[u8], is_address: impl Fn(u64) -> bool) -> Vec<i64> {
+    let mut offsets = Vec::new();
+    for word in argument.chunks(size_of::<u64>()) {
+        let wide = word.try_into().map(u64::from_ne_bytes).ok();
+        if !wide.is_some_and(&is_address) {
+            let (halves, _) = word.as_chunks();
+            offsets.extend(
+                halves
+                    .iter()
+                    .map(|&half| i64::from(i32::from_ne_bytes(half))),
+            );
+            offsets.extend(wide.map(u64::cast_signed));
+        }
+    }
+    offsets
+}
+
+/// Whether an unknown buffer could begin at `start` and reach `address`, beside the block that is the pointer's `own`.
+fn could_be_buffer(start: u64, address: u64, own: Span) -> bool {
+    start <= address
+        && start.is_multiple_of(ALIGNMENT)
+        && own
+            .intersection(Span::new(start, address - start + 1))
+            .is_none()
 }
 
 impl Checker {
@@ -194,18 +212,15 @@ impl Checker {
         let other = other.filter(|_| !is_stale);
         let starts_other = |address: u64| match other {
             Some(other) => address == other.start,
-            None => {
-                address <= span.start
-                    && address.is_multiple_of(ALIGNMENT)
-                    && !own.block.contains(address)
-            }
+            None => could_be_buffer(address, span.start, own.block),
         };
+        let is_address = |word| word == pointer || self.state().shadow.innermost(word).is_some();
         let may_be_end =
             span.start < pointer && other.is_none_or(|other| other.end() == pointer.into());
         doubts.may_be_distance
             || !kernel.checked.has_plain_pointers && (may_be_end || may_be_biased)
             || launch
-                .reached_by_arguments(pointer, doubts.added_arguments)
+                .reached_by_arguments((pointer, doubts.added_arguments), is_address)
                 .any(starts_other)
     }
 
@@ -402,5 +417,25 @@ impl Checker {
             }
         };
         unwritten.chain(bugs.into_iter().map(verdict)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_halves_of_an_address_are_no_offsets() {
+        let pointer = 0x7f47_d483_0400_u64;
+        let argument = [&pointer.to_ne_bytes()[..], &(-256_i32).to_ne_bytes()].concat();
+        assert_eq!(offsets_in(&argument, |word| word == pointer), [-256]);
+        assert_eq!(offsets_in(&512_u64.to_ne_bytes(), |_| false), [512, 0, 512]);
+    }
+
+    #[test]
+    fn an_unknown_buffer_does_not_reach_across_a_known_one() {
+        let own = Span::new(0x1000, 0x400);
+        assert!(could_be_buffer(0x1400, 0x1410, own) && could_be_buffer(0xf00, 0xff0, own));
+        assert!(!could_be_buffer(0xf00, 0x1410, own) && !could_be_buffer(0x1100, 0x1410, own));
     }
 }
