@@ -47,6 +47,6 @@ extern "C" fn devsan_cupy_allocated_(address: u64, size: u64, block_len: u64, st
 extern "C" fn devsan_cupy_freeing_(address: u64) {
     checked(POOL, |call| {
         call.abridge(StackId::NONE);
-        checker().free_array(call, address);
+        super::free_array(call, address);
     });
 }

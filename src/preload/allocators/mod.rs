@@ -10,9 +10,9 @@ pub mod torch;
 use devsan_shadow::StackId;
 
 use crate::checker::Call;
-use crate::options;
-use crate::process::{self, contained};
+use crate::process::{self, checker, contained};
 use crate::sys::with_stack_for_a_hook;
+use crate::{options, runtime};
 
 /// Runs `body` as the check of a call that is not a runtime's.
 #[inline]
@@ -29,4 +29,13 @@ fn abridge(call: &Call, native: StackId) -> bool {
         call.abridge(native);
     }
     may_leak
+}
+
+/// Must come before the pool can hand the memory out again.
+#[inline]
+fn free_array(call: &Call, address: u64) {
+    if options::get().detect_uninitialized && runtime::may_be_capturing() {
+        checker().leave_array_to_graph(address);
+    }
+    checker().free_array(call, address);
 }

@@ -49,10 +49,17 @@ use crate::sys::library::Library;
 
 pub static ALL: [&Runtime; 4] = [&ze::RUNTIME, &hsa::RUNTIME, &hip::RUNTIME, &cuda::RUNTIME];
 
+#[inline]
+pub fn may_be_capturing() -> bool {
+    cuda::may_be_capturing() || hip::may_be_capturing()
+}
+
 /// What a framework's pool needs of the runtime whose streams it names.
 #[derive(Clone, Copy)]
 pub struct PoolStreams {
     pub home: fn(&Call, u64) -> Home,
+    /// Does some work in the context that the runtime will give this thread for a GPU, if the thread has none yet.
+    pub in_context: fn(i32, &mut dyn FnMut()),
     /// Writes a span in the order of a stream, or of its capture. The stream must exist, and the span be devsan's to write when it gets there.
     pub fill: unsafe fn(&Call, u64, Span, Pattern),
 }

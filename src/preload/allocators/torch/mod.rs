@@ -139,26 +139,37 @@ fn allocated(call: &Call, size: u64, block: Span, gpu: i8) {
         let handle = unsafe { (streams.handle)(&(streams.current)(gpu)) };
         (streams.runtime, handle)
     });
-    let home = match stream {
+    let find_home = || match stream {
         Some((runtime, handle)) => (runtime.home)(call, handle),
         None if OPEN_GRAPH_POOLS.load(Relaxed) > 0 => Home::Graph,
         None => Home::Unknown,
     };
-    // Unless `record_stream` is seen, any use by another stream may be announced.
-    let is_blind = matches!(home, Home::Stream(_)) && cache().record_stream.is_none();
-    let array = Array { size, block, home };
-    checker().allocate_array(
-        call,
-        Array {
-            home: if is_blind { Home::Unknown } else { home },
-            ..array
-        },
-        abridge(call, native),
-    );
-    checker().fill_array(array, |span, pattern| {
-        // SAFETY: the cache has just handed the block out for this stream, and the program has yet to be given it.
-        stream.inspect(|&(runtime, handle)| unsafe { (runtime.fill)(call, handle, span, pattern) });
-    });
+    let track = |home| {
+        // Unless `record_stream` is seen, any use by another stream may be announced.
+        let is_blind = matches!(home, Home::Stream(_)) && cache().record_stream.is_none();
+        let array = Array { size, block, home };
+        checker().allocate_array(
+            call,
+            Array {
+                home: if is_blind { Home::Unknown } else { home },
+                ..array
+            },
+            abridge(call, native),
+        );
+        checker().fill_array(array, |span, pattern| {
+            // SAFETY: the cache has just handed the block out for this stream, and the program has yet to be given it.
+            stream.inspect(|&(runtime, handle)| unsafe {
+                (runtime.fill)(call, handle, span, pattern)
+            });
+        });
+    };
+    match (find_home(), stream) {
+        // Autograd's thread allocates its first tensor before any call that would give it a context.
+        (Home::Unknown, Some((runtime, _))) => {
+            (runtime.in_context)(gpu.into(), &mut || track(find_home()))
+        }
+        (home, _) => track(home),
+    }
 }
 
 /// `c10::reportMemoryUsageToProfiler` is called under the cache's lock, so no other thread has a block that
@@ -181,7 +192,7 @@ extern "C" fn before_report(
     } else if PROVEN.get().is_some() {
         checked(NAME, |call| {
             call.abridge(StackId::NONE);
-            checker().free_array(call, address);
+            super::free_array(call, address);
         });
     }
     cache().report

@@ -77,6 +77,7 @@ impl State {
         if self.shadow.phase_of(buffer) != Some(Phase::Live) {
             return;
         }
+        self.array_fills.leave_to_graph(self.shadow[buffer].user);
         let bytes = self.shadow[buffer].footprint().len;
         let reuser = reuser
             .and_then(|stream| self.capture_stream(stream))

@@ -22,8 +22,32 @@ struct Fill {
 pub(in crate::checker) struct ArrayFills {
     of_live: HashMap<BufferRef, Fill>,
     spare_fences: HashMap<DeviceId, Vec<Fence>>,
-    /// The end and the start of each range that captures have been given since a graph was last made. They do not overlap.
-    captured: BTreeMap<u64, u64>,
+    /// What captures have been given since a graph was last made.
+    captured: Ranges,
+    /// What any capture has been given or has freed. A graph may have yet to read it.
+    left_to_graphs: Ranges,
+}
+
+/// The end and the start of each. They do not overlap.
+#[derive(Default)]
+struct Ranges(BTreeMap<u64, u64>);
+
+impl Ranges {
+    /// Returns whether it had any of these bytes before.
+    fn add(&mut self, span: Span) -> bool {
+        let (mut start, mut end, mut had_some) = (span.start, span.start + span.len, false);
+        while let Some((&their_end, &their_start)) = self
+            .0
+            .range(start + 1..)
+            .next()
+            .filter(|(_, start)| **start < end)
+        {
+            self.0.remove(&their_end);
+            (start, end, had_some) = (start.min(their_start), end.max(their_end), true);
+        }
+        self.0.insert(end, start);
+        had_some
+    }
 }
 
 impl ArrayFills {
@@ -47,23 +71,12 @@ impl ArrayFills {
     }
 
     pub fn forget_captures(&mut self) {
-        self.captured.clear();
+        self.captured.0.clear();
     }
 
-    /// Returns whether a capture has had any of these bytes before.
-    fn capture(&mut self, span: Span) -> bool {
-        let (mut start, mut end, mut is_reused) = (span.start, span.start + span.len, false);
-        while let Some((&their_end, &their_start)) = self
-            .captured
-            .range(start + 1..)
-            .next()
-            .filter(|(_, start)| **start < end)
-        {
-            self.captured.remove(&their_end);
-            (start, end, is_reused) = (start.min(their_start), end.max(their_end), true);
-        }
-        self.captured.insert(end, start);
-        is_reused
+    /// A capture has freed this. Its nodes may read it all the same, and have yet to run.
+    pub fn leave_to_graph(&mut self, span: Span) {
+        self.left_to_graphs.add(span);
     }
 }
 
@@ -105,18 +118,28 @@ impl Checker {
         if !self.detect_uninitialized {
             return;
         }
-        if self.state().array_fills.capture(span) {
-            return add_node(span, Pattern::UNWRITTEN);
-        }
-        let state = self.state();
+        let mut state = self.state();
+        let may_be_needed = state.array_fills.left_to_graphs.add(span);
+        let is_reused = state.array_fills.captured.add(span);
         let is_idle = state
             .shadow
             .block_at(span.start)
             .is_some_and(|slab| !state.shadow.may_be_in_use(slab));
         drop(state);
-        if is_idle {
+        if is_reused {
+            add_node(span, Pattern::UNWRITTEN);
+        } else if is_idle && !may_be_needed {
             // SAFETY: no pending work has the block, and the program has yet to be given this part of it.
             unsafe { self.fill_at_once(span.start, &[span], Pattern::UNWRITTEN) };
+        }
+    }
+
+    /// For an array that is about to be freed while some stream may be being captured.
+    #[cold]
+    pub fn leave_array_to_graph(&self, address: u64) {
+        let state = &mut *self.state();
+        if let Some(array) = state.shadow.array_at(address) {
+            state.array_fills.leave_to_graph(state.shadow[array].block);
         }
     }
 

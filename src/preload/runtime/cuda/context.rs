@@ -150,7 +150,7 @@ impl Context {
         Self::primary((handle != 0).then(|| with_current(handle, ordinal).ok())???)
     }
 
-    fn primary(ordinal: i32) -> Option<Arc<Self>> {
+    pub fn primary(ordinal: i32) -> Option<Arc<Self>> {
         Self::find(|context| context.is_primary && context.ordinal == ordinal)
     }
 

@@ -33,6 +33,7 @@ mod status;
 mod stream;
 mod virtual_memory;
 
+pub use self::capture::may_be_capturing;
 pub use self::checked::nvrtc;
 pub use self::stream::POOL_STREAMS;
 use super::{Api, Runtime};

@@ -115,7 +115,18 @@ impl Stream {
     }
 }
 
-pub const POOL_STREAMS: PoolStreams = PoolStreams { home, fill };
+pub const POOL_STREAMS: PoolStreams = PoolStreams {
+    home,
+    in_context,
+    fill,
+};
+
+fn in_context(ordinal: i32, work: &mut dyn FnMut()) {
+    let primary = Context::primary(ordinal).filter(|_| Context::current().is_none());
+    if primary.is_none_or(|primary| with_current(primary.handle, &mut *work).is_err()) {
+        work();
+    }
+}
 
 /// # Safety
 /// As for [`PoolStreams::fill`].

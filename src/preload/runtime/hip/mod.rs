@@ -25,7 +25,7 @@ mod status;
 mod stream;
 mod virtual_memory;
 
-pub use self::stream::POOL_STREAMS;
+pub use self::stream::{POOL_STREAMS, may_be_capturing};
 use super::{Api, Runtime};
 use crate::sys::library::Library;
 

@@ -84,7 +84,7 @@ static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 /// How many threads are in `hipStreamDestroy`, which forgets a stream before it waits for it.
 static DESTROYING: AtomicUsize = AtomicUsize::new(0);
 
-fn may_be_capturing() -> bool {
+pub fn may_be_capturing() -> bool {
     CAPTURES.load(SeqCst) > 0
 }
 
@@ -199,7 +199,11 @@ impl Stream {
     }
 }
 
-pub const POOL_STREAMS: PoolStreams = PoolStreams { home, fill };
+pub const POOL_STREAMS: PoolStreams = PoolStreams {
+    home,
+    in_context: |_, work| work(),
+    fill,
+};
 
 /// # Safety
 /// As for [`PoolStreams::fill`].
