@@ -84,7 +84,8 @@ def run(bench: Bench) -> None:
         return compare(bench, file, WORKLOADS / file, [*command, "correct"], [*command, "wrong"])
 
     jobs = [(kinds, build) for build in BUILDS if bench.wants(" ".join(build))]
-    files = ["with_launches.cu", "with_tiles.py", "with_compilers.py", "with_unwritten.py"]
+    files = ["with_launches.cu", "with_cub.cu", "with_tiles.py", "with_compilers.py"]
+    files += ["with_unwritten.py"]
     jobs += [(program, file) for file in files if bench.wants(file)]
     rows = in_parallel(lambda job: job[0](job[1]), jobs)
     print_table(["program", "bugs found at their lines", "checked in its correct form"], rows)

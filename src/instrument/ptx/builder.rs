@@ -37,12 +37,12 @@ impl Builder {
     #[must_use]
     pub fn skip_unless(&mut self, predicate: Operand) -> Statement {
         let label = self.label();
-        self.push(
-            Some(&predicate.negated()),
-            "bra",
-            &[&Operand::Name(label.clone())],
-        );
+        self.jump(Some(&predicate.negated()), &label);
         Statement::Label(label)
+    }
+
+    pub fn jump(&mut self, guard: Option<&Operand>, label: &Rc<str>) {
+        self.push(guard, "bra", &[&Operand::Name(label.clone())]);
     }
 
     pub fn label(&mut self) -> Rc<str> {

@@ -41,8 +41,8 @@ pub struct Placer<'a> {
     pub files: &'a HashMap<i64, &'a str>,
     pub mentions: &'a HashMap<Rc<str>, usize>,
     pub is_constant: &'a dyn Fn(&str) -> bool,
-    /// A load that is made early is devsan's own, and would not be tested for unwritten memory.
-    pub may_move_loads: bool,
+    /// The loads that are made early, by the position of the copy that stands in for each.
+    pub moved: HashMap<usize, Instruction>,
 }
 
 fn is_brace(statement: &Statement) -> bool {
@@ -174,18 +174,14 @@ impl Placer<'_> {
                 }
                 depth += statement.nesting();
                 let code = &mut self.shadows.context.code;
-                match (
-                    loaded.get(&at),
-                    statement
-                        .instruction()
-                        .and_then(|load| load.results().next()),
-                ) {
-                    (Some(early), Some(result)) => code.push(
-                        None,
-                        &format!("mov.b{}", result.bits),
-                        &[&Operand::Register(result.clone()), early],
-                    ),
-                    _ => code.statements.push(statement.clone()),
+                if let Some((early, load)) = loaded.get(&at).zip(statement.instruction())
+                    && let Some(result) = load.results().next()
+                {
+                    self.moved.insert(code.statements.len(), load.clone());
+                    let opcode = format!("mov.b{}", result.bits);
+                    code.push(None, &opcode, &[&load.operands[0], early]);
+                } else {
+                    code.statements.push(statement.clone());
                 }
             }
         }
@@ -223,9 +219,7 @@ impl Placer<'_> {
     ) {
         let mut ahead = Lookahead::new(block, start);
         let is_checked = |at: &usize| {
-            self.may_move_loads
-                && !loaded.contains_key(at)
-                && due.binary_search_by_key(at, |due| due.at).is_err()
+            !loaded.contains_key(at) && due.binary_search_by_key(at, |due| due.at).is_err()
         };
         ahead.early_loads = block
             .movable_loads(start..reach.min(start + AHEAD))

@@ -96,6 +96,15 @@ pub fn store_record(
     }
 }
 
+/// The same values, as far as the assembler can tell only from here on. Else it computes what several records derive from them
+/// ahead of the branches, in registers that the kernel's loops need.
+fn opaque<const N: usize>(values: [Operand; N], code: &mut Builder) -> [Operand; N] {
+    let processor = code.resize(32, 'u', &Operand::name("%smid"));
+    let zero = code.compute(32, "shr.u32", &[&processor, &Number(31)]);
+    let zero = code.resize(64, 'u', &zero);
+    values.map(|value| code.compute(64, "xor.b64", &[&value, &zero]))
+}
+
 pub fn thread_number(code: &mut Builder) -> Operand {
     let mut row_of = |index: &str, extent: &str| {
         let mut read =
@@ -191,6 +200,7 @@ impl Test {
         );
         let [address, start] = [address, start].map(|value| code.resize(64, 's', &value));
         let size = code.compute(64, "mov.b64", &[&self.bounds.size]);
+        let [start, size] = opaque([start, size], code);
         let width = self.bytes(64, code);
         let distance = code.integer(64, "sub", &[&start, &address]);
         // Whether the access starts more than `below` before the object, or more than `size - above` into it.

@@ -172,6 +172,8 @@ impl<'a> Rewriter<'_, 'a> {
             .chain(arguments.map(|argument| argument.1))
             .collect();
 
+        let exempt = unwritten::library_arrays(&body);
+
         let mut context = Context::new(function.is_kernel);
         let mut shadows = Shadows {
             provenance: &provenance,
@@ -194,19 +196,23 @@ impl<'a> Rewriter<'_, 'a> {
             files: &self.module.files,
             mentions: &body.mentions,
             is_constant: &is_constant,
-            may_move_loads: self.module.unwritten.is_none(),
+            moved: HashMap::new(),
         };
         let mut statements = placer.place(&statements);
         if let Some(pattern) = self.module.unwritten {
             let shared = self.shared.iter().copied().filter(|_| function.is_kernel);
-            let arrays = body.variables.iter().chain(shared);
+            let arrays = body
+                .variables
+                .iter()
+                .chain(shared)
+                .filter(|array| !exempt.contains(&array.name));
             let marks_shared = function.is_kernel && self.may_mark_shared && !function.is_tritons();
             unwritten::mark(
                 arrays.filter(|array| array.space == Space::Local || marks_shared),
                 pattern,
                 &mut placer.shadows.context.code,
             );
-            statements = placer.test_loads(statements, pattern);
+            statements = placer.test_loads(statements, pattern, &exempt);
         }
 
         let mut statements = [std::mem::take(&mut context.prologue), statements].concat();

@@ -1,5 +1,6 @@
 //! Fills shared and local arrays with the pattern, as their function begins.
 
+use crate::ptx::body::Body;
 use crate::ptx::builder::Builder;
 use crate::ptx::module::Variable;
 use crate::ptx::syntax::Operand::{self, Number};
@@ -7,6 +8,26 @@ use crate::ptx::syntax::{Space, Statement};
 
 /// Each call would pay for all of a larger frame, however little of it is used.
 const LARGEST_FRAME: u64 = 4096;
+
+/// The tables of NVIDIA's sine and cosine, each with the frame that a large angle takes. Every thread would pay for marking that.
+const REDUCTIONS: [(&str, u64); 2] = [("__cudart_i2opi_f", 28), ("__cudart_i2opi_d", 40)];
+
+/// The arrays of a function that only NVIDIA's mathematical library uses, which need no mark and no test.
+pub fn library_arrays<'a>(body: &Body<'a>) -> Vec<&'a str> {
+    let used = REDUCTIONS
+        .into_iter()
+        .filter(|(table, _)| body.mentions.contains_key(*table));
+    let with_frame = |(table, frame)| {
+        let is_its =
+            move |array: &&Variable| (array.space, array.size) == (Space::Local, Some(frame));
+        body.variables
+            .iter()
+            .filter(is_its)
+            .map(|array| array.name)
+            .chain([table])
+    };
+    used.flat_map(with_frame).collect()
+}
 
 /// The threads of a block share the work on its shared arrays, and then wait for each other.
 pub fn mark<'a>(arrays: impl Iterator<Item = &'a Variable<'a>>, pattern: u32, code: &mut Builder) {
@@ -48,7 +69,7 @@ pub fn mark<'a>(arrays: impl Iterator<Item = &'a Variable<'a>>, pattern: u32, co
             ],
         );
         code.push(None, "mad.lo.s32", &[&at, &step, &Number(4), &at]);
-        code.push(None, "bra", &[&Operand::Name(again)]);
+        code.jump(None, &again);
         code.statements.push(done);
     }
     if has_shared {

@@ -7,13 +7,14 @@
 mod marks;
 mod uses;
 
-pub use self::marks::mark;
+pub use self::marks::{library_arrays, mark};
 use self::uses::Uses;
 use super::access::{Access, accesses};
 use super::builder::Builder;
 use super::checks::Placer;
 use super::context::{Bounds, Context};
 use super::emit::{raise, store_record, thread_number};
+use super::provenance::Base;
 use super::syntax::Operand::{self, Number};
 use super::syntax::{Instruction, Register, Space, Statement, bits_of};
 use crate::{AccessKind, Check, NEIGHBOURHOOD, Object, Purpose, Record, Word};
@@ -24,8 +25,8 @@ const MOST_TOGETHER: usize = 16;
 /// A read of memory. Its operands are copies, as the kernel may go on to change its own.
 struct Load {
     check: usize,
-    /// The opcode that reads the same memory again, less its type.
-    reload: String,
+    /// As an opcode names it, with its dot. Empty for a generic address.
+    space: String,
     bits: u32,
     base: Operand,
     offset: i64,
@@ -36,6 +37,8 @@ struct Load {
     width: u64,
     /// The elements that the kernel computes with. If there is none, the load goes by its [neighbourhood](NEIGHBOURHOOD).
     computed: Vec<usize>,
+    /// Its neighbourhood is all its own.
+    is_wide: bool,
 }
 
 /// The loads since the last branch, and whether any of them may have found the pattern.
@@ -72,14 +75,19 @@ fn is_load(instruction: &Instruction) -> bool {
 
 impl Placer<'_> {
     /// Returns the statements with their tests, after those that have been written so far.
-    pub fn test_loads(&mut self, statements: Vec<Statement>, pattern: u32) -> Vec<Statement> {
+    pub fn test_loads(
+        &mut self,
+        statements: Vec<Statement>,
+        pattern: u32,
+        exempt: &[&str],
+    ) -> Vec<Statement> {
         let (uses, mut group) = (Uses::of(&statements), Group::default());
-        for statement in statements {
-            let load = statement
-                .instruction()
-                .and_then(|instruction| self.load(instruction, &uses));
+        for (at, statement) in statements.into_iter().enumerate() {
+            let moved = self.moved.remove(&at);
+            let original = moved.as_ref().or(statement.instruction());
+            let load = original.and_then(|instruction| self.load(instruction, &uses, exempt));
             let context = &mut *self.shadows.context;
-            let later = match (load, statement.instruction()) {
+            let later = match (load, original) {
                 (Some(load), Some(instruction)) if is_load(instruction) => {
                     context.code.statements.push(statement.clone());
                     let lanes = instruction.operands[0].elements();
@@ -87,11 +95,8 @@ impl Placer<'_> {
                     None
                 }
                 (Some(load), _) => {
-                    let old = load.read(
-                        &load.address(&mut context.code),
-                        load.element,
-                        &mut context.code,
-                    );
+                    let address = load.address(&mut context.code);
+                    let old = load.read("ld", &address, load.element, &mut context.code);
                     group.add(load, &[old], pattern, &mut context.code);
                     Some(statement)
                 }
@@ -107,7 +112,7 @@ impl Placer<'_> {
     }
 
     /// Adds a check for an instruction of the original's that reads memory, and copies its operands.
-    fn load(&mut self, instruction: &Instruction, uses: &Uses) -> Option<Load> {
+    fn load(&mut self, instruction: &Instruction, uses: &Uses, exempt: &[&str]) -> Option<Load> {
         let is_read = |access: &Access| {
             instruction.line > 0 && access.kind != AccessKind::Write && !instruction.has("exch")
         };
@@ -120,7 +125,9 @@ impl Placer<'_> {
             4
         };
         let is_plain = |result: &Register| (8 * element..=64).contains(&result.bits.into());
+        let base = self.shadows.provenance.base(&access.base);
         if access.space == Space::Const
+            || matches!(base, Base::Array { array, .. } if exempt.contains(&&*array.symbol))
             || self.is_tritons_own(access.space)
             || !(1..=8).contains(&element)
             || is_load(instruction) && !instruction.results().all(is_plain)
@@ -178,12 +185,7 @@ impl Placer<'_> {
         });
         Some(Load {
             check: checks.len() - 1,
-            // A cache may still have the pattern that another block has overwritten.
-            reload: match space {
-                Some("local") => "ld.local".into(),
-                Some(space) => format!("ld.volatile.{space}"),
-                None => "ld.volatile".into(),
-            },
+            space: space.map(|space| format!(".{space}")).unwrap_or_default(),
             bits: if access.space.is_window() { 32 } else { 64 },
             base: copy(&access.base, code),
             offset: access.offset,
@@ -195,6 +197,7 @@ impl Placer<'_> {
             element,
             width: if is_scalar { access.width } else { element },
             computed,
+            is_wide: access.width >= NEIGHBOURHOOD,
         })
     }
 }
@@ -238,8 +241,18 @@ impl Load {
         code.offset(self.bits, &base, self.offset)
     }
 
+    /// A cache may still have the pattern that another block has overwritten, so a verdict rests on a volatile load.
+    fn reload(&self, address: &Operand, bytes: u64, code: &mut Builder) -> Operand {
+        let opcode = if self.space == ".local" {
+            "ld"
+        } else {
+            "ld.volatile"
+        };
+        self.read(opcode, address, bytes, code)
+    }
+
     /// Zero if the load is not made.
-    fn read(&self, address: &Operand, bytes: u64, code: &mut Builder) -> Operand {
+    fn read(&self, opcode: &str, address: &Operand, bytes: u64, code: &mut Builder) -> Operand {
         let bits = 8 * bytes as u32;
         let value = code.compute(
             bits.max(16),
@@ -248,7 +261,7 @@ impl Load {
         );
         code.push(
             self.guard.as_ref(),
-            &format!("{}.b{bits}", self.reload),
+            &format!("{opcode}{}.b{bits}", self.space),
             &[&value, &Operand::Address(address.clone().into(), 0)],
         );
         value
@@ -263,8 +276,20 @@ impl Load {
         let bits = self.bits;
         let [own, first] = [4, NEIGHBOURHOOD as i64]
             .map(|unit| code.compute(bits, &format!("and.b{bits}"), &[address, &Number(-unit)]));
+        // A kernel may load thousands of matrices, and the assembler would take long over the bounds of each word.
+        if self.is_wide {
+            let last = code.offset(bits, &first, 8);
+            let [first, last] = [first, last].map(|half| self.reload(&half, 8, code));
+            let first = compare(&first, (8, pattern), ("and", None), code);
+            return compare(&last, (8, pattern), ("and", Some(first)), code);
+        }
         let start = code.resize(bits, 'u', &self.bounds.start);
-        let own = compare(&self.read(&own, 4, code), (4, pattern), ("and", None), code);
+        let own = compare(
+            &self.reload(&own, 4, code),
+            (4, pattern),
+            ("and", None),
+            code,
+        );
         (0..NEIGHBOURHOOD as i64).step_by(4).fold(own, |all, at| {
             let word = code.offset(bits, &first, at);
             let offset = code.integer(bits, "sub", &[&word, &start]);
@@ -272,7 +297,7 @@ impl Load {
             let last = code.resize(64, 'u', &last);
             let is_outside = code.compute(1, "setp.ge.u64", &[&last, &self.bounds.size]);
             let is_unwritten = compare(
-                &self.read(&word, 4, code),
+                &self.reload(&word, 4, code),
                 (4, pattern),
                 ("or", Some(is_outside)),
                 code,
@@ -293,7 +318,7 @@ impl Load {
         }
         let verdict = |&lane: &usize| {
             let own = code.offset(self.bits, &address, lane as i64 * self.element as i64);
-            let value = self.read(&own, self.element, code);
+            let value = self.reload(&own, self.element, code);
             (
                 compare(&value, (self.element, pattern), ("and", None), code),
                 own,
@@ -352,29 +377,27 @@ impl Group {
         let [records, flag, launch] =
             [Word::Records, Word::Flag, Word::Launch].map(|word| context.word(word));
         let code = &mut context.code;
-        let done = code.skip_unless(is_suspect);
-        let mut fields = [(); 5].map(|()| Number(0));
-        for load in self.loads.iter().rev() {
-            for (is_unwritten, address, width) in load.verdicts(pattern, code).into_iter().rev() {
+        let done = code.label();
+        code.jump(Some(&is_suspect.negated()), &done);
+        // Branches take fewer registers here than choosing each field would.
+        let (fields, found) = ([(); 5].map(|()| code.register(64)), code.label());
+        for load in &self.loads {
+            for (is_unwritten, address, width) in load.verdicts(pattern, code) {
+                let next = code.skip_unless(is_unwritten);
                 let start = code.resize(load.bits, 'u', &load.bounds.start);
                 let [address, start] = [address, start].map(|value| code.resize(64, 's', &value));
-                let own = [
-                    Number(load.check as i64 + 1),
-                    address,
-                    start,
-                    load.bounds.size.clone(),
-                    Number(width as i64),
-                ];
-                fields = std::array::from_fn(|at| match own[at] == fields[at] {
-                    true => own[at].clone(),
-                    false => code.compute(64, "selp.b64", &[&own[at], &fields[at], &is_unwritten]),
-                });
+                let (number, width) = (Number(load.check as i64 + 1), Number(width as i64));
+                let own = [&number, &address, &start, &load.bounds.size, &width];
+                for (field, value) in fields.iter().zip(own) {
+                    code.push(None, "mov.b64", &[field, value]);
+                }
+                code.jump(None, &found);
+                code.statements.push(next);
             }
         }
-        let [number, address, start, size, width] =
-            fields.map(|field| code.compute(64, "mov.b64", &[&field]));
-        let is_found = code.compute(1, "setp.ne.u64", &[&number, &Number(0)]);
-        let next = code.skip_unless(is_found);
+        code.jump(None, &done);
+        code.statements.push(Statement::Label(found));
+        let [number, address, start, size, width] = fields;
         let pair = 2 * size_of::<Record>() as i64;
         let after = code.integer(64, "mad.lo", &[&number, &Number(pair), &records]);
         let (record, label) = (
@@ -391,6 +414,6 @@ impl Group {
         ];
         store_record(&record, fields, None, code);
         raise(flag, code);
-        code.statements.extend([next, done]);
+        code.statements.push(Statement::Label(done));
     }
 }
