@@ -1,5 +1,6 @@
 //! Touching memory that may not be there. The kernel does it, and fails where we would crash.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ffi::{c_long, c_void};
 
 use devsan_shadow::PAGE;
@@ -73,4 +74,14 @@ pub fn keeping_errno<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: it is this thread's variable.
     unsafe { libc::__errno_location().write(before) };
     result
+}
+
+/// Starts to bring a value into the processor's cache, with the line before it, where an allocation has its header.
+#[inline]
+pub fn prefetch<T>(value: *const T) {
+    const LINE: isize = 64;
+    for offset in (-LINE..size_of::<T>() as isize + LINE).step_by(LINE as usize) {
+        // SAFETY: a prefetch cannot fault, and every processor of this architecture has it.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(value.cast::<i8>().wrapping_offset(offset)) };
+    }
 }

@@ -34,7 +34,7 @@ pub use self::large_stack::{own_stack, with_large_stack, with_stack_for_a_hook};
 pub use self::lock::Lock;
 pub use self::map::{Map, map};
 pub use self::memory::{
-    can_peek, is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word,
+    can_peek, is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word, prefetch,
 };
 pub use self::shared_words::SharedWords;
 pub use self::sparse::Sparse;

@@ -231,21 +231,27 @@ impl Checker {
             .loaded
             .mailbox
             .reserve(kernel.loaded.checked.records());
-        let (arguments, bounds) = (SmallVec::new(), SmallVec::new());
+        let spare = self.state().kernels.log.spares.take();
         // It is large, so it is filled in where it stays.
-        let mut made = Arc::new([CheckedLaunch {
-            kernel,
-            slip,
-            shape,
-            arguments,
-            bounds,
-            displaced: 0,
-            is_replayed,
-            version: 0,
-            is_listed: false,
-            site: None,
-        }]);
+        let mut made = spare.unwrap_or_else(|| {
+            Arc::new([CheckedLaunch {
+                kernel: kernel.clone(),
+                slip,
+                shape,
+                arguments: SmallVec::new(),
+                bounds: SmallVec::new(),
+                displaced: 0,
+                is_replayed,
+                version: 0,
+                is_listed: false,
+                site: None,
+            }])
+        });
         let [launch] = Arc::get_mut(&mut made)?;
+        (launch.kernel, launch.slip, launch.shape) = (kernel, slip, shape);
+        (launch.is_replayed, launch.site) = (is_replayed, None);
+        launch.arguments.clear();
+        launch.bounds.clear();
         for (index, param) in launch.kernel.params().iter().enumerate() {
             while launch.arguments.len() < param.start {
                 launch.arguments.push(0);

@@ -12,6 +12,7 @@ use hashbrown::HashMap;
 
 use super::{CheckedLaunch, Mailbox};
 use crate::checker::{Call, Checker, State};
+use crate::sys;
 
 /// No driver lets a lane fall so far behind, so the oldest of these has finished.
 const MOST_PENDING: usize = 1 << 11;
@@ -34,6 +35,35 @@ pub(in crate::checker) struct Logged {
 pub(super) struct Log {
     lanes: HashMap<Lane, VecDeque<Logged>>,
     mailboxes: Vec<Weak<Mailbox>>,
+    pub spares: Spares,
+}
+
+/// The memory of finished launches. It has long left the processor's cache, so freeing it and allocating anew would be a fifth of
+/// what devsan adds to a launch.
+#[derive(Default)]
+pub(super) struct Spares(Vec<Arc<[CheckedLaunch; 1]>>);
+
+impl Spares {
+    #[inline]
+    fn keep(&mut self, finished: Logged) {
+        if self.0.len() < MOST_PENDING {
+            self.0.extend(finished.launches.try_into());
+        }
+    }
+
+    /// Has the processor fetch the next one, while the driver is at work.
+    #[inline]
+    fn warm_up(&self) {
+        self.0
+            .last()
+            .inspect(|next| sys::prefetch(Arc::as_ptr(next)));
+    }
+
+    /// A graph or a list may still share it.
+    #[inline]
+    pub fn take(&mut self) -> Option<Arc<[CheckedLaunch; 1]>> {
+        self.0.pop().filter(|spare| Arc::strong_count(spare) == 1)
+    }
 }
 
 /// The records of one launch.
@@ -90,6 +120,7 @@ impl Log {
         };
         while let Some(mut entry) = entries.pop_front_if(|entry| entry.time <= until) {
             entry.take_records(alarms, evidence);
+            self.spares.keep(entry);
         }
         // Nothing tells of the end of a thread, and so of its own lane.
         if entries.is_empty() && lane.thread != 0 {
@@ -137,7 +168,14 @@ impl Checker {
         lane: Lane,
         (entry, after): (Logged, usize),
     ) -> Vec<Evidence> {
-        let (Log { lanes, mailboxes }, mut evidence) = (&mut state.kernels.log, Vec::new());
+        let (
+            Log {
+                lanes,
+                mailboxes,
+                spares,
+            },
+            mut evidence,
+        ) = (&mut state.kernels.log, Vec::new());
         let entries = lanes.entry(lane).or_default();
         entries.push_back(Logged {
             time: state.shadow.now() - after as Time,
@@ -147,6 +185,7 @@ impl Checker {
             && let Some(mut oldest) = entries.pop_front()
         {
             oldest.take_records(self.count_alarms(mailboxes), &mut evidence);
+            spares.keep(oldest);
         } else if entries.len() > 2 && entries.len().is_power_of_two() {
             let alarms = self.count_alarms(mailboxes);
             evidence.extend(
@@ -156,6 +195,7 @@ impl Checker {
                     .flat_map(|entry| entry.evidence(true)),
             );
         }
+        spares.warm_up();
         evidence
     }
 
@@ -222,10 +262,9 @@ impl Checker {
     }
 
     pub(in crate::checker) fn forget_launches_on(&self, device: DeviceId) {
-        self.state()
-            .kernels
-            .log
-            .lanes
-            .retain(|lane, _| lane.device != device);
+        let log = &mut self.state().kernels.log;
+        log.lanes.retain(|lane, _| lane.device != device);
+        // They keep its kernels and its mailbox.
+        log.spares = Spares::default();
     }
 }

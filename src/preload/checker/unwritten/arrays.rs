@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use devsan_shadow::{Array, BufferRef, DeviceId, Home, Lane, Memory, Pattern, Span, Step};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use crate::checker::{Checker, Fence};
 
@@ -18,9 +18,42 @@ struct Fill {
     fence: Fence,
 }
 
+/// A fence costs nearly as much as a fill, and many programs never need one.
+enum Fencing {
+    /// All work so far is a framework's own and in one lane, so a later fence is as good. These arrays have none yet.
+    Later(Option<Lane>, HashSet<BufferRef>),
+    AtOnce,
+}
+
+impl Default for Fencing {
+    fn default() -> Self {
+        Self::Later(None, HashSet::new())
+    }
+}
+
+impl Fencing {
+    /// Comes before `steps`. Returns the arrays whose fences can be put off no longer, and their lane.
+    fn admit(&mut self, lane: Lane, steps: &[Step]) -> Option<(Lane, HashSet<BufferRef>)> {
+        let Self::Later(only, unfenced) = self else {
+            return None;
+        };
+        let ends_by_itself = |step: &Step| match step {
+            Step::Work(work) => work.kernel.is_none_or(|kernel| kernel.is_stock),
+            Step::Signal(_) => true,
+            Step::Wait(_) | Step::Hold | Step::Notify => false,
+        };
+        let home = *only.get_or_insert(lane);
+        (home != lane || !steps.iter().all(ends_by_itself)).then_some(())?;
+        let due = std::mem::take(unfenced);
+        *self = Self::AtOnce;
+        Some((home, due))
+    }
+}
+
 #[derive(Default)]
 pub(in crate::checker) struct ArrayFills {
     of_live: HashMap<BufferRef, Fill>,
+    fencing: Fencing,
     spare_fences: HashMap<DeviceId, Vec<Fence>>,
     /// What captures have been given since a graph was last made.
     captured: Ranges,
@@ -53,6 +86,9 @@ impl Ranges {
 impl ArrayFills {
     #[inline]
     pub fn forget_array(&mut self, array: BufferRef) {
+        if let Fencing::Later(Some(_), unfenced) = &mut self.fencing {
+            unfenced.remove(&array);
+        }
         if !self.of_live.is_empty()
             && let Some(Fill { home, fence, .. }) = self.of_live.remove(&array)
         {
@@ -146,6 +182,18 @@ impl Checker {
     fn fence_fill(&self, lane: Lane, address: u64) -> Option<()> {
         let mut state = self.state();
         let array = state.shadow.array_at(address)?;
+        if let Fencing::Later(only, unfenced) = &mut state.array_fills.fencing
+            && *only.get_or_insert(lane) == lane
+        {
+            unfenced.insert(array);
+            return Some(());
+        }
+        drop(state);
+        self.record_fill(lane, array)
+    }
+
+    fn record_fill(&self, lane: Lane, array: BufferRef) -> Option<()> {
+        let mut state = self.state();
         let spare = state
             .array_fills
             .spare_fences
@@ -168,6 +216,12 @@ impl Checker {
     /// on any stream at once, and a late fill would destroy what that writes.
     #[cold]
     pub(in crate::checker) fn await_array_fills(&self, lane: Lane, steps: &[Step]) {
+        let unfenced = self.state().array_fills.fencing.admit(lane, steps);
+        if let Some((home, arrays)) = unfenced {
+            arrays
+                .into_iter()
+                .for_each(|array| _ = self.record_fill(home, array));
+        }
         let (mut due, mut state) = (Vec::new(), self.state());
         for used in steps
             .iter()
