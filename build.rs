@@ -4,6 +4,9 @@
 //! Cargo installs executables only, and the checker must not be compiled with the flags of the
 //! program under test. So this script runs a second Cargo.
 
+#[path = "src/build/glibc.rs"]
+mod glibc;
+
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::fs::symlink;
@@ -132,8 +135,8 @@ fn build_library(out_dir: &Path) -> io::Result<Vec<u8>> {
             "profile.release.package.devsan-shadow.opt-level=2",
         ])
         .args(["--lib", "--crate-type=cdylib"])
-        .args(["--", &link, unwinder]))?;
-    build.read(BUILT)
+        .args(["--", &link, unwinder, glibc::LINK]))?;
+    glibc::drop_new_versions(&build.read(BUILT)?).map_err(io::Error::other)
 }
 
 /// A folder with a manifest would be left out of this crate's package, so theirs is written here.

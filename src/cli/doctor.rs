@@ -22,7 +22,7 @@ use devsan_common::report::text::inert;
 pub(super) struct Args {
     #[command(flatten)]
     simulation: Simulation,
-    /// Also say whether the checker can be preloaded into this program
+    /// Also have this program's loader load the checker, without running the program
     #[arg(value_hint = ValueHint::CommandName)]
     program: Option<OsString>,
 }
@@ -36,16 +36,17 @@ enum Health {
 
 impl Args {
     pub fn execute(self) -> io::Result<u8> {
+        let library = embed::library_path()?;
         let obstacle = self
             .program
             .as_deref()
-            .map(preloadable::obstacle)
+            .map(|program| preloadable::proven_obstacle(program, &library))
             .transpose()?
             .flatten();
         line(&format!(
             "devsan {}: {}",
             env!("CARGO_PKG_VERSION"),
-            embed::library_path()?.display()
+            library.display()
         ))?;
         let runtimes = Api::value_variants()
             .iter()

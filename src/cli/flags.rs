@@ -54,6 +54,7 @@ fn declared() -> impl Iterator<Item = &'static Declared> {
 
 fn flag(
     &Declared {
+        heading,
         name,
         default,
         help,
@@ -71,7 +72,7 @@ fn flag(
         .aliases(name.contains('_').then_some(name))
         .value_name(placeholder)
         .help(help)
-        .help_heading(format!("Checker options (also in {})", options::VARIABLE));
+        .help_heading(heading);
     match placeholder {
         // Without `--`, the word after a switch is the program.
         "BOOL" => flag
@@ -85,7 +86,10 @@ fn flag(
 
 impl clap::Args for Flags {
     fn augment_args(command: Command) -> Command {
-        command.args(declared().map(flag))
+        let variable = options::VARIABLE;
+        command.args(declared().map(flag)).after_help(format!(
+            "The checker's flags can be set in {variable} too, as in {variable}=halt_on_error=1:check_at=sync."
+        ))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

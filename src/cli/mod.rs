@@ -21,7 +21,7 @@ mod witness;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::{CommandFactory, Parser};
 
@@ -44,6 +44,11 @@ enum Command {
     /// Print a shell's completions for this command
     Completions {
         shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    ManPages {
+        folder: PathBuf,
     },
     #[command(hide = true)]
     Probe(probe::Args),
@@ -71,6 +76,9 @@ fn execute(command: Command) -> io::Result<u8> {
         Command::Probe(args) => args.execute(),
         Command::Witness => witness::serve(),
         Command::LibPath => print(&[embed::library_path()?.as_os_str().as_bytes(), b"\n"].concat()),
+        Command::ManPages { folder } => clap_mangen::generate_to(Command::command(), &folder)
+            .map(|()| 0)
+            .map_err(cannot("write to", &folder)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "devsan", &mut script);

@@ -6,14 +6,28 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, ptr};
 
-use object::elf::{DT_NEEDED, FileHeader64, PT_INTERP};
+use object::elf::{DT_NEEDED, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{FileKind, LittleEndian, ReadCache};
 
 /// Why `program` cannot be checked, with the cure; `None` if it can.
 pub(super) fn obstacle(program: &OsStr) -> io::Result<Option<String>> {
+    obstacle_by(program, |_, _| Ok(None))
+}
+
+/// The same, after the program's own loader has tried to load `library` into it.
+pub(super) fn proven_obstacle(program: &OsStr, library: &Path) -> io::Result<Option<String>> {
+    obstacle_by(program, |loader, program| refusal(loader, program, library))
+}
+
+/// `ask` is given the loader and the executable, if nothing else is in the way.
+fn obstacle_by(
+    program: &OsStr,
+    ask: impl Fn(&Path, &Path) -> io::Result<Option<String>>,
+) -> io::Result<Option<String>> {
     let mut path = find(program);
     // The kernel follows four scripts at most.
     for _ in 0..5 {
@@ -29,7 +43,11 @@ pub(super) fn obstacle(program: &OsStr) -> io::Result<Option<String>> {
                 "{privilege}, so the loader ignores LD_PRELOAD; check a plain copy of it, or link it with \
                  `devsan config --libs`"
             )),
-            None => loader_problem(&file)?.map(String::from),
+            None => match loader_of(&file)? {
+                Loader::At(loader) => ask(&loader, &path)?,
+                Loader::Unfit(why) => Some(why.into()),
+                Loader::Unknown => None,
+            },
         };
         return Ok(reason.map(|reason| format!("{} {reason}", path.display())));
     }
@@ -104,23 +122,67 @@ fn privilege(file: &File, path: &Path) -> io::Result<Option<&'static str>> {
     )
 }
 
-fn loader_problem(file: &File) -> io::Result<Option<&'static str>> {
+enum Loader {
+    At(PathBuf),
+    Unfit(&'static str),
+    /// The file is no executable of a kind that devsan knows.
+    Unknown,
+}
+
+fn loader_of(file: &File) -> io::Result<Loader> {
     let image = &ReadCache::new(file);
     Ok(match FileKind::parse(image) {
         Ok(FileKind::Elf32) => {
-            Some("is a 32-bit program, and libdevsan.so is a 64-bit library; rebuild it")
+            Loader::Unfit("is a 32-bit program, and libdevsan.so is a 64-bit library; rebuild it")
         }
         Ok(FileKind::Elf64) => {
             let segments = FileHeader64::<LittleEndian>::parse(image)
                 .and_then(|header| header.program_headers(LittleEndian, image))
                 .map_err(io::Error::other)?;
-            let has_loader = segments
+            match segments
                 .iter()
-                .any(|it| it.p_type(LittleEndian) == PT_INTERP);
-            (!has_loader).then_some(
-                "is statically linked, so no loader reads LD_PRELOAD; link it dynamically",
-            )
+                .find_map(|it| it.interpreter(LittleEndian, image).ok()?)
+            {
+                Some(path) => Loader::At(OsStr::from_bytes(path).into()),
+                None => Loader::Unfit(
+                    "is statically linked, so no loader reads LD_PRELOAD; link it dynamically",
+                ),
+            }
         }
-        _ => None,
+        _ => Loader::Unknown,
     })
+}
+
+/// Has `loader` load the program with `library` and bind every symbol, as `ldd -r` does. Neither's code runs.
+fn refusal(loader: &Path, program: &Path, library: &Path) -> io::Result<Option<String>> {
+    let (program, name) = (std::path::absolute(program)?, library.to_string_lossy());
+    // Any other loader would ignore the variables below, and run the program.
+    let verified = Command::new(loader).arg("--verify").arg(&program).output();
+    if !verified.is_ok_and(|output| output.status.success()) {
+        return Ok(Some(format!(
+            "needs the loader {}, which is missing or is not glibc's",
+            loader.display()
+        )));
+    }
+    let output = Command::new(loader)
+        .arg(&program)
+        .envs(["LD_TRACE_LOADED_OBJECTS", "LD_BIND_NOW", "LD_WARN"].map(|name| (name, "1")))
+        .env("LD_PRELOAD", library)
+        .output()?;
+    let said = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
+    // A library that has been loaded is listed with its address. Any other line about it is a complaint.
+    let (listed, complaints): (Vec<_>, Vec<_>) = said
+        .lines()
+        .filter(|line| line.contains(&*name))
+        .partition(|line| line.trim_start().starts_with(&format!("{name} (0x")));
+    let complaint = complaints.first().copied();
+    let complaint = complaint.or(listed
+        .is_empty()
+        .then(|| said.lines().next().unwrap_or("it says nothing")));
+    Ok(complaint.map(|it| {
+        format!(
+            "cannot load libdevsan.so, which needs glibc 2.28 or later: {}",
+            it.trim()
+        )
+    }))
 }

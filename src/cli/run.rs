@@ -23,27 +23,22 @@ use devsan_common::options::USAGE_EXIT;
 use devsan_common::report::format::{Format, summary};
 use devsan_common::report::text::Style;
 
+const FILES: &str = "Files for CI";
+
+const EXAMPLES: &str = "\
+Examples:
+  devsan run -- python train.py                          check a program
+  devsan run --detect-uninitialized -- ./app             find reads of unwritten memory too
+  devsan run --simulate ze -- ./app                      run with no GPU
+  devsan run --require-device --junit out.xml -- ctest   check a test suite in CI";
+
 /// Run a program, and every process below it, under the checker
 ///
 /// The exit code is the program's own if it fails; else 23 if there is a finding; else 24 if
 /// --require-device is on and nothing was checked; else 0.
 #[derive(clap::Args)]
+#[command(before_help = EXAMPLES)]
 pub(super) struct Args {
-    /// Write the findings to FILE as JUnit XML
-    #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
-    /// Write the findings to FILE as SARIF 2.1.0
-    #[arg(long, value_name = "FILE")]
-    sarif: Option<PathBuf>,
-    /// Write the findings and the use of memory to FILE as one web page. It turns --memory on
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// Name the suppression rules that hid nothing
-    #[arg(long)]
-    list_unused: bool,
-    /// Rewrite the --suppressions file: add this run's findings, and drop fingerprints that hid nothing
-    #[arg(long)]
-    update_baseline: bool,
     /// Wait so long for processes that outlive the program
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     linger: Duration,
@@ -54,6 +49,21 @@ pub(super) struct Args {
     command: Vec<OsString>,
     #[command(flatten)]
     flags: Flags,
+    /// Write the findings to FILE as JUnit XML
+    #[arg(long, value_name = "FILE", help_heading = FILES)]
+    junit: Option<PathBuf>,
+    /// Write the findings to FILE as SARIF 2.1.0
+    #[arg(long, value_name = "FILE", help_heading = FILES)]
+    sarif: Option<PathBuf>,
+    /// Write the findings and the use of memory to FILE as one web page. It turns --memory on
+    #[arg(long, value_name = "FILE", help_heading = FILES)]
+    html: Option<PathBuf>,
+    /// Rewrite the --suppressions file: add this run's findings, and drop fingerprints that hid nothing
+    #[arg(long, help_heading = FILES)]
+    update_baseline: bool,
+    /// Name the suppression rules that hid nothing
+    #[arg(long, help_heading = FILES)]
+    list_unused: bool,
 }
 
 impl Args {

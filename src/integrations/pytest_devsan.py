@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
+from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 
 _PROCESS = 0
 _REPORT = re.compile(r"==\d+==ERROR: DevSanitizer: .*?^SUMMARY: [^\n]*\n", re.DOTALL | re.MULTILINE)
@@ -239,10 +240,15 @@ def _drop_references(item: pytest.Item) -> None:
 def _fail(report: pytest.TestReport, reports: str) -> None:
     if report.failed:
         reports += f"\nThe test failed too:\n{report.longreprtext}"
-    # The first line is what pytest's summary and a JUnit file show.
     summaries = [line for line in reports.splitlines() if line.startswith("SUMMARY: ")]
     headline = summaries[0].removeprefix("SUMMARY: ") if summaries else "DevSanitizer"
-    report.outcome, report.longrepr = "failed", f"{headline}\n\n{reports}"
+    file, line, _ = report.location
+    # The summary and a JUnit file show the crash alone. Of a plain text, they would repeat it all.
+    report.outcome = "failed"
+    report.longrepr = ReprExceptionInfo(
+        reprtraceback=ReprTracebackNative([reports]),
+        reprcrash=ReprFileLocation(file, (line or 0) + 1, headline),
+    )
     report.sections = [(title, _REPORT.sub("", text)) for title, text in report.sections]
     # An expected failure excuses an assertion, not a memory bug.
     vars(report).pop("wasxfail", None)

@@ -347,3 +347,32 @@ fn bash_completes_a_flag() {
     );
     assert_eq!(outcome.stdout, "--halt-on-error\n");
 }
+
+#[test]
+fn help_begins_with_examples_that_parse_and_groups_the_flags() {
+    let outcome = support::devsan().args(["run", "-h"]).run();
+    let mut paragraphs = outcome.assert_exit(0).stdout.split("\n\n");
+    let examples = paragraphs
+        .next()
+        .unwrap()
+        .strip_prefix("Examples:\n")
+        .unwrap();
+    assert!(
+        paragraphs.all(|group| group.lines().count() <= 12),
+        "{outcome}"
+    );
+    for example in examples.lines() {
+        let words = example
+            .split_whitespace()
+            .skip(1)
+            .take_while(|word| *word != "--");
+        let mut command = support::devsan();
+        let folder = tempfile::tempdir().unwrap();
+        command
+            .args(words)
+            .args(["--", "false"])
+            .current_dir(&folder)
+            .run()
+            .assert_exit(1);
+    }
+}

@@ -35,6 +35,7 @@ mod packages;
 mod page;
 mod pytest;
 mod reading;
+mod release;
 mod report;
 mod rewriter;
 mod runners;

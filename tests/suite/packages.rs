@@ -1,4 +1,4 @@
-//! Each way to install devsan gives one that works outside the checkout.
+//! Each way to install devsan with Cargo gives one that works outside the checkout.
 //!
 //! These rebuild the crate in the checkout's own `target` folder, where its dependencies are built
 //! already, so they run apart from the other tests:
@@ -44,7 +44,6 @@ fn install(shell: &Shell, script: &str, installed: &str) -> User {
     user
 }
 
-/// Its name puts it after the wheel's test, whose build it shares.
 #[test]
 #[ignore = "rebuilds the crate; see this module's comment"]
 fn as_the_readme_begins() {
@@ -90,33 +89,4 @@ fn verified_cargo_package() {
             -p devsan-preload -p devsan
         cp "$CARGO_TARGET_DIR/debug/devsan" ."#;
     install(&shell, script, "./devsan");
-}
-
-#[test]
-#[ignore = "rebuilds the crate; see this module's comment"]
-fn a_wheel_with_the_launcher_and_the_plugin() {
-    let Some(shell) = Shell::new() else { return };
-    let Some(tools) = support::dependency("tools/bin") else {
-        return;
-    };
-    let Some(pytest) = support::dependency("runners/bin/pytest") else {
-        return;
-    };
-    let script = format!(
-        r#"out=$PWD; (cd "$repo" && {0}/maturin build --quiet --profile dev --out "$out")
-        {0}/pip install --quiet --no-index --target site devsan-*.whl"#,
-        tools.display()
-    );
-    install(&shell, &script, "site/bin/devsan").builds_with_cmake("");
-
-    let test = "def test_checked():\n    assert 'libdevsan.so' in open('/proc/self/maps').read()\n";
-    shell.write("test_it.py", test);
-    let mut command = shell.command(&format!(
-        "PATH=$PWD/site/bin:$PATH {} --devsan test_it.py",
-        pytest.display()
-    ));
-    command
-        .env("PYTHONPATH", shell.folder.path().join("site"))
-        .run()
-        .assert_exit(0);
 }

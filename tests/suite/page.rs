@@ -66,6 +66,38 @@ fn it_shows_the_bugs_and_the_memory_of_a_run() {
 }
 
 #[test]
+fn a_small_programs_finding_has_the_whole_width_and_its_whole_line() {
+    let (Some(shell), Some(stack)) = (Shell::new(), support::stack("ze-1.8")) else {
+        return;
+    };
+    let remark = "and so on, ".repeat(40);
+    let source = format!(
+        "#include \"gpu.h\"\nint main(void) {{\ngpu_init();\nchar *buffer = gpu_alloc(256);\n\
+         gpu_free(buffer + 4); // {remark}\n}}"
+    );
+    shell.write("small.c", source);
+    let script = format!(
+        "{} {} small.c -o small; $devsan run --html page.html --skip-frames gpu_ze.h -- ./small",
+        support::repo("fixtures/cc").display(),
+        stack.name
+    );
+    shell.run(&script).assert_finds(&["bad-free"]);
+    // Its script waits for the last card to open.
+    shell.write("page.html", shell.read("page.html").replace(" open>", ">"));
+    let Some(seen) = browse(&shell) else { return };
+    assert_eq!([&seen["cut"], &seen["pictures"]], [0, 0], "{seen}");
+    assert!(seen["room"].as_f64().unwrap() > 0.9, "{seen}");
+    assert!(
+        seen["lines"][0].as_str().unwrap().contains(remark.trim()),
+        "{seen}"
+    );
+    assert_eq!(
+        seen["picture"],
+        json!(["buffer of 256 bytes", "the pointer", "0", "4"])
+    );
+}
+
+#[test]
 fn names_and_paths_stay_text_however_long_the_list() {
     const MARKUP: &str = r#""'></noscript></script></title><img src=x onerror=alert(1)><script>"#;
     const FINDINGS: usize = 1000;
@@ -94,8 +126,7 @@ fn names_and_paths_stay_text_however_long_the_list() {
     };
     let amount = json!({"bytes": u64::MAX, "buffers": 1});
     let site = json!({"call": MARKUP, "stack": [0, 1, 2, 99], "at_peak": amount, "held": amount});
-    let device =
-        json!({"name": MARKUP, "peak": amount, "sites": [site], "timeline": [[u64::MAX, 1, 1]]});
+    let device = json!({"name": MARKUP, "peak": amount, "sites": [site, site], "timeline": vec![[u64::MAX, 1, 1]; 4]});
     let frames = [own(MARKUP), own("load_model"), foreign.clone()];
     let others = [
         json!({"event": "memory", "memory": {"time": u64::MAX, "devices": [device], "frames": frames}}),

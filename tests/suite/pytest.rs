@@ -87,6 +87,29 @@ fn pytest_charges_each_finding_to_its_test_and_shows_the_python_line() {
 }
 
 #[test]
+fn pytests_summary_has_the_finding_once_although_the_test_raised() {
+    for workers in ["-n0", "-n1"] {
+        // As in CI, that has the summary show whole messages.
+        let Some(outcome) = pytest(&["-vv", "--show-capture=all", workers, "raises.py"]) else {
+            return;
+        };
+        let stdout = &outcome.assert_exit(1).stdout;
+        let (details, summary) = stdout.split_once("short test summary").unwrap();
+        assert_eq!(
+            stdout.matches("ERROR: DevSanitizer").count(),
+            1,
+            "{outcome}"
+        );
+        assert!(
+            summary.contains("::test_wrong_result - DevSanitizer: double-free ")
+                && details.contains("not close")
+                && !summary.contains("not close"),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
 fn pytest_can_hold_leaks_back_until_exit() {
     let Some(outcome) = pytest_with("defer_leaks=1", &["caches.py"]) else {
         return;

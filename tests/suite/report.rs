@@ -274,6 +274,47 @@ fn the_first_releases_report_and_baseline_of_every_usual_kind_still_match() {
     }
 }
 
+/// Commit 18d85d3 wrote the three files, from a run with `--memory`. Only the names of the host and the folder were changed.
+#[test]
+fn the_second_releases_report_memory_profile_and_baseline_open_whole() {
+    let (Some(shell), Some(stack)) = (Shell::new(), support::stack("ze-1.8")) else {
+        return;
+    };
+    shell.write("old.jsonl", stored("train.jsonl"));
+    shell.write("old.supp", stored("train.supp"));
+    assert_eq!(
+        shell.run("$devsan report old.jsonl").stdout,
+        stored("train.txt")
+    );
+    let train = stack.compile("fixtures/clients/train.c", &[]);
+    for script in ["run -- $train", "report old.jsonl >&2"] {
+        let script = format!(
+            "$devsan {}",
+            script.replacen(' ', " --suppressions old.supp ", 1)
+        );
+        let outcome = shell.command(&script).env("train", &train).run();
+        outcome.assert_exit(0).assert_says("0 findings (");
+    }
+}
+
+#[test]
+fn a_report_with_no_line_says_once_to_add_debug_information() {
+    let Some(shell) = Shell::new() else { return };
+    let hints = |outcome: Outcome| outcome.stderr.matches("HINT: compile with -g").count();
+    for (flag, expected) in [("-g0", 1), ("-g", 0)] {
+        let bugs = shell.bugs(&[flag]);
+        let script = format!(
+            "$devsan run --report-dir=./{flag} -- {} overcopy leak",
+            bugs.display()
+        );
+        assert_eq!(hints(shell.run(&script)), expected);
+        assert_eq!(
+            hints(shell.run(&format!("$devsan report ./{flag} >&2"))),
+            expected
+        );
+    }
+}
+
 #[test]
 fn damage_is_named_and_skipped_and_a_newer_format_is_refused() {
     let Some(shell) = Shell::new() else { return };

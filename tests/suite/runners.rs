@@ -66,7 +66,7 @@ fn the_guide_leads_from_old_bugs_to_a_build_that_only_new_ones_fail() {
 }
 
 #[test]
-fn the_workflow_is_valid() {
+fn the_workflows_are_valid() {
     let Some(actionlint) = dependency("actionlint/bin/actionlint") else {
         return;
     };
@@ -74,6 +74,8 @@ fn the_workflow_is_valid() {
     fs::write(&workflow, &documented("yaml")[0]).unwrap();
     Command::new(actionlint)
         .arg(workflow.path())
+        .args([".github/workflows/ci.yml", ".github/workflows/release.yml"])
+        .current_dir(repo(""))
         .run()
         .assert_exit(0);
 }

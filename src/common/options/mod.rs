@@ -27,21 +27,22 @@ const STRICT: [(&str, &str); 4] = [
 ];
 
 macro_rules! options {
-    ($($(#[doc = $help:literal])+ $name:ident: $type:ty $(as $range:ty)? = $default:literal;)*) => {
+    ($([$heading:literal] $($(#[doc = $help:literal])+ $name:ident: $type:ty $(as $range:ty)? = $default:literal;)+)*) => {
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub struct Options {
-            $($(#[doc = $help])+ pub $name: $type,)*
+            $($($(#[doc = $help])+ pub $name: $type,)+)*
             /// The names of those that have been set.
             given: BTreeSet<&'static str>,
         }
 
         impl Default for Options {
             fn default() -> Self {
-                Self { $($name: <$type>::parse($default).expect("a valid default"),)* given: BTreeSet::new() }
+                Self { $($($name: <$type>::parse($default).expect("a valid default"),)+)* given: BTreeSet::new() }
             }
         }
 
-        pub const DECLARED: &[Declared] = &[$(Declared {
+        pub const DECLARED: &[Declared] = &[$($(Declared {
+            heading: $heading,
             name: stringify!($name),
             default: $default,
             help: concat!($($help),+).trim_ascii(),
@@ -52,20 +53,41 @@ macro_rules! options {
                 Ok(())
             },
             show: |options| options.$name.show(),
-        },)*];
+        },)+)*];
     };
 }
 
 options! {
+    ["What to check"]
     /// Check as much as can be: kernel_checks=on, pools=off, guard_pages=back and host_heap=1. An
     /// option that you give yourself wins.
     strict: bool = "0";
-    /// Stop at the first finding.
-    halt_on_error: bool = "0";
-    /// Stop at the first finding by abort(), for debuggers and fuzzers.
-    abort_on_error: bool = "0";
-    /// The exit code of a run that had a finding.
-    exitcode: u8 = "23";
+    /// Report reads of device memory that nothing has written, by checked kernels and by copies to the host.
+    detect_uninitialized: bool = "0";
+    /// Check each access of the program's own kernels. auto is on for CUDA and for a simulated GPU.
+    kernel_checks: KernelChecks = "auto";
+    /// Comma-separated patterns of kernels to leave as they are.
+    skip_kernels: String = "";
+    /// Know each array inside the pools of PyTorch and CuPy, and inside those that NVTX announces.
+    track_arrays: bool = "1";
+    /// Which memory pools of client libraries to turn off: those where that changes nothing else,
+    /// all known ones, or none.
+    pools: Pools = "auto";
+    /// Know the blocks of the program's malloc and new, so that the host's end of a copy is checked
+    /// too, and a leak says whether it is lost.
+    host_heap: bool = "0";
+    /// Also report a free when the host has not waited for the buffer's last use, even if that
+    /// work happens to have finished.
+    require_wait: bool = "0";
+    /// Fill new buffers with NaNs, so that reads of unwritten memory show in results.
+    nan_fill: bool = "0";
+    /// Make the Nth allocation, counted from 1, fail as out of memory.
+    fail_alloc: Option<NonZeroU64> = "";
+    /// How Level Zero calls are caught: by their symbols, or by the loader's tracing layer, which
+    /// also reaches RTLD_DEEPBIND plugins.
+    ze_route: ZeRoute = "symbols";
+
+    ["Leaks"]
     /// Report buffers that are live when their context, their runtime or the process ends.
     detect_leaks: bool = "1";
     /// Which leaks to report: all, or only the lost, to which the program has no pointer left. lost
@@ -74,15 +96,13 @@ options! {
     /// Hold back the leaks of a test or other scope until exit, so that a cache which is freed in
     /// the end fails nothing.
     defer_leaks: bool = "0";
-    /// Check each access of the program's own kernels. auto is on for CUDA and for a simulated GPU.
-    kernel_checks: KernelChecks = "auto";
-    /// Comma-separated patterns of kernels to leave as they are.
-    skip_kernels: String = "";
-    /// Know each array inside the pools of PyTorch and CuPy, and inside those that NVTX announces.
-    track_arrays: bool = "1";
     /// Report the arrays of PyTorch and CuPy that a test or other scope leaves behind, and under
     /// pools=off those of Numba.
     array_leaks: bool = "0";
+
+    ["Redzones and guard pages"]
+    /// When redzones are read: at each free, also at each wait, or also after each launch.
+    check_at: CheckAt = "free";
     /// The least number of guarded bytes on each side of a buffer.
     redzone: u64 as Bounded<{ 1 << 30 }> = "4096";
     /// Put a redzone before each buffer. Without it a buffer keeps the driver's base address, which
@@ -91,6 +111,11 @@ options! {
     /// The most MiB that redzones may add on each GPU, with the driver's rounding, if not a sixteenth
     /// of its memory. Buffers beyond that get only the redzone that costs nothing.
     padding_mb: Option<u64> = "";
+    /// MiB of freed memory to hold back from reuse, for each device. Under pools=off it grows with
+    /// the work unless it is given.
+    quarantine_mb: u64 as Bounded<{ 1 << 30 }> = "256";
+    /// KiB to poison at the start of each freed buffer, so that a late write shows.
+    poison_kb: u64 as Bounded<{ 1 << 20 }> = "64";
     /// End each device buffer at an unmapped page (back), or start it at one (front), so that a
     /// kernel that reads or writes there faults.
     guard_pages: GuardPages = "off";
@@ -103,41 +128,26 @@ options! {
     /// Trace a CUDA fault to its kernel, thread and source line, by a small core dump. The error may
     /// then reach the program one wait late.
     trace_faults: bool = "0";
-    /// Know the blocks of the program's malloc and new, so that the host's end of a copy is checked
-    /// too, and a leak says whether it is lost.
-    host_heap: bool = "0";
-    /// MiB of freed memory to hold back from reuse, for each device. Under pools=off it grows with
-    /// the work unless it is given.
-    quarantine_mb: u64 as Bounded<{ 1 << 30 }> = "256";
-    /// KiB to poison at the start of each freed buffer, so that a late write shows.
-    poison_kb: u64 as Bounded<{ 1 << 20 }> = "64";
-    /// Report reads of device memory that nothing has written, by checked kernels and by copies to the host.
-    detect_uninitialized: bool = "0";
-    /// Fill new buffers with NaNs, so that reads of unwritten memory show in results.
-    nan_fill: bool = "0";
-    /// When redzones are read: at each free, also at each wait, or also after each launch.
-    check_at: CheckAt = "free";
-    /// Also report a free when the host has not waited for the buffer's last use, even if that
-    /// work happens to have finished.
-    require_wait: bool = "0";
-    /// Which memory pools of client libraries to turn off: those where that changes nothing else,
-    /// all known ones, or none.
-    pools: Pools = "auto";
-    /// How Level Zero calls are caught: by their symbols, or by the loader's tracing layer, which
-    /// also reaches RTLD_DEEPBIND plugins.
-    ze_route: ZeRoute = "symbols";
-    /// Record where the memory goes, and close with each device's peak and who held it.
-    memory: bool = "0";
+
+    ["When to fail"]
     /// A file of rules, one kind:pattern a line, for findings to leave out.
     suppressions: Option<PathBuf> = "";
+    /// Fail a run in which no device call was checked.
+    require_device: bool = "0";
+    /// Stop at the first finding.
+    halt_on_error: bool = "0";
+    /// Stop at the first finding by abort(), for debuggers and fuzzers.
+    abort_on_error: bool = "0";
+    /// The exit code of a run that had a finding.
+    exitcode: u8 = "23";
+
+    ["Reports"]
     /// A folder in which each process writes its findings as JSON Lines, as they occur.
     report_dir: Option<PathBuf> = "";
     /// Write text reports to PATH.PID instead of standard error.
     log_path: Option<PathBuf> = "";
-    /// Fail a run in which no device call was checked.
-    require_device: bool = "0";
-    /// Make the Nth allocation, counted from 1, fail as out of memory.
-    fail_alloc: Option<NonZeroU64> = "";
+    /// Record where the memory goes, and close with each device's peak and who held it.
+    memory: bool = "0";
     /// The most frames to keep of each stack.
     stack_depth: usize as Bounded<256> = "64";
     /// Comma-separated patterns of your own wrappers, which a report's summary passes over.
@@ -165,6 +175,8 @@ choices! {
 }
 
 pub struct Declared {
+    /// Of its group in `--help`.
+    pub heading: &'static str,
     pub name: &'static str,
     pub default: &'static str,
     pub help: &'static str,

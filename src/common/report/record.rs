@@ -319,6 +319,12 @@ impl Finding {
         self.callers().first().copied()
     }
 
+    /// Whether the user's code was compiled with no debug information.
+    pub fn lacks_line(&self) -> bool {
+        self.site()
+            .is_some_and(|site| site.is_own() && site.line.is_none())
+    }
+
     /// This call, with what `other` says of its buffer.
     pub fn with_buffer_of(&self, other: Self) -> Self {
         Self {

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Read};
 use super::record::Frame;
 
 /// In bytes. Generated code may be one line of any length.
-const LONGEST_LINE: u64 = 200;
+const LONGEST_LINE: u64 = 2000;
 
 /// The frame's line and up to `context` lines on each side, each with its number. It is empty if
 /// the file cannot be read, or is too short to be the one that was compiled.

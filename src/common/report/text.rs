@@ -7,6 +7,9 @@ use super::fold::{self, Row};
 use super::record::{Finding, Frame};
 use crate::options::{Color, Options};
 
+/// What follows a report that [has no line](Finding::lacks_line).
+pub const DEBUG_INFO: &str = "HINT: compile with -g, and the report names your files and lines.\n";
+
 /// What a report of leaks ends with.
 pub const LEAK_REMEDIES: &str = "\
 HINT: if a buffer is meant to last, pass it to devsan_ignore(), or suppress it with leak:FUNCTION.

@@ -8,6 +8,7 @@
 //!
 //! The first two allocate, and take a lock, only for what is new to them.
 
+mod mapping;
 mod memo;
 mod module;
 mod python;

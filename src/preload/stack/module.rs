@@ -3,7 +3,7 @@
 //! Nothing watches `dlopen` or `dlclose`, which a plugin can call behind any hook's back. Whoever
 //! kept a [`Module`] asks [`Module::is_loaded`] before trusting it again.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -13,13 +13,12 @@ use std::path::{Path, PathBuf};
 use object::LittleEndian;
 use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
 
+use super::mapping::Mapping;
 use super::python;
 use super::table::{Table, mix};
+use crate::sys::elf_note;
 use crate::sys::maps::Maps;
-use crate::sys::{elf_note, weak};
 use object::read::elf::FileHeader;
-
-const PAGE: usize = devsan_shadow::PAGE as usize;
 
 static MODULES: Table<Module, { 1 << 14 }> = Table::new();
 
@@ -133,110 +132,6 @@ fn signature(page: &[u8]) -> Option<Range<usize>> {
 /// The kernel's name for the file that is mapped at `address`.
 fn mapped_file(address: usize) -> Option<PathBuf> {
     Some(PathBuf::from(Maps::read().at(address as u64)?.name)).filter(|path| path.is_absolute())
-}
-
-/// The loader's own record of a module, good for as long as the module is loaded.
-struct Mapping {
-    range: Range<usize>,
-    bias: usize,
-    name: *const c_char,
-}
-
-/// glibc's `struct dl_find_object`.
-#[repr(C)]
-struct FoundObject {
-    flags: u64,
-    start: usize,
-    end: usize,
-    link_map: *const LinkMap,
-    rest: [u64; 8],
-}
-
-/// The start of glibc's `struct link_map`.
-#[repr(C)]
-struct LinkMap {
-    bias: usize,
-    name: *const c_char,
-}
-
-weak!(FIND_OBJECT = "_dl_find_object": unsafe extern "C" fn(usize, *mut FoundObject) -> c_int);
-
-/// From a module's first page to the end of its last segment.
-fn range_of(headers: &[libc::Elf64_Phdr], bias: usize) -> Option<Range<usize>> {
-    let mut segments = headers
-        .iter()
-        .filter(|header| header.p_type == libc::PT_LOAD);
-    let first = segments.next()?;
-    let last = segments.next_back().unwrap_or(first);
-    let start = bias.wrapping_add(first.p_vaddr as usize) & !(PAGE - 1);
-    Some(start..bias.wrapping_add((last.p_vaddr + last.p_memsz) as usize))
-}
-
-impl Mapping {
-    fn at(address: usize) -> Option<Self> {
-        let Some(find_object) = FIND_OBJECT else {
-            return Self::search(address);
-        };
-        let mut found = std::mem::MaybeUninit::uninit();
-        let found = found.as_mut_ptr();
-        // SAFETY: on success these fields are written, and the link map is the module's.
-        let mut mapping = unsafe {
-            (find_object(address, found) == 0).then(|| Self {
-                range: (*found).start..(*found).end,
-                bias: (*(*found).link_map).bias,
-                name: (*(*found).link_map).name,
-            })?
-        };
-        // Of an executable with a gap between its segments, glibc gives only the segment that has the address.
-        if mapping.name().is_empty() {
-            // SAFETY: the auxiliary vector describes the executable's program headers, which stay mapped.
-            let headers = unsafe {
-                let [first, count] =
-                    [libc::AT_PHDR, libc::AT_PHNUM].map(|entry| libc::getauxval(entry) as usize);
-                std::slice::from_raw_parts(first as *const _, count)
-            };
-            let whole = range_of(headers, mapping.bias).filter(|whole| whole.contains(&address));
-            mapping.range = whole.unwrap_or(mapping.range);
-        }
-        Some(mapping)
-    }
-
-    /// The slow way, under the loader's lock, for a glibc before 2.35.
-    fn search(address: usize) -> Option<Self> {
-        type Search = (usize, Option<Mapping>);
-
-        unsafe extern "C" fn visit(
-            info: *mut libc::dl_phdr_info,
-            _: usize,
-            search: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader describes a loaded module, and passes our `Search` through.
-            let (info, (address, found)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
-            // SAFETY: that is how the loader gives the program headers.
-            let headers =
-                unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-            let (bias, name) = (info.dlpi_addr as usize, info.dlpi_name);
-            *found = range_of(headers, bias)
-                .filter(|range| range.contains(address))
-                .map(|range| Mapping { range, bias, name });
-            found.is_some().into()
-        }
-
-        let mut search: Search = (address, None);
-        // SAFETY: `visit` takes what it is given here.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.1
-    }
-
-    fn name(&self) -> &CStr {
-        // SAFETY: every loaded module has a name, if an empty one.
-        unsafe { CStr::from_ptr(self.name) }
-    }
-
-    fn first_page(&self) -> &[u8] {
-        // SAFETY: a module starts with a whole page that is readable and that nothing writes.
-        unsafe { std::slice::from_raw_parts((self.range.start & !(PAGE - 1)) as *const u8, PAGE) }
-    }
 }
 
 #[cfg(test)]

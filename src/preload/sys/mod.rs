@@ -13,6 +13,7 @@ pub mod lock;
 mod map;
 pub mod maps;
 mod memory;
+mod old_glibc;
 pub mod registers;
 pub mod sanitizers;
 mod shared_words;
@@ -36,6 +37,7 @@ pub use self::map::{Map, map};
 pub use self::memory::{
     can_peek, is_mapped, is_readable, keeping_errno, peek, peek_word, poke_word, prefetch,
 };
+pub(crate) use self::old_glibc::define_hidden;
 pub use self::shared_words::SharedWords;
 pub use self::sparse::Sparse;
 pub use self::thread::{Backoff, forget_thread_id, spawn, thread_id, without_cancellation};

@@ -10,7 +10,7 @@ pub mod summary;
 use std::io::{self, Write};
 
 use super::merge::{Bug, Merged};
-use super::text::{LEAK_REMEDIES, Style, counted};
+use super::text::{DEBUG_INFO, LEAK_REMEDIES, Style, counted};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -34,6 +34,9 @@ impl Format {
             Self::Text => {
                 for bug in &merged.bugs {
                     writeln!(out, "{}", bug_text(merged, bug, style))?;
+                }
+                if merged.bugs.iter().any(|it| it.finding.lacks_line()) {
+                    out.write_all(DEBUG_INFO.as_bytes())?;
                 }
                 if merged.bugs.iter().any(|it| it.most_leaked.is_some()) {
                     out.write_all(LEAK_REMEDIES.as_bytes())?;

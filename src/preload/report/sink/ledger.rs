@@ -10,7 +10,7 @@ use devsan_common::options::sensitivity::{self, Sensitivity};
 use devsan_common::report::memory::Profile;
 use devsan_common::report::record::{Event, Finding};
 use devsan_common::report::suppressions::Suppressions;
-use devsan_common::report::text::{dedup_token, headline};
+use devsan_common::report::text::{DEBUG_INFO, dedup_token, headline};
 
 /// Past these, devsan says so and prints no more. Findings are still stored, or a baseline would lack them.
 const MOST_FINDINGS: usize = 10_000;
@@ -198,6 +198,9 @@ impl Ledger {
         let aborts = crate::options::get().abort_on_error;
         remarks.extend(aborts.then(|| dedup_token(&finding)));
         output::print(|style| style.finding(std::process::id(), &finding, &remarks));
+        if finding.lacks_line() {
+            self.hint(DEBUG_INFO);
+        }
         id
     }
 

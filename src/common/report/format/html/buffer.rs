@@ -29,24 +29,26 @@ pub(super) fn picture(kind: &str, layout: Layout) -> Markup {
         (false, true) => ("freed buffer", "access"),
         (false, false) => ("buffer", "access"),
     };
-    let is_bad =
-        |at| layout.freed || layout.access_bytes == 0 || buffer.contains(&at) == is_overlap;
+    let is_bad = |at| layout.freed || buffer.contains(&at) == is_overlap;
+    // An address has no width. It takes a part only so that its label has room.
+    let is_address = layout.access_bytes == 0;
+    let has_label = |edge| !is_address || [buffer.start, buffer.end, access.start].contains(&edge);
     html! {
         figure.buffer style={ "grid-template-columns:" (widths.collect::<String>()) } {
             div.block.freed[layout.freed] style=(columns(buffer.start, buffer.end)) {
                 (noun) " of " (counted(layout.buffer_bytes, "byte"))
             }
             @for part in parts().filter(|part| access.contains(&part.start)) {
-                div.access.bad[is_bad(part.start)] style=(columns(part.start, part.end)) {
-                    @if layout.access_bytes == 0 {
-                        "address"
-                    } @else {
+                @if is_address {
+                    div.address style=(columns(part.start, part.end)) { "the pointer" }
+                } @else {
+                    div.access.bad[is_bad(part.start)] style=(columns(part.start, part.end)) {
                         (counted((part.end - part.start) as u64, "byte"))
                         @if !is_bad(part.start) { " of the " (verb) }
                     }
                 }
             }
-            @for part in parts() {
+            @for part in parts().filter(|part| has_label(part.start)) {
                 div.edge style=(columns(part.start, part.end)) { (part.start) }
             }
         }

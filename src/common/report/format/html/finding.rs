@@ -8,7 +8,7 @@ use super::{Stacks, buffer, card};
 use crate::report::format::remarks;
 use crate::report::memory::size;
 use crate::report::merge::{Bug, Merged};
-use crate::report::text::{Style, inert, location};
+use crate::report::text::{DEBUG_INFO, Style, inert, location};
 
 pub(super) fn section(merged: &Merged, stacks: &mut Stacks) -> Markup {
     let mut kinds = BTreeMap::<_, u64>::new();
@@ -63,6 +63,7 @@ fn body(merged: &Merged, bug: &Bug, stacks: &mut Stacks) -> Markup {
             @if !stack.is_empty() { (stacks.show_in(finding, stack)) }
         }
         footer.muted {
+            @if finding.lacks_line() { div { (DEBUG_INFO) } }
             @for scope in &bug.scopes { div { "in scope " (inert(scope)) } }
             @for remark in remarks(merged, bug) { div { (inert(&remark)) } }
         }

@@ -38,7 +38,7 @@ pub(super) fn write(merged: &Merged, style: Style, out: &mut dyn Write) -> io::R
             }
             body {
                 (header(merged))
-                main {
+                main.columns[!merged.bugs.is_empty() && memory::has_pictures(merged)] {
                     div { (finding::section(merged, &mut stacks)) (remarks(merged)) }
                     (memory::section(merged, &mut stacks))
                 }
