@@ -178,7 +178,8 @@ fn the_action_installs_a_release_and_runs_a_command_under_it() {
     let steps = action
         .lines()
         .filter_map(|line| line.strip_prefix("      run: "));
-    let [install, run] = Vec::from_iter(steps)[..] else {
+    let steps = Vec::from_iter(steps);
+    let [install, run] = steps[..] else {
         panic!("{action}")
     };
     let release = format!("owner/name/releases/download/v{VERSION}");
