@@ -128,7 +128,7 @@ fn the_archive() {
     let Some(user) = installed(home.path(), ".tar.gz") else {
         return;
     };
-    let read = |file| fs::read_to_string(home.path().join(".local").join(file)).unwrap();
+    let read = |file: &str| fs::read_to_string(home.path().join(".local").join(file)).unwrap();
     assert!(read("include/devsan.h").contains("devsan_scope_begin"));
     assert!(read("share/man/man1/devsan-run.1").contains(r"\-\-detect\-uninitialized"));
     for script in [
@@ -174,7 +174,7 @@ fn the_action_installs_a_release_and_runs_a_command_under_it() {
     let Some(user) = User::of("/nowhere/devsan") else {
         return;
     };
-    let action = fs::read_to_string(repo("action.yml")).unwrap();
+    let action = include_str!("../../action.yml");
     let steps = action
         .lines()
         .filter_map(|line| line.strip_prefix("      run: "));
