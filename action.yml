@@ -23,7 +23,7 @@ runs:
         VERSION: ${{ inputs.version }}
     - if: inputs.run != ''
       shell: bash
-      run: eval "devsan run $FLAGS" '-- bash -eo pipefail -c "$COMMANDS"'
+      run: eval "devsan run ${DEVSAN_ACTION_FLAGS//$'\n'/ }" '-- bash -eo pipefail -c "$DEVSAN_ACTION_RUN"'
       env:
-        COMMANDS: ${{ inputs.run }}
-        FLAGS: ${{ inputs.flags }}
+        DEVSAN_ACTION_RUN: ${{ inputs.run }}
+        DEVSAN_ACTION_FLAGS: ${{ inputs.flags }}

@@ -66,6 +66,12 @@ pub struct Work {
 }
 
 impl Work {
+    /// Whether it is a copy, a fill or a framework's own kernel.
+    #[inline]
+    pub fn is_stock(&self) -> bool {
+        self.kernel.is_none_or(|kernel| kernel.is_stock)
+    }
+
     pub fn may_reach(&self, buffer: BufferRef) -> bool {
         self.kernel.is_some_and(|kernel| kernel.anywhere)
             || self.uses.iter().any(|used| used.buffer == buffer)

@@ -12,17 +12,13 @@ macro_rules! functions {
         /// The functions of `devsan.h`. Those of pools never follow their pointers.
         pub(super) struct Checker {
             $(pub $name: $type,)*
-            /// A preloaded checker of an earlier release lacks it, and must still be the one in use.
-            pub ignore: Option<extern "C" fn(*const c_void)>,
         }
 
         impl Checker {
             fn find_in(library: &Library) -> Result<Self, libloading::Error> {
                 // SAFETY: the types are the header's, and the library is never unloaded.
                 unsafe {
-                    Ok(Self { $($name: *library.get(concat!("devsan_", stringify!($name), "\0"))?,)*
-                        ignore: library.get("devsan_ignore\0").ok().map(|symbol| *symbol),
-                    })
+                    Ok(Self { $($name: *library.get(concat!("devsan_", stringify!($name), "\0"))?,)* })
                 }
             }
         }
@@ -35,6 +31,7 @@ functions! {
     scope_end: extern "C" fn(u64) -> usize,
     scope_hand_over: extern "C" fn(u64, u64),
     scope_records_: extern "C" fn() -> *const c_char,
+    ignore: extern "C" fn(*const c_void),
     check: extern "C" fn() -> usize,
     fail_alloc: extern "C" fn(u64),
     pool_create: extern "C" fn(*const c_void, usize),

@@ -95,8 +95,8 @@ pub fn check() -> usize {
 /// });
 /// ```
 pub fn ignore<T>(buffer: *const T) {
-    if let Some(ignore) = link::present().and_then(|checker| checker.ignore) {
-        ignore(buffer.cast());
+    if let Some(checker) = link::present() {
+        (checker.ignore)(buffer.cast());
     }
 }
 

@@ -85,7 +85,10 @@ fn find(program: &OsStr) -> PathBuf {
         .flat_map(env::split_paths)
         .map(|folder| folder.join(program));
     candidates
-        .find(|path| path.is_file())
+        .find(|path| {
+            path.metadata()
+                .is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+        })
         .unwrap_or_else(|| program.into())
 }
 

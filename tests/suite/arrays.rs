@@ -143,7 +143,11 @@ fn a_tensor_starts_out_unwritten_in_the_order_of_its_stream() {
                 .assert_finds(&flags, bug, "uninitialized-read")
                 .assert_says("nothing has written 100 bytes at offset 900");
         }
-        for correct in ["written-elsewhere", "consumed-in-graph"] {
+        for correct in [
+            "written-elsewhere",
+            "written-beside-default",
+            "consumed-in-graph",
+        ] {
             build.launcher(&flags).arg(correct).run().assert_clean();
         }
     }

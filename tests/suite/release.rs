@@ -188,7 +188,8 @@ fn the_action_installs_a_release_and_runs_a_command_under_it() {
     ));
     let script = format!(
         r#"export GITHUB_ACTION_PATH=$repo GITHUB_SERVER_URL=file://$PWD GITHUB_PATH=$PWD/path RUNNER_TEMP=$PWD/temp
-        REPOSITORY=owner/name VERSION= FLAGS="--simulate ze --junit 'a b.xml'" COMMANDS=$'echo "it is here"\n./example'
+        REPOSITORY=owner/name VERSION= DEVSAN_ACTION_FLAGS=$'--simulate ze\n--junit "a b.xml"\n'
+        DEVSAN_ACTION_RUN=$'echo "it is here"\n./example'
         {}
         PATH=$(<path):$PATH
         {run}"#,

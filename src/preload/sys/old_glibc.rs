@@ -1,4 +1,4 @@
-//! The functions that glibc 2.28 lacks, and that Rust's own library calls. With these, devsan loads there wherever it was built.
+//! The functions that glibc 2.28 lacks, and that devsan or Rust's own library calls. With these, devsan loads there wherever it was built.
 
 /// Defines a symbol for this library's own use, from instructions.
 macro_rules! define_hidden {
@@ -27,6 +27,7 @@ macro_rules! system_calls {
 }
 
 system_calls! {
+    "gettid" = SYS_gettid,
     "stat" = SYS_stat,
     "stat64" = SYS_stat,
     "fstat" = SYS_fstat,

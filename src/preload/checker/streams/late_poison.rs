@@ -21,11 +21,7 @@ impl Unpoisoned {
     /// Whether the blocks must be poisoned before `lane` is given these steps.
     #[inline]
     pub fn is_due_before(&self, lane: Option<Lane>, steps: &[Step]) -> bool {
-        let is_harmless = |step: &Step| {
-            step.work()
-                .and_then(|work| work.kernel)
-                .is_none_or(|kernel| kernel.is_stock)
-        };
+        let is_harmless = |step: &Step| step.work().is_none_or(|work| work.is_stock());
         self.lane.is_some() && !(self.lane == lane && steps.iter().all(is_harmless))
     }
 

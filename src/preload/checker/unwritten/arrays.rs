@@ -20,9 +20,14 @@ struct Fill {
 
 /// A fence costs nearly as much as a fill, and many programs never need one.
 enum Fencing {
-    /// All work so far is a framework's own and in one lane, so a later fence is as good. These arrays have none yet.
+    /// All work so far is a framework's own and in one default stream, so a later fence is as good. These arrays have none yet.
     Later(Option<Lane>, HashSet<BufferRef>),
     AtOnce,
+}
+
+/// A default stream goes by a number that is no address. Any other could be destroyed, captured or another thread's by the time of its fences.
+fn is_default(lane: Lane) -> bool {
+    lane.handle <= 1 && lane.thread == 0
 }
 
 impl Default for Fencing {
@@ -38,7 +43,7 @@ impl Fencing {
             return None;
         };
         let ends_by_itself = |step: &Step| match step {
-            Step::Work(work) => work.kernel.is_none_or(|kernel| kernel.is_stock),
+            Step::Work(work) => work.is_stock(),
             Step::Signal(_) => true,
             Step::Wait(_) | Step::Hold | Step::Notify => false,
         };
@@ -183,6 +188,7 @@ impl Checker {
         let mut state = self.state();
         let array = state.shadow.array_at(address)?;
         if let Fencing::Later(only, unfenced) = &mut state.array_fills.fencing
+            && is_default(lane)
             && *only.get_or_insert(lane) == lane
         {
             unfenced.insert(array);
