@@ -1,7 +1,7 @@
 //! Runs every program of `fixtures/{pass,fail,missed}` on every stack that suits it, linked
 //! and by dlsym, the failing ones after a warm-up too, the correct ones with guard pages, and the
 //! portable ones across two GPUs.
-//! `docs/testing.md` says how to write one.
+//! `fixtures/README.md` says how to write one.
 
 mod peer;
 mod program;

@@ -1,4 +1,4 @@
-//! What NVIDIA's Compute Sanitizer makes of a program with a bug, for the table in `docs/cuda.md`.
+//! What NVIDIA's Compute Sanitizer makes of a program with a bug, for the table in `docs/comparison.md`.
 
 use std::time::Duration;
 

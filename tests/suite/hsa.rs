@@ -241,7 +241,7 @@ fn nothing_is_read_through_the_upload_engine() {
 
 #[test]
 fn as_many_buffers_fit_as_the_manual_says() {
-    let manual = include_str!("../../docs/hsa.md");
+    let manual = include_str!("../../docs/hip.md");
     let row = |name: &str| -> Vec<_> {
         let cells = manual.lines().find_map(|line| line.strip_prefix(name));
         cells

@@ -40,7 +40,7 @@ fn pages() -> impl Iterator<Item = PathBuf> {
 fn every_link_leads_to_a_file_and_a_heading() {
     let link = Regex::new(r"\]\(([^)#:\s]*)(?:#([^)\s]*))?\)").unwrap();
     let mut broken = Vec::new();
-    for page in pages().chain([repo("README.md")]) {
+    for page in pages().chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md", "fixtures/README.md"].map(repo)) {
         for link in link.captures_iter(&prose(&page)) {
             let target = match &link[1] {
                 "" => page.clone(),

@@ -52,7 +52,7 @@ fn as_the_readme_begins() {
     let setting = r#"cargo() { (cd "$repo" && command cargo "$@" --debug); }
         export CARGO_INSTALL_ROOT=$PWD/root DEVSAN_CACHE_DIR=$PWD/cache PATH=$PWD/root/bin:$PATH
         mkdir docs && cp "$repo/docs/example.c" docs"#;
-    let commands = documented("README.md", "sh", "");
+    let commands = documented("README.md", "sh", "cargo install");
     std::process::Command::new("bash")
         .args(["-ec", &format!("{setting}\n{commands}")])
         .current_dir(&shell.folder)

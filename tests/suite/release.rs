@@ -95,7 +95,7 @@ fn installed(home: &Path, word: &str) -> Option<User> {
         .args(["-ec", &script])
         .current_dir(home)
         .envs([("HOME", home), ("PIP_PREFIX", &home.join(".local"))])
-        .env("PIP_NO_INDEX", "1")
+        .envs([("PIP_NO_INDEX", "1"), ("PATH", "/usr/bin:/bin")])
         .prepend("PATH", tools)
         .run()
         .assert_exit(0);

@@ -1,4 +1,4 @@
-//! What is known of each client. `docs/support.md` has the same in words.
+//! What is known of each client. `docs/findings.md` and `docs/options.md` have the same in words.
 //!
 //! Version 2 fingerprints pass over these frames, so a new mark changes some that users have stored.
 
