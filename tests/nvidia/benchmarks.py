@@ -6,13 +6,17 @@ machine's drift reaches each alike. A time is the median over their rounds, and 
 median of the ratios between neighbouring turns.
 """
 
+import math
+import os
 import re
+import signal
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean, median
+from threading import Timer
 
 from bench import DETECTING, PEER, REPO, WORKLOADS, Bench, Command, in_parallel, print_table
 
@@ -20,23 +24,38 @@ from bench import DETECTING, PEER, REPO, WORKLOADS, Bench, Command, in_parallel,
 PROCESSES = 4
 ROUNDS = 10
 STEPS = ["resnet-18", "transformer", "gpt-decoding"]
-# It sees a tensor as unwritten only if the cache is off.
-INITCHECK = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", PEER[0], "--tool", "initcheck"]
+PEERS = {
+    "memcheck": PEER,
+    # It sees a tensor as unwritten only if the cache is off.
+    "initcheck": ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", PEER[0], "--tool", "initcheck"],
+}
+# A peer sits out the other rounds of a piece of work once its own add up to this.
+PEER_SECONDS = 2
+PATIENCE = 45
 
 
 class Worker(subprocess.Popen[str]):
-    def __init__(self, bench: Bench, command: Command) -> None:
+    def __init__(self, bench: Bench, tool: str, command: Command) -> None:
         pipe = subprocess.PIPE
-        super().__init__(command, stdin=pipe, stdout=pipe, stderr=bench.log, text=True)
+        super().__init__(
+            command, stdin=pipe, stdout=pipe, stderr=bench.log, text=True, process_group=0
+        )
+        self.tool = tool
 
     def answer(self) -> float:
+        """Infinite if it takes longer than anyone would wait, which ends the worker."""
         assert self.stdout
-        for line in self.stdout:
-            if not line.startswith("========="):
-                return float(line)
-        raise SystemExit(f"this ended early: {self.args!r}")
+        impatience = Timer(PATIENCE, os.killpg, [self.pid, signal.SIGKILL])
+        impatience.start()
+        line = next((it for it in self.stdout if not it.startswith("=========")), "inf")
+        impatience.cancel()
+        if line == "inf" and self.wait() != -signal.SIGKILL:
+            raise SystemExit(f"this ended early: {self.args!r}")
+        return float(line)
 
     def time(self, work: str) -> float:
+        if self.returncode is not None:
+            return math.inf
         print(work, file=self.stdin, flush=True)
         return self.answer()
 
@@ -46,9 +65,27 @@ def duration(seconds: float) -> str:
 
 
 def cell(rounds: list[float], plain: list[float]) -> str:
-    neighbours = plain[len(plain) // len(rounds) - 1 :: len(plain) // len(rounds)]
-    ratio = median(ours / base for ours, base in zip(rounds, neighbours, strict=True))
+    if math.inf in rounds:
+        return f"no answer in {PATIENCE} s"
+    stride = len(plain) // len(rounds)
+    ratio = median(ours / base for ours, base in zip(rounds, plain[stride - 1 :: stride]))
     return f"{duration(median(rounds))}, {ratio:.2f}×"
+
+
+def measure(workers: list[Worker], work: str) -> dict[str, list[float]]:
+    ours = [worker for worker in workers if worker.tool not in PEERS]
+    if work in STEPS:
+        # A first step loads the kernels, which takes the peers long.
+        in_parallel(lambda worker: worker.time(work), workers)
+        for worker in ours:
+            worker.time("warm-up")
+    times: dict[str, list[float]] = {}
+    for _ in range(1 if work.startswith("first") or work == "memory" else ROUNDS):
+        for worker in workers:
+            own = times.setdefault(worker.tool, [])
+            if worker in ours or sum(own) < PEER_SECONDS:
+                own.append(worker.time(work))
+    return times
 
 
 def compare(
@@ -63,27 +100,15 @@ def compare(
     for mode in modes:
         for name, build in builds.items():
             tools[f"{name} {mode}".strip()] = [*bench.checked(mode, build), *plain]
-    rival = INITCHECK if modes == [DETECTING] else PEER
-    peer = {PEER[0]: [*rival, *plain]} if bench.has_peer else {}
-    turns = [*tools.items()] * processes + [*peer.items()]
+    wanted = ["memcheck", *["initcheck"] * (DETECTING in modes)] * bench.has_peer
+    peers = {name: [*PEERS[name], *plain] for name in wanted}
+    turns = [*tools.items()] * processes + [*peers.items()]
     rows, start = [], len(Path(bench.log.name).read_text())
     with ExitStack() as stack:
-        workers = [(tool, stack.enter_context(Worker(bench, command))) for tool, command in turns]
-        for _, worker in workers:
-            worker.answer()
+        workers = [stack.enter_context(Worker(bench, *turn)) for turn in turns]
+        in_parallel(Worker.answer, workers)
         for work in works:
-            is_once = work.startswith("first") or work == "memory"
-            # Compute Sanitizer would take minutes over a model's first steps.
-            taking_part = [
-                it for it in workers if it[0] in tools or not work.startswith("first-40")
-            ]
-            if work in STEPS:
-                for worker in [worker for tool, worker in workers if tool in tools]:
-                    worker.time("warm-up")
-            times: dict[str, list[float]] = {}
-            for _ in range(1 if is_once else ROUNDS):
-                for tool, worker in taking_part:
-                    times.setdefault(tool, []).append(worker.time(work))
+            times = measure(workers, work)
             print(work, times, file=bench.log, flush=True)
             if work == "memory":
                 cells = [f"{median(it) / 2**20:,.0f} MiB" for it in times.values()]
@@ -91,23 +116,23 @@ def compare(
                 base = times.pop("plain")
                 cells = [duration(median(base)), *(cell(it, base) for it in times.values())]
             rows.append([work, *cells])
-        for _, worker in workers:
+        for worker in workers:
             assert worker.stdin
             worker.stdin.close()
-    for tool, worker in workers:
-        bench.expect(tool in peer or worker.returncode == 0, f"{works} under {tool}")
+    for worker in workers:
+        bench.expect(worker.tool in peers or worker.returncode == 0, f"{works}, {worker.tool}")
     # A kernel that ran as it is would look free.
     said = Path(bench.log.name).read_text()[start:]
     bench.expect("a kernel is not checked" not in said, f"{works} had unchecked kernels")
-    print_table(["work", *tools, *peer], rows)
+    print_table(["work", *tools, *peers], rows)
     return rows
 
 
-def compare_kernels(bench: Bench, mode: str = "") -> None:
+def compare_kernels(bench: Bench) -> None:
     source, worker = REPO / "fixtures/kernels/common.cu", WORKLOADS / "time_kernels.py"
     image = bench.build(["nvcc", "-arch=native", "-lineinfo", "-fatbin", source], "kernels.fatbin")
     works = re.findall(r'^ +\(?"(\w+)"[,:]', worker.read_text(), re.MULTILINE)
-    rows = compare(bench, works, [sys.executable, worker, image], [mode], 1)
+    rows = compare(bench, works, [sys.executable, worker, image], ["", DETECTING], 1)
     for column in list(zip(*rows, strict=True))[2:]:
         ratios = [float(cell.split()[-1].removesuffix("×")) for cell in column]
         print(f"geometric mean {geometric_mean(ratios):.2f}×, most {max(ratios):.2f}×")
@@ -147,13 +172,4 @@ def run(bench: Bench) -> None:
         compare_runs(bench)
     for model in STEPS:
         command: Command = [sys.executable, WORKLOADS / "time_steps.py", model]
-        compare(
-            bench, [f"first-40-{model}", model, "memory"], command, ["", "pools=off", "strict=1"], 3
-        )
-
-
-def run_unwritten(bench: Bench) -> None:
-    compare_kernels(bench, DETECTING)
-    for model in STEPS:
-        command: Command = [sys.executable, WORKLOADS / "time_steps.py", model]
-        compare(bench, [model], command, [DETECTING], 3)
+        compare(bench, [model, "memory"], command, ["", DETECTING, "pools=off", "strict=1"], 2)

@@ -19,7 +19,6 @@ PARTS = {
     "operators": frameworks.run_operators,
     "kernels": kernels.run,
     "benchmarks": benchmarks.run,
-    "unwritten-benchmarks": benchmarks.run_unwritten,
 }
 
 

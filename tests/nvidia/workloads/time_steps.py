@@ -12,7 +12,6 @@ import torchvision
 SECONDS = 0.15
 # Enough for devsan's quarantine to fill.
 WARM_UP_SECONDS = 1.2
-FIRST = 40
 TOKENS = 512
 
 
@@ -48,10 +47,10 @@ def decoding() -> Callable[[], None]:
     return step
 
 
-def seconds_each(step: Callable[[], None], at_least: int, seconds: float = SECONDS) -> float:
+def seconds_each(step: Callable[[], None], seconds: float = SECONDS) -> float:
     torch.cuda.synchronize()
     start, count = time.perf_counter(), 0
-    while count < at_least or time.perf_counter() - start < seconds:
+    while count == 0 or time.perf_counter() - start < seconds:
         step()
         count += 1
     torch.cuda.synchronize()
@@ -85,9 +84,9 @@ def main() -> None:
         if line.strip() == "memory":
             print(device_bytes(), flush=True)
         elif line.strip() == "warm-up":
-            print(seconds_each(step, 1, WARM_UP_SECONDS), flush=True)
+            print(seconds_each(step, WARM_UP_SECONDS), flush=True)
         else:
-            print(seconds_each(step, FIRST if line.startswith("first") else 1), flush=True)
+            print(seconds_each(step), flush=True)
 
 
 if __name__ == "__main__":
