@@ -160,10 +160,8 @@ def run(bench: Bench) -> None:
 
 
 def run_manual(bench: Bench) -> None:
-    """The page's program is `example.py`, and each line that is shown of its report is printed."""
-    program, *_ = code_blocks("docs/python.md", "python")
+    """Each line that is shown of the example's report is printed."""
     example = REPO / "docs/example.py"
-    bench.expect(program == example.read_text(), "the manual shows another program")
     outcome = bench.run([*bench.checked("strip_path_prefix=docs/"), sys.executable, example])
     for page in ["README.md", "docs/python.md"]:
         report, *_ = code_blocks(page, "text")

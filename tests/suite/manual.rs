@@ -40,7 +40,15 @@ fn pages() -> impl Iterator<Item = PathBuf> {
 fn every_link_leads_to_a_file_and_a_heading() {
     let link = Regex::new(r"\]\(([^)#:\s]*)(?:#([^)\s]*))?\)").unwrap();
     let mut broken = Vec::new();
-    for page in pages().chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md", "fixtures/README.md"].map(repo)) {
+    for page in pages().chain(
+        [
+            "README.md",
+            "CONTRIBUTING.md",
+            "CHANGELOG.md",
+            "fixtures/README.md",
+        ]
+        .map(repo),
+    ) {
         for link in link.captures_iter(&prose(&page)) {
             let target = match &link[1] {
                 "" => page.clone(),
@@ -62,6 +70,14 @@ fn the_readme_links_every_page() {
         let link = format!("](docs/{})", page.file_name().unwrap().display());
         assert!(readme.contains(&link), "no {link}");
     }
+}
+
+#[test]
+fn the_page_on_python_shows_its_example() {
+    assert_eq!(
+        blocks("docs/python.md", "python")[0],
+        include_str!("../../docs/example.py")
+    );
 }
 
 #[test]

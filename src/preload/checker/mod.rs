@@ -227,6 +227,7 @@ struct State {
     kernels: kernels::Kernels,
     array_fills: unwritten::ArrayFills,
     blamed: unwritten::Blamed,
+    uploads: unwritten::Uploads,
     usage: usage::Usage,
     failed_allocation: Option<work::null::FailedAllocation>,
     /// The GPUs whose fault has been reported.
@@ -281,6 +282,7 @@ impl Checker {
                 kernels: Default::default(),
                 array_fills: Default::default(),
                 blamed: Default::default(),
+                uploads: unwritten::Uploads::default(),
                 retired_kernels: Vec::new(),
                 usage: usage::Usage::default(),
                 failed_allocation: None,

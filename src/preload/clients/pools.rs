@@ -162,7 +162,7 @@ impl Pool {
             )
         } else if can_be_watched && options::get().track_arrays {
             format!(
-                "{name} hides leaks, overflows and stale uses of the buffers in it, as devsan does not recognize this version ({cure})"
+                "{name} hides leaks, overflows and stale uses of the buffers in it, as devsan has seen none, or does not recognize this version ({cure})"
             )
         } else {
             format!("{name} hides leaks, overflows and stale uses of the buffers in it ({cure})")

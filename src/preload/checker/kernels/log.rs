@@ -72,6 +72,7 @@ pub(in crate::checker) struct Evidence {
     pub(super) records: Vec<Record>,
     pub(super) site: Site,
     pub(super) scope: Option<ScopeId>,
+    pub(super) time: Time,
     /// The kernel may be in the middle of a record, so no finding can rest on these.
     pub(super) is_preview: bool,
     /// The excuses of this launch have been counted.
@@ -97,6 +98,7 @@ impl Logged {
                 records,
                 site: launch.site.unwrap_or(self.site),
                 scope: self.scope,
+                time: self.time,
                 is_preview,
                 was_judged: self.was_judged,
             })

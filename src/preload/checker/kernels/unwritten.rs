@@ -1,7 +1,7 @@
 //! The records of loads that have found the pattern of unwritten memory.
 
 use devsan_instrument::{AccessKind, Check, Object, Purpose, Record, UNBOUNDED};
-use devsan_shadow::{BadAccess, BufferRef, Finding, Occupant, Problem, Site, Span, Target};
+use devsan_shadow::{BadAccess, BufferRef, Finding, Occupant, Problem, Site, Span, Target, Time};
 
 use super::CheckedLaunch;
 use super::bounds::Bound;
@@ -101,17 +101,22 @@ impl Checker {
         &self,
         launch: &CheckedLaunch,
         records: &[Record],
-        site: Site,
+        (site, time): (Site, Time),
     ) -> Vec<Finding> {
         let mut reads = Vec::from_iter(
             records
                 .iter()
                 .filter_map(|record| self.unwritten_read(launch, record)),
         );
+        let mut state = self.state();
+        let is_chance = |read: &Read| {
+            let is_uploaded = |buffer| state.uploads.was_before(buffer, time);
+            !read.may_be_move && read.access.width == 4 && read.buffer().is_some_and(is_uploaded)
+        };
+        reads.retain(|read| !is_chance(read));
         if reads.is_empty() {
             return Vec::new();
         }
-        let mut state = self.state();
         let (buffers, State { blamed, .. }) = (
             Vec::from_iter(reads.iter().filter_map(Read::buffer)),
             &mut *state,

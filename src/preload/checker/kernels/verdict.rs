@@ -315,6 +315,7 @@ impl Checker {
             records,
             site,
             scope,
+            time,
             is_preview,
             was_judged,
         }: Evidence,
@@ -341,7 +342,7 @@ impl Checker {
         if is_preview {
             return Vec::new();
         }
-        let unwritten = self.judge_unwritten(&launch, &records, site);
+        let unwritten = self.judge_unwritten(&launch, &records, (site, time));
         let is_wild = !unwritten.is_empty()
             && offences
                 .extract_if(.., |offence| offence.distance() > WILD)

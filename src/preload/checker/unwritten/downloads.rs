@@ -24,8 +24,16 @@ impl Checker {
         from: Region,
         uses: &[Use],
     ) {
-        let (site, scope, State { shadow, blamed, .. }) =
-            (call.site(), call.scope(), &mut *self.state());
+        let (
+            site,
+            scope,
+            State {
+                shadow,
+                blamed,
+                uploads,
+                ..
+            },
+        ) = (call.site(), call.scope(), &mut *self.state());
         let side = |role| {
             let buffer = uses.iter().find(|used| used.role == role)?.buffer;
             let record = shadow.get(buffer)?;
@@ -36,6 +44,16 @@ impl Checker {
         let sides = (side(Role::Source), side(Role::Destination));
         if let (Some((source, ..)), Some((destination, ..))) = sides {
             blamed.note_copy(destination, source);
+        }
+        match sides {
+            (None | Some((_, _, true)), Some((destination, described, false)))
+                if to.width * to.rows * to.slices == described.span.len =>
+            {
+                uploads.add(destination, shadow.now());
+            }
+            // It may bring the pattern along.
+            (Some((_, _, false)), Some((destination, ..))) => _ = uploads.0.remove(&destination),
+            _ => {}
         }
         if let (Some((source, described, false)), destination @ (None | Some((_, _, true)))) = sides
         {

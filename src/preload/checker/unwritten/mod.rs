@@ -7,7 +7,7 @@ mod arrays;
 mod downloads;
 mod fills;
 
-use devsan_shadow::BufferRef;
+use devsan_shadow::{BufferRef, Time};
 use hashbrown::{HashMap, HashSet};
 
 pub(super) use self::arrays::ArrayFills;
@@ -16,6 +16,24 @@ pub(super) use self::arrays::ArrayFills;
 const MOST_BLAMED: usize = 1 << 16;
 /// Copies may go round in a circle.
 const LONGEST_CHAIN: usize = 8;
+
+/// The buffers that the host has written in full, and when. One word of the pattern in those is chance, which a kernel that makes billions
+/// of random integers will have.
+#[derive(Default)]
+pub(super) struct Uploads(HashMap<BufferRef, Time>);
+
+impl Uploads {
+    fn add(&mut self, buffer: BufferRef, time: Time) {
+        if self.0.len() >= MOST_BLAMED {
+            self.0.clear();
+        }
+        self.0.entry(buffer).or_insert(time);
+    }
+
+    pub fn was_before(&self, buffer: BufferRef, time: Time) -> bool {
+        self.0.get(&buffer).is_some_and(|&uploaded| uploaded < time)
+    }
+}
 
 /// The buffers whose unwritten bytes a finding has explained. A kernel that has read such bytes may pass them on, and to report
 /// each later read of those would make many findings of one bug.
