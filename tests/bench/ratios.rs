@@ -1,5 +1,5 @@
 //! `cargo bench [-- ROW...]`: runs each workload plain, under devsan and under a peer, in turn,
-//! and prints the ratios. docs/performance.md has the method and the latest table.
+//! and prints the ratios. docs/performance.md has the method, and the rows that matter to users.
 
 mod fuzz;
 mod heap;
