@@ -25,7 +25,10 @@ static NOISE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         // Any of the threads may tell of a freed buffer.
         (r"at offset \d+( of .* already freed)", "at offset N$1"),
         // The same goes for bytes that are not next to their buffer.
-        (r"(1 byte at offset) -\d+( of .*:) \d+ bytes before", "$1 -N$2 N bytes before"),
+        (
+            r"(1 byte at offset) -\d+( of .*:) \d+ bytes before",
+            "$1 -N$2 N bytes before",
+        ),
         (r"0x[0-9a-f]{7,}", "ADDRESS"),
         (r"allocate [\d.]+ GiB", "allocate THE WHOLE GPU"),
         (r"\+0x[0-9a-f]+\)", "+OFFSET)"),

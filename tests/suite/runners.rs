@@ -62,7 +62,11 @@ fn the_guide_leads_from_old_bugs_to_a_build_that_only_new_ones_fail() {
     run(guard, "clean leak").assert_clean();
     run(guard, "").assert_exit(24);
     run(guard, "leak double-free").assert_finds(&["double-free"]);
-    let flags = guard.trim_start_matches("devsan run").split(" -- ").next().unwrap();
+    let flags = guard
+        .trim_start_matches("devsan run")
+        .split(" -- ")
+        .next()
+        .unwrap();
     assert!(documented("yaml")[0].contains(flags));
 }
 
