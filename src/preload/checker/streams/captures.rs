@@ -77,7 +77,6 @@ impl State {
         if self.shadow.phase_of(buffer) != Some(Phase::Live) {
             return;
         }
-        self.array_fills.leave_to_graph(self.shadow[buffer].user);
         let bytes = self.shadow[buffer].footprint().len;
         let reuser = reuser
             .and_then(|stream| self.capture_stream(stream))
@@ -184,6 +183,9 @@ impl Checker {
             .allocations
             .entry(buffer)
             .or_insert(number..=number);
+        if self.detect_uninitialized {
+            state.array_fills.leave_to_graph(state.shadow[buffer].user);
+        }
         // Work from before the capture may still be using an older one.
         state.free_for_graph(call, buffer, Some(stream).filter(|_| !is_older));
         true
