@@ -71,9 +71,7 @@ impl Stacks {
         let is_site = |number: u32| frame.line == Some(number);
         // The file may have changed since the run, or be on another machine.
         let stored = frame.line.zip(frame.source.clone()).filter(|(_, stored)| {
-            let start = stored.trim_end_matches("...");
-            !(read.iter())
-                .any(|(number, text)| is_site(*number) && text.trim_start().starts_with(start))
+            !(read.iter()).any(|(number, text)| is_site(*number) && text.trim_start() == stored)
         });
         let lines = stored.as_ref().map_or(&read[..], std::slice::from_ref);
         html! {
