@@ -150,6 +150,12 @@ fn a_tensor_starts_out_unwritten_in_the_order_of_its_stream() {
         ] {
             build.launcher(&flags).arg(correct).run().assert_clean();
         }
+        build
+            .launcher(&flags)
+            .arg("written-by-two-threads")
+            .env("SIM_LAZY", "1")
+            .run()
+            .assert_clean();
     }
 }
 

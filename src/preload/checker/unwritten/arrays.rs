@@ -19,10 +19,14 @@ struct Fill {
 }
 
 /// A fence costs nearly as much as a fill, and many programs never need one.
-enum Fencing {
-    /// All work so far is a framework's own and in one default stream, so a later fence is as good. These arrays have none yet.
-    Later(Option<Lane>, HashSet<BufferRef>),
-    AtOnce,
+/// While all work is a framework's own and in one default stream, a later fence is as good.
+#[derive(Default)]
+struct Fencing {
+    only_lane: Option<Lane>,
+    /// Other work has come, so fences can be put off no longer.
+    is_due: bool,
+    /// An array stays here until it has its fence. Else a second thread would find nothing to wait for while the first records it.
+    put_off: HashSet<BufferRef>,
 }
 
 /// A default stream goes by a number that is no address. Any other could be destroyed, captured or another thread's by the time of its fences.
@@ -30,28 +34,26 @@ fn is_default(lane: Lane) -> bool {
     lane.handle <= 1 && lane.thread == 0
 }
 
-impl Default for Fencing {
-    fn default() -> Self {
-        Self::Later(None, HashSet::new())
-    }
-}
-
 impl Fencing {
-    /// Comes before `steps`. Returns the arrays whose fences can be put off no longer, and their lane.
-    fn admit(&mut self, lane: Lane, steps: &[Step]) -> Option<(Lane, HashSet<BufferRef>)> {
-        let Self::Later(only, unfenced) = self else {
-            return None;
-        };
+    /// Returns whether the fence for a fill in `lane` can wait.
+    fn put_off(&mut self, lane: Lane, array: BufferRef) -> bool {
+        !self.is_due
+            && is_default(lane)
+            && *self.only_lane.get_or_insert(lane) == lane
+            && self.put_off.insert(array)
+    }
+
+    /// Comes before `steps`. Returns the arrays that need their fences first, and their lane.
+    fn admit(&mut self, lane: Lane, steps: &[Step]) -> (Lane, Vec<BufferRef>) {
         let ends_by_itself = |step: &Step| match step {
             Step::Work(work) => work.is_stock(),
             Step::Signal(_) => true,
             Step::Wait(_) | Step::Hold | Step::Notify => false,
         };
-        let home = *only.get_or_insert(lane);
-        (home != lane || !steps.iter().all(ends_by_itself)).then_some(())?;
-        let due = std::mem::take(unfenced);
-        *self = Self::AtOnce;
-        Some((home, due))
+        let home = *self.only_lane.get_or_insert(lane);
+        self.is_due = self.is_due || home != lane || !steps.iter().all(ends_by_itself);
+        let due = self.is_due.then_some(&self.put_off);
+        (home, due.into_iter().flatten().copied().collect())
     }
 }
 
@@ -91,17 +93,32 @@ impl Ranges {
 impl ArrayFills {
     #[inline]
     pub fn forget_array(&mut self, array: BufferRef) {
-        if let Fencing::Later(Some(_), unfenced) = &mut self.fencing {
-            unfenced.remove(&array);
+        if !self.fencing.put_off.is_empty() {
+            self.fencing.put_off.remove(&array);
         }
         if !self.of_live.is_empty()
             && let Some(Fill { home, fence, .. }) = self.of_live.remove(&array)
         {
-            self.spare_fences
-                .entry(home.device)
-                .or_default()
-                .push(fence);
+            self.keep_spare(home, fence);
         }
+    }
+
+    fn keep_spare(&mut self, lane: Lane, fence: Fence) {
+        self.spare_fences
+            .entry(lane.device)
+            .or_default()
+            .push(fence);
+    }
+
+    fn add(&mut self, array: BufferRef, home: Lane, fence: Fence) {
+        self.of_live.insert(
+            array,
+            Fill {
+                home,
+                followers: Vec::new(),
+                fence,
+            },
+        );
     }
 
     /// Its handle may come back for a stream that has waited for nothing.
@@ -187,46 +204,42 @@ impl Checker {
     fn fence_fill(&self, lane: Lane, address: u64) -> Option<()> {
         let mut state = self.state();
         let array = state.shadow.array_at(address)?;
-        if let Fencing::Later(only, unfenced) = &mut state.array_fills.fencing
-            && is_default(lane)
-            && *only.get_or_insert(lane) == lane
-        {
-            unfenced.insert(array);
-            return Some(());
+        if !state.array_fills.fencing.put_off(lane, array) {
+            drop(state);
+            let fence = self.record_fill_fence(lane)?;
+            self.state().array_fills.add(array, lane, fence);
         }
-        drop(state);
-        self.record_fill(lane, array)
+        Some(())
     }
 
-    fn record_fill(&self, lane: Lane, array: BufferRef) -> Option<()> {
-        let mut state = self.state();
-        let spare = state
+    /// Another thread may have done the same meanwhile. Its fence stands, as this one could be behind that thread's work.
+    fn fence_fill_late(&self, lane: Lane, array: BufferRef) {
+        let fence = self.record_fill_fence(lane);
+        let fills = &mut self.state().array_fills;
+        match (fills.fencing.put_off.remove(&array), fence) {
+            (true, Some(fence)) => fills.add(array, lane, fence),
+            (false, Some(fence)) => fills.keep_spare(lane, fence),
+            (_, None) => {}
+        }
+    }
+
+    fn record_fill_fence(&self, lane: Lane) -> Option<Fence> {
+        let spare = self
+            .state()
             .array_fills
             .spare_fences
             .get_mut(&lane.device)
             .and_then(Vec::pop);
-        drop(state);
-        let fence = self.stream_of(lane)?.record_fence(spare).ok()?;
-        self.state().array_fills.of_live.insert(
-            array,
-            Fill {
-                home: lane,
-                followers: Vec::new(),
-                fence,
-            },
-        );
-        Some(())
+        self.stream_of(lane)?.record_fence(spare).ok()
     }
 
     /// Has `lane` wait for the fills of other streams' arrays among these steps. A program that knows a new array to be idle may use it
     /// on any stream at once, and a late fill would destroy what that writes.
     #[cold]
     pub(in crate::checker) fn await_array_fills(&self, lane: Lane, steps: &[Step]) {
-        let unfenced = self.state().array_fills.fencing.admit(lane, steps);
-        if let Some((home, arrays)) = unfenced {
-            arrays
-                .into_iter()
-                .for_each(|array| _ = self.record_fill(home, array));
+        let (home, unfenced) = self.state().array_fills.fencing.admit(lane, steps);
+        for array in unfenced {
+            self.fence_fill_late(home, array);
         }
         let (mut due, mut state) = (Vec::new(), self.state());
         for used in steps
