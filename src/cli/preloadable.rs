@@ -183,9 +183,11 @@ fn refusal(loader: &Path, program: &Path, library: &Path) -> io::Result<Option<S
         .is_empty()
         .then(|| said.lines().next().unwrap_or("it says nothing")));
     Ok(complaint.map(|it| {
-        format!(
-            "cannot load libdevsan.so, which needs glibc 2.28 or later: {}",
-            it.trim()
-        )
+        let need = if it.contains("GLIBC_") {
+            ", which needs glibc 2.28 or later"
+        } else {
+            ""
+        };
+        format!("cannot load libdevsan.so{need}: {}", it.trim())
     }))
 }
