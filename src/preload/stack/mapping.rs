@@ -1,10 +1,11 @@
 //! Asks the dynamic loader where a module lies.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use crate::sys::{define_hidden, weak};
+use crate::sys::library::each_module_despite_locks;
+use crate::sys::{define_hidden, linkage, weak};
 
 const PAGE: usize = devsan_shadow::PAGE as usize;
 
@@ -80,39 +81,24 @@ impl Mapping {
 
     /// The slow way, under the loader's lock, for a glibc before 2.35.
     pub fn search(address: usize) -> Option<Self> {
-        type Search = (usize, Option<Mapping>);
-
-        unsafe extern "C" fn visit(
-            info: *mut libc::dl_phdr_info,
-            _: usize,
-            search: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader describes a loaded module, and passes our `Search` through.
-            let (info, (address, found)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
-            // SAFETY: that is how the loader gives the program headers.
-            let headers =
-                unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-            let (bias, name) = (info.dlpi_addr as usize, info.dlpi_name);
+        let mut found = None;
+        each_module_despite_locks(|name, info| {
+            let (headers, bias) = (linkage::headers(info), info.dlpi_addr as usize);
             let frame_index = headers
                 .iter()
-                .find(|header| header.p_type == libc::PT_GNU_EH_FRAME);
-            let frame_index =
-                frame_index.map_or(0, |header| bias.wrapping_add(header.p_vaddr as usize));
-            *found = range_of(headers, bias)
-                .filter(|range| range.contains(address))
-                .map(|range| Mapping {
+                .find(|header| header.p_type == libc::PT_GNU_EH_FRAME)
+                .map_or(0, |header| bias.wrapping_add(header.p_vaddr as usize));
+            found = range_of(headers, bias)
+                .filter(|range| range.contains(&address))
+                .map(|range| Self {
                     range,
                     bias,
-                    name,
+                    name: name.as_ptr(),
                     frame_index,
                 });
-            found.is_some().into()
-        }
-
-        let mut search: Search = (address, None);
-        // SAFETY: `visit` takes what it is given here.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.1
+            found.is_none()
+        });
+        found
     }
 
     pub fn name(&self) -> &CStr {

@@ -143,7 +143,13 @@ impl Library {
 }
 
 /// Visits modules in the order of loading, while `visit` returns `true`. It must not call the loader.
-pub fn each_module<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(mut visit: F) {
+pub fn each_module(visit: impl FnMut(&CStr, &libc::dl_phdr_info) -> bool) {
+    lock::assert_none_held();
+    each_module_despite_locks(visit);
+}
+
+/// For the unwinder, which a panic starts whatever locks are held.
+pub fn each_module_despite_locks<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(mut visit: F) {
     unsafe extern "C" fn call<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(
         info: *mut libc::dl_phdr_info,
         _: usize,
@@ -152,7 +158,6 @@ pub fn each_module<F: FnMut(&CStr, &libc::dl_phdr_info) -> bool>(mut visit: F) {
         // SAFETY: the loader passes a valid record, with a name, and the closure given below.
         c_int::from(!unsafe { (*visit.cast::<F>())(CStr::from_ptr((*info).dlpi_name), &*info) })
     }
-    lock::assert_none_held();
     // SAFETY: `call` is only called during this call, and takes its last argument as an `F`.
     unsafe { libc::dl_iterate_phdr(Some(call::<F>), (&raw mut visit).cast()) };
 }
