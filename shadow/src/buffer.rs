@@ -296,6 +296,16 @@ impl Buffer {
         zones.into_iter().filter(|(_, span)| span.len > 0)
     }
 
+    /// The stacks of the last few launches that had it, if all that ever did were a framework's own.
+    pub fn stock_launches(&self) -> impl Iterator<Item = StackId> {
+        let launches = self.first_launch.is_none().then_some(self.launches);
+        launches
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|launch| launch.stack)
+    }
+
     pub fn describe(&self) -> Described {
         Described {
             span: self.user,

@@ -129,6 +129,12 @@ pub enum Problem {
         unwritten: Unwritten,
         kernels: Vec<Operation>,
     },
+    /// A framework's own `kernel` computes with all of `input`, and nothing has written at the address. `kernels` had the buffer before.
+    UnwrittenInput {
+        kernel: String,
+        input: Span,
+        kernels: Vec<Operation>,
+    },
     /// The canary was overwritten. `kernels` had the buffer, most recent first; if `certain`, the
     /// canary was whole before the first of them, and the guilty call is its launch.
     Written {
@@ -299,7 +305,9 @@ impl Finding {
             Problem::NullPointer { .. } => Kind::InvalidPointer,
             Problem::Overlap { .. } => Kind::CopyOverlap,
             Problem::BadAccess(ref access) => access.kind(),
-            Problem::UnwrittenCopy { .. } => Kind::UninitializedRead,
+            Problem::UnwrittenCopy { .. } | Problem::UnwrittenInput { .. } => {
+                Kind::UninitializedRead
+            }
             Problem::Written {
                 zone: Zone::Front, ..
             } => Kind::BufferUnderflow,

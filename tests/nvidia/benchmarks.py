@@ -172,4 +172,4 @@ def run(bench: Bench) -> None:
         compare_runs(bench)
     for model in STEPS:
         command: Command = [sys.executable, WORKLOADS / "time_steps.py", model]
-        compare(bench, [model, "memory"], command, ["", DETECTING, "pools=off", "strict=1"], 2)
+        compare(bench, [model, "memory"], command, ["", DETECTING, "pools=off", "strict=1"])

@@ -192,7 +192,7 @@ def run_pytest(bench: Bench) -> None:
 
 def run_operators(bench: Bench) -> None:
     """Every sample of PyTorch's own table of operators, in two orders."""
-    modes = [mode for mode in ["pools=auto", "pools=off", "strict=1"] if bench.wants(mode)]
+    modes = [it for it in ["pools=auto", "pools=off", "strict=1", DETECTING] if bench.wants(it)]
     runs = [(mode, seed) for mode in modes for seed in [1, 2]]
     parts = [(mode, f"{seed}-{part}-{PARTS}") for mode, seed in runs for part in range(PARTS)]
     command: Command = [sys.executable, WORKLOADS / "operators.py"]

@@ -245,11 +245,8 @@ impl Shadow {
     }
 
     /// The first kernel of the program's own to have had a buffer and the last few of any, most recent first.
-    pub fn kernels_of(&self, buffer: BufferRef) -> Vec<Operation> {
-        let launches = self
-            .get(buffer)
-            .into_iter()
-            .flat_map(|record| record.launches.into_iter().chain([record.first_launch]));
+    pub fn kernels_of(&self, record: &Buffer) -> Vec<Operation> {
+        let launches = record.launches.into_iter().chain([record.first_launch]);
         launches
             .flatten()
             .map(|launch| self.past_launch(launch))

@@ -9,6 +9,7 @@ use hashbrown::HashMap;
 
 use super::device::Attached;
 use super::streams::async_check::AsyncCheck;
+use super::unwritten::Scan;
 use super::{Checker, DeviceError, Fence, State, Stream};
 
 /// A stream is polled at one fence in so many, so that the events of one that nobody waits for are reused.
@@ -31,11 +32,16 @@ pub(super) struct Recorded {
     fence: Fence,
 }
 
+/// Work of devsan's whose result can be read once its stream has got that far.
+pub(super) enum Deferred {
+    Check(Box<AsyncCheck>),
+    Scan(Box<Scan>),
+}
+
 struct Entry {
     sequence: u64,
     fence: Fence,
-    /// Its result can be read once the fence is reached.
-    check: Option<Box<AsyncCheck>>,
+    check: Option<Deferred>,
 }
 
 struct Timeline {
@@ -164,7 +170,7 @@ impl Timelines {
     }
 
     /// Drops the fences up to `point`, and returns their checks.
-    pub fn retire(&mut self, point: StreamPoint) -> Vec<AsyncCheck> {
+    pub fn retire(&mut self, point: StreamPoint) -> Vec<Deferred> {
         let Some(Timeline { lane, entries }) = self.active.get_mut(&point.stream) else {
             return Vec::new();
         };
@@ -174,7 +180,7 @@ impl Timelines {
         );
         while let Some(entry) = entries.pop_front_if(|entry| entry.sequence <= point.sequence) {
             spare.push(entry.fence);
-            checks.extend(entry.check.map(|check| *check));
+            checks.extend(entry.check);
         }
         if entries.is_empty() {
             self.active.remove(&point.stream);
@@ -189,7 +195,7 @@ impl State {
         &mut self,
         recorded: Recorded,
         buffers: &[BufferRef],
-        check: Option<AsyncCheck>,
+        check: Option<Deferred>,
     ) {
         let Recorded { lane, point, fence } = recorded;
         let timeline = self
@@ -200,7 +206,7 @@ impl State {
                 lane,
                 entries: VecDeque::new(),
             });
-        let (sequence, check) = (point.sequence, check.map(Box::new));
+        let sequence = point.sequence;
         // Threads that share a stream may get here out of order.
         timeline.entries.insert(
             timeline.position_of(sequence),

@@ -1,6 +1,7 @@
 //! The libraries between a program and its GPU runtime: which frames are theirs, which buffers
 //! are their own, and how their pools are turned off. All that is known of each is in [`table`].
 
+pub mod aten;
 mod pools;
 pub mod python;
 mod pytorch;

@@ -11,6 +11,7 @@ pub(super) fn of(finding: &Finding) -> Vec<&str> {
             return kernel.as_deref().into_iter().collect();
         }
         Problem::BadAccess(access) => return vec![&access.kernel],
+        Problem::UnwrittenInput { kernel, .. } => return vec![kernel],
         Problem::StaleReplay { recorded: one, .. } | Problem::FreeInFlight { pending: one, .. } => {
             std::slice::from_ref(one)
         }

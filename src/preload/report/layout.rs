@@ -16,6 +16,7 @@ pub(super) fn of(finding: &Finding) -> Option<Layout> {
         Problem::Written { ref damage, .. } => damage.span,
         Problem::BadAccess(ref access) => at(access.width),
         Problem::UnwrittenCopy { unwritten, .. } => unwritten.longest,
+        Problem::UnwrittenInput { input, .. } => input,
         Problem::StaleUse { len, .. } => at(len.unwrap_or(0)),
         Problem::StaleFree
         | Problem::StaleReplay { .. }

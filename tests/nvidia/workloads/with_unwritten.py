@@ -47,8 +47,27 @@ tail = new(1000)
 tail[:999] = 1
 on_host = tail.cpu()  # ~ uninitialized-read
 
-# The framework's own kernels are not checked, but their results show it.
-keys = new(16, 8)
-keys[:5] = 1
-assert keys.sum().isnan().item() == WRONG
+
+def top_rows(dtype: torch.dtype = torch.float) -> torch.Tensor:
+    keys = new(16, 8, dtype=dtype)
+    keys[:5] = 1
+    return keys
+
+
+top_rows().sum(dim=1)  # ~ uninitialized-read
+top_rows(torch.half).t().amax(dim=1)  # ~ uninitialized-read
+top_rows(torch.double)[:6].std()  # ~ uninitialized-read
+torch.ones(16, 8).add_(top_rows())  # ~ uninitialized-read
+torch.mul(top_rows(torch.bfloat16), 2)  # ~ uninitialized-read
+torch.eq(top_rows(torch.half), torch.ones(16, 8).half())  # ~ uninitialized-read
+
+# None of these computes with what is unwritten.
+keys, columns = torch.empty(16, 8), torch.empty(16, 8)
+keys[:5], columns[:, :3] = 1, 1
+is_kept = torch.arange(16).unsqueeze(1).expand(16, 8).contiguous() < 5
+assert keys[:5].sum() == (keys[:5] * 1).sum() == keys.where(is_kept, 0).sum() == 40
+assert keys.bfloat16()[:5].sum() == 40 and columns[:, :3].sum(dim=0).sum() == 48
+
+# The framework's other kernels are not checked, but their results show it.
+assert top_rows().exp().isnan().any().item() == WRONG
 print(sums.tolist(), target.tolist(), counts.tolist(), on_host.tolist())

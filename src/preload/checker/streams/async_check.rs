@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 
 use super::{Stream, fill};
 use crate::checker::canaries::Reason;
-use crate::checker::timeline::StreamRef;
+use crate::checker::timeline::{Deferred, StreamRef};
 use crate::checker::{Checker, DeviceError};
 
 /// Pinned memory is allocated in at least this amount.
@@ -146,11 +146,15 @@ impl Checker {
             result,
             read,
         };
-        state.add_fence(recorded, blocks, Some(check));
+        state.add_fence(recorded, blocks, Some(Deferred::Check(check.into())));
         true
     }
 
-    fn result_buffer(&self, stream: &dyn Stream, len: u64) -> Result<Span, DeviceError> {
+    pub(in crate::checker) fn result_buffer(
+        &self,
+        stream: &dyn Stream,
+        len: u64,
+    ) -> Result<Span, DeviceError> {
         let (device, len) = (stream.lane().device, len.next_power_of_two());
         if let Some(start) = self.state().result_buffers.of(device, len).pop() {
             return Ok(Span::new(start, len));
@@ -161,16 +165,30 @@ impl Checker {
         Ok(Span::new(chunk.start, len))
     }
 
-    /// Reports the results of checks that their streams have finished. Returns the number of findings.
-    pub(in crate::checker) fn judge_checks(&self, checks: Vec<AsyncCheck>) -> usize {
-        let corruptions: Vec<_> = checks
-            .iter()
-            .flat_map(|check| self.corruptions_in(check))
-            .collect();
-        if corruptions.is_empty() {
-            return 0;
+    /// For a result that has been read.
+    pub(in crate::checker) fn keep_result_buffer(&self, device: DeviceId, result: Span) {
+        let mut state = self.state();
+        if state.devices.contains_key(&device) {
+            state
+                .result_buffers
+                .of(device, result.len)
+                .push(result.start);
         }
-        self.investigate(Vec::new(), corruptions, Reason::default())
+    }
+
+    /// Reports the results of checks that their streams have finished. Returns the number of findings.
+    pub(in crate::checker) fn judge_checks(&self, checks: Vec<Deferred>) -> usize {
+        let (mut corruptions, mut findings) = (Vec::new(), 0);
+        for check in checks {
+            match check {
+                Deferred::Check(check) => corruptions.extend(self.corruptions_in(&check)),
+                Deferred::Scan(scan) => findings += self.judge_scan(*scan),
+            }
+        }
+        if !corruptions.is_empty() {
+            findings += self.investigate(Vec::new(), corruptions, Reason::default());
+        }
+        findings
     }
 
     fn corruptions_in(&self, check: &AsyncCheck) -> Vec<Corruption> {
@@ -186,14 +204,7 @@ impl Checker {
         // SAFETY: the memory lasts as long as the device, and the stream has filled it for this reader.
         let damage = attached
             .and_then(|attached| attached.enter(|| unsafe { read(result.start, &check.spans) }));
-        let mut state = self.state();
-        if state.devices.contains_key(&device) {
-            state
-                .result_buffers
-                .of(device, result.len)
-                .push(result.start);
-        }
-        drop(state);
+        self.keep_result_buffer(device, result);
         let corruption = |(index, damage)| {
             let mut zones = (check.subjects.iter())
                 .flat_map(|subject| subject.zones.iter().map(move |zone| (subject, zone)));

@@ -121,9 +121,15 @@ impl Checker {
         else {
             return;
         };
+        let state = self.state();
+        let kernels = state
+            .shadow
+            .get(source)
+            .map(|record| state.shadow.kernels_of(record));
+        drop(state);
         let (len, kernels) = (
             from.width * from.rows * from.slices,
-            self.state().shadow.kernels_of(source),
+            kernels.unwrap_or_default(),
         );
         let finding = Finding {
             problem: Problem::UnwrittenCopy {

@@ -1,16 +1,20 @@
 //! Memory that nothing has written.
 //!
 //! No shadow records that. New memory is [filled](fills) with a pattern, as are [arrays], so whatever writes or moves it, seen or not, keeps
-//! the state right. Checked kernels look for the pattern in what they load, and the host in what it [downloads].
+//! the state right. Checked kernels look for the pattern in what they load, [scans] in what
+//! a framework's own are about to read, and the host in what it [downloads].
 
 mod arrays;
 mod downloads;
 mod fills;
+mod scans;
 
 use devsan_shadow::{BufferRef, Time};
 use hashbrown::{HashMap, HashSet};
 
 pub(super) use self::arrays::ArrayFills;
+pub use self::scans::Words;
+pub(super) use self::scans::{Scan, Scanned};
 
 /// Nothing else would bound the buffers that are remembered.
 const MOST_BLAMED: usize = 1 << 16;

@@ -124,7 +124,7 @@ pub(super) fn finding(finding: &Finding) -> Vec<Passage> {
                     .map(|kernel| operation("the buffer was first given to", kernel)),
             );
         }
-        Problem::UnwrittenCopy { kernels, .. } => {
+        Problem::UnwrittenCopy { kernels, .. } | Problem::UnwrittenInput { kernels, .. } => {
             for launch in kernels
                 .iter()
                 .map(|kernel| operation("the buffer was given to", kernel))
@@ -265,6 +265,11 @@ fn sentence(finding: &Finding) -> String {
                 bytes(unwritten.longest.len)
             )
         }
+        Problem::UnwrittenInput { input, .. } => format!(
+            "a kernel of PyTorch's computes with {} of {subject}, but nothing has written at offset {}",
+            bytes(input.len),
+            finding.address - buffer.map_or(0, |buffer| buffer.span.start)
+        ),
         Problem::Written {
             zone,
             damage,

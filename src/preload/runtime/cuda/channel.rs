@@ -61,6 +61,7 @@ struct Mailbox {
 pub struct Channel {
     sweep: Handle,
     pub inspect: Handle,
+    pub scan: Handle,
     stream: Handle,
     mailbox: Pointer,
     /// Guards the mailbox. True while a kernel that was called off has yet to run.
@@ -78,7 +79,7 @@ impl Channel {
     pub fn open() -> Result<Self, DeviceError> {
         let (mut stream, mut mailbox) = (0, 0);
         // SAFETY: a context is current.
-        let (sweep, inspect) = unsafe {
+        let (sweep, inspect, scan) = unsafe {
             let module = output(|module| cuModuleLoadData(module, In::to_all(KERNEL.as_bytes())))
                 .map_err(|status| {
                 DeviceError::Failed(format!(
@@ -95,11 +96,16 @@ impl Channel {
             )
             .result()?;
             let kernel = |name| output(|out| cuModuleGetFunction(out, module, Text::of(name)));
-            (kernel(c"devsan_sweep")?, kernel(c"devsan_inspect")?)
+            (
+                kernel(c"devsan_sweep")?,
+                kernel(c"devsan_inspect")?,
+                kernel(c"devsan_scan")?,
+            )
         };
         Ok(Self {
             sweep,
             inspect,
+            scan,
             stream,
             mailbox,
             is_stuck: Mutex::new(false),

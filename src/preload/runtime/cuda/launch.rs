@@ -10,8 +10,10 @@ use super::DRIVER;
 use super::abi::*;
 use super::checked::{self, Launch, Substitute, kernel::OwnKernel};
 use super::driver::*;
+use super::scan;
 use super::stream::{Stream, enqueue};
 use crate::checker::{Call, Code, Param, ParamKind, Signature, output};
+use crate::clients::aten::Reader;
 use crate::options;
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -76,6 +78,8 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
 pub struct Known {
     pub signature: Arc<Signature>,
     symbol: CString,
+    /// `None` unless unwritten memory is looked for.
+    reader: Option<Reader>,
     own: OnceLock<Option<Arc<OwnKernel>>>,
 }
 
@@ -125,10 +129,22 @@ unsafe fn launch(
         (Some(own), Some(context)) => unsafe { launch.substitute(call, own, context, false) },
         _ => Substitute::None,
     };
-    let (steps, lane) = (
-        smallvec![step],
-        context.as_ref().map(|context| stream.lane_in(context)),
-    );
+    let lane = context.as_ref().map(|context| stream.lane_in(context));
+    if let (Some(reader), Some(context), Some(lane), Step::Work(work)) =
+        (known.reader, &context, lane, &step)
+        && !matches!(substitute, Substitute::Twin(..))
+    {
+        // SAFETY: the caller's promise.
+        unsafe {
+            scan::inputs(
+                call,
+                (context, stream.0, lane),
+                (reader, &known.signature),
+                (&launch, work),
+            )
+        };
+    }
+    let steps = smallvec![step];
     let _launching = context
         .as_ref()
         .map(|context| context.shared.launches.read());
@@ -174,6 +190,10 @@ pub fn known(function: Handle) -> Arc<Known> {
         let (signature, symbol) = Status::apart_from_captures(|| describe(function));
         let known = Arc::new(Known {
             signature: signature.into(),
+            reader: options::get()
+                .detect_uninitialized
+                .then(|| Reader::of(symbol.to_str().ok()?))
+                .flatten(),
             symbol,
             own: OnceLock::new(),
         });

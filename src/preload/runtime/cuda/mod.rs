@@ -27,6 +27,7 @@ mod ordered;
 mod pool;
 mod proc_address;
 mod query;
+mod scan;
 mod sharing;
 mod signal;
 mod status;

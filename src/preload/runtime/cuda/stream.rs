@@ -23,7 +23,7 @@ static HAS_BLOCKING_STREAMS: AtomicBool = AtomicBool::new(false);
 
 /// A stream, by a handle that means the same to every variant of a call.
 #[derive(Clone, Copy)]
-pub struct Stream(Handle);
+pub struct Stream(pub Handle);
 
 impl Stream {
     /// The null stream is the thread's own in the calls that end in `_ptsz` or `_ptds`.
