@@ -1,7 +1,7 @@
 //! What PyTorch's own kernels read. They cannot be rewritten, but the names and arguments of some tell it exactly.
 //!
-//! These are the reductions, and arithmetic and comparisons on contiguous tensors. Kernels that cast or select are left out,
-//! as moving is not using. The layouts are those of `Reduce.cuh` and `CUDALoops.cuh`, and are the same from PyTorch 2.1 to 2.9.
+//! These are the reductions, and arithmetic and tests of equality on contiguous tensors. Kernels that cast or select are left out,
+//! as moving is not using. The layouts are those of `Reduce.cuh` and `CUDALoops.cuh`, and are the same from PyTorch 2.1 to 2.16.
 
 use devsan_shadow::Span;
 use smallvec::SmallVec;
@@ -21,6 +21,8 @@ const OF_ONE_TYPE: [&str; 3] = [
 ];
 /// Those with a type for each operand.
 const OF_TWO_TYPES: [&str; 3] = ["13BinaryFunctor", "13AUnaryFunctor", "13BUnaryFunctor"];
+/// An `int` and two of the template's types. A version with other parameters must not be misread.
+const ELEMENTWISE_PARAMETERS: &str = "EviT0_T1_";
 
 const MAX_DIMS: usize = 25;
 /// The words of an `OffsetCalculator`: a count, three for the size of each dimension, and a stride for each of so many tensors.
@@ -62,11 +64,12 @@ impl Reader {
             .find_map(|float| Some((float, types.strip_prefix(float.0)?)))?;
         // A class that comes again is mangled as a substitution.
         let is_repeated = others.starts_with(if float.len() == 1 { float } else { "S" });
+        let is_uniform =
+            OF_ONE_TYPE.contains(&operation) || OF_TWO_TYPES.contains(&operation) && is_repeated;
         let family = match kernel.split_once('I')?.0 {
             "13reduce_kernel" if operation == "8ReduceOp" => Family::Reduction,
             "29vectorized_elementwise_kernel"
-                if OF_ONE_TYPE.contains(&operation)
-                    || OF_TWO_TYPES.contains(&operation) && is_repeated =>
+                if is_uniform && symbol.ends_with(ELEMENTWISE_PARAMETERS) =>
             {
                 Family::Elementwise
             }
@@ -136,19 +139,17 @@ mod tests {
 
     #[test]
     fn only_kernels_that_compute_with_floats_of_one_type_are_readers() {
-        let elementwise =
-            |functor| format!("_ZN2at6native29vectorized_elementwise_kernelILi4E{functor}");
+        let elementwise = |functor| {
+            format!("_ZN2at6native29vectorized_elementwise_kernelILi4E{functor}EviT0_T1_")
+        };
         for (functor, element) in [
-            (
-                "NS0_15CUDAFunctor_addIdEESt5arrayIPcLm3EEEEviT0_T1_",
-                Some(8),
-            ),
+            ("NS0_15CUDAFunctor_addIdEESt5arrayIPcLm3EEE", Some(8)),
             ("NS0_13BinaryFunctorIffbNS0_", Some(4)),
             ("NS0_13AUnaryFunctorIN3c108BFloat16ES4_S4_NS0_", Some(2)),
             ("NS0_13BinaryFunctorIfbfNS0_", None),
             ("NS0_13BinaryFunctorIN3c104HalfEbS4_NS0_", None),
-            ("NS0_15CUDAFunctor_addIiEESt5arrayIPcLm3EEEEviT0_T1_", None),
-            ("NS0_11FillFunctorIfEESt5arrayIPcLm1EEEEviT0_T1_", None),
+            ("NS0_15CUDAFunctor_addIiEESt5arrayIPcLm3EEE", None),
+            ("NS0_11FillFunctorIfEESt5arrayIPcLm1EEE", None),
             (
                 "ZNS0_25bfloat16_copy_kernel_cudaERNS_18TensorIteratorBaseEEUlfE_",
                 None,
