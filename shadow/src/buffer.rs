@@ -195,6 +195,8 @@ pub struct Buffer {
     pub(crate) launches: [Option<Launch>; 3],
     /// The first that was not a framework's. It is often the one that fills the buffer.
     pub(crate) first_launch: Option<Launch>,
+    /// That of the very first launch.
+    pub(crate) earliest_stack: StackId,
     pub(crate) slab: Option<Slab>,
     /// For an array, the one stream whose order its cache keeps when it hands the memory out again.
     pub(crate) home: Option<HomeId>,
@@ -244,6 +246,7 @@ impl Buffer {
             launch_scope: None,
             launches: [None; 3],
             first_launch: None,
+            earliest_stack: StackId::NONE,
             slab: None,
             home: None,
             has_left_home: false,
@@ -296,14 +299,9 @@ impl Buffer {
         zones.into_iter().filter(|(_, span)| span.len > 0)
     }
 
-    /// The stacks of the last few launches that had it, if all that ever did were a framework's own.
-    pub fn stock_launches(&self) -> impl Iterator<Item = StackId> {
-        let launches = self.first_launch.is_none().then_some(self.launches);
-        launches
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|launch| launch.stack)
+    /// The stack of the first launch that had it, if all that ever did were a framework's own.
+    pub fn stock_maker(&self) -> Option<StackId> {
+        (self.launches[0].is_some() && self.first_launch.is_none()).then_some(self.earliest_stack)
     }
 
     pub fn describe(&self) -> Described {

@@ -233,3 +233,40 @@ fn the_memory_profile_has_tensors_beside_what_the_cache_has_unused() {
         "{outcome}"
     );
 }
+
+#[test]
+fn an_empty_tensor_that_pytorch_computes_with_is_one_finding_and_an_operators_result_none() {
+    let Some(stack) = support::stack("cuda") else {
+        return;
+    };
+    let library = stack.compile("fixtures/clients/torch/arithmetic.c", &["-shared", "-fPIC"]);
+    let library = support::renamed(library, "libtorch_cuda.so");
+    let run = |case| {
+        let mut devsan = stack.devsan();
+        devsan.args([
+            "run",
+            "--detect-uninitialized",
+            "--detect-leaks=0",
+            "--",
+            "python3",
+        ]);
+        devsan
+            .arg(repo("fixtures/clients/torch/arithmetic.py"))
+            .arg(&library)
+            .arg(case);
+        devsan.env("SIM_LAZY", "1").run()
+    };
+    run("results").assert_clean();
+    for (case, others) in [
+        ("wait", &[][..]),
+        ("download", &[]),
+        ("fault", &["device-fault"]),
+    ] {
+        let outcome = run(case);
+        outcome
+            .assert_finds(&[&["uninitialized-read"], others].concat())
+            .assert_says("computes with 800 bytes of a 800-byte device buffer, but nothing has written at offset 8")
+            .assert_says("the buffer was given to kernel fill");
+        assert_eq!(outcome.reports().count(), 1 + others.len(), "{outcome}");
+    }
+}

@@ -135,6 +135,9 @@ impl Shadow {
                 continue;
             };
             let [first, second, _] = record.launches;
+            if first.is_none() {
+                record.earliest_stack = launch.stack;
+            }
             (record.launches, record.launch_scope) = ([Some(launch), first, second], scope);
             record.first_launch = record.first_launch.or((!kernel.is_stock).then_some(launch));
             let (origin, start) = (record.origin, record.user.start);

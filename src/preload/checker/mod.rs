@@ -57,7 +57,7 @@ pub use self::query::{Known, NOWHERE, View};
 pub use self::streams::async_check::{Reader, ResultBuffer, check_by_copying};
 pub use self::streams::captures::Capturing;
 pub use self::streams::{Fence, Stream, Streams};
-pub use self::unwritten::Words;
+pub use self::unwritten::{Input, Words};
 pub use self::work::Steps;
 pub use self::work::WORK_TIMEOUT;
 pub use self::work::access::{Refused, Sides, unless_refused};
@@ -229,7 +229,7 @@ struct State {
     array_fills: unwritten::ArrayFills,
     blamed: unwritten::Blamed,
     uploads: unwritten::Uploads,
-    scanned: unwritten::Scanned,
+    scans: unwritten::Scans,
     usage: usage::Usage,
     failed_allocation: Option<work::null::FailedAllocation>,
     /// The GPUs whose fault has been reported.
@@ -285,7 +285,7 @@ impl Checker {
                 array_fills: Default::default(),
                 blamed: Default::default(),
                 uploads: unwritten::Uploads::default(),
-                scanned: Default::default(),
+                scans: Default::default(),
                 retired_kernels: Vec::new(),
                 usage: usage::Usage::default(),
                 failed_allocation: None,

@@ -9,7 +9,6 @@ use hashbrown::HashMap;
 
 use super::device::Attached;
 use super::streams::async_check::AsyncCheck;
-use super::unwritten::Scan;
 use super::{Checker, DeviceError, Fence, State, Stream};
 
 /// A stream is polled at one fence in so many, so that the events of one that nobody waits for are reused.
@@ -32,16 +31,11 @@ pub(super) struct Recorded {
     fence: Fence,
 }
 
-/// Work of devsan's whose result can be read once its stream has got that far.
-pub(super) enum Deferred {
-    Check(Box<AsyncCheck>),
-    Scan(Box<Scan>),
-}
-
 struct Entry {
     sequence: u64,
     fence: Fence,
-    check: Option<Deferred>,
+    /// Its result can be read once the fence is reached.
+    check: Option<Box<AsyncCheck>>,
 }
 
 struct Timeline {
@@ -170,7 +164,7 @@ impl Timelines {
     }
 
     /// Drops the fences up to `point`, and returns their checks.
-    pub fn retire(&mut self, point: StreamPoint) -> Vec<Deferred> {
+    pub fn retire(&mut self, point: StreamPoint) -> Vec<AsyncCheck> {
         let Some(Timeline { lane, entries }) = self.active.get_mut(&point.stream) else {
             return Vec::new();
         };
@@ -180,7 +174,7 @@ impl Timelines {
         );
         while let Some(entry) = entries.pop_front_if(|entry| entry.sequence <= point.sequence) {
             spare.push(entry.fence);
-            checks.extend(entry.check);
+            checks.extend(entry.check.map(|check| *check));
         }
         if entries.is_empty() {
             self.active.remove(&point.stream);
@@ -195,7 +189,7 @@ impl State {
         &mut self,
         recorded: Recorded,
         buffers: &[BufferRef],
-        check: Option<Deferred>,
+        check: Option<AsyncCheck>,
     ) {
         let Recorded { lane, point, fence } = recorded;
         let timeline = self
@@ -206,7 +200,7 @@ impl State {
                 lane,
                 entries: VecDeque::new(),
             });
-        let sequence = point.sequence;
+        let (sequence, check) = (point.sequence, check.map(Box::new));
         // Threads that share a stream may get here out of order.
         timeline.entries.insert(
             timeline.position_of(sequence),

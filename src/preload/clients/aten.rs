@@ -1,10 +1,10 @@
 //! What PyTorch's own kernels read. They cannot be rewritten, but the names and arguments of some tell it exactly.
 //!
-//! These are the reductions, and arithmetic and tests of equality on contiguous tensors. Kernels that cast or select are left out,
+//! These are the reductions, and arithmetic and tests of equality on contiguous tensors. Casts, copies and `where` are left out,
 //! as moving is not using. The layouts are those of `Reduce.cuh` and `CUDALoops.cuh`, and are the same from PyTorch 2.1 to 2.16.
 
 use devsan_shadow::Span;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 /// As they are mangled, with their bytes. Integers are left out, as one can have the pattern of unwritten memory by chance.
 const FLOATS: [(&str, u64); 4] = [
@@ -29,7 +29,7 @@ const MAX_DIMS: usize = 25;
 const fn calculator_words(tensors: usize) -> usize {
     1 + MAX_DIMS * (3 + tensors)
 }
-/// The bytes of a `ReduceOp` from the pointer to its input on.
+/// The bytes of a `ReduceOp` from the pointers to its input and its output on.
 const REDUCTION_TAIL: usize = 64;
 
 /// A kernel that computes with every element of its inputs.
@@ -78,21 +78,30 @@ impl Reader {
         Some(Self { family, element })
     }
 
-    /// The bytes that a launch surely reads. `count` is the start of its arguments, and `last` the last of them.
-    pub fn inputs(self, count: u32, last: &[u8]) -> SmallVec<[Span; 2]> {
+    /// Where a launch's output starts, and the bytes that it surely reads. `count` is the start of its arguments, and `last` the last of them.
+    pub fn operands(self, count: u32, last: &[u8]) -> Option<(u64, SmallVec<[Span; 2]>)> {
+        fn pointers(bytes: &[u8]) -> impl Iterator<Item = u64> {
+            bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes)
+        }
         match self.family {
-            Family::Reduction => self.reduced(last).into_iter().collect(),
+            Family::Reduction => {
+                let (head, tail) = last.split_last_chunk::<REDUCTION_TAIL>()?;
+                let mut pointers = pointers(tail);
+                let input = Span::new(pointers.next()?, self.reduced_bytes(head)?);
+                Some((pointers.next()?, smallvec![input]))
+            }
             Family::Elementwise => {
-                let input =
-                    |&start| Span::new(u64::from_ne_bytes(start), u64::from(count) * self.element);
-                last.as_chunks().0.iter().skip(1).map(input).collect()
+                let (mut pointers, len) = (pointers(last), u64::from(count) * self.element);
+                Some((
+                    pointers.next()?,
+                    pointers.map(|start| Span::new(start, len)).collect(),
+                ))
             }
         }
     }
 
-    /// The input as far as its first gap.
-    fn reduced(self, operation: &[u8]) -> Option<Span> {
-        let (head, tail) = operation.split_last_chunk::<REDUCTION_TAIL>()?;
+    /// As far as the input's first gap. `head` is what comes before the pointer to it.
+    fn reduced_bytes(self, head: &[u8]) -> Option<u64> {
         // A word of padding may come before the pointer.
         let words = head.as_chunks().0;
         let mut dimensions = [words, words.split_last()?.1]
@@ -111,7 +120,7 @@ impl Reader {
                 len = len.checked_add((size - 1) * stride)?;
             }
         }
-        Some(Span::new(u64::from_ne_bytes(*tail.first_chunk()?), len))
+        Some(len)
     }
 }
 

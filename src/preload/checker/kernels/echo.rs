@@ -32,7 +32,7 @@ impl Checker {
 
     /// Reports what all kernels have recorded so far, whether or not they have finished.
     pub(in crate::checker) fn judge_all_launches(&self) -> usize {
-        self.judge_launches(self.take_evidence())
+        self.judge_launches(self.take_evidence()) + self.judge_scans()
     }
 
     #[cold]

@@ -11,8 +11,8 @@ use hashbrown::HashMap;
 
 use super::{Stream, fill};
 use crate::checker::canaries::Reason;
-use crate::checker::timeline::{Deferred, StreamRef};
-use crate::checker::{Checker, DeviceError};
+use crate::checker::timeline::StreamRef;
+use crate::checker::{Checker, DeviceError, State};
 
 /// Pinned memory is allocated in at least this amount.
 const CHUNK: u64 = 1 << 20;
@@ -51,6 +51,17 @@ impl ResultBuffers {
 
     pub fn end_device(&mut self, device: DeviceId) {
         self.0.remove(&device);
+    }
+}
+
+impl State {
+    /// For a result that has been read, and that no stream will write again.
+    pub(in crate::checker) fn keep_result_buffer(&mut self, device: DeviceId, result: Span) {
+        if self.devices.contains_key(&device) {
+            self.result_buffers
+                .of(device, result.len)
+                .push(result.start);
+        }
     }
 }
 
@@ -146,7 +157,7 @@ impl Checker {
             result,
             read,
         };
-        state.add_fence(recorded, blocks, Some(Deferred::Check(check.into())));
+        state.add_fence(recorded, blocks, Some(check));
         true
     }
 
@@ -165,30 +176,16 @@ impl Checker {
         Ok(Span::new(chunk.start, len))
     }
 
-    /// For a result that has been read.
-    pub(in crate::checker) fn keep_result_buffer(&self, device: DeviceId, result: Span) {
-        let mut state = self.state();
-        if state.devices.contains_key(&device) {
-            state
-                .result_buffers
-                .of(device, result.len)
-                .push(result.start);
-        }
-    }
-
     /// Reports the results of checks that their streams have finished. Returns the number of findings.
-    pub(in crate::checker) fn judge_checks(&self, checks: Vec<Deferred>) -> usize {
-        let (mut corruptions, mut findings) = (Vec::new(), 0);
-        for check in checks {
-            match check {
-                Deferred::Check(check) => corruptions.extend(self.corruptions_in(&check)),
-                Deferred::Scan(scan) => findings += self.judge_scan(*scan),
-            }
+    pub(in crate::checker) fn judge_checks(&self, checks: Vec<AsyncCheck>) -> usize {
+        let corruptions: Vec<_> = checks
+            .iter()
+            .flat_map(|check| self.corruptions_in(check))
+            .collect();
+        if corruptions.is_empty() {
+            return 0;
         }
-        if !corruptions.is_empty() {
-            findings += self.investigate(Vec::new(), corruptions, Reason::default());
-        }
-        findings
+        self.investigate(Vec::new(), corruptions, Reason::default())
     }
 
     fn corruptions_in(&self, check: &AsyncCheck) -> Vec<Corruption> {
@@ -204,7 +201,7 @@ impl Checker {
         // SAFETY: the memory lasts as long as the device, and the stream has filled it for this reader.
         let damage = attached
             .and_then(|attached| attached.enter(|| unsafe { read(result.start, &check.spans) }));
-        self.keep_result_buffer(device, result);
+        self.state().keep_result_buffer(device, result);
         let corruption = |(index, damage)| {
             let mut zones = (check.subjects.iter())
                 .flat_map(|subject| subject.zones.iter().map(move |zone| (subject, zone)));

@@ -78,6 +78,7 @@ impl Checker {
     #[inline]
     pub fn copied(&self, call: &Call) {
         if let Some(downloads) = call.downloads.take() {
+            self.judge_scans();
             self.examine_downloads(&downloads);
         }
     }

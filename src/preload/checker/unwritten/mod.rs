@@ -13,8 +13,8 @@ use devsan_shadow::{BufferRef, Time};
 use hashbrown::{HashMap, HashSet};
 
 pub(super) use self::arrays::ArrayFills;
-pub use self::scans::Words;
-pub(super) use self::scans::{Scan, Scanned};
+pub(super) use self::scans::Scans;
+pub use self::scans::{Input, Words};
 
 /// Nothing else would bound the buffers that are remembered.
 const MOST_BLAMED: usize = 1 << 16;

@@ -138,6 +138,7 @@ impl Checker {
         let evidence = self.finish_launches(&mut state, &lanes);
         drop(state);
         self.judge_launches(evidence);
+        self.judge_scans();
         if !downloads.is_empty() {
             self.examine_downloads(&downloads);
         }

@@ -130,8 +130,7 @@ unsafe fn launch(
         _ => Substitute::None,
     };
     let lane = context.as_ref().map(|context| stream.lane_in(context));
-    if let (Some(reader), Some(context), Some(lane), Step::Work(work)) =
-        (known.reader, &context, lane, &step)
+    if let (Some(reader), Some(context), Some(lane)) = (known.reader, &context, lane)
         && !matches!(substitute, Substitute::Twin(..))
     {
         // SAFETY: the caller's promise.
@@ -140,7 +139,7 @@ unsafe fn launch(
                 call,
                 (context, stream.0, lane),
                 (reader, &known.signature),
-                (&launch, work),
+                &launch,
             )
         };
     }
