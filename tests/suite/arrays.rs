@@ -234,14 +234,12 @@ fn the_memory_profile_has_tensors_beside_what_the_cache_has_unused() {
     );
 }
 
-#[test]
-fn an_empty_tensor_that_pytorch_computes_with_is_one_finding_and_an_operators_result_none() {
-    let Some(stack) = support::stack("cuda") else {
-        return;
-    };
+/// Runs the cases of arithmetic.py, on a library that has this name.
+fn operators_of(name: &str) -> Option<impl Fn(&str) -> Outcome> {
+    let stack = support::stack("cuda")?;
     let library = stack.compile("fixtures/clients/torch/arithmetic.c", &["-shared", "-fPIC"]);
-    let library = support::renamed(library, "libtorch_cuda.so");
-    let run = |case| {
+    let library = support::renamed(library, name);
+    Some(move |case: &str| {
         let mut devsan = stack.devsan();
         devsan.args([
             "run",
@@ -255,6 +253,25 @@ fn an_empty_tensor_that_pytorch_computes_with_is_one_finding_and_an_operators_re
             .arg(&library)
             .arg(case);
         devsan.env("SIM_LAZY", "1").run()
+    })
+}
+
+#[test]
+fn a_solver_may_download_its_half_written_workspace_but_no_other_library() {
+    let (Some(solver), Some(blas)) = (
+        operators_of("libcusolver.so.12"),
+        operators_of("libcublas.so.13"),
+    ) else {
+        return;
+    };
+    solver("workspace").assert_clean();
+    blas("workspace").assert_finds(&["uninitialized-read"]);
+}
+
+#[test]
+fn an_empty_tensor_that_pytorch_computes_with_is_one_finding_and_an_operators_result_none() {
+    let Some(run) = operators_of("libtorch_cuda.so") else {
+        return;
     };
     run("results").assert_clean();
     for (case, others) in [

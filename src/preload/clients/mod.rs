@@ -283,10 +283,13 @@ pub fn stops_at_errors(stack: StackId) -> bool {
     caller.is_some_and(|name| starts(name, table::STOPPING_RUNTIMES))
 }
 
-/// Whether a copy is SYCL's moving a whole buffer to a host task, as for the text of a `sycl::stream`.
+/// Whether a copy is a solver's own, or SYCL's moving a whole buffer to a host task, as for the text of a `sycl::stream`.
 pub fn moves_for_itself(frames: &[Frame]) -> bool {
     let has = |name| frames.iter().any(|frame| is_named(frame, name));
-    has("sycl::_V1::detail::MemCpyCommand::*") && !has("sycl::_V1::detail::addHostAccessorAndWait*")
+    let is_solvers = |frame| table::SOLVERS.iter().any(|mark| mark.fits(frame));
+    frames.iter().any(is_solvers)
+        || has("sycl::_V1::detail::MemCpyCommand::*")
+            && !has("sycl::_V1::detail::addHostAccessorAndWait*")
 }
 
 /// Whether a call from `stack` is NCCL's.

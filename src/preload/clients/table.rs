@@ -64,6 +64,9 @@ pub(super) static STOCK_LIBRARIES: &[&str] = &[
     "librccl",
 ];
 
+/// Those that copy structures of their workspaces to the host half written. Unlike cuBLAS, they have no call that downloads for the user.
+pub(super) static SOLVERS: &[Mark] = &[Module("libcusolver"), Module("libcusparse")];
+
 /// How the names start of the functions that give another process a handle to a buffer.
 #[rustfmt::skip]
 pub(super) static EXPORTERS: &[&str] = &[
