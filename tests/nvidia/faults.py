@@ -5,6 +5,8 @@ import signal
 from bench import WORKLOADS, Bench, in_parallel, print_table
 
 SOURCE = "with_fault.cu"
+# A checked kernel would report the access itself, and leave the tracing of faults untested.
+OPTIONS = "guard_pages=back trace_faults=1 detect_leaks=0 kernel_checks=off"
 WAITS = ["device", "stream", "event", "copy", "query", "free"]
 FAULTS = ["read", "wild", "misaligned"]
 CASES = [
@@ -39,9 +41,7 @@ def run(bench: Bench) -> None:
         how, wait = case
         # With no guard page, only a wild read faults.
         plain = bench.run([binary, "wild" if how == "read" else how, wait])
-        outcome = bench.run(
-            [*bench.checked("guard_pages=back trace_faults=1 detect_leaks=0"), binary, *case]
-        )
+        outcome = bench.run([*bench.checked(OPTIONS), binary, *case])
         wanted = ["block (3,0,0), thread (37,0,0)", "faulting kernel fail", "a 1024-byte"]
         wanted += [] if how == "misaligned" else [place("inlined"), place("caller")]
         is_right = outcome.stdout == plain.stdout and not outcome.warnings
