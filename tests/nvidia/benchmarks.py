@@ -111,7 +111,8 @@ def compare(
             times = measure(workers, work)
             print(work, times, file=bench.log, flush=True)
             if work == "memory":
-                cells = [f"{median(it) / 2**20:,.0f} MiB" for it in times.values()]
+                sizes = (median(it) / 2**20 for it in times.values())
+                cells = [f"{size:,.0f} MiB" if size < math.inf else "" for size in sizes]
             else:
                 base = times.pop("plain")
                 cells = [duration(median(base)), *(cell(it, base) for it in times.values())]
