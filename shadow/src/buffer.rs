@@ -147,6 +147,24 @@ pub(crate) struct Launch {
     pub stack: StackId,
 }
 
+/// The launch that is the likeliest to have filled a buffer. It takes no more room than a [`Launch`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum FirstLaunch {
+    /// The first that was not a framework's.
+    Own(Launch),
+    /// There has been no such launch. This is the stack of the very first, if any.
+    Stock(StackId),
+}
+
+impl FirstLaunch {
+    pub fn own(self) -> Option<Launch> {
+        match self {
+            Self::Own(launch) => Some(launch),
+            Self::Stock(_) => None,
+        }
+    }
+}
+
 /// There is one of these for each buffer, so its size is most of devsan's host memory.
 #[derive(Clone, Debug)]
 pub struct Buffer {
@@ -193,10 +211,7 @@ pub struct Buffer {
     pub(crate) launch_scope: Option<ScopeId>,
     /// Most recent first.
     pub(crate) launches: [Option<Launch>; 3],
-    /// The first that was not a framework's. It is often the one that fills the buffer.
-    pub(crate) first_launch: Option<Launch>,
-    /// That of the very first launch.
-    pub(crate) earliest_stack: StackId,
+    pub(crate) first_launch: FirstLaunch,
     pub(crate) slab: Option<Slab>,
     /// For an array, the one stream whose order its cache keeps when it hands the memory out again.
     pub(crate) home: Option<HomeId>,
@@ -245,8 +260,7 @@ impl Buffer {
             launched: false,
             launch_scope: None,
             launches: [None; 3],
-            first_launch: None,
-            earliest_stack: StackId::NONE,
+            first_launch: FirstLaunch::Stock(StackId::NONE),
             slab: None,
             home: None,
             has_left_home: false,
@@ -301,7 +315,10 @@ impl Buffer {
 
     /// The stack of the first launch that had it, if all that ever did were a framework's own.
     pub fn stock_maker(&self) -> Option<StackId> {
-        (self.launches[0].is_some() && self.first_launch.is_none()).then_some(self.earliest_stack)
+        match self.first_launch {
+            FirstLaunch::Stock(stack) => self.launches[0].and(Some(stack)),
+            FirstLaunch::Own(_) => None,
+        }
     }
 
     pub fn describe(&self) -> Described {

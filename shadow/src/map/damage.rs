@@ -197,6 +197,7 @@ impl Shadow {
         let is_named = |launch: &Launch| kernels.iter().any(|work| work.site.stack == launch.stack);
         let first = record
             .first_launch
+            .own()
             .filter(|launch| suspects.is_empty() && !is_named(launch));
         let problem = Problem::Written {
             first: first.map(|launch| self.past_launch(launch).into()),
@@ -246,7 +247,10 @@ impl Shadow {
 
     /// The first kernel of the program's own to have had a buffer and the last few of any, most recent first.
     pub fn kernels_of(&self, record: &Buffer) -> Vec<Operation> {
-        let launches = record.launches.into_iter().chain([record.first_launch]);
+        let launches = record
+            .launches
+            .into_iter()
+            .chain([record.first_launch.own()]);
         launches
             .flatten()
             .map(|launch| self.past_launch(launch))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use crate::buffer::Launch;
+use crate::buffer::{FirstLaunch, Launch};
 use crate::index::Tier;
 use crate::pending::LastWork;
 use crate::{
@@ -135,11 +135,12 @@ impl Shadow {
                 continue;
             };
             let [first, second, _] = record.launches;
-            if first.is_none() {
-                record.earliest_stack = launch.stack;
-            }
             (record.launches, record.launch_scope) = ([Some(launch), first, second], scope);
-            record.first_launch = record.first_launch.or((!kernel.is_stock).then_some(launch));
+            record.first_launch = match record.first_launch {
+                FirstLaunch::Stock(_) if !kernel.is_stock => FirstLaunch::Own(launch),
+                FirstLaunch::Stock(_) if first.is_none() => FirstLaunch::Stock(launch.stack),
+                settled => settled,
+            };
             let (origin, start) = (record.origin, record.user.start);
             if origin == Origin::Allocated && !std::mem::replace(&mut record.launched, true) {
                 self.note_launched(buffer);
