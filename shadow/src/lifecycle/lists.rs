@@ -7,8 +7,9 @@ use hashbrown::HashMap;
 
 use super::cache::{BlockCache, CacheKey};
 use super::quarantine::{self, Demand};
+use crate::pending::Position;
 use crate::{
-    Backing, Buffer, BufferRef, Change, DeviceId, Footprint, Heap, Id, Lane, Memory, Origin, Phase,
+    Backing, Buffer, BufferRef, Change, DeviceId, Footprint, Heap, Id, Memory, Origin, Phase,
     Place, PoolId, Shadow, StreamId, StreamPoint,
 };
 
@@ -16,7 +17,7 @@ use crate::{
 pub(crate) struct Lists {
     pub(super) arenas: Vec<Arena>,
     /// With the lanes of that work. `None` is one that cannot be asked about.
-    pub(super) awaiting_work: BTreeMap<BufferRef, Vec<Option<Lane>>>,
+    pub(super) awaiting_work: BTreeMap<BufferRef, Vec<Position>>,
     pub(super) last_polled: Option<BufferRef>,
     awaiting_release: BTreeSet<(DeviceId, BufferRef)>,
     /// The blocks of any phase that a stream has yet to finish with.

@@ -137,11 +137,11 @@ impl Shadow {
         if !self.is_still(buffer, Phase::Freeing) {
             return false;
         }
-        let lanes = self.pending.await_uses(buffer);
-        let is_used = !lanes.is_empty();
+        let ends = self.pending.await_uses(buffer);
+        let is_used = !ends.is_empty();
         if is_used {
             self.set_phase(buffer, Phase::AwaitingWork);
-            self.lists.awaiting_work.insert(buffer, lanes);
+            self.lists.awaiting_work.insert(buffer, ends);
         }
         is_used
     }
@@ -155,12 +155,8 @@ impl Shadow {
 
     /// The lanes that a buffer is waiting for, if a runtime can be asked about them all.
     pub fn awaited_lanes(&self, buffer: BufferRef) -> Option<Vec<Lane>> {
-        let lanes = self.lists.awaiting_work.get(&buffer)?;
-        lanes
-            .iter()
-            .copied()
-            .collect::<Option<Vec<_>>>()
-            .filter(|lanes| !lanes.is_empty())
+        let ends = self.lists.awaiting_work.get(&buffer)?;
+        self.pending.awaited_lanes(buffer, ends)
     }
 
     /// Each buffer that is waiting for work, in turn.

@@ -175,6 +175,11 @@ impl Shadow {
         self.compact();
     }
 
+    /// Whether `marker` stands for pending work. If so, the program has not destroyed it.
+    pub fn is_pending(&self, marker: Marker) -> bool {
+        self.pending.has(marker)
+    }
+
     /// The host will learn unseen when `marker` is reached.
     pub fn lose_sight_of(&mut self, marker: Marker) {
         self.pending.lose_sight_of(marker);

@@ -41,7 +41,7 @@ impl LogId {
 }
 
 /// A step, and all that came before it in its lane.
-type Position = (LogId, Time);
+pub(crate) type Position = (LogId, Time);
 
 struct Entry {
     time: Time,
@@ -138,6 +138,13 @@ impl Pending {
     /// Whether a kernel may be running, on any device.
     pub fn has_kernels(&self) -> bool {
         self.running > 0
+    }
+
+    pub fn has(&self, marker: Marker) -> bool {
+        match marker {
+            Marker::Idle(lane) => self.lanes.contains_key(&lane),
+            _ => self.marks.contains_key(&marker),
+        }
     }
 
     /// The log for new steps of a lane or, with none, for steps that nothing else is ordered with.

@@ -169,16 +169,25 @@ impl Pending {
         ends.map(user).collect()
     }
 
-    /// Has a freed buffer retired with the work that may use it. Returns the lanes of that work,
-    /// with `None` for one that cannot be asked about.
-    pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Option<Lane>> {
-        let ends = self.last_possible_uses(buffer).into_iter();
-        let await_step = |(id, time): Position| {
+    /// Has a freed buffer retired with the work that may use it. Returns the ends of that work.
+    pub fn await_uses(&mut self, buffer: BufferRef) -> Vec<Position> {
+        let ends = self.last_possible_uses(buffer);
+        for &(id, time) in &ends {
             let log = self.logs.get_mut(&id).expect("an open log");
             *self.awaited.entry(buffer).or_default() +=
                 usize::from(log.frees.insert((time, buffer)));
-            log.lane
+        }
+        ends
+    }
+
+    /// The lanes of those `ends` that a freed buffer is still waiting for, unless one has been destroyed.
+    pub fn awaited_lanes(&self, buffer: BufferRef, ends: &[Position]) -> Option<Vec<Lane>> {
+        let log_of = |&(id, time): &Position| {
+            let log = self.logs.get(&id)?;
+            log.frees.contains(&(time, buffer)).then_some(log)
         };
-        ends.map(await_step).collect()
+        let logs = ends.iter().filter_map(log_of);
+        let lanes: Vec<_> = logs.filter_map(|log| log.lane).collect();
+        (self.awaited.get(&buffer) == Some(&lanes.len())).then_some(lanes)
     }
 }

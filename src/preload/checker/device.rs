@@ -23,13 +23,14 @@ pub enum DeviceError {
 }
 
 /// What a runtime says of a marker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Progress {
     Reached,
     /// The steps before it are unfinished.
     Ahead,
     /// It is not reached, but perhaps for the sake of other work than those steps.
     Delayed,
+    #[default]
     Unknown,
 }
 
@@ -114,6 +115,7 @@ pub trait Device: Send + Sync {
     /// How many of those bytes are free. Only a device whose releases may wait need know.
     fn free_memory(&self) -> Option<u64>;
 
+    /// The program cannot destroy `marker` meanwhile, as the checker has a [loan](super::loans) of it.
     fn progress(&self, marker: Marker) -> Progress;
 
     /// Whether a finding may rest on `marker` not having been reached.
@@ -270,9 +272,13 @@ impl Checker {
         attached.enter(|| question(&*attached.device))
     }
 
-    pub(super) fn progress(&self, device: DeviceId, marker: Marker) -> Progress {
-        self.ask(device, |device| device.progress(marker))
-            .unwrap_or(Progress::Unknown)
+    /// `None` if the marker is [out of date](Self::ask_about).
+    pub(super) fn progress(&self, device: DeviceId, marker: Marker) -> Option<Progress> {
+        self.ask_about(device, marker, |device| device.progress(marker))
+    }
+
+    pub(super) fn progress_of_lane(&self, lane: Lane) -> Option<Progress> {
+        self.progress(lane.device, Marker::Idle(lane))
     }
 
     /// The first time, proves on `redzone` that what is filled reads back. Some drivers accept

@@ -14,6 +14,7 @@ mod fault;
 mod foreign;
 mod free;
 mod kernels;
+mod loans;
 mod poll;
 mod query;
 mod reclaim;
@@ -218,6 +219,7 @@ struct State {
     aliases: HashMap<u64, u64>,
     dropped_arrays: foreign::arrays::Dropped,
     exports: ipc::Exports,
+    loans: loans::Loans,
     timelines: timeline::Timelines,
     result_buffers: streams::async_check::ResultBuffers,
     captures: streams::captures::Captures,
@@ -274,6 +276,7 @@ impl Checker {
                 aliases: HashMap::new(),
                 dropped_arrays: HashMap::new(),
                 exports: ipc::Exports::default(),
+                loans: Default::default(),
                 timelines: Default::default(),
                 result_buffers: Default::default(),
                 captures: Default::default(),

@@ -19,9 +19,10 @@ impl Checker {
             .get(&lane.device)
             .filter(|attached| self.is_usable(attached))?
             .clone();
-        drop(state);
-        let progress =
-            attached.enter(|| Some(attached.device.streams()?.progress(lane, fence)))??;
+        // To answer, HIP looks at the fence's stream.
+        let progress = self.borrow(state, Marker::Idle(lane), || {
+            attached.enter(|| Some(attached.device.streams()?.progress(lane, fence)))?
+        })?;
         (progress == Progress::Reached).then_some(())?;
         state = self.state();
         let (checks, actions) = (
@@ -82,8 +83,7 @@ impl Checker {
     /// Asks about the lanes that a block is awaiting. `None` unless they are all idle.
     fn poll_work(&self, block: BufferRef) -> Option<usize> {
         let lanes = self.state().shadow.awaited_lanes(block)?;
-        let is_idle =
-            |&lane: &Lane| self.progress(lane.device, Marker::Idle(lane)) == Progress::Reached;
+        let is_idle = |&lane: &Lane| self.progress_of_lane(lane) == Some(Progress::Reached);
         lanes.iter().all(is_idle).then_some(())?;
         let actions = self.state().shadow.work_finished(vec![block]);
         Some(self.reclaim(actions, Leeway::NONE))

@@ -275,12 +275,7 @@ impl Checker {
     ) -> Option<T> {
         match leeway.stream {
             Some((own, ..)) if own.id == id => Some(work(own)),
-            _ => self.borrow_stream(id).map(|stream| {
-                work(StreamRef {
-                    stream: &*stream,
-                    id,
-                })
-            }),
+            _ => self.borrow_by_id(id, work),
         }
     }
 }

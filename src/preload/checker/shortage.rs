@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use devsan_shadow::{Buffer, BufferRef, BusyLane, DeviceId, Lane, Marker, Memory, Phase, Time};
+use devsan_shadow::{Buffer, BufferRef, BusyLane, DeviceId, Memory, Phase, Time};
 
 use super::device::Attached;
 use super::reclaim::Leeway;
@@ -205,7 +205,8 @@ impl Checker {
     /// counts only if it may stall, or else they could keep this one waiting for ever.
     pub(super) fn unfinished_work_on(&self, device: DeviceId, began: Time) -> Option<Obstacle> {
         let lanes = self.state().shadow.lanes_beside(device, began);
-        let progress = |lane: Lane| self.progress(lane.device, Marker::Idle(lane));
+        // A lane that another thread has just waited for or destroyed is worth another look.
+        let progress = |lane| self.progress_of_lane(lane).unwrap_or(Progress::Delayed);
         let obstacle = |busy: BusyLane| match busy.lane.map(progress) {
             Some(Progress::Reached) => None,
             Some(Progress::Ahead | Progress::Delayed) if !busy.may_stall => {

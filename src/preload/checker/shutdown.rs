@@ -201,6 +201,7 @@ impl Checker {
         let state = &mut *self.state();
         state.shadow.forked();
         self.publish_time(state);
+        state.loans = Default::default();
         state.timelines = Default::default();
         state.retired_kernels.clear();
         // The mailboxes are the parent's to read.

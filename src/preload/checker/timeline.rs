@@ -256,13 +256,15 @@ impl Checker {
         timelines.borrowers = timelines.borrowers.saturating_sub(1);
     }
 
-    /// The stream with this identity, if it still exists and this thread can give it work now.
-    pub(super) fn borrow_stream(&self, id: StreamId) -> Option<Box<dyn Stream>> {
-        let lane = {
-            let timelines = &self.state().timelines;
-            let lane = timelines.active.get(&id)?.lane;
-            (timelines.ids.get(&lane) == Some(&id)).then_some(lane)?
-        };
-        self.ask(lane.device, |device| device.streams()?.borrow(lane))?
+    /// Runs `work` with the stream of this identity, if it still exists and this thread can give it work now.
+    pub(super) fn borrow_by_id<T>(
+        &self,
+        id: StreamId,
+        work: impl FnOnce(StreamRef) -> T,
+    ) -> Option<T> {
+        let state = self.state();
+        let lane = state.timelines.active.get(&id)?.lane;
+        (state.timelines.ids.get(&lane) == Some(&id)).then_some(())?;
+        self.borrow_stream(state, lane, |stream| work(StreamRef { stream, id }))
     }
 }

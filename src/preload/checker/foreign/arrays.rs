@@ -80,16 +80,15 @@ impl Checker {
 
     #[cold]
     fn report_if_used_elsewhere(&self, call: &Call, dropped: Vec<DroppedArray>, home: Lane) {
-        let Some(stream) = self.stream_of(home) else {
-            return;
-        };
-        for DroppedArray {
-            array,
-            record,
-            free,
-        } in dropped
-        {
-            self.report_if_unordered(&call.made_at(free), array, &record, &*stream);
-        }
+        self.borrow_stream(self.state(), home, |stream| {
+            for DroppedArray {
+                array,
+                record,
+                free,
+            } in dropped
+            {
+                self.report_if_unordered(&call.made_at(free), array, &record, stream);
+            }
+        });
     }
 }

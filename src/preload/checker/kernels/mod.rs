@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use devsan_common::report::suppressions::{glob, patterns};
 use devsan_instrument::{Checked, Place, Site, Word};
-use devsan_shadow::{BusyLane, DeviceId, Marker, SourceLine, Time};
+use devsan_shadow::{BusyLane, DeviceId, SourceLine, Time};
 use hashbrown::HashMap;
 
 pub use self::bounds::{CheckedLaunch, Table};
@@ -200,10 +200,11 @@ impl Checker {
                 may_spin,
             } in lanes
             {
-                let progress = lane.map(|lane| self.progress(lane.device, Marker::Idle(lane)));
-                match progress {
-                    Some(Progress::Reached) => {}
-                    None | Some(Progress::Unknown) if !may_stall && !may_spin => {}
+                match lane.map(|lane| self.progress_of_lane(lane)) {
+                    // Another thread has just waited for the lane or destroyed it.
+                    Some(None) => is_idle = false,
+                    Some(Some(Progress::Reached)) => {}
+                    None | Some(Some(Progress::Unknown)) if !may_stall && !may_spin => {}
                     Some(_) if !may_stall && backoff.elapsed() < patience => is_idle = false,
                     _ => return false,
                 }

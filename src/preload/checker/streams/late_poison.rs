@@ -6,7 +6,7 @@
 
 use devsan_shadow::{BufferRef, Lane, Pattern, Phase, Shadow, Step};
 
-use super::fill;
+use super::{Stream, fill};
 use crate::checker::{Checker, State};
 
 #[derive(Default)]
@@ -51,12 +51,16 @@ impl Checker {
     /// Has the stream that freed them poison the listed blocks, with one fence for them all.
     #[cold]
     pub fn poison_freed_arrays(&self) {
-        let Unpoisoned { lane, mut blocks } = std::mem::take(&mut self.state().unpoisoned);
-        let Some(stream) = lane.and_then(|lane| self.stream_of(lane)) else {
-            return;
-        };
         let mut state = self.state();
-        let own = state.timelines.identify(&*stream);
+        let Unpoisoned { lane, blocks } = std::mem::take(&mut state.unpoisoned);
+        if let Some(lane) = lane {
+            self.borrow_stream(state, lane, |stream| self.poison_in(stream, blocks));
+        }
+    }
+
+    fn poison_in(&self, stream: &dyn Stream, mut blocks: Vec<BufferRef>) {
+        let mut state = self.state();
+        let own = state.timelines.identify(stream);
         // From the newest, which the quarantine finds at once.
         blocks.reverse();
         blocks.retain(|&block| {
@@ -75,7 +79,7 @@ impl Checker {
 
         for batch in plan.chunk_by(|a, b| a.0 == b.0) {
             // SAFETY: the blocks are held, and the stream gets to their frees first.
-            let poison = |&(_, span, _): &_| unsafe { fill(&*stream, span, Pattern::CANARY) };
+            let poison = |&(_, span, _): &_| unsafe { fill(stream, span, Pattern::CANARY) };
             let enqueue = || batch.iter().try_for_each(poison);
             let recorded = self
                 .attached(batch[0].0)

@@ -27,8 +27,8 @@ pub struct Fence(pub u64);
 
 /// A device's streams. [`Device`](super::Device) says when these are called.
 pub trait Streams {
-    /// The stream of a lane, unless work from this thread would go elsewhere or disturb a capture.
-    fn borrow(&self, lane: Lane) -> Option<Box<dyn Stream>>;
+    /// Gives `work` the stream of a lane, unless work from this thread would go elsewhere or disturb a capture.
+    fn lend(&self, lane: Lane, work: &mut dyn FnMut(&dyn Stream));
 
     /// Whether the stream of `lane`, which may have been destroyed since, has reached a fence.
     fn progress(&self, lane: Lane, fence: Fence) -> Progress;
@@ -76,10 +76,6 @@ pub trait Stream {
 }
 
 impl Checker {
-    pub(super) fn stream_of(&self, lane: Lane) -> Option<Box<dyn Stream>> {
-        self.ask(lane.device, |device| device.streams()?.borrow(lane))?
-    }
-
     /// Has a stream write the redzones of the buffer that it has just been given, and its `contents`.
     pub(super) fn initialize_in_order(
         &self,
@@ -220,20 +216,13 @@ impl Checker {
             return;
         };
         drop(state);
-        let recorded = self.borrow_stream(id).and_then(|stream| {
+        let recorded = self.borrow_by_id(id, |own| {
             // SAFETY: the block is held, and the stream gets to its free first.
-            let enqueue = || unsafe { fill(&*stream, rest, Pattern::CANARY) };
-            self.enqueue_fenced(
-                attached,
-                StreamRef {
-                    stream: &*stream,
-                    id,
-                },
-                enqueue,
-            )
+            let enqueue = || unsafe { fill(own.stream, rest, Pattern::CANARY) };
+            self.enqueue_fenced(attached, own, enqueue)
         });
         let mut state = self.state();
-        if let Some(recorded) = recorded {
+        if let Some(recorded) = recorded.flatten() {
             state.add_fence(recorded, &[buffer], None);
             state.shadow.poisoned_whole_in_order(buffer);
         }

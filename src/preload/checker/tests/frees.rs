@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::streams::{Command, FakeStream};
 use super::*;
 
-fn with_a_stream(quarantine: u64) -> (Program, FakeStream) {
+pub fn with_a_stream(quarantine: u64) -> (Program, FakeStream) {
     let program = Program::with(Gpu::new(1 << 20), Heap::Ordered, |config| {
         config.limits.quarantine = quarantine
     });

@@ -62,6 +62,8 @@ pub struct Gpu {
     pauses: Mutex<HashMap<Operation, Paused>>,
     reserved: AtomicU64,
     pub streams: Queues,
+    pub destroyed: Mutex<Vec<Marker>>,
+    pub capturing: Mutex<Option<Lane>>,
     /// No lane gets anywhere while this is set.
     pub busy: AtomicBool,
     /// A free outside a stream waits for all streams, as `hipFree` does.
@@ -100,6 +102,21 @@ impl Gpu {
             arrive.send(()).unwrap();
             resumed.recv().unwrap_err();
         }
+    }
+
+    fn is_capturing(&self, lane: Lane) -> bool {
+        *self.capturing.lock().unwrap() == Some(lane)
+    }
+
+    /// Fails the test if a real driver could crash on this handle, or spoil a capture.
+    pub fn use_handle(&self, marker: Marker) {
+        model::step();
+        let is_capturing = matches!(marker, Marker::Idle(lane) if self.is_capturing(lane));
+        let is_destroyed = self.destroyed.lock().unwrap().contains(&marker);
+        assert!(
+            !is_capturing && !is_destroyed,
+            "{marker:?} is not devsan's to use"
+        );
     }
 
     /// The lowest address that fits, so blocks lie side by side and addresses come back at once.
@@ -239,6 +256,7 @@ impl Device for FakeDevice {
     }
 
     fn progress(&self, marker: Marker) -> Progress {
+        self.gpu.use_handle(marker);
         let is_idle = match marker {
             Marker::Idle(lane) => self.gpu.streams.is_idle(lane.handle),
             _ => true,
@@ -280,8 +298,10 @@ impl Device for FakeDevice {
 }
 
 impl Streams for FakeDevice {
-    fn borrow(&self, lane: Lane) -> Option<Box<dyn Stream>> {
-        Some(Box::new(FakeStream::new(&self.gpu, lane)))
+    fn lend(&self, lane: Lane, work: &mut dyn FnMut(&dyn Stream)) {
+        if !self.gpu.is_capturing(lane) {
+            work(&FakeStream::new(&self.gpu, lane));
+        }
     }
 
     fn progress(&self, _lane: Lane, fence: Fence) -> Progress {

@@ -11,7 +11,7 @@ use crate::sys::lock::model;
 const A_WHILE: Duration = Duration::from_millis(50);
 
 /// Runs `other` beside `own`, as threads of the model.
-fn race(program: &Program, other: impl FnOnce(Program) + Send + 'static, own: impl FnOnce()) {
+pub fn race(program: &Program, other: impl FnOnce(Program) + Send + 'static, own: impl FnOnce()) {
     let copy = program.clone();
     let thread = model::spawn(move || other(copy));
     own();

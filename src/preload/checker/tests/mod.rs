@@ -3,6 +3,7 @@
 mod frees;
 mod gpu;
 mod interleavings;
+mod loans;
 mod model;
 mod streams;
 mod verdicts;

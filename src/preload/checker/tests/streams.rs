@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use devsan_shadow::{Block, Lane, Pattern, Piece, Span};
+use devsan_shadow::{Block, Lane, Marker, Pattern, Piece, Span};
 
 use super::SIZE;
 use super::gpu::Gpu;
@@ -114,6 +114,7 @@ impl FakeStream {
 
     /// Fails the test if another stream has yet to touch the same memory, and this one does not wait for that.
     pub fn push(&self, command: Command) {
+        self.gpu.use_handle(Marker::Idle(self.lane));
         let (streams, handle) = (&self.gpu.streams, self.lane.handle);
         let users = streams.users(command.span());
         let mut queues = streams.queues.lock().unwrap();

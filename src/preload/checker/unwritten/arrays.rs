@@ -224,13 +224,10 @@ impl Checker {
     }
 
     fn record_fill_fence(&self, lane: Lane) -> Option<Fence> {
-        let spare = self
-            .state()
-            .array_fills
-            .spare_fences
-            .get_mut(&lane.device)
-            .and_then(Vec::pop);
-        self.stream_of(lane)?.record_fence(spare).ok()
+        let mut state = self.state();
+        let spares = state.array_fills.spare_fences.get_mut(&lane.device);
+        let spare = spares.and_then(Vec::pop);
+        self.borrow_stream(state, lane, |stream| stream.record_fence(spare).ok())?
     }
 
     /// Has `lane` wait for the fills of other streams' arrays among these steps. A program that knows a new array to be idle may use it
@@ -257,12 +254,11 @@ impl Checker {
                 fill.followers.push(lane);
             }
         }
-        drop(state);
-        if !due.is_empty()
-            && let Some(stream) = self.stream_of(lane)
-        {
-            due.into_iter()
-                .for_each(|(home, fence)| stream.wait_for_fence(home, fence));
+        if !due.is_empty() {
+            self.borrow_stream(state, lane, |stream| {
+                due.into_iter()
+                    .for_each(|(home, fence)| stream.wait_for_fence(home, fence));
+            });
         }
     }
 }

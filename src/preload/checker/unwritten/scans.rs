@@ -147,14 +147,16 @@ impl Checker {
         let attached = self
             .attached(lane.device)
             .filter(|attached| self.is_usable(attached))?;
-        let stream = self.stream_of(lane)?;
-        let (own, mut result) = (self.state().timelines.identify(&*stream), Span::default());
-        let recorded = self.enqueue_fenced(&attached, own, || {
-            result = self.result_buffer(&*stream, size_of::<u64>() as u64)?;
-            // SAFETY: the word is pinned and aligned, and no kernel has it yet.
-            unsafe { (result.start as *mut u64).write(0) };
-            enqueue(words, result.start)
-        })?;
+        let mut result = Span::default();
+        let recorded = self.borrow_stream(self.state(), lane, |stream| {
+            let own = self.state().timelines.identify(stream);
+            self.enqueue_fenced(&attached, own, || {
+                result = self.result_buffer(stream, size_of::<u64>() as u64)?;
+                // SAFETY: the word is pinned and aligned, and no kernel has it yet.
+                unsafe { (result.start as *mut u64).write(0) };
+                enqueue(words, result.start)
+            })
+        })??;
         let scan = Scan {
             device: lane.device,
             end: recorded.point,

@@ -91,13 +91,14 @@ impl Checker {
     /// Whether the runtime proves that `work`, which uses `buffer`, is unfinished.
     fn is_confirmed(&self, buffer: BufferRef, work: &Unfinished) -> bool {
         let is_ahead = |&&proof: &&Marker| {
-            self.ask(work.device, |device| device.is_surely_ahead(proof)) == Some(true)
+            self.ask_about(work.device, proof, |device| device.is_surely_ahead(proof)) == Some(true)
         };
         let Some(proof) = work.proofs.iter().find(is_ahead) else {
             return false;
         };
-        let is_reached =
-            |end: &Marker| end != proof && self.progress(work.device, *end) == Progress::Reached;
+        let is_reached = |end: &Marker| {
+            end != proof && self.progress(work.device, *end) == Some(Progress::Reached)
+        };
         if work.ends.iter().any(is_reached) {
             return false;
         }

@@ -234,7 +234,7 @@ impl Checker {
     #[cold]
     fn await_launch(&self, call: &Call, lane: Lane) {
         let (began, awaited) = (self.now(), self.state().shadow.awaited_markers(lane));
-        let is_ahead = |marker| self.progress(lane.device, marker) == Progress::Ahead;
+        let is_ahead = |marker| self.progress(lane.device, marker) == Some(Progress::Ahead);
         let is_held = awaited.is_none_or(|awaited| awaited.into_iter().any(is_ahead));
         let wait = |progress: &dyn Fn() -> Progress| {
             let mut backoff = Backoff::default();

@@ -37,9 +37,12 @@ impl Checker {
     /// For a free that waits for the work on its buffer, and for no other. Returns `false` if that
     /// could not be done, and the runtime has to.
     pub fn wait_for_users(&self, call: &Call, address: u64) -> bool {
-        self.users_of(address)
-            .iter()
-            .all(|user| self.wait_for(call, user))
+        let wait = |has_waited, user| Some(has_waited && self.wait_for(call, &user)?);
+        loop {
+            if let Some(has_waited) = self.users_of(address).into_iter().try_fold(true, wait) {
+                return has_waited;
+            }
+        }
     }
 
     /// Whether the buffer at `address` was given to work that nobody has seen finish.
@@ -55,15 +58,16 @@ impl Checker {
         buffer.map_or_else(Vec::new, |buffer| shadow.users(buffer))
     }
 
-    fn wait_for(&self, call: &Call, User { device, markers }: &User) -> bool {
+    /// Whether it could wait, or `None` if another thread has put the markers out of date.
+    fn wait_for(&self, call: &Call, User { device, markers }: &User) -> Option<bool> {
         let mut backoff = Backoff::default();
         loop {
             let mut is_worth_it = false;
             for &(marker, is_exact) in markers {
-                match self.progress(*device, marker) {
+                match self.progress(*device, marker)? {
                     Progress::Reached => {
                         self.waited(call, marker);
-                        return true;
+                        return Some(true);
                     }
                     Progress::Unknown => {}
                     Progress::Ahead | Progress::Delayed => {
@@ -72,18 +76,19 @@ impl Checker {
                 }
             }
             if !is_worth_it {
-                return false;
+                return Some(false);
             }
             call.caller.wait(&mut || backoff.pause());
         }
     }
 
-    /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work.
+    /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work. Once this
+    /// returns, no thread of devsan's is using it.
     pub fn forget(&self, marker: Marker) {
         if self.stands_in_for_pools && matches!(marker, Marker::Idle(_)) {
             self.poison_freed_arrays();
         }
-        let mut state = self.state();
+        let mut state = self.recall(&[marker]);
         state.shadow.forget_marker(marker);
         if let Marker::Idle(lane) = marker {
             state.timelines.end_stream(lane);

@@ -82,15 +82,23 @@ fn begin_capture(call: &Call, stream: Handle, real: impl FnOnce() -> Status) -> 
         // Waiting longer could deadlock, and it is harmless once it has begun to wait.
         Backoff::until(Duration::from_millis(100), || SPOILERS.load(SeqCst) == 0);
     }
-    real().on_success(|| {
-        let capture = checker()
-            .follows_captures()
-            .then(|| capture_of(Stream::named(call, stream)));
+    let stream = Stream::named(call, stream);
+    stream.begin_capture(real).on_success(|| {
+        let capture = checker().follows_captures().then(|| capture_of(stream));
         capture
             .flatten()
             .into_iter()
             .for_each(|(id, graph)| follow(id, graph));
     })
+}
+
+/// Has a stream wait for an event. If that was recorded in a capture, the stream joins it.
+pub fn may_join(call: &Call, stream: Handle, real: impl FnOnce() -> Status) -> Status {
+    if may_be_capturing() {
+        Stream::named(call, stream).begin_capture(real)
+    } else {
+        real()
+    }
 }
 
 hooks! { pub static HOOKS in DRIVER, exported = true;

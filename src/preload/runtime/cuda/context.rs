@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use devsan_shadow::{DeviceId, Span};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::abi::*;
 use super::channel::Channel;
@@ -47,13 +47,14 @@ pub struct Shared {
 static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
 
 impl Shared {
+    /// While the result lives, so do the context and its streams. `None` if they may be ending.
+    pub fn keep_alive(&self) -> Option<RwLockReadGuard<'_, bool>> {
+        self.is_alive.try_read().filter(|alive| **alive)
+    }
+
     /// Runs `work` with this context current, and apart from any capture.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T, DeviceError> {
-        let _alive = self
-            .is_alive
-            .try_read()
-            .filter(|alive| **alive)
-            .ok_or(DeviceError::Gone)?;
+        let _alive = self.keep_alive().ok_or(DeviceError::Gone)?;
         Ok(with_current(self.handle, || {
             Status::apart_from_captures(work)
         })?)
@@ -83,7 +84,7 @@ impl Shared {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.is_alive.try_read().is_some_and(|alive| *alive)
+        self.keep_alive().is_some()
     }
 }
 

@@ -187,8 +187,13 @@ impl Device for Gpu {
 }
 
 impl Streams for Gpu {
-    fn borrow(&self, lane: Lane) -> Option<Box<dyn Stream>> {
-        ordered::stream_of(lane)
+    fn lend(&self, lane: Lane, work: &mut dyn FnMut(&dyn Stream)) {
+        if let Self::InContext(context, _) = self
+            && let Some(_alive) = context.keep_alive()
+            && let Some(stream) = ordered::stream_of(lane)
+        {
+            work(&stream);
+        }
     }
 
     fn progress(&self, _lane: Lane, fence: Fence) -> Progress {

@@ -4,7 +4,7 @@ use devsan_shadow::{Marker, Step};
 
 use super::abi::*;
 use super::stream::enqueue;
-use super::{API, DRIVER, core_dump};
+use super::{API, DRIVER, capture, core_dump};
 use crate::checker::{Call, Code, Progress};
 use crate::process::checker;
 use crate::process::hook::hooks;
@@ -16,7 +16,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Handle, stream: Handle, flags: u32) -> Status =
         |call, pass, _| record(call, event, stream, pass);
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) -> Status =
-        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), pass);
+        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), || capture::may_join(call, stream, pass));
     /// The event stands for all the streams of a context, and the host may wait for it.
     fn cuCtxRecordEvent | cuGreenCtxRecordEvent(context: Handle, event: Handle) -> Status = |call, pass, _| {
         checker().forget(marker(event));
@@ -50,7 +50,7 @@ fn waited(call: &Call, event: Handle, status: Status) -> Status {
 }
 
 pub fn progress(event: Handle) -> Progress {
-    // SAFETY: an event is forgotten before it is destroyed.
+    // SAFETY: the event is devsan's own, or the checker has a loan of it.
     let ask = || unsafe { cuEventQuery(event) };
     core_dump::awaited(ask(), ask).progress()
 }

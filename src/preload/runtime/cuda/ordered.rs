@@ -129,16 +129,16 @@ fn allocate(
     Status::of(address.map(|address| out.set(address)))
 }
 
-pub fn stream_of(lane: Lane) -> Option<Box<dyn checker::Stream>> {
+pub fn stream_of(lane: Lane) -> Option<impl checker::Stream> {
     let stream = Stream::of(lane)?;
     let context = stream
         .context()
         .filter(|context| context.device == lane.device)?;
-    Some(Box::new(Running {
+    Some(Running {
         stream,
         context,
         is_for_host: false,
-    }))
+    })
 }
 
 /// A stream that the program has just named.
@@ -161,7 +161,7 @@ impl Running {
     }
 
     fn raw(&self) -> RawStream<Status> {
-        // SAFETY: the program has just named the stream, or the checker has not seen it destroyed.
+        // SAFETY: the program has just named the stream, or the checker has a loan of it.
         unsafe { RawStream::new(self.stream.handle()) }
     }
 

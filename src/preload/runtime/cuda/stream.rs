@@ -105,6 +105,16 @@ impl Stream {
         checker().submit(call, self.lane(), steps, real)
     }
 
+    /// Makes a call after which the stream may be capturing.
+    pub fn begin_capture(self, real: impl FnOnce() -> Status) -> Status {
+        match self.context() {
+            Some(context) => {
+                checker().begin_capture(self.lane_in(&context), common_lane(&context), real)
+            }
+            None => real(),
+        }
+    }
+
     /// Notes that the stream is idle, if `status` says so.
     pub fn waited(self, call: &Call, status: Status) -> Status {
         let status = core_dump::awaited_stream(status, self.0);
@@ -155,7 +165,7 @@ pub fn progress(lane: Lane) -> Progress {
     let Some(stream) = Stream::of(lane) else {
         return Progress::Unknown;
     };
-    // SAFETY: a stream is forgotten before it is destroyed.
+    // SAFETY: the program has just named the stream, or the checker has a loan of it.
     match core_dump::awaited_stream(unsafe { cuStreamQuery(stream.0) }, stream.0).progress() {
         Progress::Ahead if stream.0 == STREAM_LEGACY && HAS_BLOCKING_STREAMS.load(Relaxed) => {
             Progress::Delayed

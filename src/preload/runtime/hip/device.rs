@@ -174,7 +174,7 @@ impl Device for Gpu {
         query::allocation_at(address).or_else(|| hsa::device_at(address)?.allocation_at(address))
     }
 
-    /// Only streams are asked: the program may destroy an event at any time, and HIP does not check.
+    /// Only streams are asked: for an event, HIP would read its stream, which may have been destroyed.
     fn progress(&self, marker: Marker) -> Progress {
         let Marker::Idle(lane) = marker else {
             return Progress::Unknown;
@@ -210,11 +210,11 @@ impl Device for Gpu {
 }
 
 impl Streams for Gpu {
-    fn borrow(&self, lane: Lane) -> Option<Box<dyn Stream>> {
+    fn lend(&self, lane: Lane, work: &mut dyn FnMut(&dyn Stream)) {
         let ordinal = self.ordinal;
-        let is_usable =
-            Status::quietly(context::current) == Ok(ordinal) && stream::is_accessible(lane);
-        is_usable.then(|| Box::new(stream::Stream { ordinal, lane }) as _)
+        if Status::quietly(context::current) == Ok(ordinal) && stream::is_accessible(lane) {
+            work(&stream::Stream { ordinal, lane });
+        }
     }
 
     fn progress(&self, lane: Lane, fence: Fence) -> Progress {

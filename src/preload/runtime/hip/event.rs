@@ -3,7 +3,7 @@
 use devsan_shadow::{Marker, Step};
 
 use super::abi::*;
-use super::stream::enqueue;
+use super::stream::{enqueue, may_join_capture};
 use super::{API, HIP};
 use crate::checker::Code;
 use crate::process::checker;
@@ -15,7 +15,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
     fn hipEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) -> Status =
         |call, pass, _| enqueue(call, stream, record(event), pass);
     fn hipStreamWaitEvent | hipStreamWaitEvent_spt(stream: Handle, event: Handle, flags: u32) -> Status =
-        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), pass);
+        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), || may_join_capture(call, stream, pass));
     @Wait fn hipEventSynchronize(event: Handle) -> Status =
         |call, pass, _| pass().on_success(|| checker().waited(call, marker(event)));
     fn hipEventQuery(event: Handle) -> Status =

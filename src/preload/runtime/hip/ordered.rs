@@ -94,7 +94,7 @@ fn free(
 
 impl Stream {
     fn raw(&self) -> RawStream<Status> {
-        // SAFETY: the program has just named the stream, or the checker has not seen it destroyed.
+        // SAFETY: the program has just named the stream, or the checker has a loan of it.
         unsafe { RawStream::new(self.lane.handle) }
     }
 }

@@ -10,14 +10,14 @@ use super::abi::*;
 use super::device::{self, Kind};
 use super::status::quietly;
 use super::{HIP, context, event, range};
-use crate::checker::{Call, Code, Fence, Progress, Steps, output};
+use crate::checker::{Call, Code, Fence, Progress, Steps, Stream as _, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::runtime::PoolStreams;
 use crate::runtime::cuda_like::Dialect;
 use crate::runtime::cuda_like::stream::RawStream;
 use crate::sys::library::imports;
-use crate::sys::{Out, thread_id};
+use crate::sys::{Lock, Out, thread_id};
 
 imports! { in HIP;
     fn hipStreamIsCapturing(stream: Handle, status: Out<u32>) -> Status;
@@ -27,10 +27,10 @@ imports! { in HIP;
 
 hooks! { pub static HOOKS in HIP, exported = true;
     fn hipStreamBeginCapture | hipStreamBeginCapture_spt(stream: Handle, mode: u32) -> Status =
-        |_, pass, _| begin_capture(pass);
+        |call, pass, _| begin_capture(call, stream, pass);
     fn hipStreamBeginCaptureToGraph(
         stream: Handle, graph: Handle, nodes: Pointer, edges: Pointer, count: u64, mode: u32,
-    ) -> Status = |_, pass, _| begin_capture(pass);
+    ) -> Status = |call, pass, _| begin_capture(call, stream, pass);
     fn hipStreamEndCapture | hipStreamEndCapture_spt(stream: Handle, graph: Pointer) -> Status =
         |call, pass, _| {
             let handle = resolve(call, stream);
@@ -52,12 +52,13 @@ hooks! { pub static HOOKS in HIP, exported = true;
         }
     });
     fn hipStreamDestroy(stream: Handle) -> Status = |call, pass, _| {
+        DESTROYING.lock().push(stream);
         if let Some(stream) = Stream::named(call, stream) {
             checker().forget(Marker::Idle(stream.lane));
         }
-        DESTROYING.fetch_add(1, SeqCst);
         let status = pass();
-        DESTROYING.fetch_sub(1, SeqCst);
+        let mut destroying = DESTROYING.lock();
+        destroying.iter().position(|&other| other == stream).inspect(|&at| _ = destroying.swap_remove(at));
         status
     };
 
@@ -81,22 +82,33 @@ hooks! { pub static HOOKS in HIP, exported = true;
 /// Spares most programs a question about each stream. It is never too low, but stays too high once a
 /// capture has been abandoned, so nothing but speed may depend on it.
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
-/// How many threads are in `hipStreamDestroy`, which forgets a stream before it waits for it.
-static DESTROYING: AtomicUsize = AtomicUsize::new(0);
+/// The streams that are in `hipStreamDestroy`, which forgets a stream before it waits for it.
+static DESTROYING: Lock<Vec<Handle>> = Lock::new(Vec::new());
 
 pub fn may_be_capturing() -> bool {
     CAPTURES.load(SeqCst) > 0
 }
 
-fn begin_capture(real: impl FnOnce() -> Status) -> Status {
+fn begin_capture(call: &Call, handle: Handle, real: impl FnOnce() -> Status) -> Status {
     // Once it is being captured, a stream can run no fill of devsan's.
     checker().poison_freed_arrays();
     CAPTURES.fetch_add(1, SeqCst);
-    let status = real();
+    let status = may_join_capture(call, handle, real);
     if status != SUCCESS {
         CAPTURES.fetch_sub(1, SeqCst);
     }
     status
+}
+
+/// Makes a call after which a stream may be capturing, as a wait for a captured event is.
+pub fn may_join_capture(call: &Call, handle: Handle, real: impl FnOnce() -> Status) -> Status {
+    match may_be_capturing()
+        .then(|| Stream::named(call, handle))
+        .flatten()
+    {
+        Some(stream) => checker().begin_capture(stream.lane, stream.common_lane(), real),
+        None => real(),
+    }
 }
 
 /// The default stream gives an error while a blocking stream is being captured.
@@ -135,14 +147,18 @@ pub fn may_hold_captured_events(lane: Lane) -> bool {
     }
 }
 
-/// The lane's GPU must be current.
+/// The lane's GPU must be current. The checker has a loan of the lane, which holds up only a
+/// `hipStreamDestroy` that has yet to begin.
 pub fn fence_progress(lane: Lane, fence: Fence) -> Progress {
+    if DESTROYING.lock().contains(&lane.handle) {
+        return Progress::Unknown;
+    }
     // SAFETY: HIP checks the stream.
     let is_destroyed =
         lane.handle > STREAM_PER_THREAD && unsafe { hipGetStreamDeviceId(lane.handle) } == u32::MAX;
     // HIP would read the freed stream to answer.
     if is_destroyed {
-        return Progress::of((DESTROYING.load(SeqCst) == 0).then_some(true));
+        return Progress::Reached;
     }
     if may_hold_captured_events(lane) {
         return Progress::Unknown;
@@ -243,7 +259,7 @@ pub fn waited(call: &Call, handle: Handle) {
 
 /// The lane's GPU must be current.
 pub fn progress(lane: Lane) -> Progress {
-    // SAFETY: a stream is forgotten before it is destroyed.
+    // SAFETY: the program has just named the stream, or the checker has a loan of it.
     let query = || unsafe { hipStreamQuery(lane.handle) }.progress();
     if is_accessible(lane) {
         query()
