@@ -10,7 +10,7 @@ use crate::index::Tier;
 use crate::pending::LastWork;
 use crate::{
     BufferRef, BusyLane, DeviceId, KernelId, Lane, Marker, Operation, Origin, Retired, Role,
-    ScopeId, Shadow, Step, Time, Use, User, Work,
+    RuntimeId, ScopeId, Shadow, Step, Time, Use, User, Work,
 };
 
 /// Names past this many are all one last name.
@@ -178,6 +178,12 @@ impl Shadow {
     /// Whether `marker` stands for pending work. If so, the program has not destroyed it.
     pub fn is_pending(&self, marker: Marker) -> bool {
         self.pending.has(marker)
+    }
+
+    /// The events that pending work waits for, and that none signals.
+    pub fn unrecorded_events(&self, runtime: RuntimeId) -> Vec<Marker> {
+        let is_wanted = |marker: &Marker| matches!(marker, Marker::Event(id) if id.0 == runtime);
+        self.pending.unsignalled().filter(is_wanted).collect()
     }
 
     /// The host will learn unseen when `marker` is reached.

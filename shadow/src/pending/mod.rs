@@ -147,6 +147,14 @@ impl Pending {
         }
     }
 
+    pub fn unsignalled(&self) -> impl Iterator<Item = Marker> {
+        let marks = self
+            .marks
+            .iter()
+            .filter(|(_, mark)| mark.signals.is_empty());
+        marks.map(|(&marker, _)| marker)
+    }
+
     /// The log for new steps of a lane or, with none, for steps that nothing else is ordered with.
     /// At least one must be [pushed](Self::push).
     pub fn open(&mut self, device: DeviceId, lane: Option<Lane>) -> LogId {

@@ -7,11 +7,17 @@
 //!
 //! A loan begins under the lock in which the handle was found, or else it could come too late.
 
+use std::time::Duration;
+
 use devsan_shadow::{DeviceId, Lane, Marker};
 
 use super::{Checker, Device, State, Stream, WORK_TIMEOUT};
 use crate::sys::Backoff;
 use crate::sys::lock::Guard;
+
+/// A loan takes microseconds. One that takes this long is held up by the thread that wants it back: by a
+/// full stream that only that thread can release, or by the loader's lock.
+const RECALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Each list has an entry for every call that is under way.
 #[derive(Default)]
@@ -64,12 +70,17 @@ impl Checker {
         &self,
         state: Guard<State>,
         marker: Marker,
-        work: impl FnOnce() -> Option<T>,
+        work: impl FnOnce() -> T,
     ) -> Option<T> {
         let is_free = |state: &State| !state.loans.withheld.contains(&marker);
         let (was_free, markers) = (is_free(&state), [marker]);
         let _loan = self.list(state, |loans| &mut loans.lent, &markers);
-        (was_free || Backoff::until(WORK_TIMEOUT, || is_free(&self.state()))).then(work)?
+        (was_free || Backoff::until(WORK_TIMEOUT, || is_free(&self.state()))).then(work)
+    }
+
+    /// [Borrows](Self::borrow) a default stream, which nobody can destroy.
+    pub fn borrow_default<T>(&self, lane: Lane, work: impl FnOnce() -> T) -> Option<T> {
+        self.borrow(self.state(), Marker::Idle(lane), work)
     }
 
     /// [Borrows](Self::borrow) the stream of a lane, unless this thread cannot give it work now.
@@ -89,7 +100,7 @@ impl Checker {
                 result = work.take().map(|work| work(stream));
             });
             result
-        })
+        })?
     }
 
     /// Asks a device about a marker that was found under an earlier lock. `None` if another thread has
@@ -103,6 +114,7 @@ impl Checker {
         let state = self.state();
         state.shadow.is_pending(marker).then(|| {
             self.borrow(state, marker, || self.ask(device, question))
+                .flatten()
                 .unwrap_or_default()
         })
     }
@@ -113,7 +125,8 @@ impl Checker {
         let mut backoff = Backoff::default();
         loop {
             let state = self.state();
-            if !state.loans.lent.iter().any(|lent| markers.contains(lent)) {
+            let is_lent = state.loans.lent.iter().any(|lent| markers.contains(lent));
+            if !is_lent || backoff.elapsed() > RECALL_TIMEOUT {
                 return state;
             }
             drop(state);

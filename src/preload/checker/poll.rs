@@ -22,7 +22,7 @@ impl Checker {
         // To answer, HIP looks at the fence's stream.
         let progress = self.borrow(state, Marker::Idle(lane), || {
             attached.enter(|| Some(attached.device.streams()?.progress(lane, fence)))?
-        })?;
+        })??;
         (progress == Progress::Reached).then_some(())?;
         state = self.state();
         let (checks, actions) = (

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU32;
 
-use devsan_shadow::{BufferRef, DeviceId, Lane, StreamId, StreamPoint, Time};
+use devsan_shadow::{BufferRef, DeviceId, Lane, Marker, StreamId, StreamPoint, Time};
 use hashbrown::HashMap;
 
 use super::device::Attached;
@@ -249,8 +249,9 @@ impl Checker {
             return;
         };
         state.timelines.borrowers += 1;
-        drop(state);
-        attached.enter(|| stream.wait_for_fence(lane, fence));
+        self.borrow(state, Marker::Idle(lane), || {
+            attached.enter(|| stream.wait_for_fence(lane, fence))
+        });
         let timelines = &mut self.state().timelines;
         // In a child that a signal handler forked meanwhile, the count began anew.
         timelines.borrowers = timelines.borrowers.saturating_sub(1);

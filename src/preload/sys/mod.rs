@@ -40,7 +40,9 @@ pub use self::memory::{
 pub(crate) use self::old_glibc::define_hidden;
 pub use self::shared_words::SharedWords;
 pub use self::sparse::Sparse;
-pub use self::thread::{Backoff, forget_thread_id, spawn, thread_id, without_cancellation};
+pub use self::thread::{
+    Backoff, forget_thread_id, spawn, thread_exists, thread_id, without_cancellation,
+};
 
 /// Declares `$name` as an `Option` of a symbol that the process may lack. The loader fills it in,
 /// so unlike `dlsym` it takes no lock.

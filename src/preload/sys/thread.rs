@@ -27,6 +27,12 @@ pub fn forget_thread_id() {
     THREAD_ID.set(0);
 }
 
+/// Whether this process has a thread with that number.
+pub fn thread_exists(thread: u32) -> bool {
+    // SAFETY: the signal 0 is not delivered.
+    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, 0) == 0 }
+}
+
 unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
 }

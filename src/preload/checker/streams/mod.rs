@@ -68,7 +68,7 @@ pub trait Stream {
     /// Marks how far the stream has been given work, with a `spare` fence if there is one.
     fn record_fence(&self, spare: Option<Fence>) -> Result<Fence, DeviceError>;
 
-    /// Has later work wait for a fence in the stream of `lane`.
+    /// Has later work wait for a fence in the stream of `lane`, which is on loan unless it has been destroyed.
     fn wait_for_fence(&self, lane: Lane, fence: Fence);
 
     /// Gives a block back to its pool, in this stream's order.

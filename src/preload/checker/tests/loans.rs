@@ -123,3 +123,12 @@ fn a_deferred_free_asks_only_about_the_streams_that_it_still_waits_for() {
         assert_eq!(program.gpu.block_count(), usize::from(!was_awaited));
     }
 }
+
+#[test]
+fn a_loan_that_cannot_end_does_not_hang_the_program() {
+    let program = Program::new();
+    let (lane, stream) = (program.lane(1), Marker::Idle(program.lane(1)));
+    program.launch(1, "slow", 0, |_| ());
+    (program.checker).borrow_default(lane, || program.destroy(stream));
+    assert!(!program.checker.state().shadow.is_pending(stream));
+}

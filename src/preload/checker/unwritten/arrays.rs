@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use devsan_shadow::{Array, BufferRef, DeviceId, Home, Lane, Memory, Pattern, Span, Step};
+use devsan_shadow::{Array, BufferRef, DeviceId, Home, Lane, Marker, Memory, Pattern, Span, Step};
 use hashbrown::{HashMap, HashSet};
 
 use crate::checker::{Checker, Fence};
@@ -256,8 +256,11 @@ impl Checker {
         }
         if !due.is_empty() {
             self.borrow_stream(state, lane, |stream| {
-                due.into_iter()
-                    .for_each(|(home, fence)| stream.wait_for_fence(home, fence));
+                for (home, fence) in due {
+                    self.borrow(self.state(), Marker::Idle(home), || {
+                        stream.wait_for_fence(home, fence)
+                    });
+                }
             });
         }
     }

@@ -99,6 +99,13 @@ impl Checker {
         self.publish_time(&state);
     }
 
+    /// A context may be about to end, and its events with it. Those that no pending work records could be
+    /// its own, although another context's stream has been told to wait for them.
+    pub fn forget_unrecorded_events(&self, runtime: RuntimeId) {
+        let events = self.state().shadow.unrecorded_events(runtime);
+        events.into_iter().for_each(|event| self.forget(event));
+    }
+
     /// The host will learn of `marker` where no hook sees it, as in a callback.
     pub fn lose_sight_of(&self, marker: Marker) {
         self.state().shadow.lose_sight_of(marker);

@@ -10,12 +10,14 @@ use super::{API, DRIVER};
 use crate::checker::{Call, Capturing, Code, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
-use crate::sys::{Backoff, Out};
+use crate::sys::{Backoff, Lock, Map, Out, map};
 
 /// Never cleared: a capture can end in more ways than there are hooks.
 static MAY_BE_CAPTURING: AtomicBool = AtomicBool::new(false);
 /// How many threads are in [`unless_capturing`].
 static SPOILERS: AtomicU32 = AtomicU32::new(0);
+/// Those whose latest record was in a capture. A wait for any other may block, and must not hold up loans.
+static CAPTURED_EVENTS: Lock<Map<Handle, ()>> = Lock::new(map());
 
 #[inline]
 pub fn may_be_capturing() -> bool {
@@ -92,10 +94,22 @@ fn begin_capture(call: &Call, stream: Handle, real: impl FnOnce() -> Status) -> 
     })
 }
 
+/// The program is recording `event` in a stream, or with none destroying it.
+pub fn note_event(event: Handle, stream: Option<Stream>) {
+    if !may_be_capturing() {
+        return;
+    }
+    if stream.is_some_and(Stream::is_capturing) {
+        CAPTURED_EVENTS.lock().insert(event, ());
+    } else {
+        CAPTURED_EVENTS.lock().remove(&event);
+    }
+}
+
 /// Has a stream wait for an event. If that was recorded in a capture, the stream joins it.
-pub fn may_join(call: &Call, stream: Handle, real: impl FnOnce() -> Status) -> Status {
-    if may_be_capturing() {
-        Stream::named(call, stream).begin_capture(real)
+pub fn may_join(stream: Stream, event: Handle, real: impl FnOnce() -> Status) -> Status {
+    if may_be_capturing() && CAPTURED_EVENTS.lock().contains_key(&event) {
+        stream.begin_capture(real)
     } else {
         real()
     }

@@ -12,7 +12,7 @@ use super::channel::Channel;
 use super::device::Gpu;
 use super::driver::*;
 use super::{API, DRIVER, checked, core_dump, launch, memory, query, sharing};
-use crate::checker::{Call, Code, DeviceError, Mailbox, output};
+use crate::checker::{Call, Code, DeviceError, Mailbox, WORK_TIMEOUT, output};
 use crate::process::checker;
 use crate::process::hook::hooks;
 use crate::runtime::cuda_like::Dialect;
@@ -47,14 +47,20 @@ pub struct Shared {
 static CONTEXTS: Lock<Map<Handle, Arc<Context>>> = Lock::new(map());
 
 impl Shared {
-    /// While the result lives, so do the context and its streams. `None` if they may be ending.
+    /// While the result lives, so do the context and its streams. A call that may end it is given time to
+    /// return, as most leave it alive, and work that a stream is not given now is lost.
     pub fn keep_alive(&self) -> Option<RwLockReadGuard<'_, bool>> {
-        self.is_alive.try_read().filter(|alive| **alive)
+        let alive = self.is_alive.try_read_for(WORK_TIMEOUT);
+        alive.filter(|alive| **alive)
     }
 
     /// Runs `work` with this context current, and apart from any capture.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T, DeviceError> {
-        let _alive = self.keep_alive().ok_or(DeviceError::Gone)?;
+        let _alive = self
+            .is_alive
+            .try_read()
+            .filter(|alive| **alive)
+            .ok_or(DeviceError::Gone)?;
         Ok(with_current(self.handle, || {
             Status::apart_from_captures(work)
         })?)
@@ -84,7 +90,7 @@ impl Shared {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.keep_alive().is_some()
+        self.is_alive.try_read().is_some_and(|alive| *alive)
     }
 }
 
@@ -203,6 +209,7 @@ impl Context {
             // Stream-ordered memory lives on, but this may be the last context that can read it.
             checker().verify_device(call, Gpu::attach_itself(self.ordinal));
         }
+        checker().forget_unrecorded_events(API.id(0).0);
         let mut is_alive = self.shared.is_alive.write();
         let status = real();
         if *is_alive && status == SUCCESS && has_ended() {

@@ -3,7 +3,7 @@
 use devsan_shadow::{Marker, Step};
 
 use super::abi::*;
-use super::stream::enqueue;
+use super::stream::{Stream, enqueue};
 use super::{API, DRIVER, capture, core_dump};
 use crate::checker::{Call, Code, Progress};
 use crate::process::checker;
@@ -16,7 +16,9 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Handle, stream: Handle, flags: u32) -> Status =
         |call, pass, _| record(call, event, stream, pass);
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) -> Status =
-        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), || capture::may_join(call, stream, pass));
+        |call, pass, _| enqueue(call, stream, Step::Wait(marker(event)), || {
+            capture::may_join(Stream::named(call, stream), event, pass)
+        });
     /// The event stands for all the streams of a context, and the host may wait for it.
     fn cuCtxRecordEvent | cuGreenCtxRecordEvent(context: Handle, event: Handle) -> Status = |call, pass, _| {
         checker().forget(marker(event));
@@ -30,6 +32,7 @@ hooks! { pub static HOOKS in DRIVER, exported = true;
     fn cuEventQuery(event: Handle) -> Status = |call, pass, _| waited(call, event, pass());
     fn cuEventDestroy | cuEventDestroy_v2(event: Handle) -> Status = |_, pass, _| {
         checker().forget(marker(event));
+        capture::note_event(event, None);
         pass()
     };
 }
@@ -40,6 +43,7 @@ pub fn marker(event: Handle) -> Marker {
 
 fn record(call: &Call, event: Handle, stream: Handle, real: impl FnOnce() -> Status) -> Status {
     checker().forget(marker(event));
+    capture::note_event(event, Some(Stream::named(call, stream)));
     enqueue(call, stream, Step::Signal(marker(event)), real)
 }
 

@@ -4,14 +4,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use devsan_shadow::Span;
+use devsan_shadow::{Lane, Span};
 
 use super::abi::*;
+use super::device::{self, Kind};
 use super::event::{hipEventDestroy, hipEventQuery, hipEventRecord};
 use super::memory::hipMalloc;
 use super::virtual_memory::{hipMemAddressFree, hipMemAddressReserve};
 use super::{context, stream};
 use crate::checker::{Code, Device, Fence, Paging, VirtualMemory, output};
+use crate::process::checker;
 use crate::runtime::cuda_like::stream::new_fence;
 use crate::runtime::cuda_like::{Dialect, guard};
 use crate::runtime::hsa::{self, gaps};
@@ -107,9 +109,9 @@ impl VirtualMemory for Mapper {
         } else {
             DRAIN_TIMEOUT
         };
-        let is_blocked = self
-            .calls(|| Ok(stream::is_default_accessible() && !default_stream_drains(timeout)?))
-            == Some(true);
+        let lane = Lane::new(device::attach(self.ordinal, Kind::Device), 0);
+        let is_busy = || Ok(stream::is_default_accessible() && !default_stream_drains(timeout)?);
+        let is_blocked = checker().borrow_default(lane, || self.calls(is_busy)) == Some(Some(true));
         self.was_blocked.store(is_blocked, Relaxed);
         is_blocked.then_some("HIP maps memory in the default stream, which stayed busy")
     }

@@ -139,7 +139,7 @@ impl checker::Stream for Stream {
     }
 
     fn wait_for_fence(&self, lane: Lane, fence: Fence) {
-        if !stream::may_hold_captured_events(lane) {
+        if Status::quietly(|| stream::events_out_of_reach(lane)).is_none() {
             self.raw().wait_for(fence);
         }
     }

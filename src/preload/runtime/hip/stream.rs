@@ -17,7 +17,7 @@ use crate::runtime::PoolStreams;
 use crate::runtime::cuda_like::Dialect;
 use crate::runtime::cuda_like::stream::RawStream;
 use crate::sys::library::imports;
-use crate::sys::{Lock, Out, thread_id};
+use crate::sys::{Lock, Out, thread_exists, thread_id};
 
 imports! { in HIP;
     fn hipStreamIsCapturing(stream: Handle, status: Out<u32>) -> Status;
@@ -138,33 +138,30 @@ fn is_ours(lane: Lane) -> bool {
     [0, thread_id()].contains(&lane.thread)
 }
 
-/// Whether HIP would take the use of an event in this lane for a part of a capture, and spoil that.
-pub fn may_hold_captured_events(lane: Lane) -> bool {
-    if is_ours(lane) {
-        is_capturing(lane.handle)
-    } else {
-        may_be_capturing()
-    }
-}
-
-/// The lane's GPU must be current. The checker has a loan of the lane, which holds up only a
-/// `hipStreamDestroy` that has yet to begin.
-pub fn fence_progress(lane: Lane, fence: Fence) -> Progress {
+/// All that can be said of the events in a lane, if HIP must not be given them. It looks at their stream,
+/// which may have been freed, and takes their use for a part of its capture.
+///
+/// The checker has a loan of the lane, which holds up only a `hipStreamDestroy` that has yet to begin.
+pub fn events_out_of_reach(lane: Lane) -> Option<Progress> {
     if DESTROYING.lock().contains(&lane.handle) {
-        return Progress::Unknown;
+        return Some(Progress::Unknown);
+    }
+    if !is_ours(lane) {
+        // HIP finishes and frees a thread's own stream at the end of the thread.
+        let has_ended = (!thread_exists(lane.thread)).then_some(Progress::Reached);
+        return has_ended.or(may_be_capturing().then_some(Progress::Unknown));
     }
     // SAFETY: HIP checks the stream.
-    let is_destroyed =
-        lane.handle > STREAM_PER_THREAD && unsafe { hipGetStreamDeviceId(lane.handle) } == u32::MAX;
-    // HIP would read the freed stream to answer.
-    if is_destroyed {
-        return Progress::Reached;
+    if lane.handle > STREAM_PER_THREAD && unsafe { hipGetStreamDeviceId(lane.handle) } == u32::MAX {
+        return Some(Progress::Reached);
     }
-    if may_hold_captured_events(lane) {
-        return Progress::Unknown;
-    }
+    is_capturing(lane.handle).then_some(Progress::Unknown)
+}
+
+/// The lane's GPU must be current.
+pub fn fence_progress(lane: Lane, fence: Fence) -> Progress {
     // SAFETY: a fence lasts as long as its device.
-    unsafe { event::hipEventQuery(fence.0) }.progress()
+    events_out_of_reach(lane).unwrap_or_else(|| unsafe { event::hipEventQuery(fence.0) }.progress())
 }
 
 /// The stream that a call names, if it is being captured.
