@@ -16,7 +16,7 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Lists {
     pub(super) arenas: Vec<Arena>,
-    /// With the lanes of that work. `None` is one that cannot be asked about.
+    /// With the ends of that work.
     pub(super) awaiting_work: BTreeMap<BufferRef, Vec<Position>>,
     pub(super) last_polled: Option<BufferRef>,
     awaiting_release: BTreeSet<(DeviceId, BufferRef)>,

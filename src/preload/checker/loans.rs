@@ -12,8 +12,8 @@ use std::time::Duration;
 use devsan_shadow::{DeviceId, Lane, Marker};
 
 use super::{Checker, Device, State, Stream, WORK_TIMEOUT};
-use crate::sys::Backoff;
 use crate::sys::lock::Guard;
+use crate::sys::{Backoff, remove_one};
 
 /// A loan takes microseconds. One that takes this long is held up by the thread that wants it back: by a
 /// full stream that only that thread can release, or by the loader's lock.
@@ -40,11 +40,9 @@ impl Drop for Listed<'_> {
     fn drop(&mut self) {
         let mut state = self.checker.state.lock_as_it_is();
         let list = (self.list)(&mut state.loans);
-        for marker in self.markers {
+        for &marker in self.markers {
             // In a child that a signal handler forked meanwhile, the list began anew.
-            if let Some(at) = list.iter().position(|other| other == marker) {
-                list.swap_remove(at);
-            }
+            remove_one(list, marker);
         }
     }
 }
@@ -119,7 +117,7 @@ impl Checker {
         })
     }
 
-    /// The state, at a moment when no thread has a loan of these markers.
+    /// The state, at a moment when no thread has a loan of these markers, or after [`RECALL_TIMEOUT`].
     #[inline]
     pub(super) fn recall(&self, markers: &[Marker]) -> Guard<'_, State> {
         let mut backoff = Backoff::default();

@@ -44,6 +44,14 @@ pub use self::thread::{
     Backoff, forget_thread_id, spawn, thread_exists, thread_id, without_cancellation,
 };
 
+/// Takes one entry out of an unordered list, which may have the item several times or not at all.
+#[inline]
+pub fn remove_one<T: PartialEq>(list: &mut Vec<T>, item: T) {
+    if let Some(at) = list.iter().position(|other| *other == item) {
+        list.swap_remove(at);
+    }
+}
+
 /// Declares `$name` as an `Option` of a symbol that the process may lack. The loader fills it in,
 /// so unlike `dlsym` it takes no lock.
 macro_rules! weak {

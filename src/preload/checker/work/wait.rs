@@ -82,8 +82,8 @@ impl Checker {
         }
     }
 
-    /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work. Once this
-    /// returns, no thread of devsan's is using it.
+    /// `marker` is being reset, reused or destroyed, so it says nothing more of earlier work. Its
+    /// loans are [recalled](Self::recall) first.
     pub fn forget(&self, marker: Marker) {
         if self.stands_in_for_pools && matches!(marker, Marker::Idle(_)) {
             self.poison_freed_arrays();

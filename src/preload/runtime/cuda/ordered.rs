@@ -141,7 +141,7 @@ pub fn stream_of(lane: Lane) -> Option<impl checker::Stream> {
     })
 }
 
-/// A stream that the program has just named.
+/// A stream that the program has just named, or that is on loan.
 struct Running {
     stream: Stream,
     context: Arc<Context>,

@@ -17,7 +17,7 @@ use crate::runtime::PoolStreams;
 use crate::runtime::cuda_like::Dialect;
 use crate::runtime::cuda_like::stream::RawStream;
 use crate::sys::library::imports;
-use crate::sys::{Lock, Out, thread_exists, thread_id};
+use crate::sys::{Lock, Out, remove_one, thread_exists, thread_id};
 
 imports! { in HIP;
     fn hipStreamIsCapturing(stream: Handle, status: Out<u32>) -> Status;
@@ -57,8 +57,7 @@ hooks! { pub static HOOKS in HIP, exported = true;
             checker().forget(Marker::Idle(stream.lane));
         }
         let status = pass();
-        let mut destroying = DESTROYING.lock();
-        destroying.iter().position(|&other| other == stream).inspect(|&at| _ = destroying.swap_remove(at));
+        remove_one(&mut DESTROYING.lock(), stream);
         status
     };
 

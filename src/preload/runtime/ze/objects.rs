@@ -14,7 +14,7 @@ use super::{API, checked, event, graph, stream};
 use crate::checker::Progress;
 use crate::process::checker;
 use crate::sys::lock::Guard;
-use crate::sys::{Backoff, Lock, Map, map, thread_id};
+use crate::sys::{Backoff, Lock, Map, map, remove_one, thread_id};
 
 /// An append that takes longer than this may be waiting for the thread that would wait for it.
 const APPEND_TIME: Duration = Duration::from_millis(50);
@@ -174,12 +174,6 @@ pub fn begin_append(handle: Handle) -> Option<(List, Appending)> {
 impl Drop for Appending {
     fn drop(&mut self) {
         remove_one(&mut OBJECTS.lock().appending, (self.0, self.1));
-    }
-}
-
-fn remove_one(users: &mut Vec<(Handle, u32)>, user: (Handle, u32)) {
-    if let Some(at) = users.iter().position(|&it| it == user) {
-        users.swap_remove(at);
     }
 }
 
