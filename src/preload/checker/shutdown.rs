@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use devsan_shadow::{Backing, Buffer, DeviceId, Heap, Id, Leak, Place, RuntimeId, ScopeId, Site};
+use devsan_shadow::{
+    Backing, Buffer, DeviceId, Heap, Id, Leak, Phase, Place, RuntimeId, ScopeId, Site,
+};
 
 use super::canaries::Reason;
 use super::device::Attached;
@@ -135,14 +137,19 @@ impl Checker {
     }
 
     /// Gives back the blocks that a driver takes with no wait and no further work, so that its own
-    /// leak check does not list them. The others go with the process.
+    /// leak check does not list them. The others go with the process, as does one that work is still
+    /// using, which would fault.
     fn release_at_exit(&self) {
+        let own = self.state().shadow.own(None);
+        self.catch_up(&own);
         let mut state = self.state();
         let is_easy = |record: &Buffer| {
             let attached = state.devices.get(&record.device);
             let never_waits = attached
                 .is_some_and(|attached| attached.capabilities.release_waits == ReleaseWaits::Never);
-            never_waits && record.backing == Backing::Driver
+            never_waits
+                && record.backing == Backing::Driver
+                && record.phase() != Phase::AwaitingWork
         };
         let blocks = state.shadow.withheld(is_easy);
         let actions = state.shadow.flush(&blocks);

@@ -51,6 +51,20 @@ fn work_that_is_freed_in_flight_finishes_in_memory_that_nothing_else_has() {
 }
 
 #[test]
+fn the_exit_gives_a_block_back_unless_its_work_is_still_running() {
+    for is_running in [false, true] {
+        let program = Program::new();
+        let buffer = program.allocate();
+        program.gpu.busy.store(true, SeqCst);
+        program.launch(1, "slow", buffer, |_| ());
+        program.free(buffer);
+        program.gpu.busy.store(is_running, SeqCst);
+        program.checker.exiting(true);
+        assert_eq!(program.gpu.block_count(), usize::from(is_running));
+    }
+}
+
+#[test]
 fn a_free_in_stream_order_is_verified_by_its_wait_whether_or_not_the_block_is_held() {
     for (quarantine, len) in [
         (0, SIZE),
