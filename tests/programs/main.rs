@@ -25,6 +25,9 @@ fn main() -> ExitCode {
         // A shared snapshot must be written before another API's is compared with it.
         arguments.test_threads = Some(1);
     }
+    // Many programs sleep for seconds behind a held queue, which would leave a core idle.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(cores + 2);
     let programs: Vec<_> = Program::all().into_iter().map(Arc::new).collect();
     for program in &programs {
         let has_stack = stacks().iter().any(|stack| program.runs_on(stack));

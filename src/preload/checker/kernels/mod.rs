@@ -205,7 +205,8 @@ impl Checker {
                     Some(None) => is_idle = false,
                     Some(Some(Progress::Reached)) => {}
                     None | Some(Some(Progress::Unknown)) if !may_stall && !may_spin => {}
-                    Some(_) if !may_stall && backoff.elapsed() < patience => is_idle = false,
+                    // Even a lane that may stall seldom does, and giving up would leave a launch unchecked.
+                    Some(_) if backoff.elapsed() < patience => is_idle = false,
                     _ => return false,
                 }
             }
